@@ -22,9 +22,19 @@ USUAL = {
     "truncated": ("truncated", "truncations", "truncation", "timeouts", "timeout"),
     "done": ("done", "dones", "is_last", "episode_terminals"),
     "first": ("episode_starts", "episode_start", "is_first"),
-    "episode": ("episode", "episode_id", "episode_ids", "episode_index", "episode_number", "traj_id", "trajectory_id"),
+    "episode": (
+        "episode",
+        "episode_id",
+        "episode_ids",
+        "episode_index",
+        "episode_number",
+        "eps_id",
+        "traj_id",
+        "trajectory_id",
+    ),
     "split": ("split",),
 }
+_SUCCESSORS = {"obs": "new_obs", "obs_old": "obs_new"}  # as RLlib and imitation name the next observation
 _CLOCKS = re.compile(r"((time_?)?step(_index|_number)?|frame_index|transition_number|time(_?stamp)?)(_?[(\[].*)?")
 
 
@@ -58,6 +68,22 @@ def usual_meaning(keys: Collection[str]) -> dict[str, str]:
         if top := next((tops[spelling] for spelling in spellings if spelling in tops), None):
             meaning |= {target + key[len(top) :]: key for key in keys if is_under(key, top)}
     return meaning
+
+
+def usual_successors(keys: Collection[str]) -> dict[str, str]:
+    """Key -> the key that holds its value one step later, for the usual names other than "next_" and the key.
+
+    >>> usual_successors(["obs/arm", "new_obs/arm", "obs_0", "new_obs_0", "obs_1"])
+    {'obs/arm': 'new_obs/arm', 'obs_0': 'new_obs_0'}
+    """
+    known = set(keys)
+    pairs = [
+        (key, later + key.removeprefix(now))
+        for key in keys
+        for now, later in _SUCCESSORS.items()
+        if key.startswith(now)
+    ]
+    return {key: later for key, later in pairs if later in known}
 
 
 def select(target: str, wanted: Any, keys: Sequence[str]) -> dict[str, str | list[str]]:

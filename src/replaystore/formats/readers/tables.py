@@ -19,7 +19,7 @@ from replaystore._extras import require
 from replaystore.errors import InvalidValueError
 from replaystore.formats import lazy
 from replaystore.formats.containers import arrow, cells, delimited, files
-from replaystore.formats.names import USUAL, folded, usual_meaning
+from replaystore.formats.names import USUAL, folded, usual_meaning, usual_successors
 from replaystore.formats.notes import Notes, listed
 from replaystore.formats.options import Options
 from replaystore.formats.readers.folders import listing
@@ -124,6 +124,7 @@ def _rows(found: arrow.Arrays, file_stops: dict[str, int]) -> Rows:
         if numbered := re.fullmatch(r"(.*?)[\s_.\[-]*\d+\]?", key):
             vectors[numbered[1]].append(key)
     usual = usual_meaning(keys)
+    rows.successors = usual_successors(keys)
     rows.meaning = {
         target: sorted(vectors[stem], key=naturally)
         for target, stem in usual_meaning(vectors).items()
