@@ -11,12 +11,13 @@ import numpy as np
 import pytest
 
 import replaystore as rs
-from replaystore.storage import commit, disk, store
+from replaystore import _interrupts
+from replaystore.storage import commit, disk, store, threads
 from tests.durability.episodes import OPTIONS, contents, episode
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 SOURCE = str(Path(rs.__file__).parent)
-LOCKING = {module.__file__ for module in (disk, store, contextlib)}
+LOCKING = {module.__file__ for module in (disk, store, contextlib, _interrupts, threads)}
 WRITING = tuple(
     f"{SOURCE}/{name}.py" for name in ("dataset/writer", "dataset/creating", "storage/appenders", "storage/recovery")
 )
@@ -44,7 +45,7 @@ def interrupted(action, tried):
         if event in ("call", "c_return") and (name in LOCKING or name in WRITING or name == commit.__file__):
             if frame.f_code.co_name.startswith("<"):
                 return  # Python ignores an exception in a generator expression that is being collected
-            caller = frame.f_back if name == contextlib.__file__ else None
+            caller = frame.f_back if name in (contextlib.__file__, _interrupts.__file__) else None
             place = (frame.f_code, frame.f_lasti, caller and (caller.f_code, caller.f_lasti))
             if place not in tried:
                 tried.add(place)

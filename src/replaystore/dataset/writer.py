@@ -17,7 +17,6 @@ from replaystore.dataset.splits import split_of
 from replaystore.errors import InvalidTypeError, InvalidValueError, ReplayStoreError, StaleSnapshotError
 from replaystore.stats import Stats
 from replaystore.storage.commit import Episode
-from replaystore.storage.disk import unlocking
 from replaystore.storage.documents import encode_user_json
 from replaystore.storage.options import Options
 from replaystore.storage.root import check_label
@@ -120,7 +119,6 @@ class Writer:
         group.clear()
         return self._commit(pending, fields) if pending else []
 
-    @unlocking
     def _commit(self, group: list[tuple[Offered, Episode]], fields: dict[str, Field]) -> list[int]:
         with self._open_store().commit() as commit:
             options = commit.root.options
@@ -146,7 +144,6 @@ class Writer:
             new = {name: dtype for name, dtype in given.items() if not self._rounded().declared_dtype(name)}
             self._declared = Options(dtypes=new | self._declared.dtypes)
 
-    @unlocking
     def delete(self, ids: Iterable[int] | int) -> None:
         """Take episodes out of later versions, all or none. Their bytes stay until `save` makes a compact copy."""
         ids = list(ids) if isinstance(ids, Iterator) else ids  # before taking the lock
@@ -156,7 +153,6 @@ class Writer:
             if len(doomed):
                 commit.delete(doomed.rows, doomed.ids)
 
-    @unlocking
     def save_stats(self, name: str, stats: Stats) -> None:
         """Keep statistics with the data, for `data.stored_stats(name)`. A name is used once, so they never change."""
         check_label("The name of statistics", name)
@@ -169,7 +165,6 @@ class Writer:
                 raise InvalidValueError("The store has no episodes yet. Add one before saving statistics.")
             commit.save_statistics(name, json.dumps(stats.to_dict(), separators=(",", ":")).encode())
 
-    @unlocking
     def update_attrs(self, attrs: Mapping[str, Any]) -> None:
         """Set these keys of `data.attrs`, and leave the others."""
         new = checked_attrs(attrs)

@@ -1,92 +1,54 @@
 """Every call by which a writer changes the file system. Crash tests replace these and nothing else."""
 
+import errno
 import fcntl
 import os
 import stat
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
 
-from replaystore.errors import InvalidValueError
+from replaystore._interrupts import contextmanager, reentry_error
 from replaystore.storage.threads import side_by_side
 
-P = ParamSpec("P")
-T = TypeVar("T")
+_UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL, errno.ENOSYS)
 
-
-@dataclass(frozen=True, eq=False)
-class _Lock:
-    descriptor: int
-    folder: str
-    thread: int
-
-
-_locks: set[_Lock] = set()
+_locks: dict[tuple[str, int, int], int] = {}  # the descriptor, by folder, process and thread
 _forking = threading.RLock()
 
 
 def _drop_locks() -> None:
     """A child shares its parent's locks through these descriptors, and would keep them if the parent were killed."""
     while _locks:
-        os.close(_locks.pop().descriptor)
-    _forking.release()
+        os.close(_locks.popitem()[1])
 
 
-os.register_at_fork(before=_forking.acquire, after_in_parent=_forking.release, after_in_child=_drop_locks)
+os.register_at_fork(before=_forking.acquire, after_in_parent=_forking.release, after_in_child=_forking.release)
+os.register_at_fork(after_in_child=_drop_locks)
 
 
 @contextmanager
 def locked(folder: str) -> Iterator[None]:
     """The writers' lock. It is on the folder itself, and the system frees it however its holder ends."""
-    lock, thread = None, threading.get_ident()
+    holder = (folder, os.getpid(), threading.get_ident())
+    if holder in _locks:
+        raise reentry_error(f"A writer of {folder}")
     try:
         with _forking:
-            if any((held.folder, held.thread) == (folder, thread) for held in _locks):
-                raise InvalidValueError(
-                    f"A writer of {folder} was called in the middle of a commit, and would wait for itself for ever. "
-                    "In a signal handler, raise an exception or set a flag instead."
-                )
-            lock = _Lock(os.open(folder, os.O_RDONLY | os.O_DIRECTORY), folder, thread)
-            _locks.add(lock)
-        fcntl.flock(lock.descriptor, fcntl.LOCK_EX)
+            descriptor = _locks[holder] = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
-    finally:
-        if lock is not None:
-            _release(lock)
-
-
-def _release(lock: _Lock) -> None:
-    with _forking:
-        if lock in _locks:
-            with suppress(OSError):  # where locking failed
-                fcntl.flock(lock.descriptor, fcntl.LOCK_UN)  # closing is not enough if C code has forked
-            _locks.remove(lock)
-            os.close(lock.descriptor)
-
-
-def unlocking(function: Callable[P, T]) -> Callable[P, T]:
-    """For a function that takes the lock: free it whatever the function raises, and wherever.
-
-    Ctrl-C can land in the very code that ends a `with` block. The lock would then last as long as the traceback, which
-    an interactive session keeps, and stop every writer of the store.
-    """
-
-    @wraps(function)
-    def guarded(*args: P.args, **options: P.kwargs) -> T:
-        before = _locks.copy()
-        try:
-            return function(*args, **options)
-        except BaseException:
-            for lock in _locks.copy() - before:
-                if lock.thread == threading.get_ident():
-                    _release(lock)
-            raise
-
-    return guarded
+    finally:  # only C functions are called here, so no interrupt can come before them
+        if holder in _locks:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if C code has forked
+            except OSError:  # locking failed too
+                pass
+            finally:
+                del _locks[holder]
+                os.close(descriptor)
 
 
 def create(path: str) -> int:
@@ -108,7 +70,12 @@ def write(descriptor: int, data: Any, offset: int) -> None:
 
 def sync(descriptor: int) -> None:
     if sys.platform == "darwin":
-        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # fsync stops at the drive's cache there
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # fsync stops at the drive's cache there
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:  # a second try after a real failure could report a false success
+                raise
+            os.fsync(descriptor)  # SMB and some other file systems offer no more
     elif stat.S_ISDIR(os.fstat(descriptor).st_mode):
         os.fsync(descriptor)
     else:

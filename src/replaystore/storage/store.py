@@ -4,9 +4,9 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
+from replaystore._interrupts import contextmanager
 from replaystore.errors import AlreadyExistsError, InvalidValueError, ReplayStoreError, StorageError
 from replaystore.storage import disk, recovery
 from replaystore.storage import root as roots
@@ -17,7 +17,6 @@ from replaystore.storage.root import Root
 
 
 class Store:
-    @disk.unlocking
     def __init__(self, folder: Folder, durable: bool, new: Root, exist_ok: bool) -> None:
         """Open the store in `folder`, or make it with the root `new` if nothing is there."""
         self.folder, self.durable = folder, durable
@@ -41,22 +40,17 @@ class Store:
 
     @contextmanager
     def commit(self) -> Iterator[Commit]:
-        """All that is done to the commit happens at once when the block ends, or not at all if it raises.
-
-        A caller that users can interrupt is wrapped in `disk.unlocking`.
-        """
+        """All that is done to the commit happens at once when the block ends, or not at all if it raises."""
         with self._locked():
             commit = Commit(self.folder, self._reread(), self.durable)
             yield commit
             if (result := commit.finish()) is not None:
                 self.root, self._encoded = result
 
-    @disk.unlocking
     def tidy(self) -> None:
         with self._locked():
             recovery.tidy(self.folder, self._reread(), self.durable)
 
-    @disk.unlocking
     def write_document(self, key: str, data: bytes) -> None:
         """Replace a file that is no part of any commit."""
         with self._locked():
