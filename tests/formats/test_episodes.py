@@ -13,7 +13,7 @@ from replaystore.formats.options import Options
 from replaystore.formats.source import Rows
 from tests.formats.makers import column, ends, said
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Assumed|Left out|.* are shorter than")
 
 
 def flat(count, **more):

@@ -16,7 +16,7 @@ from replaystore._nesting import flatten
 from replaystore.formats.exports import flat
 from tests.formats.makers import column, ends, said
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Assumed|Left out|.* are shorter than")
 NAMES = {"minari": "rich-v0", "d4rl": "a.hdf5", "npz": "a.npz", "parquet": "a.parquet", "csv": "a.csv"}
 
 

@@ -16,7 +16,9 @@ from replaystore.formats.containers import npz as npz_container
 from tests.formats import makers
 from tests.formats.makers import column, ends, features_dict, said, tensor
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:replaystore", "error::UserWarning:tests")
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning:replaystore", "error::UserWarning:tests", "ignore:Assumed|Left out|.* are shorter than"
+)
 N = np.arange(6)
 
 

@@ -10,7 +10,7 @@ import pytest
 from replaystore.formats.containers import arrow, delimited
 from tests.formats.makers import column, ends, said
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Assumed|Left out|.* are shorter than")
 
 HEADER = "episode,obs_0,obs_1,action,reward,done,operator\n"
 BODY = """\

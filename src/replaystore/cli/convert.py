@@ -115,12 +115,12 @@ def _summary(store: str, data: "Dataset") -> dict[str, Any]:
         "reward": total if total is not None and abs(total) < float("inf") else None,
         "splits": dict(Counter(table["split"])),
         "fields": {path: {"kind": f.kind, "dtype": f.dtype.name, "shape": f.shape} for path, f in data.fields.items()},
-        **{kind: source[kind] for kind in _HEADINGS},
+        **{kind: source[kind] for kind in ("rows", "keys", *_HEADINGS)},
     }
 
 
 def _as_text(summary: dict[str, Any]) -> str:
-    from replaystore.formats.notes import counted
+    from replaystore.formats.notes import as_warning, counted
 
     episodes, shortest, longest = summary["episodes"], summary["shortest"], summary["longest"]
     main = ("observations", "actions", "rewards")
@@ -133,13 +133,22 @@ def _as_text(summary: dict[str, Any]) -> str:
         "Ends": f"{summary['terminated']:,} terminated, {episodes - summary['terminated']:,} truncated",
         "Return": None if summary["reward"] is None else f"{summary['reward'] / episodes:,.6g} on average",
         "Splits": ", ".join(f"{name} {count:,}" for name, count in summary["splits"].items()),
+        "Rows": _totals(summary["rows"]),
+        "Keys": _totals(summary["keys"]),
         "Fields": "\n".join(shown + [f"and {len(fields) - len(shown)} more"] * (len(fields) > len(shown))),
     }
     size = f"{counted(episodes, 'episodes')}, {counted(summary['steps'], 'steps')}"
     lines = [f"Converted {size} from {summary['format']} to {summary['store']}."]
     for label, text in facts.items():
         lines += [f"  {'' if n else label:8}{line}" for n, line in enumerate(text.split("\n") if text else ())]
-    return "\n".join([*map(printable, lines), *sections({_HEADINGS[kind]: summary[kind] for kind in _HEADINGS})])
+    notes = {_HEADINGS[kind]: summary[kind] for kind in _HEADINGS}
+    for kind in ("assumed", "left_out"):  # a note that is a warning too is shown once, among the warnings
+        notes[_HEADINGS[kind]] = [note for note in summary[kind] if as_warning(kind, note) not in summary["warnings"]]
+    return "\n".join([*map(printable, lines), *sections(notes)])
+
+
+def _totals(counts: dict[str, int]) -> str:
+    return f"{counts['read']:,} read, {counts['stored']:,} stored, {counts['left_out']:,} left out"
 
 
 def sections(notes: dict[str, list[str]]) -> list[str]:

@@ -14,6 +14,7 @@ from replaystore.formats.lazy import Array
 from replaystore.formats.notes import Notes
 from replaystore.formats.options import Options
 from replaystore.formats.source import Rows
+from replaystore.storage.schema import is_image
 
 Positions = NDArray[np.int64]
 
@@ -62,12 +63,28 @@ def find(rows: Rows, columns: Columns, closing: Positions, extra_row: bool, opti
         marked = stops if len(stops) == 1 else jumps
     if not (ending or is_labelled or len(stops) > 1):
         advice = "--column episode=KEY, --column done=KEY or --episode-steps N cuts it."
-        notes.assumed("Nothing marks an episode's end, so all the rows are one episode", advice)
+        text = "Nothing marks an episode's end, so all the rows are one episode"
+        if _is_one_run(rows, columns, closing, options):
+            notes.assumed(text, advice, quiet=True)
+        else:
+            notes.assumed(text, f"{advice} If it is one episode, --terminals truncated says so.")
     elif count not in marked and (tail := count - int([0, *stops][-2])) - extra_row != options.episode_steps:
-        notes.assumed("The last rows have no end flag, and are a truncated episode", rows=tail)
+        notes.assumed("The last rows have no end flag, and are a truncated episode", quiet=True, rows=tail)
     if ending == ["terminated"] and not (is_labelled or columns.successors or options.episode_steps):
-        notes.assumed(f"Episodes end only where {columns.keys['terminated'][0]!r:.80} is set", _TIME_LIMIT)
+        text = f"Episodes end only where {columns.keys['terminated'][0]!r:.80} is set"
+        advice = f"{_TIME_LIMIT} If there is none, use --terminals terminated."
+        notes.assumed(text, advice, quiet=options.terminals is not None)
     return Borders(stops.tolist(), set(np.setdiff1d(stops, marked).tolist()), sets)
+
+
+def _is_one_run(rows: Rows, columns: Columns, closing: Positions, options: Options) -> bool:
+    """Whether anything supports taking rows without any end mark as one episode."""
+    is_stated = options.terminals is not None or options.episode_steps is not None
+    has_last_observation = bool(columns.successors) or columns.count - 1 in closing[-1:]
+    has_state_rows = any(array.shape[0] > columns.count for array in columns.fields.values())
+    is_plain_log = "rewards" not in columns.fields
+    is_one_of_many_files = "file" in rows.metadata
+    return is_stated or has_last_observation or has_state_rows or is_plain_log or is_one_of_many_files
 
 
 def _note_within(
@@ -112,7 +129,8 @@ def _jumps(columns: Columns) -> Positions:
     """The rows whose observation is not the next observation of the row before. Pictures decide only if alone."""
     paths = [path for path in columns.successors if is_under(path, "observations")]
     found = []
-    for path in [path for path in paths if not lazy.is_image(columns.fields[path])] or paths[:1]:
+    vectors = [path for path in paths if not is_image(columns.fields[path].shape[1:], columns.fields[path].dtype)]
+    for path in vectors or paths[:1]:
         now, later = columns.fields[path], columns.successors[path]
         size = lazy.block_rows(now)
         for start in range(1, columns.count, size):

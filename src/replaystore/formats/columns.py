@@ -1,7 +1,9 @@
 """Joins what a format says its keys mean with what the user says, into arrays under the store's names."""
 
+import fnmatch
 import functools
 import re
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -16,12 +18,13 @@ from replaystore.formats.names import USUAL, as_list
 from replaystore.formats.notes import Notes, listed
 from replaystore.formats.options import Options
 from replaystore.formats.source import Rows
-from replaystore.storage.schema import RESERVED
+from replaystore.storage.schema import RESERVED, is_image
 
 FLAGS = ("terminated", "truncated", "done", "first", "resumed")
 LABELS = ("episode", "split", "metadata")
 ROLES = FLAGS + LABELS
 _CORE = ("observations", "actions", "rewards")
+_INDEX_NAMES = ("", "index", "Unnamed: 0")
 
 Meaning = dict[str, str | list[str]]
 
@@ -38,6 +41,8 @@ class Columns:
     labels: dict[str, dict[str, Array]] = field(default_factory=dict)  # role -> key -> array
     blanks: dict[str, NDArray[np.int64]] = field(default_factory=dict)
     keys: dict[str, list[str]] = field(default_factory=dict)  # field or role -> the keys it came from
+    successor_keys: dict[str, list[str]] = field(default_factory=dict)  # likewise, for `successors`
+    text_keys: dict[str, str] = field(default_factory=dict)  # likewise, for `texts`
 
 
 def resolve(rows: Rows, options: Options, notes: Notes) -> Columns:
@@ -51,11 +56,8 @@ def resolve(rows: Rows, options: Options, notes: Notes) -> Columns:
     successors = _successors(rows, meaning)
     columns = Columns(_count(meaning, arrays))
 
-    spare = [key for key in arrays if key not in _keys(meaning, successors)]
-    spare = [key for key in spare if key not in rows.successors.values()]
-    columns.texts = {key: arrays[key] for key in spare if _is_label(key, rows, columns.count)}
-    if unused := [key for key in spare if key not in columns.texts]:
-        notes.left_out(listed(unused), f"--column NAME=KEY keeps {'it' if len(unused) == 1 else 'one'} as a field.")
+    meant = _keys(meaning, successors)
+    _sort_spare_keys([key for key in arrays if key not in meant], columns, rows, options, notes)
     if clock := _clock(rows, columns.count):
         columns.labels["clock"] = {clock: arrays[clock]}
 
@@ -70,13 +72,18 @@ def resolve(rows: Rows, options: Options, notes: Notes) -> Columns:
         elif target in FLAGS:
             columns.flags[target] = _one_per_row(target, _array(target, keys, rows), columns.count)
         elif target not in asked and isinstance(keys, str) and (reason := _unfit(target, keys, rows, columns.count)):
+            later = as_list(successors.get(target, []))
             if reason == "text":
-                columns.texts[re.sub("^(observations|infos)/", "", target)] = arrays[keys]
+                _add_text(columns, re.sub("^(observations|infos)/", "", target), keys, rows)
             else:
-                notes.left_out(f"{keys!r:.80}, which {reason}")
+                advice = f"{drop_flags([target])} leaves it out without a warning."
+                notes.left_out(f"{keys!r:.80}, which {reason}", advice, keys=[keys])
+            if later:
+                notes.left_out(f"{listed(later)}, since {keys!r:.80} is no field", keys=later)
             continue
-        elif not options.videos and isinstance(keys, str) and lazy.is_image(arrays[keys]):
-            notes.left_out(f"The pictures in {keys!r:.80}, as asked")
+        elif not options.videos and isinstance(keys, str) and _holds_pictures(target, arrays[keys]):
+            pictures = [keys, *as_list(successors.get(target, []))]
+            notes.left_out(f"The pictures in {listed(pictures)}, as asked", keys=pictures, quiet=True)
             continue
         else:
             target = _add_field(columns, target, meaning, successors, rows, notes)
@@ -87,6 +94,74 @@ def resolve(rows: Rows, options: Options, notes: Notes) -> Columns:
             f"Choose some with --column observations=KEY, from {listed(arrays, 30)}."
         )
     return columns
+
+
+def drop_flags(keys: Iterable[str]) -> str:
+    """The flags with which a user asks to leave `keys` out.
+
+    >>> drop_flags(["speed", "lap time"])
+    "--column speed= --column 'lap time='"
+    """
+    return " ".join(f"--column {shlex.quote(f'{key}=')}" for key in keys)
+
+
+def _sort_spare_keys(spare: list[str], columns: Columns, rows: Rows, options: Options, notes: Notes) -> None:
+    """Keys without a meaning: text goes to the metadata, and the rest is named as left out."""
+    unwanted = _unwanted_keys(rows, options)
+    as_asked, counters, lost = [], [], []
+    for key in spare:
+        if key in unwanted:
+            as_asked.append(key)
+        elif _is_label(key, rows, columns.count):
+            _add_text(columns, key, key, rows)
+        elif _is_row_counter(key, rows.arrays[key]):
+            counters.append(key)
+        else:
+            lost.append(key)
+    if as_asked:
+        notes.left_out(f"{listed(as_asked)}, as asked", keys=as_asked, quiet=True)
+    if counters:
+        notes.left_out(f"{listed(counters)}, which only counts rows", keys=counters, quiet=True)
+    if lost:
+        advice = "--column NAME=KEY keeps a key as a field, and --column KEY= leaves it out without a warning."
+        notes.left_out(listed(lost), advice, keys=lost)
+
+
+def _unwanted_keys(rows: Rows, options: Options) -> set[str]:
+    """The keys that the user left out with `columns={name: None}`, where the name is that of a field or of keys."""
+    dropped = [name for name, wanted in options.columns.items() if wanted is None or str(wanted) == ""]
+    if not dropped:
+        return set()
+    default = _overridden(rows, {}, [])
+    later = _successors(rows, default)
+    by_field = default | {f"next_{target}": keys for target, keys in later.items()}
+    unwanted: set[str] = set()
+    for name in dropped:
+        unwanted.update(key for key in rows.arrays if is_under(key, name) or fnmatch.fnmatchcase(key, name))
+        for target, keys in by_field.items():
+            if is_under(target, name) or is_under(target, f"next_{name}"):
+                unwanted.update(as_list(keys))
+    return unwanted
+
+
+def _add_text(columns: Columns, name: str, key: str, rows: Rows) -> None:
+    while name in columns.texts:
+        name = f"source_{name}"
+    columns.texts[name] = rows.arrays[key]
+    columns.text_keys[name] = key
+
+
+def _is_row_counter(key: str, array: Array) -> bool:
+    """Whether a key is a step number or a table's index, which the order of a store's rows says as well."""
+    if not (names.is_clock(key) or key in _INDEX_NAMES) or array.dtype.kind not in "iu" or len(array.shape) != 1:
+        return False
+    return all(
+        (np.diff(block.astype(np.int64)) <= 1).all() and block.min() < 2 + start for start, block in lazy.blocks(array)
+    )
+
+
+def _holds_pictures(target: str, array: Array) -> bool:
+    return is_image(array.shape[1:], array.dtype) and not is_under(target, "actions")
 
 
 def _overridden(rows: Rows, asked: Meaning, targets: Iterable[str]) -> Meaning:
@@ -174,6 +249,7 @@ def _add_field(columns: Columns, target: str, meaning: Meaning, successors: Mean
     columns.fields[path] = array
     if target in successors:
         columns.successors[path] = later = _array(f"next_{target}", successors[target], rows)
+        columns.successor_keys[path] = as_list(successors[target])
         if later.shape != array.shape:
             raise InvalidValueError(
                 f"{target} has the shape {array.shape}, but next_{target} has {later.shape}. They must be the same."

@@ -16,7 +16,7 @@ from replaystore.dataset import Dataset, Writer, building
 from replaystore.dataset import open as open_store
 from replaystore.errors import InvalidTypeError, InvalidValueError, NotFoundError
 from replaystore.formats.containers import files
-from replaystore.formats.doubts import check_period
+from replaystore.formats.doubts import check_end_causes
 from replaystore.formats.episodes import episodes
 from replaystore.formats.notes import Notes, listed
 from replaystore.formats.options import Options
@@ -32,8 +32,8 @@ _STORE_OPTIONS = ("val_fraction", "split_seed", "dtypes", "compression")
 def convert(source: Any, path: Location, *, format: str | None = None, **options: Any) -> Dataset:
     """Make a store from a dataset in another format. It appears whole or not at all, and only where nothing is yet.
 
-    What was found, assumed and left out is in the result's `attrs["source"]`. Where the data contradicts an
-    assumption there is also a warning.
+    The result's `attrs["source"]` says what was found, assumed and left out, and how many rows and keys were read and
+    stored. A guess that may change the data's meaning is also a warning, and so is a loss that you did not ask for.
 
     Args:
         source: a file or a folder, a pandas frame, or a dict of flat arrays.
@@ -70,10 +70,12 @@ def convert(source: Any, path: Location, *, format: str | None = None, **options
             notes.merge(result)
         if not notes.lengths:
             raise InvalidValueError(" ".join([f"{name or 'The source'} has no episode.", *notes.to_json()["left_out"]]))
-        check_period(notes)
+        stored = writer.dataset()
+        totals = notes.ledger.totals(name or "The source", stored.num_steps, stored.fields)
+        check_end_causes(notes)
         if store_options["val_fraction"] and not notes.unsplit:
             notes.warn("--val-fraction changed nothing, since the source's own splits are kept")
-        about = {"format": format, "name": name, **notes.to_json(), "details": found.details}
+        about = {"format": format, "name": name, **totals, **notes.to_json(), "details": found.details}
         names = {"column_names": notes.column_names} if notes.column_names else {}
         writer.update_attrs(found.attrs | names | {"source": about})
 

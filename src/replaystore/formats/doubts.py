@@ -11,6 +11,7 @@ from replaystore.formats.notes import Notes
 from replaystore.formats.options import Options
 
 _ENOUGH = 3  # episodes, for a pattern not to be chance
+_ROUND_LIMIT = 50  # a length that is a multiple of this looks like a time limit, even in one episode
 
 
 class Doubts:
@@ -72,13 +73,25 @@ def check_order(columns: Columns, stops: list[int], notes: Notes) -> None:
             )
 
 
-def check_period(notes: Notes) -> None:
-    """Warn if many of the episodes that were assumed to have terminated have the greatest length: a time limit."""
+def check_end_causes(notes: Notes) -> None:
+    """Warn where the episodes' lengths do not support the assumed cause of their ends.
+
+    A time limit ends episodes at the greatest length. So an end there may be no termination, and an earlier end is not
+    the time limit.
+    """
     longest = max(notes.lengths, default=0)
-    count, total = notes.guessed[longest], notes.lengths.total()
-    if longest > 1 and (count == total > 1 or count >= max(_ENOUGH, total / 10)):
+    total = notes.lengths.total()
+    at_longest = notes.assumed_terminated[longest]
+    if longest > 1 and (at_longest > 1 or (at_longest and longest % _ROUND_LIMIT == 0)):
         notes.warn(
-            f"{count:,} of {total:,} episodes terminate after exactly {longest:,} steps and none is longer, which "
+            f"{at_longest:,} of {total:,} episodes terminate after exactly {longest:,} steps and none is longer, which "
             "looks like a time limit",
-            f"If it is, use --episode-steps {longest}.",
+            f"If it is, use --episode-steps {longest}. If not, use --terminals terminated.",
+        )
+    if early := notes.assumed_truncated.total() - notes.assumed_truncated[longest]:
+        notes.warn(
+            f"{early:,} of {total:,} episodes are shorter than the longest, and the source does not say why they end. "
+            "They are stored as truncated",
+            "If that is right, use --terminals truncated. If the task was over, use --terminals terminated, with "
+            "--episode-steps N if there is a time limit too.",
         )

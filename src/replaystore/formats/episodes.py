@@ -12,7 +12,7 @@ from replaystore._nesting import is_under, nest
 from replaystore.errors import InvalidValueError
 from replaystore.formats import borders, lazy
 from replaystore.formats.alignment import Alignment, state_fields
-from replaystore.formats.columns import described, resolve
+from replaystore.formats.columns import described, drop_flags, resolve
 from replaystore.formats.doubts import Doubts, check_order
 from replaystore.formats.grouping import grouped
 from replaystore.formats.lazy import Array
@@ -48,7 +48,9 @@ def episodes(rows: Rows, options: Options, notes: Notes) -> Iterator[dict[str, A
 class _Cutter:
     def __init__(self, rows: Rows, options: Options, notes: Notes) -> None:
         self.rows, self.options, self.notes = rows, options, notes
+        notes.read(keys=rows.arrays)
         self.columns = columns = grouped(rows, resolve(rows, options, notes), notes)
+        notes.ledger.rows_received += columns.count
         if mapping := described(columns, is_table=rows.alignment is None):
             notes.found(f"Took {mapping}")
         self.alignment = alignment = Alignment.of(rows, columns, options)
@@ -58,6 +60,7 @@ class _Cutter:
         self.states = state_fields(rows, columns, alignment, self.borders.stops, notes)
         self.has_steps = any(is_under(path, "actions") or path == "rewards" for path in columns.fields)
         self._check_state_rows()
+        self._record_keys()
         if rows.alignment is None and options.alignment is None and self.has_steps:
             self._state_alignment()
         if len(self.borders.stops) > 1:
@@ -67,10 +70,13 @@ class _Cutter:
     def episode(self, start: int, stop: int, extra_row: bool) -> dict[str, Any] | None:
         """The episode on these rows, unless it has no step."""
         columns = self.columns
-        steps = stop - start - (extra_row or not (self.has_steps or columns.successors))
+        has_observation_row = extra_row or not (self.has_steps or columns.successors)
+        steps = stop - start - has_observation_row
         if steps < 1:
-            self.notes.left_out("Episodes without a step", episodes=1)
+            self.notes.left_out("Episodes without a step", quiet=stop == start, episodes=1, rows=stop - start)
+            self.notes.ledger.rows_without_step += stop - start
             return None
+        self.notes.ledger.observation_rows += has_observation_row
         fields = {path: self._field(path, start, stop, extra_row) for path in columns.fields}
         if next(array for path, array in fields.items() if is_under(path, "observations")).shape[0] == steps:
             text = "No observation after an episode's last action, which samplers allow for"
@@ -84,6 +90,16 @@ class _Cutter:
             "metadata": self._metadata(start, stop),
         }
 
+    def _record_keys(self) -> None:
+        """Tell the ledger which keys the episodes are made of. Text is recorded once it is in the metadata."""
+        columns = self.columns
+        for target, keys in columns.keys.items():
+            if target in columns.fields:
+                later = columns.successor_keys[target] if target in columns.successors else []
+                self.notes.ledger.keys_of_fields.setdefault(target, set()).update(keys, later)
+            elif target in columns.flags or target in columns.labels:
+                self.notes.used(keys)
+
     def _check_state_rows(self) -> None:
         columns = self.columns
         longer = [path for path, array in columns.fields.items() if array.shape[0] > columns.count]
@@ -96,7 +112,7 @@ class _Cutter:
         lacking = [path for path in observed if path not in columns.successors and path not in longer]
         if lacking and (having := [*longer, *columns.successors]):
             text = f"The value of {listed(having, 3)} after an episode's last action, since {lacking[0]!r:.80} has none"
-            self.notes.left_out(text)
+            self.notes.left_out(text, keys=[key for keys in columns.successor_keys.values() for key in keys])
             columns.successors.clear()
             columns.fields.update({path: lazy.piece(columns.fields[path], 0, columns.count) for path in longer})
 
@@ -104,12 +120,13 @@ class _Cutter:
         if self.alignment.name != "steps":
             self.alignment.confirm(self.columns, self.borders.stops)
             text = f"The blanks in an episode's first row mean the alignment {self.alignment.name!r}"
-            self.notes.assumed(text, "If values are just missing there, use --alignment steps.")
+            advice = "If values are just missing there, use --alignment steps."
+            self.notes.assumed(text, advice, quiet=len(self.borders.stops) > 1)  # several episodes agree on it
         elif closed := int(self.extra_rows.sum()):
             self.notes.found("A last row without an action holds the last observation", episodes=closed)
         elif not self.columns.successors:
             text = "A row holds an observation, the action taken there and the reward that followed"
-            self.notes.assumed(text, "If it holds the action that led there, use --alignment opening-row.")
+            self.notes.assumed(text, "If it holds the action that led there, use --alignment opening-row.", quiet=True)
 
     def _field(self, path: str, start: int, stop: int, extra_row: bool) -> Array:
         array = self.columns.fields[path]
@@ -130,7 +147,10 @@ class _Cutter:
         return lazy.piece(array, start, stop - 1)
 
     def _terminated(self, start: int, stop: int, steps: int) -> bool:
-        """Whether the task ended. A flag counts on the last step, and on the row of the last observation."""
+        """Whether the task ended. A flag counts on the last step, and on the row of the last observation.
+
+        Guesses are quiet here. `check_end_causes` warns about them once the lengths of all episodes are known.
+        """
         flagged, stated = self.borders.flagged, self.options.terminals
         last = {start + steps - 1, stop - 1} if self.alignment.name in ("steps", "closing-row") else {stop - 1}
         ended = {role for role, positions in flagged.items() if not positions.isdisjoint(last)}
@@ -142,17 +162,20 @@ class _Cutter:
         if (role and role not in ended) or "truncated" in ended or stop in self.borders.unmarked:
             return False
         if steps == self.options.episode_steps:
-            self.notes.assumed(f"An end after exactly {steps:,} steps is the time limit", episodes=1)
+            self.notes.assumed(f"An end after exactly {steps:,} steps is the time limit", quiet=True, episodes=1)
             return False
         if stated or (role and "truncated" in flagged):
             return True
         if role is None or self.rows.terminals == "truncated":
             text = "The source does not say why an episode ends, so it is truncated"
-            self.notes.assumed(text, "If the task was over, use --terminals terminated.", episodes=1)
+            self.notes.assumed(text, "If the task was over, use --terminals terminated.", quiet=True, episodes=1)
+            if "rewards" in self.columns.fields:  # without rewards, the cause changes no training target
+                self.notes.assumed_truncated[steps] += 1
             return False
         text = f"{self.columns.keys[role][0]!r:.80} means that the task was over"
-        self.notes.assumed(text, "If it marks a time limit, use --terminals truncated.", episodes=1)
-        self.notes.guessed[steps] += 1
+        self.notes.assumed(text, "If it marks a time limit, use --terminals truncated.", quiet=True, episodes=1)
+        if self.options.episode_steps is None:
+            self.notes.assumed_terminated[steps] += 1
         return True
 
     def _split(self, start: int) -> str | None:
@@ -172,9 +195,15 @@ class _Cutter:
             ids = [_value(array, start) for array in labels.get("episode", {}).values()]
             metadata |= {"episode": ids[0] if len(ids) == 1 else ids} if ids else {}
         for key, array in self.columns.texts.items():
+            source_keys = [self.columns.text_keys[key]]
             if (text := _constant_text(lazy.piece(array, start, stop))) is None:
-                self.notes.left_out(f"{key!r:.80}, where it is not one text for the whole episode")
-            elif text:
+                advice = f"{drop_flags(source_keys)} leaves it out without a warning."
+                self.notes.left_out(
+                    f"{key!r:.80}, where it is not one text for the whole episode", advice, keys=source_keys
+                )
+                continue
+            self.notes.used(source_keys)
+            if text:
                 self.notes.found(f"The text in {key!r:.80} is in each episode's metadata")
                 metadata[key] = text
         for key in [key for key, value in metadata.items() if len(json.dumps(value)) > _METADATA_BYTES]:

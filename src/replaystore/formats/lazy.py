@@ -53,14 +53,6 @@ def is_numeric(array: Array) -> bool:
     return array.dtype.kind in "biuf"
 
 
-def is_image(array: Array) -> bool:
-    """Whether each row is a picture, with its channels first or last."""
-    match array.shape[1:]:
-        case (height, width, 1 | 3 | 4) | (1 | 3 | 4, height, width):
-            return min(height, width) >= 16
-    return False
-
-
 def row_bytes(array: Array) -> int:
     return math.prod(array.shape[1:]) * array.dtype.itemsize
 

@@ -3,15 +3,11 @@
 import numpy as np
 
 from replaystore.storage.columns import Array
-from replaystore.storage.schema import Field
+from replaystore.storage.schema import Field, has_channels_last, is_image
 
 
 def is_picture(field: Field) -> bool:
-    """Whether a row has a height and a width: grey, channels last or first, or a stack of such frames."""
-    if not 2 <= len(field.shape) <= 4:
-        return False
-    sides = field.shape[-3:-1] if _channels_last(field.shape) else field.shape[-2:]
-    return min(sides) >= (8 if field.dtype == np.uint8 else 32)
+    return is_image(field.shape, field.dtype)
 
 
 def plane(rows: Array) -> Array:
@@ -23,7 +19,7 @@ def plane(rows: Array) -> Array:
     if rows.ndim == 5:
         rows = rows[:, -1]
     if rows.ndim == 4:
-        rows = rows if _channels_last(rows.shape[1:]) else np.moveaxis(rows, 1, -1)
+        rows = rows if has_channels_last(rows.shape[1:]) else np.moveaxis(rows, 1, -1)
         opaque = rows.shape[-1] == 4 and (rows[..., 3] == 255).all()
         rows = rows[..., :3] if rows.shape[-1] == 3 or opaque else rows[..., -1]
     return rows
@@ -38,7 +34,3 @@ def to_pixels(frames: Array) -> Array:
     low, high = values.min(where=finite, initial=np.inf), values.max(where=finite, initial=-np.inf)
     scale = 255 / (float(high) - float(low)) if high > low else 0.0
     return (np.where(finite, values - low, 0) * scale).round().astype(np.uint8)
-
-
-def _channels_last(shape: tuple[int, ...]) -> bool:
-    return len(shape) >= 3 and shape[-1] <= max(4, min(shape[-3:-1]) - 1)

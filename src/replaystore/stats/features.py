@@ -9,13 +9,14 @@ from numpy.typing import DTypeLike, NDArray
 
 from replaystore.errors import InvalidTypeError
 
-_SHORTEST_SIDE = 8  # a smaller two-dimensional row is a table of numbers rather than a picture
+_SHORTEST_POOLED_SIDE = 8  # in a smaller two-dimensional row, every value has statistics of its own
 
 
 def feature_shape(row_shape: Sequence[int], dtype: DTypeLike) -> tuple[int, ...]:
     """The shape of a field's statistics, which broadcasts against one of its rows.
 
-    Every value of a row is a feature of its own, except in images (uint8 or uint16), whose pixels are pooled.
+    Every value of a row is a feature of its own, except in grids of uint8 or uint16, whose cells are pooled by channel.
+    Saved statistics and normalisers depend on this rule, so it does not follow `is_image`.
 
     >>> feature_shape((96, 96, 3), "uint8")  # channels last: at most 4, or no more than the height and the width
     (3,)
@@ -30,7 +31,7 @@ def feature_shape(row_shape: Sequence[int], dtype: DTypeLike) -> tuple[int, ...]
     if dtype.kind != "u" or dtype.itemsize > 2 or len(shape) < 2 or 0 in shape:
         return shape
     if len(shape) == 2:
-        return (1,) if min(shape) >= _SHORTEST_SIDE else shape
+        return (1,) if min(shape) >= _SHORTEST_POOLED_SIDE else shape
     if shape[-1] <= max(4, min(shape[-3:-1])):
         return shape[-1:]
     return (*shape[:-2], 1, 1)

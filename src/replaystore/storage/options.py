@@ -45,8 +45,7 @@ class Options:
         choice = self.compression if isinstance(self.compression, str) else _most_specific(self.compression, path)
         if choice not in (None, "auto"):
             return str(choice)
-        image = dtype.kind != "f" and dtype.itemsize <= 2 and len(shape) >= 2 and math.prod(shape) >= 1024
-        return "zstd" if image else "raw"
+        return "zstd" if _is_worth_compressing(shape, dtype) else "raw"
 
     def most_shard_rows(self, row_bytes: int, per_episode: int | None = None) -> float:
         """A ring frees whole shards, so each holds about an eighth of it, but never so little that files abound.
@@ -60,6 +59,11 @@ class Options:
             least = (4 << 10 if per_episode else 32 << 10) / row_bytes
             rows = min(rows, max(self.keep_episodes * _ASSUMED_STEPS * scale / 8, least))
         return rows
+
+
+def _is_worth_compressing(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
+    """Large grids of small integers, such as frames, masks and maps, shrink enough to pay for decoding them."""
+    return dtype.kind != "f" and dtype.itemsize <= 2 and len(shape) >= 2 and math.prod(shape) >= 1024
 
 
 def _most_specific(by_name: dict[str, str], path: str) -> str | None:

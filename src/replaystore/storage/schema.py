@@ -1,12 +1,13 @@
 """What a field is, and which fields a store may have."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from replaystore._nesting import MAX_DEPTH
 from replaystore.errors import InvalidTypeError, InvalidValueError
@@ -50,6 +51,34 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
 
 def row_bytes(field: Field) -> int:
     return math.prod(field.shape) * field.dtype.itemsize
+
+
+def is_image(row_shape: Sequence[int], dtype: DTypeLike) -> bool:
+    """Whether a row is a picture: grey, with its channels first or last, or a stack of such frames.
+
+    Bytes are a picture from 8 x 8 on. Other types need more evidence, since they are as often matrices: 16 x 16 with
+    1, 3 or 4 channels, or else 32 x 32 and no more than four times as long as wide.
+
+    >>> is_image((84, 84), "uint8"), is_image((3, 96, 96), "float32"), is_image((4, 64, 64, 3), "uint8")
+    (True, True, True)
+    >>> is_image((128,), "uint8"), is_image((1024, 3), "float32"), is_image((77, 512), "float32")
+    (False, False, False)
+    """
+    shape = tuple(row_shape)
+    if not 2 <= len(shape) <= 4:
+        return False
+    channels_last = has_channels_last(shape)
+    short, long = sorted(shape[-3:-1] if channels_last else shape[-2:])
+    if np.dtype(dtype) == np.uint8:
+        return short >= 8
+    if len(shape) > 2 and shape[-1 if channels_last else -3] in (1, 3, 4):
+        return short >= 16
+    return short >= 32 and long <= 4 * short
+
+
+def has_channels_last(row_shape: Sequence[int]) -> bool:
+    """Whether the last axis of a picture holds its channels, and not its columns."""
+    return len(row_shape) >= 3 and row_shape[-1] <= max(4, min(row_shape[-3:-1]) - 1)
 
 
 def storable_dtype(name: str, dtype: Any) -> np.dtype[Any]:

@@ -90,7 +90,7 @@ def read_json(folder: Path, name: str, lines: bool = False) -> Any:
 
 
 def allow_missing(path: Path, missing: Sequence[object], options: Options, notes: Notes, **lost: int) -> None:
-    """Refuse an incomplete source, or note what is `lost` if the user accepts it."""
+    """Refuse an incomplete source, or note what is `lost` if the user accepts it. `rows` go into the totals."""
     if missing and not options.partial:
         amounts = ", ".join(counted(count, unit) for unit, count in lost.items())
         raise NotFoundError(
@@ -98,4 +98,4 @@ def allow_missing(path: Path, missing: Sequence[object], options: Options, notes
             "Finish the download, or convert what is there with --partial."
         )
     if missing:
-        notes.left_out(f"What needs the missing {listed(missing, 2)}", "", **lost)
+        notes.left_out(f"What needs the missing {listed(missing, 2)}", "", keys=(), quiet=True, **lost)

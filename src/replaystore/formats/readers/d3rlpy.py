@@ -31,7 +31,9 @@ def _flat(arrays: dict[str, Array], options: Options, notes: Notes) -> Rows:
         arrays["actions"] = lazy.squeezed(arrays["actions"], np.int64)
     if options.alignment is None:
         text = "A row's reward follows its action"
-        notes.assumed(text, "Early versions of d3rlpy stored it a row later: for those, use --alignment late-rewards.")
+        notes.assumed(
+            text, "Early versions of d3rlpy stored it a row later: for those, use --alignment late-rewards.", quiet=True
+        )
     steps = {key: array for key, array in arrays.items() if array.shape}
     return Rows(steps, usual_meaning(steps))
 

@@ -16,6 +16,7 @@ from replaystore.formats.names import usual_meaning
 from replaystore.formats.notes import Notes, counted, listed
 from replaystore.formats.options import Options
 from replaystore.formats.source import Rows, Source
+from replaystore.storage.schema import is_image
 
 ENDS = "meta/episode_ends"
 FIELDS = "replaystore_fields"  # an attribute of our own exports: field -> key
@@ -71,13 +72,13 @@ def _keys(group: zarr_arrays.Group, prefix: str, options: Options, notes: Notes)
     keys = {}
     for key in (key for key in group.metadata if key.startswith(prefix)):
         name, reason = key.removeprefix(prefix), group.unreadable(key)
-        is_image = lazy.is_image(lazy.Lazy(group.metadata[key]["shape"], bool, np.arange))
-        if is_image and not options.videos:
-            notes.left_out(f"The pictures in {name!r:.80}, as asked")
-        elif is_image and reason:
+        is_camera = is_image(group.metadata[key]["shape"][1:], np.float32)  # the stricter test, for any dtype
+        if is_camera and not options.videos:
+            notes.left_out(f"The pictures in {name!r:.80}, as asked", keys=[name], quiet=True)
+        elif is_camera and reason:
             raise InvalidValueError(f"{name!r:.80} {reason}, which cannot be decoded. --no-videos leaves it out.")
         elif reason:
-            notes.left_out(f"{name!r:.80}, which {reason}")
+            notes.left_out(f"{name!r:.80}, which {reason}", keys=[name])
         else:
             keys[name] = key
     return keys
@@ -104,5 +105,7 @@ def _whole_runs(
             "only the fill value, as Zarr 3 does, use --fill-chunks."
         )
     if lacking:
-        notes.left_out(f"What needs the missing chunks of {listed(dict.fromkeys(lacking))}", episodes=len(lacking))
+        notes.left_out(
+            f"What needs the missing chunks of {listed(dict.fromkeys(lacking))}", quiet=True, episodes=len(lacking)
+        )
     return runs

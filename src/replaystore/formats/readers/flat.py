@@ -24,7 +24,7 @@ def d4rl(path: Path, options: Options, notes: Notes) -> Iterator[Rows]:
     with hdf5.opened(path) as file:
         arrays = hdf5.arrays(file, notes)
         if any(is_under(key, "metadata") for key in arrays):
-            notes.left_out("'metadata', which describes the policy and not the steps")
+            notes.left_out("'metadata', which describes the policy and not the steps", quiet=True)
         yield _rows({key: array for key, array in arrays.items() if not is_under(key, "metadata")})
 
 

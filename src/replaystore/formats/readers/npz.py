@@ -49,7 +49,7 @@ def _ogbench(path: Path, split: str | None, options: Options, notes: Notes) -> I
             arrays["terminals"] = lazy.Lazy(valids.shape, bool, lambda start, stop: valids[start:stop] == 0)
         if options.alignment is None:
             text = "As in OGBench, a flagged row holds the last observation, and its action leads nowhere"
-            notes.assumed(text, "If it is a step like the others, use --alignment steps.")
+            notes.assumed(text, "If it is a step like the others, use --alignment steps.", quiet=True)
         meaning = {"observations": "observations", "actions": "actions", "done": "terminals"}
         yield Rows(arrays, meaning, alignment="closing-row", terminals="truncated", split=split)
 
