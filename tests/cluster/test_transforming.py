@@ -49,7 +49,8 @@ def test_attrs_lose_what_is_no_longer_true(data, tmp_path):
         return one | {"observations": {"pose": one["observations"]["pose"][:, :2]}}
 
     new = rs.transform(data, planar, tmp_path / "new", attrs={"fps": 6})
-    assert new.attrs == {"fps": 6, "column_names": {}, "env": {"id": "Arm-v0", "action_space": "torques"}}
+    names = {"observations/pose": ["x", "y"]}
+    assert new.attrs == {"fps": 6, "column_names": names, "env": {"id": "Arm-v0", "action_space": "torques"}}
 
 
 def test_kinds_and_compressions_carry_over(tmp_path):
@@ -87,3 +88,18 @@ def test_a_failure_names_the_episode_and_leaves_nothing(data, tmp_path, fn, kind
     with pytest.raises(kind, match=message):
         rs.transform(data, fn, tmp_path / "new")
     assert os.listdir(tmp_path) == ["old"]
+
+
+def test_the_function_is_given_the_id_on_request(data, tmp_path):
+    def label(one, number):
+        return one | {"metadata": {"id": number}}
+
+    new = rs.transform(data[::-7], label, tmp_path / "new", with_id=True)
+    assert [one["metadata"]["id"] for one in new] == [29, 22, 15, 8, 1]
+    with pytest.raises(InvalidTypeError, match="with_id=True"):
+        rs.transform(data, label, tmp_path / "other")
+
+
+def test_a_second_parameter_with_a_default_is_left_alone(data, tmp_path):
+    new = rs.transform(data, lambda one, scale=2: one | {"rewards": one["rewards"] * scale}, tmp_path / "new")
+    np.testing.assert_allclose(new.table()["return"], 2 * data.table()["return"])

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import click
 
+from replaystore._progress import printable
 from replaystore.cli._options import scheduler
 
 
@@ -30,7 +31,7 @@ def command(stores: Sequence[str], target: str, duplicates: str, as_json: bool) 
     Example:
       replaystore merge monday.zarr tuesday.zarr week.zarr
     """
-    from replaystore.cluster.merging import MergeWarning, merge, remarks
+    from replaystore.cluster.merging import MergeWarning, merge
 
     with warnings.catch_warnings(action="ignore", category=MergeWarning):
         data = merge(stores, target, duplicates=duplicates)
@@ -39,5 +40,5 @@ def command(stores: Sequence[str], target: str, duplicates: str, as_json: bool) 
         click.echo(json.dumps({"store": target, "episodes": len(data), "steps": data.num_steps} | merged))
         return
     click.echo(f"Merged into {target}. Episodes: {len(data):,}. Steps: {data.num_steps:,}.")
-    for remark in remarks(merged):
-        click.echo(remark)
+    for remark in merged["warnings"]:
+        click.echo("\n".join(map(printable, remark.split("\n"))))

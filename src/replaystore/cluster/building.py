@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from replaystore import _progress
-from replaystore.cluster.parts import Job, Part
+from replaystore.cluster.parts import Job, Part, Written, require_totals
 from replaystore.dataset import Dataset, Writer, append, open
 from replaystore.dataset.tasks import run_task, run_tasks
 from replaystore.dataset.writer import checked_attrs
@@ -36,6 +36,7 @@ def build(
         parts: picklable functions that yield episode dicts. One may be called more than once.
         description: for the progress bar.
         finish: called here with a writer and the results before the store appears, to set attrs or to refuse it.
+            It must add no episodes.
         numbered: whether parts yield `Numbered` episodes, which keep their ids.
         like: fields to take kinds and compressions from, where the first episode and the options leave them open.
         create_options: those of `rs.create`.
@@ -45,18 +46,22 @@ def build(
     options, path = Options.checked(create_options), writable_path(path)
     with staged(path) as target:
         with _scratch_beside(target) as scratch, _progress.task(description, len(parts)) as advance:
-            job, results = Job(scratch, target, options, attrs, numbered, like or {}), []
-            for result in _write_and_join(job, list(parts) or [tuple]):
-                results.append(result)
+            job = Job(scratch, target, options, attrs, numbered, like or {})
+            joined = []
+            for written in _write_and_join(job, list(parts) or [tuple]):
+                joined.append(written)
                 advance(1)
-        del results[len(parts) :]
+        results = [written.result for written in joined[: len(parts)]]
+        totals = sum(written.episodes for written in joined), sum(written.steps for written in joined)
+        require_totals(target, *totals)
         with append(target, sync=False) as writer:
             if finish is not None:
                 finish(writer, results)
+        require_totals(target, *totals)  # again, since that writer may have started from an old root
     return open(path), results
 
 
-def _write_and_join(job: Job, parts: list[Part]) -> Iterator[Any]:
+def _write_and_join(job: Job, parts: list[Part]) -> Iterator[Written]:
     """The first episode of all fixes the fields. A part that began before then, and guessed others, is run again."""
     fields: dict[str, Field] = {}
     count = 0
@@ -73,7 +78,7 @@ def _write_and_join(job: Job, parts: list[Part]) -> Iterator[Any]:
                 shutil.rmtree(written.path)
             fields.update(written.fields)
             count += written.episodes
-            yield written.result
+            yield written
 
 
 @contextmanager

@@ -9,19 +9,22 @@ import numpy as np
 
 from replaystore import _arguments as check
 from replaystore import _progress
+from replaystore.cluster import task_indices
+from replaystore.cluster.duplicate_report import describe_duplicates
 from replaystore.cluster.duplicates import first_copies
-from replaystore.cluster.parts import Stored, add_once
+from replaystore.cluster.merged_attrs import merged_attrs
+from replaystore.cluster.parts import Stored, add_once, require_totals
 from replaystore.cluster.pieces import in_runs
-from replaystore.dataset import Dataset, building, open
+from replaystore.dataset import Dataset, create, open
 from replaystore.dataset.tasks import run_task
 from replaystore.dataset.view import encode_metadata, parse_metadata
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.storage.columns import Ints
-from replaystore.storage.locations import Location
+from replaystore.storage.locations import Location, writable_path
 from replaystore.storage.schema import Field
+from replaystore.storage.store import staged
 
 Given = Dataset | Location
-_MOST_LISTED = 1000  # duplicates in attrs, whose size is limited
 
 
 class MergeWarning(UserWarning):
@@ -32,8 +35,9 @@ def merge(datasets: Iterable[Given] | Mapping[str, Given], path: Location, *, du
     """Join datasets with the same fields, in order, into a new store that appears whole or not at all.
 
     Episodes are numbered anew and keep their splits. Their metadata gains `origin_store` and `origin_id`, unless an
-    earlier merge has set those. Of `attrs`, what all datasets agree on is kept. Duplicates, and attrs that differ, are
-    reported in a warning and in `attrs["merged"]`.
+    earlier merge has set those. Of `attrs`, what all datasets agree on is kept. If one `task_index` stands for
+    different tasks, that field is renumbered by each episode's `metadata["task"]`. Duplicates, attrs that differ and
+    renumbered tasks are reported in warnings and in `attrs["merged"]`.
 
     Args:
         datasets: datasets or their paths; or a dict of these by the name that `origin_store` is to have.
@@ -42,54 +46,62 @@ def merge(datasets: Iterable[Given] | Mapping[str, Given], path: Location, *, du
     drop = check.one_of("duplicates", duplicates, ("keep", "drop")) == "drop"
     sources = _named(datasets)
     fields = _common_fields(sources)
-    first = first_copies([data._view for _, data in sources], list(fields))
+    tasks = task_indices.reconcile(sources, fields)
+    first = _first_copies(sources, fields, tasks.renumbered)
     kept = first == np.arange(len(first)) if drop else np.ones(len(first), bool)
-    attrs, differing = _agreed([{k: v for k, v in data.attrs.items() if k != "merged"} for _, data in sources])
+    repeats = describe_duplicates(sources, first, kept)
+    attrs, differing, mixed = merged_attrs(sources)
+    remarks = ["\n".join(mixed)] if mixed else []
+    remarks += [*tasks.warnings, *repeats.warnings]
     attrs["merged"] = {
-        "sources": [{"name": name, "episodes": len(data), "fingerprint": data.fingerprint} for name, data in sources],
-        "duplicates": _duplicates(sources, first, kept),
+        "sources": [
+            {"name": name, "episodes": len(data), "fingerprint": data.fingerprint}
+            | ({"task_index": {str(old): new for old, new in numbers.items()}} if numbers else {})
+            for (name, data), numbers in zip(sources, tasks.renumbered, strict=True)
+        ],
+        "duplicates": repeats.summary,
         "differing_attrs": differing,
+        "warnings": remarks,
     }
-    options, count = sources[0][1]._view.snapshot.root.options, 0
+    options = sources[0][1]._view.snapshot.root.options
     masks = np.split(kept, np.cumsum([len(data) for _, data in sources])[:-1])
+    count = steps = 0
     with (
-        building(path, attrs=attrs, val_fraction=options.val_fraction, split_seed=options.split_seed) as writer,
+        staged(writable_path(path)) as target,
         _progress.task("Merging episodes", int(kept.sum())) as advance,
     ):
-        for (name, data), mask in zip(sources, masks, strict=True):
-            for run in in_runs(data[mask]):
-                run_task(partial(_copy, run, name, writer.path, count, fields))
-                count += len(run)
-                advance(len(run))
-    for remark in remarks(attrs["merged"]):
+        with create(target, attrs=attrs, val_fraction=options.val_fraction, split_seed=options.split_seed, sync=False):
+            for (name, data), mask, numbers in zip(sources, masks, tasks.renumbered, strict=True):
+                for run in in_runs(data[mask]):
+                    run_task(partial(_copy, run, name, target, count, fields, numbers))
+                    count += len(run)
+                    steps += run.num_steps
+                    advance(len(run))
+        require_totals(target, count, steps)
+    for remark in remarks:
         warnings.warn(remark, MergeWarning, stacklevel=2)
     return open(path)
 
 
-def remarks(merged: dict[str, Any]) -> Iterator[str]:
-    """What a user should know of a merge, given its `attrs["merged"]`."""
-    found = merged["duplicates"]
-    if found["count"]:
-        example = found["episodes"][0]
-        yield (
-            f"{found['count']:,} {'episode repeats' if found['count'] == 1 else 'episodes repeat'} an earlier one, "
-            f"such as episode {example['origin_id']} of {example['origin_store']!r}, which is a copy of episode "
-            f"{example['copy_of']} of the new store. "
-            + (f"In {found['across_splits']:,} of these the splits differ. " if found["across_splits"] else "")
-            + (
-                "They were left out."
-                if found["dropped"]
-                else 'Leave them out with duplicates="drop" (--duplicates drop).'
-            )
-        )
-    if merged["differing_attrs"]:
-        yield f"These attrs differ between the datasets, and were left out: {merged['differing_attrs']}."
+def _first_copies(sources: list[tuple[str, Dataset]], fields: dict[str, Field], numbers: list[dict[int, int]]) -> Ints:
+    """`first_copies` by the values that the new store will hold, which for task indices are the new numbers."""
+    views = [data._view for _, data in sources]
+    if not any(numbers):
+        return first_copies(views, list(fields))
+    others = first_copies(views, [name for name in fields if name != task_indices.FIELD])
+    tasks = [key for view, new in zip(views, numbers, strict=True) for key in task_indices.checksums(view, new)]
+    _, first, which = np.unique(np.stack([others, tasks], axis=1), axis=0, return_index=True, return_inverse=True)
+    return first[which.ravel()]
 
 
-def _copy(data: Dataset, name: str, target: str, start: int, fields: dict[str, Field]) -> None:
+def _copy(data: Dataset, name: str, target: str, start: int, fields: dict[str, Field], tasks: dict[int, int]) -> None:
     def renumbered() -> Iterator[Stored]:
         for new, (episode, old, split) in enumerate(data._view.stored_episodes(), start):
             metadata = {"origin_store": name, "origin_id": old} | parse_metadata(episode.metadata)
+            if tasks:
+                blocks = (task_indices.renumber(block, tasks) for block in episode.blocks[task_indices.FIELD])
+                episode = episode._replace(blocks={**episode.blocks, task_indices.FIELD: blocks})
+                metadata = task_indices.renumber_metadata(metadata, tasks)
             yield episode._replace(metadata=encode_metadata(metadata)), new, split
 
     add_once(target, start, fields, renumbered())
@@ -138,37 +150,3 @@ def _common_fields(sources: list[tuple[str, Dataset]]) -> dict[str, Field]:
             f"Datasets to merge need the same fields: {'; '.join(faults[:20])}{more}. Mend that with rs.transform."
         )
     return fields
-
-
-def _duplicates(sources: list[tuple[str, Dataset]], first: Ints, kept: Any) -> dict[str, Any]:
-    owners = np.repeat(np.arange(len(sources)), [len(data) for _, data in sources])
-    ids = np.concatenate([data.ids for _, data in sources])
-    splits = np.concatenate(
-        [np.array(data._view.snapshot.root.splits, object)[data._view.spans.splits] for _, data in sources]
-    )
-    copies, new_ids = np.flatnonzero(first != np.arange(len(first))), np.cumsum(kept) - 1
-    return {
-        "count": len(copies),
-        "across_splits": int(np.count_nonzero(splits[copies] != splits[first[copies]])),
-        "dropped": not kept.all(),
-        "episodes": [
-            {"origin_store": sources[owners[k]][0], "origin_id": int(ids[k]), "copy_of": int(new_ids[first[k]])}
-            | ({"id": int(new_ids[k])} if kept[k] else {})
-            for k in copies[:_MOST_LISTED]
-        ],
-    }
-
-
-def _agreed(all_attrs: list[dict[str, Any]]) -> tuple[dict[str, Any], list[str]]:
-    """What all have alike, and the keys that differ. The entries of "env" and "column_names" count one by one."""
-    agreed, differing = {}, []
-    for key in dict.fromkeys(key for attrs in all_attrs for key in attrs):
-        values = [attrs.get(key) for attrs in all_attrs]
-        if all(value == values[0] for value in values):
-            agreed[key] = values[0]
-        elif key in ("env", "column_names") and all(isinstance(value, dict) for value in values):
-            agreed[key], inner = _agreed([attrs[key] for attrs in all_attrs])
-            differing += [f"{key}/{name}" for name in inner]
-        else:
-            differing.append(key)
-    return agreed, differing

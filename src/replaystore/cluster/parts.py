@@ -14,7 +14,7 @@ from replaystore.dataset import Writer, open
 from replaystore.dataset.intake import Offered
 from replaystore.dataset.saving import add_stored
 from replaystore.dataset.splits import split_of
-from replaystore.errors import InvalidValueError, NotFoundError
+from replaystore.errors import InvalidValueError, NotFoundError, StorageError
 from replaystore.storage.commit import Episode
 from replaystore.storage.folder import Folder
 from replaystore.storage.options import Options
@@ -40,6 +40,7 @@ class Written(NamedTuple):
     path: str
     fields: dict[str, Field]
     episodes: int
+    steps: int
     result: Any
 
 
@@ -77,10 +78,17 @@ class Job:
             source: Any = part()
             results.append((yield from source))
 
-        stored = self._conformed(episodes(), known, first)
+        lengths: list[int] = []
+
+        def counted() -> Iterator[Stored]:
+            for item in self._conformed(episodes(), known, first):
+                lengths.append(item[0].steps)
+                yield item
+
+        stored = counted()
         head = list(itertools.islice(stored, 1))  # settles `known`
         add_stored(Writer(store, {}), known.values(), itertools.chain(head, stored))
-        return Written(path, known, store.root.end.episodes, results[0])
+        return Written(path, known, len(lengths), sum(lengths), results[0])
 
     def _conformed(self, episodes: Iterator[Any], fields: dict[str, Field], first: bool) -> Iterator[Stored]:
         for position, given in enumerate(episodes):
@@ -129,11 +137,30 @@ def add_once(target: str, start: int, fields: dict[str, Field], episodes: Iterab
     """Commit episodes to a store that has `start` so far. If it has more, an earlier attempt has done so."""
     _require_shared(target)
     with Store(Folder(target), False, Root(Options(), {}), exist_ok=True).commit() as commit:
+        if commit.root.end.episodes < start:
+            raise _out_of_date(f"A worker sees {commit.root.end.episodes:,} episodes where {start:,} were written")
         if commit.root.end.episodes == start:
             if not commit.root.fields:
                 commit.set_fields(list(fields.values()))
             for item in episodes:
                 commit.add(*item)
+
+
+def require_totals(target: str, episodes: int, steps: int) -> None:
+    """Refuse a new store that does not hold all that was written to it. What a ring has evicted counts as held."""
+    end = open(target)._view.snapshot.root.end
+    if (end.episodes, end.steps) != (episodes, steps):
+        raise _out_of_date(
+            f"The new store has {end.episodes:,} episodes and {end.steps:,} steps, "
+            f"but {episodes:,} episodes and {steps:,} steps were written"
+        )
+
+
+def _out_of_date(finding: str) -> StorageError:
+    return StorageError(
+        f"{finding}, so no store was made. A network file system may be serving old copies of files. "
+        "Run the job on one machine, or turn off the file system's caching (for NFS, mount with noac)."
+    )
 
 
 def _require_shared(folder: str) -> None:
