@@ -1,10 +1,10 @@
 """Getting a writer: on a new store, on one that exists, or on one that appears only once it is whole."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
 from replaystore import _arguments as check
+from replaystore._interrupts import contextmanager
 from replaystore._nesting import expand
 from replaystore.dataset.writer import Writer, checked_attrs
 from replaystore.errors import InvalidValueError
@@ -13,6 +13,7 @@ from replaystore.storage.locations import Location, writable_path
 from replaystore.storage.options import Options
 from replaystore.storage.root import Root
 from replaystore.storage.store import Store, staged
+from replaystore.storage.temporary import temporary_folder
 
 
 def create(
@@ -43,7 +44,7 @@ def create(
     options |= {"compression": compression, "dtypes": dtypes}
     options |= {"keep_episodes": keep_episodes, "keep_steps": keep_steps, "state_fields": state_fields}
     root, durable = Root(Options.checked(options), checked_attrs(attrs)), check.flag("sync", sync) and path is not None
-    return Writer(Store(Folder.temporary() if path is None else Folder(writable_path(path)), durable, root, False), {})
+    return Writer(Store(temporary_folder() if path is None else Folder(writable_path(path)), durable, root, False), {})
 
 
 def append(path: Location, *, sync: bool = True, **create_options: Any) -> Writer:

@@ -5,9 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from replaystore import _arguments as check
 from replaystore._nesting import expand, flatten, is_under
+from replaystore.dataset.placing import Receipt
 from replaystore.dataset.view import encode_metadata
 from replaystore.errors import InvalidTypeError, InvalidValueError, StorageError, UnknownNameError
 from replaystore.storage import records
@@ -37,21 +39,32 @@ class Rows:
                 "Put what holds for the whole episode in metadata."
             )
         self._value, self.count, self.shape = value, int(value.shape[0]), tuple(map(int, value.shape[1:]))
+        self._name = name
+        self._last_read = b""
         self.dtype = storable_dtype(name, value.dtype)
         if name == "rewards" and self.shape == (1,):
             self.shape = ()
         self.nbytes = self.count * math.prod(self.shape) * self.dtype.itemsize
 
+    def last_row(self) -> bytes:
+        """A large source is not asked for it again, since a video may have to be decoded from its start."""
+        return self._last_read if self.large else self.read(self.count - 1, 1).tobytes()
+
+    def read(self, start: int, count: int) -> Array:
+        try:
+            return np.asarray(self._value[start : start + count])
+        except OSError as error:  # of the source, and so no reason for the writer to stop
+            raise StorageError(f"Could not read row {start} on of the given {self._name!r}: {error}") from error
+
     def blocks(self, field: Field, rounding: bool, repeat_last: bool) -> Iterator[Array]:
         size = max(BLOCK_BYTES * self.count // self.nbytes, 1) if self.large else self.count
         for start in range(0, self.count, size):
             count = min(size, self.count - start)
-            try:
-                block = np.asarray(self._value[start : start + count])
-            except OSError as error:  # of the source, and so no reason for the writer to stop
-                raise StorageError(f"Could not read row {start} on of the given {field.name!r}: {error}") from error
+            block = self.read(start, count)
             if block.shape != (count, *self._value.shape[1:]):
                 raise InvalidValueError(f"Field {field.name!r} gave shape {block.shape} for {count} of its rows.")
+            if self.large:
+                self._last_read = block[-1:].tobytes()
             block = cast(field.name, block, field.dtype, rounding).reshape(count, *self.shape)
             yield block
         if repeat_last:
@@ -93,15 +106,17 @@ def cast(name: str, values: Array, dtype: np.dtype[Any], rounding: bool) -> Arra
 class Offered:
     """An episode as it was given, with all checked that can be without knowing the store."""
 
-    def __init__(self, given: Any, copy: bool) -> None:
+    def __init__(self, given: Any, copy: bool, receipt: Receipt | None = None) -> None:
         if not isinstance(given, Mapping):
             raise InvalidTypeError(f"An episode is a dict of add_episode's arguments, not {type(given).__name__}.")
         given = {key: value for key, value in given.items() if value is not None}
-        terminated = check.flag("terminated", given.pop("terminated", False))
-        resumed = check.flag("resumed", given.pop("resumed", False))
-        self._flags = records.TERMINATED * terminated | records.RESUMED * resumed
+        self.receipt = receipt or Receipt()
+        self.terminated = check.flag("terminated", given.pop("terminated", False))
+        self.resumed = check.flag("resumed", given.pop("resumed", False))
+        self._flags = records.TERMINATED * self.terminated | records.RESUMED * self.resumed
         self.split = check_label("split", given.pop("split")) if "split" in given else None
         self._metadata = encode_metadata(given.pop("metadata", None))
+        self.names = given.keys()
         self._values = flatten(given)
         self._copy = copy
         if not any(is_under(name, "observations") for name in self._values):
@@ -111,6 +126,14 @@ class Offered:
     def _load(self) -> dict[str, Rows]:
         self.rows = self.rows or {name: Rows(name, self._values[name], self._copy) for name in sorted(self._values)}
         return self.rows
+
+    def observation_hash(self, last: bool) -> int:
+        """Of the first observation, or of the last, which is known once the episode's blocks have been read."""
+        hasher = xxhash.xxh3_64()
+        for name, rows in self.rows.items():
+            if is_under(name, "observations"):
+                hasher.update(rows.last_row() if last else rows.read(0, 1).tobytes())
+        return hasher.intdigest()
 
     def fields(self, options: Options, declared: Options) -> dict[str, Field]:
         """The fields of a store that starts with this episode. `declared` may name fields that are not there."""

@@ -8,10 +8,11 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 from replaystore.errors import InvalidTypeError, StorageError
-from replaystore.storage.threads import core_count
+from replaystore.storage.threads import Pool, core_count
 
 T = TypeVar("T")
 _AHEAD = 4  # tasks in hand for each thread
@@ -46,16 +47,39 @@ def _locally(tasks: Iterator[Callable[[], T]]) -> Iterator[T]:
     from dask.base import compute, get_scheduler
     from dask.delayed import delayed
 
-    pool = ThreadPoolExecutor(core_count())  # dask's own pool would hang in a forked child
-    options: dict[str, Any] = {} if get_scheduler() else {"scheduler": "threads", "pool": pool}
+    while wave := list(itertools.islice(tasks, _AHEAD * core_count())):
+        if len(wave) == 1:
+            yield wave[0]()  # here, where its progress shows and Ctrl-C reaches it
+        elif get_scheduler():  # the user's choice, which may be to run everything in this thread
+            yield from compute(*(delayed(_call)(_Opaque(task)) for task in wave))
+        else:
+            yield from _on_threads(wave)
+
+
+def _on_threads(wave: list[Callable[[], T]]) -> tuple[T, ...]:
+    """dask's scheduler takes locks in Python, so it runs in a thread of its own, where no interrupt lands."""
+    from dask.base import compute
+    from dask.delayed import delayed
+
+    is_wanted = True
+
+    def call(task: Callable[[], T]) -> T | None:
+        return task() if is_wanted else None
+
+    def schedule() -> tuple[T, ...]:
+        calls = [delayed(_call)(_Opaque(partial(call, task))) for task in wave]
+        pool = ThreadPoolExecutor(core_count())  # dask's own pool would hang in a forked child
+        try:
+            return tuple(compute(*calls, scheduler="threads", pool=pool))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    scheduler = Pool("dask", 1)
     try:
-        while wave := list(itertools.islice(tasks, _AHEAD * core_count())):
-            if len(wave) == 1:
-                yield wave[0]()  # here, where its progress shows and Ctrl-C reaches it
-            else:
-                yield from compute(*(delayed(_call)(_Opaque(task)) for task in wave), **options)
+        return scheduler.submit(schedule).result()
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        is_wanted = False
+        del scheduler  # ends its thread, even if a traceback keeps this frame
 
 
 def _on_cluster(client: Any, tasks: Iterator[Callable[[], T]], urgent: bool) -> Iterator[T]:

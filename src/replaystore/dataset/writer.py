@@ -1,5 +1,6 @@
 """Adding episodes to a store."""
 
+import itertools
 import json
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,8 +14,14 @@ import numpy as np
 from replaystore.dataset import selections, train_statistics
 from replaystore.dataset.dataset import Dataset
 from replaystore.dataset.intake import Offered
-from replaystore.dataset.splits import split_of
-from replaystore.errors import InvalidTypeError, InvalidValueError, ReplayStoreError, StaleSnapshotError
+from replaystore.dataset.placing import OpenRuns, Receipt, Run, choose_split
+from replaystore.errors import (
+    InvalidTypeError,
+    InvalidValueError,
+    ReplayStoreError,
+    StaleSnapshotError,
+    UnknownNameError,
+)
 from replaystore.stats import Stats
 from replaystore.storage.commit import Episode
 from replaystore.storage.documents import encode_user_json
@@ -26,6 +33,9 @@ from replaystore.storage.store import Store
 
 _GROUP_BYTES = 32 << 20
 _GROUP_EPISODES = 4096
+_REFUSALS = (InvalidValueError, InvalidTypeError, UnknownNameError)
+
+Group = list[tuple[Offered, Episode]]
 
 
 class Writer:
@@ -40,6 +50,7 @@ class Writer:
         self._declared = Options(dtypes=dtypes)  # beyond the store's own: floats may be rounded to these too
         self._latest: Dataset | None = None
         self._closed = False
+        self._open_runs = OpenRuns()
         self._unfinished: dict[Callable[[BaseException | None], None], None] = {}  # ends each open recording, in order
 
     @property
@@ -65,7 +76,8 @@ class Writer:
             observations: T+1 rows, or T if the last observation was never seen. An array, or a dict of them.
             actions, rewards: T rows.
             terminated: whether the task ended. If not, the episode was truncated.
-            resumed: whether it starts in the middle of a longer run.
+            resumed: whether it starts in the middle of a longer run. If it starts from the observation that one of
+                this writer's truncated episodes ended in, it goes to that episode's split.
             split: a name, instead of the train or val that the id decides.
             metadata: a JSON object of up to 1 MiB.
             fields: step fields of T rows, and state fields of as many as `observations`.
@@ -74,13 +86,9 @@ class Writer:
         """
         fields.update(observations=observations, actions=actions, rewards=rewards)
         fields.update(terminated=terminated, resumed=resumed, split=split, metadata=metadata)
-        offered, known = Offered(fields, copy=False), self._open_store().root.fields
-        for name in () if known else fields.keys() & {"done", "dones", "terminal", "terminals"}:
-            warnings.warn(
-                f"{name!r} is stored like any field. Only terminated= says how an episode ended.", stacklevel=2
-            )
-        known = known or offered.fields(self._store.root.options, self._declared)
-        return self._commit([(offered, offered.conform(known, self._rounded()))], known)[0]
+        offered = Offered(fields, copy=False)
+        self._add([offered])
+        return offered.receipt.planned_id
 
     def add_episodes(self, episodes: Iterable[Mapping[str, Any]]) -> list[int]:
         """Add dicts of `add_episode`'s arguments, many to a commit, and return their ids.
@@ -90,48 +98,100 @@ class Writer:
         if isinstance(episodes, Mapping) or not isinstance(episodes, Iterable):
             raise InvalidTypeError("add_episodes takes a list of episodes. For one, use add_episode(**episode).")
         known, size = self._open_store().root.fields, 0
-        ids: list[int] = []
+        receipts: list[Receipt] = []
         options = self._store.root.options
         if isinstance(episodes, Dataset):  # without a last observation, row counts would not tell its kinds
             options = replace(options, state_fields=[f.name for f in episodes.fields.values() if f.kind == "state"])
-        group: list[tuple[Offered, Episode]] = []
+        group: Group = []
         try:
-            for given in episodes:
-                offered = Offered(given, copy=True)  # a generator may reuse its buffers
-                known = known or offered.fields(options, self._declared)
-                pair = offered, offered.conform(known, self._rounded())
-                if any(rows.large for rows in offered.rows.values()):  # its source may close at the next episode
-                    ids += self._drain(group, known)
-                    ids += self._commit([pair], known)
-                    continue
-                group.append(pair)
-                size += sum(rows.nbytes for rows in offered.rows.values())
-                if size >= _GROUP_BYTES or len(group) >= _GROUP_EPISODES:
-                    ids, size = ids + self._drain(group, known), 0
+            try:
+                for given in episodes:
+                    offered = Offered(given, copy=True)  # a generator may reuse its buffers
+                    known = known or offered.fields(options, self._declared)
+                    pair = offered, offered.conform(known, self._rounded())
+                    receipts.append(offered.receipt)
+                    if any(rows.large for rows in offered.rows.values()):  # its source may close at the next episode
+                        self._drain(group, known)
+                        self._commit([pair], known)
+                        continue
+                    group.append(pair)
+                    size += sum(rows.nbytes for rows in offered.rows.values())
+                    if size >= _GROUP_BYTES or len(group) >= _GROUP_EPISODES:
+                        self._drain(group, known)
+                        size = 0
+                self._drain(group, known)
+            finally:
+                self._drain(group, known)  # what an error or an interrupt left: an iterator cannot give it again
+            return [receipt.planned_id for receipt in receipts]
         except BaseException as error:
-            ids += self._drain(group, known)
-            error.add_note(f"add_episodes committed the {len(ids)} episodes before this.")
+            count = sum(receipt.id is not None for receipt in receipts)
+            error.add_note(f"add_episodes committed the {count} episodes before this.")
             raise
-        return ids + self._drain(group, known)
 
-    def _drain(self, group: list[tuple[Offered, Episode]], fields: dict[str, Field]) -> list[int]:
-        pending = group.copy()
+    def _add(self, offers: list[Offered]) -> None:
+        """Commit episodes together. If one is refused, its receipt says so, and those before it are committed."""
+        known = self._open_store().root.fields
+        if not known:
+            for name in sorted(offers[0].names & {"done", "dones", "terminal", "terminals"}):
+                message = f"{name!r} is stored like any field. Only terminated= says how an episode ended."
+                warnings.warn(message, stacklevel=3)
+        group: Group = []
+        try:
+            for offered in offers:
+                known = known or offered.fields(self._store.root.options, self._declared)
+                group.append((offered, offered.conform(known, self._rounded())))
+        except _REFUSALS:
+            self._commit(group, known)
+            offers[len(group)].receipt.refused = True
+            raise
+        self._commit(group, known)
+
+    def _drain(self, group: Group, fields: dict[str, Field]) -> None:
+        """Commit a group and empty it. After an interrupt it is left as it is, and may be drained again."""
+        try:
+            self._commit([pair for pair in group if pair[0].receipt.id is None], fields)
+        except ReplayStoreError:
+            group.clear()
+            raise
         group.clear()
-        return self._commit(pending, fields) if pending else []
 
-    def _commit(self, group: list[tuple[Offered, Episode]], fields: dict[str, Field]) -> list[int]:
+    def _commit(self, group: Group, fields: dict[str, Field]) -> None:
+        """Commit all of a group, or those before the episode that is refused."""
+        if not group:
+            return
+        try:
+            self._commit_whole(group, fields)
+        except _REFUSALS:
+            before = list(itertools.takewhile(lambda pair: not pair[0].receipt.refused, group))
+            if len(before) < len(group):
+                self._commit(before, fields)
+            raise
+
+    def _commit_whole(self, group: Group, fields: dict[str, Field]) -> None:
         with self._open_store().commit() as commit:
             options = commit.root.options
             if not commit.root.fields:
                 declared = {name: f.dtype.name for name, f in fields.items() if self._declared.declared_dtype(name)}
                 commit.root = replace(commit.root, options=replace(options, dtypes=declared | options.dtypes))
                 commit.set_fields(list(fields.values()))
-            elif commit.root.fields != fields:  # another writer's first episode came first
-                group = [(offered, offered.conform(commit.root.fields, self._rounded())) for offered, _ in group]
-            ids = list(range(commit.next_id, commit.next_id + len(group)))
-            for new, (offered, episode) in zip(ids, group, strict=True):
-                commit.add(episode, new, offered.split or split_of(new, options.val_fraction, options.split_seed))
-        return ids
+            is_outdated = commit.root.fields != fields  # another writer's first episode came first
+            for offered, episode in group:
+                receipt = offered.receipt
+                receipt.planned_id = commit.next_id
+                receipt.published = commit.published
+                run = receipt.run or self._run_of(offered)
+                split = choose_split(run, offered.split, offered.resumed, commit.next_id, options)
+                try:
+                    stored = offered.conform(commit.root.fields, self._rounded()) if is_outdated else episode
+                    commit.add(stored, commit.next_id, split)
+                except _REFUSALS:
+                    receipt.refused = True
+                    raise
+                if receipt.run is None and not offered.terminated:
+                    self._open_runs.leave_open(offered.observation_hash(last=True), run)
+
+    def _run_of(self, offered: Offered) -> Run:
+        return self._open_runs.find(offered.observation_hash(last=False)) if offered.resumed else Run()
 
     def _rounded(self) -> Options:
         options = self._store.root.options
@@ -189,6 +249,8 @@ class Writer:
                 steps.callback(finish, error)
 
     def _close(self, statistics: bool) -> None:
+        if self._unfinished and self._store.usable:
+            return  # storing a recording's last steps was interrupted, and closing again must still be able to
         was_open, self._closed = not self._closed, True
         if was_open and self._store.usable:
             self._store.tidy()

@@ -1,10 +1,10 @@
 """The episodes in progress in an environment's sub-environments."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from replaystore._interrupts import contextmanager
 from replaystore._nesting import flatten, is_under
 from replaystore.dataset import Writer
 from replaystore.errors import InvalidValueError
@@ -12,20 +12,33 @@ from replaystore.gym import _facts, _values
 from replaystore.gym._infos import Choice, Infos
 from replaystore.gym._making import AnyEnv
 from replaystore.record import Recorder
+from replaystore.record.outbox import Finished, Outbox
 from replaystore.record.slots import numbers
 
 _TAKEN = ("self", "action", "reward", "observation", "terminated", "truncated")
 
 
+class _Outbox(Outbox):
+    """Keeps the ids of what it commits, and describes the environment once its episodes are in the store."""
+
+    def __init__(self, writer: Writer) -> None:
+        super().__init__(writer)
+        self.ids: set[int] = set()
+        self.description: dict[str, Any] | None = None
+
+    def _committed(self, episodes: list[Finished]) -> None:
+        self.ids.update(episode.receipt.planned_id for episode in episodes)
+        if self.description:
+            self.writer.update_attrs({"env": self.description})
+            self.description = None
+
+
 class _Lane(Recorder):
-    """One sub-environment's recorder, which hands its episodes on to be committed."""
+    """One sub-environment's recorder. All share an outbox."""
 
-    def __init__(self, writer: Writer, flush_every: int | None, store: Callable[[dict[str, Any]], None]) -> None:
-        super().__init__(writer, flush_every=flush_every)
-        self._hand_on = store
-
-    def _store(self, episode: dict[str, Any]) -> None:
-        self._hand_on(episode)
+    def __init__(self, outbox: Outbox, flush_every: int | None) -> None:
+        super().__init__(outbox.writer, flush_every=flush_every)
+        self._outbox = outbox
 
 
 class Recording:
@@ -38,18 +51,17 @@ class Recording:
         self.writer = writer
         self.infos = Infos(infos)
         self.observation_space, self.action_space = _facts.single_spaces(env)
-        self.ids: list[int] = []
         self.episodes_left = self.steps_left = math.inf
         self.episodes_ended = 0
-        self._lanes = [_Lane(writer, flush_every, self._store) for _ in range(lanes)]
+        self._outbox = _Outbox(writer)
+        self._lanes = [_Lane(self._outbox, flush_every) for _ in range(lanes)]
         self._live: set[int] = set()
-        self._outbox: list[dict[str, Any]] | None = None
 
         description = _facts.describe(env)
         root = writer._open_store().root
         known = root.attrs.get("env")
-        self._description = None if known and root.fields else description
-        is_other = not self._description and isinstance(known, dict) and known.get("id") != description["id"]
+        self._outbox.description = None if known and root.fields else description
+        is_other = not self._outbox.description and isinstance(known, dict) and known.get("id") != description["id"]
         if root.fields:
             held = {path: field.shape for path, field in root.fields.items()}
             self._refuse_misfit(held, known.get("id") if isinstance(known, dict) else None, description["id"])
@@ -69,6 +81,10 @@ class Recording:
                     f"The store holds episodes of {other}. Its shapes are {theirs!r:.300}, but "
                     f"{own_id or 'this environment'} has {ours!r:.300}. Record into a new store."
                 )
+
+    @property
+    def ids(self) -> list[int]:
+        return sorted(self._outbox.ids)
 
     @property
     def finished(self) -> bool:
@@ -121,30 +137,27 @@ class Recording:
                 lane.flush()
 
     def close(self, error: BaseException | None = None) -> None:
-        with self.together():
+        with self._holding():
             for lane in self._lanes:
                 lane._finish(error)
+        self._outbox.finish(error)
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Commit the episodes that end inside as one group, which costs one sync."""
-        episodes: list[dict[str, Any]] = []
-        self._outbox = episodes
+        """Commit the episodes that end inside as one group, which costs one sync. After an interrupt they wait."""
         try:
+            with self._holding():
+                yield
+        except Exception:
+            self._outbox.commit()
+            raise
+        self._outbox.commit()
+
+    @contextmanager
+    def _holding(self) -> Iterator[None]:
+        was_holding = self._outbox.holding
+        try:
+            self._outbox.holding = True
             yield
         finally:
-            self._outbox = None
-            if episodes:
-                self._commit(episodes)
-
-    def _store(self, episode: dict[str, Any]) -> None:
-        if self._outbox is None:
-            self._commit([episode])
-        else:
-            self._outbox.append(episode)
-
-    def _commit(self, episodes: list[dict[str, Any]]) -> None:
-        self.ids += self.writer.add_episodes(episodes)
-        if self._description:  # only now is it known that this environment's episodes belong in the store
-            self.writer.update_attrs({"env": self._description})
-            self._description = None
+            self._outbox.holding = was_holding

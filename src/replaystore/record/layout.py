@@ -1,6 +1,6 @@
 """The fields that every step of a recording must have."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -82,6 +82,9 @@ class Layout:
             elif value is not None and not (isinstance(value, Mapping) and self._fill(taken, value, name + "/")):
                 return False
         return True
+
+    def named(self, row: Row) -> Iterator[tuple[str, Any]]:
+        return zip(self._slots, row, strict=True)
 
     def state_after(self, row: Row) -> State:
         pairs = zip(self._slots.items(), row, strict=True)

@@ -4,7 +4,6 @@ The system's page cache is the shuffle buffer, so a pool takes none of the proce
 """
 
 import os
-import threading
 import weakref
 from contextlib import suppress
 from typing import Any
@@ -14,9 +13,11 @@ import numpy as np
 from replaystore.errors import ReplayStoreError
 from replaystore.sampling.batcher import Batcher
 from replaystore.sampling.orders import Blocks
+from replaystore.storage.threads import Pool, Task, pause
 
 _BLOCK_BYTES = 1 << 20
 _POOL_BYTES = 256 << 20
+_REQUESTS = 4
 _GAP_BYTES = 64 << 10  # reading across a gap this small is cheaper than another request
 
 
@@ -34,33 +35,38 @@ class PoolReader:
 
     def __init__(self, batcher: Batcher, order: Blocks, stop: int | None) -> None:
         self._batcher, self._order, self._stop = batcher, order, stop
-        self._threads: dict[tuple[int, int], threading.Thread] = {}
-        self._lock, self._process = threading.Lock(), os.getpid()
+        self._workers = Pool("pool", _REQUESTS)
+        self._requests: dict[tuple[int, int, int], Task[None]] = {}  # the latest, by process, lap and pool
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PoolReader, (self._batcher, self._order, self._stop)
 
     def reach(self, start: int, stop: int) -> None:
         """Return once all of each pool at these positions has been requested."""
-        if self._process != os.getpid():
-            self._threads, self._lock, self._process = {}, threading.Lock(), os.getpid()
         if self._order.items <= self._order.block_items * self._order.pool_blocks:  # every lap is the same one pool
-            self._request(0, 0).join()
+            self._wait_for(0, 0)
             return
         while start < stop:
             lap, pool, start = self._order.pool_at(start)
-            self._request(lap, pool).join()
+            self._wait_for(lap, pool)
         if self._stop is None or start < self._stop:
             self._request(*self._order.pool_at(start)[:2])
 
-    def _request(self, lap: int, pool: int) -> threading.Thread:
-        with self._lock:
-            if (lap, pool) not in self._threads:
-                arguments = (weakref.ref(self), self._batcher, self._order.runs(lap, pool))
-                thread = threading.Thread(target=_read, args=arguments, name="replaystore-pool", daemon=True)
-                thread.start()
-                self._threads = dict([*self._threads.items(), ((lap, pool), thread)][-4:])
-            return self._threads[lap, pool]
+    def _wait_for(self, lap: int, pool: int) -> None:
+        try:
+            self._request(lap, pool).result()
+        except Exception:
+            self._requests = {}  # so that the next call tries again
+            raise
+
+    def _request(self, lap: int, pool: int) -> Task[None]:
+        """Two threads may both start the same request. That costs little, and saves a lock."""
+        key = (os.getpid(), lap, pool)
+        task = self._requests.get(key)
+        if task is None:
+            task = self._workers.submit(_read, weakref.ref(self), self._batcher, self._order.runs(lap, pool))
+            self._requests = dict([*self._requests.items(), (key, task)][-_REQUESTS:])
+        return task
 
 
 def _read(owner: weakref.ref[PoolReader], batcher: Batcher, runs: list[tuple[int, int]]) -> None:
@@ -68,6 +74,7 @@ def _read(owner: weakref.ref[PoolReader], batcher: Batcher, runs: list[tuple[int
         for at in range(0, len(runs), 32):
             if owner() is None:
                 return
+            pause(0)  # stops here if Python is exiting
             _request_runs(batcher, runs[at : at + 32])
 
 

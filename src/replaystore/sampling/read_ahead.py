@@ -4,10 +4,9 @@ import itertools
 import os
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 
 from replaystore.sampling.feeds import Batch, Feed
-from replaystore.storage.threads import core_count
+from replaystore.storage.threads import Pool, Task, core_count
 
 DEFAULT_BYTES = 256 << 20
 _MOST_THREADS = 4
@@ -29,8 +28,9 @@ def read_ahead(feed: Feed, start: int, stop: int, batch_size: int, most_bytes: i
         yield from feed.batches(start, min(start + batch_size, stop), batch_size)
         start += batch_size
     while start < stop:  # once more in a forked child, which has none of the threads
-        pool, process = ThreadPoolExecutor(threads, thread_name_prefix="replaystore-ahead"), os.getpid()
-        pending: deque[tuple[Future[Iterator[Batch]], int]] = deque()
+        process = os.getpid()
+        pool = Pool("ahead", threads)
+        pending: deque[tuple[Task[Iterator[Batch]], int]] = deque()
         stretches = _stretches(start, stop, batch_size, group)
         try:
             while start < stop and process == os.getpid():
@@ -39,8 +39,7 @@ def read_ahead(feed: Feed, start: int, stop: int, batch_size: int, most_bytes: i
                 start = pending[0][1]
                 yield from pending.popleft()[0].result()
         finally:
-            if process == os.getpid():
-                pool.shutdown(wait=False, cancel_futures=True)
+            del pool  # ends its threads, even if a traceback keeps this frame
 
 
 def _stretches(start: int, stop: int, batch_size: int, group: int) -> Iterator[tuple[int, int]]:

@@ -33,6 +33,7 @@ class Commit:
         self._folder, self._base, self._durable = folder, root, durable
         self.root = root  # with what was changed so far, apart from the counts
         self.next_id = root.next_id
+        self.published: list[None] = []  # not empty once readers can see the change, even if `finish` then raises
         self._appenders: dict[str, Appender] = {}
         self._episodes: list[list[int]] = []
         self._steps, self._bytes = root.end.steps, root.end.metadata
@@ -96,7 +97,7 @@ class Commit:
         if self._durable and (new_arrays or not self._base.synced):
             disk.sync_tree(self._folder.location)  # this commit stands on rows that an unsynced writer left
         data, touched = root.encode(), [path for appender in self._appenders.values() for path in appender.touched]
-        disk.replace(self._folder.path(roots.KEY), data, self._durable, after=touched)
+        disk.replace(self._folder.path(roots.KEY), data, self._durable, after=touched, done=self.published)
         if root.first != self._base.first:
             recovery.remove_freed_shards(self._folder, root, self._base)
         return root, data

@@ -112,10 +112,11 @@ def remove(path: str) -> bool:
     return True
 
 
-def replace(path: str, data: bytes, durable: bool, after: Sequence[str] = ()) -> None:
+def replace(path: str, data: bytes, durable: bool, after: Sequence[str] = (), done: list[None] | None = None) -> None:
     """Give a file new contents, all at once. The caller holds the lock.
 
     If `durable`, the files and folders in `after` are safe first. The disk takes several syncs in the time of one.
+    `done` gains an item at the moment when the new contents become visible.
     """
     descriptor = create(path + ".new")
     try:
@@ -124,6 +125,7 @@ def replace(path: str, data: bytes, durable: bool, after: Sequence[str] = ()) ->
         os.close(descriptor)
     if durable:
         side_by_side(sync_path, [*after, path + ".new"])
-    os.rename(path + ".new", path)
+    done = [] if done is None else done
+    done.extend(map(os.rename, [path + ".new"], [path]))  # one C call, so no interrupt comes between rename and note
     if durable:
         sync_path(os.path.dirname(path))

@@ -66,6 +66,7 @@ class Task(Generic[R]):
 
     def _run(self, is_wanted: bool) -> None:
         job = _current.job = self._job
+        _current.in_pool = True
         with self._busy:
             _running.add(self)
             try:
@@ -124,8 +125,6 @@ class Pool:
             if wait:
                 for task in tasks:
                     task._wait_if_running()
-            tasks.clear()
-            task = None  # type: ignore[assignment]  # as in `Task.result`
 
     def _put(self, task: Task[Any]) -> None:
         if self._process != os.getpid():
@@ -181,7 +180,12 @@ def _run_here(task: Task[Any]) -> None:
 
 
 def pause(seconds: float) -> None:
-    """Sleep. In a call made by `Pool.map`, raise `AbandonedError` as soon as that `map` has given up."""
+    """Sleep. In a call made by `Pool.map`, raise `AbandonedError` as soon as that `map` has given up.
+
+    A pool's thread also raises it if Python is exiting.
+    """
+    if _exiting and getattr(_current, "in_pool", False):
+        raise AbandonedError("Python is exiting.")
     job: _Job | None = getattr(_current, "job", None)
     if job is None:
         time.sleep(seconds)
