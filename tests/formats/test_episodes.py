@@ -105,7 +105,7 @@ def test_ids_that_start_again(convert):
 def test_observations_alone(convert):
     data = convert({"obs": np.arange(6.0), "clock": np.arange(6), "episode": [0, 0, 0, 1, 2, 2]})
     assert (data.lengths.tolist(), column(data, "clock")) == ([2, 1], [[0, 1, 2], [4, 5]])
-    assert "without a step (1 episode)" in said(data, "left_out")
+    assert "without a step (1 episode, 1 row)" in said(data, "left_out")
 
 
 def test_one_episode_with_its_last_observation(convert, refused):

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from replaystore._nesting import is_under
 from replaystore.errors import InvalidValueError
-from replaystore.formats import lazy
+from replaystore.formats import lazy, successors
 from replaystore.formats.columns import Columns
 from replaystore.formats.lazy import Array
 from replaystore.formats.notes import Notes
@@ -19,6 +19,8 @@ from replaystore.storage.schema import is_image
 Positions = NDArray[np.int64]
 
 _TIME_LIMIT = "If there is a time limit, state it with --episode-steps."
+_FILE_END = "A file's end cuts an episode that has no end flag, and it is stored as truncated"
+_NOT_NEXT = "If the key is not the next observation, use --column next_observations="
 
 
 @dataclass
@@ -44,7 +46,7 @@ def find(rows: Rows, columns: Columns, closing: Positions, extra_row: bool, opti
     by_flag = _union(flagged[role] + 1 for role in ending)
     by_flag = np.unique(by_flag + np.isin(by_flag, closing))  # a closing row belongs to the episode before it
     labels = columns.labels.get("episode", {}).values()
-    by_label = _union([*map(changes, labels), flagged.get("first", []), [*rows.files.values()]])
+    by_label = _union([*map(changes, labels), flagged.get("first", []), columns.cuts])
     is_labelled = bool(labels or rows.files or "first" in flagged)
     by_label = _union([by_label[by_label > 0], [count] * is_labelled])
     if labels and (early := len(np.setdiff1d(by_flag, by_label))):
@@ -56,8 +58,12 @@ def find(rows: Rows, columns: Columns, closing: Positions, extra_row: bool, opti
         stops = _limited(stops, options.episode_steps + extra_row)
     if len(jumps := np.setdiff1d(jumps, stops)):
         text = "The next observation differs from the next row's, though no end is marked. An episode ends there"
-        notes.warn(text, _TIME_LIMIT, rows=len(jumps))
+        notes.warn(text, f"{_TIME_LIMIT} {_NOT_NEXT}", rows=len(jumps))
     stops = _union([stops, jumps])
+    if rows.files and not labels:
+        _note_file_ends(columns, _union([by_flag, closing + 1, flagged.get("first", [])]), bool(ending), notes)
+    if "done" in flagged and "terminated" in flagged:  # d3rlpy may set it on the row before the last, too
+        _note_unused_flags("terminated", flagged["terminated"] + 1, _union([stops, stops - 1]), columns, notes)
 
     if not (ending or is_labelled):
         marked = stops if len(stops) == 1 else jumps
@@ -69,12 +75,29 @@ def find(rows: Rows, columns: Columns, closing: Positions, extra_row: bool, opti
         else:
             notes.assumed(text, f"{advice} If it is one episode, --terminals truncated says so.")
     elif count not in marked and (tail := count - int([0, *stops][-2])) - extra_row != options.episode_steps:
-        notes.assumed("The last rows have no end flag, and are a truncated episode", quiet=True, rows=tail)
+        if "file" in rows.metadata:
+            notes.assumed(_FILE_END, quiet=len(stops) == 1, episodes=1)
+        else:
+            notes.assumed("The last rows have no end flag, and are a truncated episode", quiet=True, rows=tail)
     if ending == ["terminated"] and not (is_labelled or columns.successors or options.episode_steps):
         text = f"Episodes end only where {columns.keys['terminated'][0]!r:.80} is set"
         advice = f"{_TIME_LIMIT} If there is none, use --terminals terminated."
         notes.assumed(text, advice, quiet=options.terminals is not None)
     return Borders(stops.tolist(), set(np.setdiff1d(stops, marked).tolist()), sets)
+
+
+def _note_file_ends(columns: Columns, marked: Positions, has_flags: bool, notes: Notes) -> None:
+    """Say where a file ends and nothing else marks an end. It is a warning if the next file seems to go on."""
+    paths = [path for path in columns.successors if is_under(path, "observations")]
+    for stop in np.setdiff1d(columns.cuts, [0, *marked, columns.count]).tolist():
+        if paths and all(successors.continues(columns.fields[p], columns.successors[p], stop - 1, stop) for p in paths):
+            text = "A file's end cuts an episode, though the next file starts with its next observation"
+            notes.warn(
+                text, "Name the episodes' ids with --column episode=KEY, or join the files into one.", episodes=1
+            )
+        elif has_flags:
+            files_hold_episodes = bool(np.isin(marked, columns.cuts).all())
+            notes.assumed(_FILE_END, quiet=files_hold_episodes or bool(paths), episodes=1)
 
 
 def _is_one_run(rows: Rows, columns: Columns, closing: Positions, options: Options) -> bool:
@@ -83,22 +106,37 @@ def _is_one_run(rows: Rows, columns: Columns, closing: Positions, options: Optio
     has_last_observation = bool(columns.successors) or columns.count - 1 in closing[-1:]
     has_state_rows = any(array.shape[0] > columns.count for array in columns.fields.values())
     is_plain_log = "rewards" not in columns.fields
-    is_one_of_many_files = "file" in rows.metadata
-    return is_stated or has_last_observation or has_state_rows or is_plain_log or is_one_of_many_files
+    is_one_of_many = "file" in rows.metadata or "episode" in rows.metadata
+    return is_stated or has_last_observation or has_state_rows or is_plain_log or is_one_of_many
 
 
 def _note_within(
     ends: Sequence[int], columns: Columns, flagged: dict[str, Positions], jumps: Positions, notes: Notes
 ) -> None:
     """Say what looks like a border within episodes that the source itself delimits."""
-    if len(jumps) and (inside := len(np.setdiff1d(jumps, ends))):
+    if inside := successors.count_within(jumps, ends):
         text = "The next observation differs from the next row's observation, which was stored"
-        notes.warn(text, "The source may be out of order, or skip steps.", rows=inside)
-    for role in sorted(flagged.keys() & {"terminated", "done"}):
-        is_field_too = list(columns.keys.values()).count(columns.keys[role]) > 1
-        if not is_field_too and (early := len(set((flagged[role] + 1).tolist()).difference(ends))):
-            text = f"{columns.keys[role][0]!r:.80} before an episode's last row, where it ends nothing"
-            notes.left_out(text, "--column NAME=KEY keeps it as a field.", flags=early)
+        notes.warn(text, f"The source may be out of order, or skip steps. {_NOT_NEXT}", rows=inside)
+    for role in sorted(flagged.keys() & {"terminated", "truncated", "done"}):
+        _note_unused_flags(role, flagged[role] + 1, ends, columns, notes)
+    if "first" in flagged:
+        _note_unused_flags("first", flagged["first"], [0, *ends], columns, notes)
+    for key, label in columns.labels.get("episode", {}).items():
+        if inside := successors.count_within(changes(label), ends):
+            notes.warn(
+                f"{key!r:.80} changes within an episode of the source, and only its first value is kept", rows=inside
+            )
+
+
+def _note_unused_flags(
+    role: str, borders: Positions, stops: Sequence[int] | Positions, columns: Columns, notes: Notes
+) -> None:
+    """`borders` are where the flags would cut."""
+    is_field_too = list(columns.keys.values()).count(columns.keys[role]) > 1
+    if not is_field_too and (unused := len(np.setdiff1d(borders, stops))):
+        where = "after an episode's first row" if role == "first" else "before an episode's last row"
+        text = f"{columns.keys[role][0]!r:.80} {where}, where it ends nothing"
+        notes.left_out(text, "--column NAME=KEY keeps it as a field.", flags=unused)
 
 
 def set_rows(role: str, flag: Array) -> Positions:
@@ -126,19 +164,15 @@ def changes(label: Array) -> Positions:
 
 
 def _jumps(columns: Columns) -> Positions:
-    """The rows whose observation is not the next observation of the row before. Pictures decide only if alone."""
-    paths = [path for path in columns.successors if is_under(path, "observations")]
-    found = []
+    """The rows whose observation is not the next observation of the row before."""
+    return _union(successors.jumps(columns.fields[path], columns.successors[path]) for path in deciding_paths(columns))
+
+
+def deciding_paths(columns: Columns) -> list[str]:
+    """The observations whose successors show where episodes end. Pictures decide only if alone."""
+    paths = [path for path in columns.successors if path in columns.stated_successors]
     vectors = [path for path in paths if not is_image(columns.fields[path].shape[1:], columns.fields[path].dtype)]
-    for path in vectors or paths[:1]:
-        now, later = columns.fields[path], columns.successors[path]
-        size = lazy.block_rows(now)
-        for start in range(1, columns.count, size):
-            stop = min(start + size, columns.count)
-            seen, expected = np.asarray(now[start:stop]), np.asarray(later[start - 1 : stop - 1])
-            same = np.isclose(seen, expected, 1e-6, 0, equal_nan=True) if now.dtype.kind == "f" else seen == expected
-            found.append(start + np.flatnonzero(~same.all(axis=tuple(range(1, same.ndim)))))
-    return _union(found)
+    return vectors or paths[:1]
 
 
 def _limited(stops: Positions, most: int) -> Positions:

@@ -4,7 +4,7 @@ import fnmatch
 import functools
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,12 +12,14 @@ from numpy.typing import NDArray
 
 from replaystore._nesting import is_under
 from replaystore.errors import InvalidValueError
-from replaystore.formats import lazy, names
+from replaystore.formats import clocks, lazy, names
+from replaystore.formats import successors as pairs
 from replaystore.formats.lazy import Array
 from replaystore.formats.names import USUAL, as_list
 from replaystore.formats.notes import Notes, listed
 from replaystore.formats.options import Options
 from replaystore.formats.source import Rows
+from replaystore.formats.successors import Meaning
 from replaystore.storage.schema import RESERVED, is_image
 
 FLAGS = ("terminated", "truncated", "done", "first", "resumed")
@@ -25,8 +27,7 @@ LABELS = ("episode", "split", "metadata")
 ROLES = FLAGS + LABELS
 _CORE = ("observations", "actions", "rewards")
 _INDEX_NAMES = ("", "index", "Unnamed: 0")
-
-Meaning = dict[str, str | list[str]]
+_PICTURE_STARTS = (b"\xff\xd8\xff", b"\x89PNG")
 
 
 @dataclass
@@ -43,6 +44,9 @@ class Columns:
     keys: dict[str, list[str]] = field(default_factory=dict)  # field or role -> the keys it came from
     successor_keys: dict[str, list[str]] = field(default_factory=dict)  # likewise, for `successors`
     text_keys: dict[str, str] = field(default_factory=dict)  # likewise, for `texts`
+    successor_blanks: dict[str, NDArray[np.int64]] = field(default_factory=dict)
+    stated_successors: set[str] = field(default_factory=set)  # fields whose successor the user or the format names
+    cuts: list[int] = field(default_factory=list)  # the rows at which an episode id or a file starts a new episode
 
 
 def resolve(rows: Rows, options: Options, notes: Notes) -> Columns:
@@ -50,16 +54,22 @@ def resolve(rows: Rows, options: Options, notes: Notes) -> Columns:
     asked: Meaning = {}
     for target, wanted in options.columns.items():
         asked |= names.select(target, wanted, list(arrays))
-    meaning = _overridden(rows, asked, options.columns)
+    dropped = [name for name in options.columns if not any(is_under(target, name) for target in asked)]
+    unwanted = _keys_named(dropped, rows, asked)
+    unpaired = unwanted | options.false_successors
+    meaning = _overridden(rows, asked, options.columns, unpaired)
+    meaning = {t: keys for t, keys in meaning.items() if t in asked or not _is_dropped(keys, dropped, rows)}
     if not any(is_under(target, "observations") for target in meaning):
         raise names.unmapped(list(arrays))
-    successors = _successors(rows, meaning)
+    successors = _take_successors(rows, meaning, unpaired)
     columns = Columns(_count(meaning, arrays))
+    observed = [target for target in successors if is_under(target, "observations")]
+    columns.stated_successors = {target for target in observed if target in rows.meaning or target in asked}
 
     meant = _keys(meaning, successors)
-    _sort_spare_keys([key for key in arrays if key not in meant], columns, rows, options, notes)
-    if clock := _clock(rows, columns.count):
-        columns.labels["clock"] = {clock: arrays[clock]}
+    replaced = _keys_named(list(options.columns), rows, {}, by_key=False)
+    _sort_spare_keys([key for key in arrays if key not in meant], unwanted | replaced, columns, rows, notes)
+    columns.labels["clock"] = _clocks(rows, columns.count)
 
     for target, keys in meaning.items():
         if target in LABELS:
@@ -71,6 +81,12 @@ def resolve(rows: Rows, options: Options, notes: Notes) -> Columns:
             columns.labels[target] = {key: _label(key, rows, columns.count) for key in as_list(keys)}
         elif target in FLAGS:
             columns.flags[target] = _one_per_row(target, _array(target, keys, rows), columns.count)
+        elif isinstance(keys, str) and _holds_encoded_pictures(arrays[keys]):
+            text = f"{keys!r:.80}, which holds JPEG or PNG files, and those are not decoded in this format"
+            advice = "--no-videos leaves them out without a warning. To keep them, decode them and convert a dict."
+            pictures = [keys, *as_list(successors.get(target, []))]
+            notes.left_out(text, advice if options.videos else "", keys=pictures, quiet=not options.videos)
+            continue
         elif target not in asked and isinstance(keys, str) and (reason := _unfit(target, keys, rows, columns.count)):
             later = as_list(successors.get(target, []))
             if reason == "text":
@@ -105,9 +121,8 @@ def drop_flags(keys: Iterable[str]) -> str:
     return " ".join(f"--column {shlex.quote(f'{key}=')}" for key in keys)
 
 
-def _sort_spare_keys(spare: list[str], columns: Columns, rows: Rows, options: Options, notes: Notes) -> None:
+def _sort_spare_keys(spare: list[str], unwanted: set[str], columns: Columns, rows: Rows, notes: Notes) -> None:
     """Keys without a meaning: text goes to the metadata, and the rest is named as left out."""
-    unwanted = _unwanted_keys(rows, options)
     as_asked, counters, lost = [], [], []
     for key in spare:
         if key in unwanted:
@@ -127,21 +142,29 @@ def _sort_spare_keys(spare: list[str], columns: Columns, rows: Rows, options: Op
         notes.left_out(listed(lost), advice, keys=lost)
 
 
-def _unwanted_keys(rows: Rows, options: Options) -> set[str]:
-    """The keys that the user left out with `columns={name: None}`, where the name is that of a field or of keys."""
-    dropped = [name for name, wanted in options.columns.items() if wanted is None or str(wanted) == ""]
-    if not dropped:
+def _keys_named(wanted: list[str], rows: Rows, asked: Meaning, by_key: bool = True) -> set[str]:
+    """The keys of the fields with these names, with their successors. With `by_key`, a name may be that of keys."""
+    if not wanted:
         return set()
-    default = _overridden(rows, {}, [])
-    later = _successors(rows, default)
-    by_field = default | {f"next_{target}": keys for target, keys in later.items()}
-    unwanted: set[str] = set()
-    for name in dropped:
-        unwanted.update(key for key in rows.arrays if is_under(key, name) or fnmatch.fnmatchcase(key, name))
-        for target, keys in by_field.items():
-            if is_under(target, name) or is_under(target, f"next_{name}"):
-                unwanted.update(as_list(keys))
-    return unwanted
+    fields = _overridden(rows, asked, [], ())
+    later = _take_successors(rows, fields, ())
+    fields |= {f"next_{target}": keys for target, keys in later.items()}
+    found: set[str] = set()
+    for name in wanted:
+        found |= _keys({t: keys for t, keys in fields.items() if is_under(t, name) or is_under(t, f"next_{name}")})
+        if by_key:
+            found.update(key for key in rows.arrays if _matches(key, name))
+    return found
+
+
+def _is_dropped(keys: str | list[str], dropped: list[str], rows: Rows) -> bool:
+    """Whether the user left these keys out by their own names, and not by that of a field."""
+    patterns = [name for name in dropped if name not in rows.meaning]
+    return all(any(_matches(key, name) for name in patterns) for key in as_list(keys))
+
+
+def _matches(key: str, name: str) -> bool:
+    return is_under(key, name) or fnmatch.fnmatchcase(key, name.replace("[", "[[]"))
 
 
 def _add_text(columns: Columns, name: str, key: str, rows: Rows) -> None:
@@ -160,19 +183,32 @@ def _is_row_counter(key: str, array: Array) -> bool:
     )
 
 
+def _holds_encoded_pictures(array: Array) -> bool:
+    """Whether each row is a picture file: bytes padded to one length, as ALOHA stores them, or of their own length."""
+    is_padded = array.dtype == np.uint8 and len(array.shape) == 2 and array.shape[1] >= 64
+    if not (is_padded or (array.dtype.kind in "OSV" and len(array.shape) == 1)) or not array.shape[0]:
+        return False
+    first = np.asarray(array[:1])[0]
+    content = first.tobytes() if isinstance(first, np.ndarray | np.void) else first
+    return isinstance(content, bytes) and content.startswith(_PICTURE_STARTS)
+
+
 def _holds_pictures(target: str, array: Array) -> bool:
     return is_image(array.shape[1:], array.dtype) and not is_under(target, "actions")
 
 
-def _overridden(rows: Rows, asked: Meaning, targets: Iterable[str]) -> Meaning:
+def _overridden(rows: Rows, asked: Meaning, targets: Iterable[str], unpaired: Collection[str]) -> Meaning:
     """The format's meaning, where the user has named neither the field nor its keys, and then the user's."""
     default: Meaning = dict(rows.meaning)
     if rows.others is not None:
-        meant = _keys(default, _successors(rows, dict(default))) | set(rows.successors.values())
+        meant = _keys(default, _take_successors(rows, dict(default), unpaired))
         rest: Meaning = {key: key for key in rows.arrays if key not in meant}
-        later = _keys(_successors(rows, rest))
-        paths = {f"{rows.others}/{key}".lstrip("/"): key for key in rest if key not in later}
-        default |= {f"source_{path}" if path in ROLES or path in default else path: key for path, key in paths.items()}
+        later = _keys(pairs.by_name(rows, rest, unpaired))
+        for key in rest:
+            if key not in later:
+                path = f"{rows.others}/{key}".lstrip("/")
+                is_taken = path in ROLES or path in default or is_under(path, "next_observations")
+                default[f"source_{path}" if is_taken else path] = key
     taken = _keys(asked)
     kept = {
         target: keys
@@ -182,17 +218,16 @@ def _overridden(rows: Rows, asked: Meaning, targets: Iterable[str]) -> Meaning:
     return kept | asked
 
 
-def _successors(rows: Rows, meaning: Meaning) -> Meaning:
+def _take_successors(rows: Rows, meaning: Meaning, unpaired: Collection[str]) -> Meaning:
     """For each field, the keys of its value one step later. Those named as `next_observations` leave `meaning`."""
     found = {t.removeprefix("next_"): meaning.pop(t) for t in list(meaning) if is_under(t, "next_observations")}
     if stray := [path for path in found if path not in meaning]:
         raise InvalidValueError(f"next_{stray[0]} is given, but there is no field {stray[0]!r} for it to follow.")
-    for target, keys in meaning.items():
-        if target in found or target in ROLES or is_under(target, "actions") or target == "rewards":
-            continue
-        later = [rows.successors.get(key, f"next_{key}") for key in as_list(keys)]
-        if all(key in rows.arrays for key in later):
-            found[target] = later[0] if isinstance(keys, str) else later
+    fields = {target: keys for target, keys in meaning.items() if target not in found and target not in ROLES}
+    observed = {target: keys for target, keys in fields.items() if is_under(target, "observations")}
+    others = {target: keys for target, keys in fields.items() if target not in observed}
+    found |= pairs.by_name(rows, observed, {*unpaired, *_keys(observed)})
+    found |= pairs.by_name(rows, others, {*unpaired, *_keys(meaning)})  # a field of its own is no successor
     return found
 
 
@@ -212,12 +247,14 @@ def _is_label(key: str, rows: Rows, count: int) -> bool:
     return lazy.is_text(rows.arrays[key]) and rows.arrays[key].shape == (count,)
 
 
-def _clock(rows: Rows, count: int) -> str | None:
-    """The key that counts steps or time, by which the order of rows can be checked."""
-    named = [key for key in rows.arrays if names.is_clock(key) and key not in rows.blanks]
-    return next(
-        (key for key in named if lazy.is_numeric(rows.arrays[key]) and rows.arrays[key].shape == (count,)), None
-    )
+def _clocks(rows: Rows, count: int) -> dict[str, Array]:
+    """The keys that count steps or time, by which the order of rows can be checked."""
+    found = {}
+    for key, array in rows.arrays.items():
+        reads_as_zero = key in rows.blanks and array.dtype.kind in "biu"
+        if array.shape == (count,) and not reads_as_zero and clocks.is_clock(key, array):
+            found[key] = array
+    return found
 
 
 def _unfit(target: str, key: str, rows: Rows, count: int) -> str | None:
@@ -250,9 +287,12 @@ def _add_field(columns: Columns, target: str, meaning: Meaning, successors: Mean
     if target in successors:
         columns.successors[path] = later = _array(f"next_{target}", successors[target], rows)
         columns.successor_keys[path] = as_list(successors[target])
+        if blanks := [rows.blanks[key] for key in as_list(successors[target]) if key in rows.blanks]:
+            columns.successor_blanks[path] = functools.reduce(np.union1d, blanks)
         if later.shape != array.shape:
             raise InvalidValueError(
-                f"{target} has the shape {array.shape}, but next_{target} has {later.shape}. They must be the same."
+                f"{target} has the shape {array.shape}, but next_{target} has {later.shape}. They must be the same. "
+                f"To leave it out, use {drop_flags([f'next_{target}'])}"
             )
     if blanks := [rows.blanks[key] for key in as_list(keys) if key in rows.blanks]:
         columns.blanks[path] = functools.reduce(np.union1d, blanks)

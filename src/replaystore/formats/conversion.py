@@ -16,13 +16,14 @@ from replaystore.dataset import Dataset, Writer, building
 from replaystore.dataset import open as open_store
 from replaystore.errors import InvalidTypeError, InvalidValueError, NotFoundError
 from replaystore.formats.containers import files
-from replaystore.formats.doubts import check_end_causes
+from replaystore.formats.doubts import check_end_causes, check_file_ends
 from replaystore.formats.episodes import episodes
 from replaystore.formats.notes import Notes, listed
 from replaystore.formats.options import Options
 from replaystore.formats.readers import READERS, flat, tables
-from replaystore.formats.recognise import recognise
+from replaystore.formats.recognise import recognise, unread_files
 from replaystore.formats.source import Reading, Source
+from replaystore.formats.successors import FalseSuccessors
 from replaystore.storage.locations import Location, as_text, is_url, writable_path
 from replaystore.storage.store import refuse_occupied
 
@@ -56,14 +57,34 @@ def convert(source: Any, path: Location, *, format: str | None = None, **options
     """
     store_options: dict[str, Any] = {"val_fraction": 0.0}
     store_options |= {name: options.pop(name) for name in _STORE_OPTIONS if name in options}
-    known = [field.name for field in dataclasses.fields(Options)]
+    known = [field.name for field in dataclasses.fields(Options) if field.init]
     if unknown := [name for name in options if name not in known]:
         raise InvalidTypeError(
             f"There is no option {unknown[0]!r}. Choose from: {', '.join([*known, *_STORE_OPTIONS])}."
         )
-    reading, notes = Options(**options), Notes()
+    reading = Options(**options)
     refuse_occupied(writable_path(path))
-    format, name, found = _open(source, one_of("format", format, (None, *READERS)), reading, notes)
+    one_of("format", format, (None, *READERS))
+    while True:
+        try:
+            _write(source, path, format, reading, store_options)
+            break
+        except FalseSuccessors as error:
+            if reading.false_successors.issuperset(error.args):
+                raise
+            reading.false_successors |= set(error.args)
+    data = open_store(path)
+    for warning in data.attrs["source"]["warnings"]:
+        warnings.warn(warning, stacklevel=2)
+    return data
+
+
+def _write(source: Any, path: Location, format: str | None, reading: Options, store_options: dict[str, Any]) -> None:
+    notes = Notes()
+    format, name, found = _open(source, format, reading, notes)
+    if reading.false_successors:
+        keys = listed(sorted(reading.false_successors))
+        notes.found(f"Despite the name, {keys} is not another key's value one step later")
 
     def finish(writer: Writer, results: list[Notes]) -> None:
         for result in results:
@@ -73,6 +94,7 @@ def convert(source: Any, path: Location, *, format: str | None = None, **options
         stored = writer.dataset()
         totals = notes.ledger.totals(name or "The source", stored.num_steps, stored.fields)
         check_end_causes(notes)
+        check_file_ends(notes)
         if store_options["val_fraction"] and not notes.unsplit:
             notes.warn("--val-fraction changed nothing, since the source's own splits are kept")
         about = {"format": format, "name": name, **totals, **notes.to_json(), "details": found.details}
@@ -87,10 +109,6 @@ def convert(source: Any, path: Location, *, format: str | None = None, **options
     else:
         parts = [partial(_part, read, reading, name) for read in found.parts]
         build(path, parts, description="Converting", finish=finish, **store_options)
-    data = open_store(path)
-    for warning in data.attrs["source"]["warnings"]:
-        warnings.warn(warning, stacklevel=2)
-    return data
 
 
 def _open(source: Any, format: str | None, options: Options, notes: Notes) -> tuple[str, str | None, Source]:
@@ -112,6 +130,8 @@ def _open(source: Any, format: str | None, options: Options, notes: Notes) -> tu
         raise NotFoundError(f"There is nothing to convert at {text}.")
     with files.reading(text):
         format, place = recognise(Path(os.path.abspath(text)), format)
+        if unread := unread_files(Path(os.path.abspath(text)), place, format):
+            notes.left_out(f"The other data files in the folder: {listed(unread, 4)}", "Convert those separately.")
         return format, os.path.basename(os.path.abspath(text)), READERS[format](place, options, notes)
 
 

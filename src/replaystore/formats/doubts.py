@@ -1,11 +1,12 @@
 """Signs in the data that what was assumed about it is wrong."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from replaystore._nesting import flatten
-from replaystore.formats import lazy
+from replaystore.formats import clocks
 from replaystore.formats.columns import Columns
 from replaystore.formats.notes import Notes
 from replaystore.formats.options import Options
@@ -59,18 +60,23 @@ class Doubts:
 def check_order(columns: Columns, stops: list[int], notes: Notes) -> None:
     """Warn if a count of steps or time runs backwards within an episode, as in a log that was sorted or shuffled."""
     for key, clock in columns.labels.get("clock", {}).items():
-        falls, before = [], clock[:0]
-        for start, block in lazy.blocks(clock):
-            both = np.concatenate([before, block])
-            falls += (start - len(before) + 1 + np.flatnonzero(both[1:] < both[:-1])).tolist()
-            before = block[-1:]
-        if within := len(set(falls).difference(stops)):
+        if within := len(set(clocks.backwards(clock)).difference(stops)):
             notes.warn(
                 f"{key!r:.80} goes backwards within an episode, but rows were taken in the order of the source",
                 "Sort the source by it. If it starts again with each episode, mark those with --column episode=KEY, "
                 "--column first=KEY or --episode-steps N.",
                 rows=within,
             )
+            return
+
+
+def check_file_ends(notes: Notes) -> None:
+    """Warn where files that are read one by one seem to share an episode."""
+    if len({repr(first) for first, _ in notes.file_ids}) < 2:  # ids start again in each file
+        return
+    if cuts := sum(last == first for (_, last), (first, _) in pairwise(notes.file_ids)):
+        text = "A file's end cuts an episode whose id goes on in the next file. Each piece is stored as an episode"
+        notes.warn(text, "To keep them whole, join the files' arrays, and convert those as a dict.", cuts=cuts)
 
 
 def check_end_causes(notes: Notes) -> None:

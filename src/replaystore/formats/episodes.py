@@ -10,7 +10,7 @@ import numpy as np
 from replaystore import _progress
 from replaystore._nesting import is_under, nest
 from replaystore.errors import InvalidValueError
-from replaystore.formats import borders, lazy
+from replaystore.formats import borders, lazy, successors
 from replaystore.formats.alignment import Alignment, state_fields
 from replaystore.formats.columns import described, drop_flags, resolve
 from replaystore.formats.doubts import Doubts, check_order
@@ -43,19 +43,26 @@ def episodes(rows: Rows, options: Options, notes: Notes) -> Iterator[dict[str, A
                 yield episode
             advance(stop - start)
     doubts.tell(notes)
+    cutter.record_ids()
 
 
 class _Cutter:
     def __init__(self, rows: Rows, options: Options, notes: Notes) -> None:
         self.rows, self.options, self.notes = rows, options, notes
+        self.file_names = list(rows.files)
         notes.read(keys=rows.arrays)
         self.columns = columns = grouped(rows, resolve(rows, options, notes), notes)
         notes.ledger.rows_received += columns.count
         if mapping := described(columns, is_table=rows.alignment is None):
             notes.found(f"Took {mapping}")
+        if (options.alignment or rows.alignment) not in (None, "steps"):
+            self._reject_successors([path for path in columns.successors if path not in columns.stated_successors])
         self.alignment = alignment = Alignment.of(rows, columns, options)
         extra_row = alignment.name != "steps" or columns.count - 1 in alignment.closing[-1:]
         self.borders = borders.find(rows, columns, alignment.closing, extra_row, options, notes)
+        self.blank_successors = {path: set(blank.tolist()) for path, blank in columns.successor_blanks.items()}
+        self._check_successors()
+        self._check_splits()
         self.extra_rows = alignment.extra_rows(self.borders.stops)
         self.states = state_fields(rows, columns, alignment, self.borders.stops, notes)
         self.has_steps = any(is_under(path, "actions") or path == "rewards" for path in columns.fields)
@@ -70,14 +77,15 @@ class _Cutter:
     def episode(self, start: int, stop: int, extra_row: bool) -> dict[str, Any] | None:
         """The episode on these rows, unless it has no step."""
         columns = self.columns
-        has_observation_row = extra_row or not (self.has_steps or columns.successors)
+        has_successor = self._has_successor(stop - 1)
+        has_observation_row = extra_row or not (self.has_steps or has_successor)
         steps = stop - start - has_observation_row
         if steps < 1:
             self.notes.left_out("Episodes without a step", quiet=stop == start, episodes=1, rows=stop - start)
             self.notes.ledger.rows_without_step += stop - start
             return None
         self.notes.ledger.observation_rows += has_observation_row
-        fields = {path: self._field(path, start, stop, extra_row) for path in columns.fields}
+        fields = {path: self._field(path, start, stop, extra_row, has_successor) for path in columns.fields}
         if next(array for path, array in fields.items() if is_under(path, "observations")).shape[0] == steps:
             text = "No observation after an episode's last action, which samplers allow for"
             self.notes.found(text, episodes=1)
@@ -89,6 +97,55 @@ class _Cutter:
             "split": self._split(start),
             "metadata": self._metadata(start, stop),
         }
+
+    def record_ids(self) -> None:
+        """Note the episode ids at both ends of a file that is read by itself, for `check_file_ends`."""
+        labels = self.columns.labels.get("episode", {}).values()
+        if labels and "file" in self.rows.metadata and self.columns.count:
+            last_row = self.columns.count - 1
+            flagged = self.borders.flagged
+            has_ended = any(last_row in flagged.get(role, ()) for role in ("terminated", "truncated", "done"))
+            last = None if has_ended else [_value(label, last_row) for label in labels]
+            self.notes.file_ids.append(([_value(label, 0) for label in labels], last))
+
+    def _check_successors(self) -> None:
+        """Compare each field with its successor, unless the search for borders has done so."""
+        columns = self.columns
+        checked = borders.deciding_paths(columns)
+        false = []
+        for path, later in columns.successors.items():
+            if path in checked:
+                continue
+            is_stated = path in columns.stated_successors
+            jumps = successors.jumps(columns.fields[path], later, exact=not is_stated)
+            differing = successors.count_within(jumps, self.borders.stops)
+            if differing and is_stated:
+                text = (
+                    f"{listed(columns.successor_keys[path])} differs from the next row's {path!r:.80}, which was stored"
+                )
+                self.notes.warn(text, "--column NAME=KEY keeps it as a field too.", rows=differing)
+            elif differing:
+                false.append(path)
+        self._reject_successors(false)
+
+    def _reject_successors(self, paths: list[str]) -> None:
+        if paths:
+            raise successors.FalseSuccessors(*(key for path in paths for key in self.columns.successor_keys[path]))
+
+    def _has_successor(self, row: int) -> bool:
+        """Whether the values one step after `row` are there. A table may leave them blank on an episode's last row."""
+        blank = [path for path, rows in self.blank_successors.items() if row in rows]
+        if blank and self.columns.successors.keys() - set(blank):
+            text = f"The observation after an episode's last action, since the next {blank[0]!r:.80} is blank"
+            self.notes.left_out(text, episodes=1)
+        return bool(self.columns.successors) and not blank
+
+    def _check_splits(self) -> None:
+        for key, array in self.columns.labels.get("split", {}).items():
+            changes = np.setdiff1d(borders.changes(array), self.borders.stops).tolist()
+            if count := sum(_value(array, row) not in ("", None) for row in changes):
+                text = f"{key!r:.80} changes within episodes, and each is in the split of its first row"
+                self.notes.warn(text, "If it does not name splits, use --column split=", rows=count)
 
     def _record_keys(self) -> None:
         """Tell the ledger which keys the episodes are made of. Text is recorded once it is in the metadata."""
@@ -128,9 +185,9 @@ class _Cutter:
             text = "A row holds an observation, the action taken there and the reward that followed"
             self.notes.assumed(text, "If it holds the action that led there, use --alignment opening-row.", quiet=True)
 
-    def _field(self, path: str, start: int, stop: int, extra_row: bool) -> Array:
+    def _field(self, path: str, start: int, stop: int, extra_row: bool, has_successor: bool) -> Array:
         array = self.columns.fields[path]
-        if (later := self.columns.successors.get(path)) is not None:
+        if has_successor and (later := self.columns.successors.get(path)) is not None:
             return lazy.chained(lazy.piece(array, start, stop), np.asarray(later[stop - 1 : stop]))
         if array.shape[0] > self.columns.count:
             return lazy.piece(array, start, stop + 1)
@@ -186,9 +243,9 @@ class _Cutter:
 
     def _metadata(self, start: int, stop: int) -> dict[str, Any]:
         metadata: dict[str, Any] = plain(self.rows.metadata)
-        if files := self.rows.files:
-            metadata["file"] = next(name for name, end in files.items() if start < end)
         labels = self.columns.labels
+        if self.file_names:
+            metadata["file"] = self.file_names[_value(labels["file"]["file"], start)]
         for key, array in (labels.get("metadata") or {}).items():
             metadata |= _entries(key, _value(array, start))
         if list(labels.get("metadata", ())) != ["metadata"]:  # which is an episode's own, whole

@@ -7,6 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from replaystore.errors import InvalidValueError
+
 BLOCK_BYTES = 4 << 20
 
 
@@ -91,11 +93,33 @@ def side_by_side(arrays: Sequence[Array]) -> Array:
     """One vector per row, from arrays of numbers and of vectors."""
     width = sum(math.prod(array.shape[1:]) for array in arrays)
     dtype = np.result_type(*(array.dtype for array in arrays))
-    return Lazy((arrays[0].shape[0], width), dtype, lambda a, b: np.column_stack([array[a:b] for array in arrays]))
+
+    def read(start: int, stop: int) -> NDArray[Any]:
+        return np.column_stack([exactly(np.asarray(array[start:stop]), dtype) for array in arrays])
+
+    return Lazy((arrays[0].shape[0], width), dtype, read)
+
+
+def exactly(values: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
+    """`values` as `dtype`. An error if that changes one, as it does to a float or to a very large integer."""
+    if values.dtype == dtype:
+        return values
+    with np.errstate(invalid="ignore"):
+        converted = values.astype(dtype)
+        changed = (converted.astype(values.dtype) != values) & ((values == values) | (converted == converted))
+    if changed.any():
+        raise InvalidValueError(
+            f"The value {values[changed][0]} cannot be stored exactly as {converted.dtype}, the type of its field. "
+            "Give its key a field of its own with --column NAME=KEY."
+        )
+    return converted
 
 
 def reshaped(array: Array, row_shape: Sequence[int], dtype: DTypeLike | None = None) -> Array:
-    return Lazy((array.shape[0], *row_shape), dtype or array.dtype, lambda start, stop: array[start:stop])
+    def read(start: int, stop: int) -> Any:
+        return array[start:stop] if dtype is None else exactly(np.asarray(array[start:stop]), dtype)
+
+    return Lazy((array.shape[0], *row_shape), dtype or array.dtype, read)
 
 
 def squeezed(array: Array, dtype: DTypeLike | None = None) -> Array:

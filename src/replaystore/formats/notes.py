@@ -50,6 +50,7 @@ class Notes:
         self.lengths: Counter[int] = Counter()  # how many episodes have each length
         self.assumed_terminated: Counter[int] = Counter()  # likewise, of those that are only assumed to be terminated
         self.assumed_truncated: Counter[int] = Counter()  # and of those with rewards that are assumed to be truncated
+        self.file_ids: list[tuple[Any, Any]] = []  # each file's first episode id, and its last if that has no end
         self.unsplit = False  # whether the source left the split of any episode open
 
     def read(self, *, rows: int | None = None, keys: Iterable[str] = ()) -> None:
@@ -87,6 +88,7 @@ class Notes:
         self.lengths += other.lengths
         self.assumed_terminated += other.assumed_terminated
         self.assumed_truncated += other.assumed_truncated
+        self.file_ids += other.file_ids
         self.unsplit |= other.unsplit
 
     def to_json(self) -> dict[str, Any]:

@@ -27,6 +27,7 @@ class Options:
     decimal: str | None = None
     header: int | None = None
     encoding: str = "utf-8-sig"
+    false_successors: frozenset[str] = field(default=frozenset(), init=False)  # found by an earlier attempt
 
     def __post_init__(self) -> None:
         if not isinstance(self.columns, Mapping):

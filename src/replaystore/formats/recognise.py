@@ -1,5 +1,7 @@
 """Tells a source's format from its contents, and says what is wrong with one that has none."""
 
+import itertools
+import os
 import re
 import zipfile
 from pathlib import Path
@@ -19,13 +21,23 @@ _PICKLE = (
     "arrays to convert as a dict."
 )
 _PACKED = "is an archive. Unpack it, and convert what is inside."
+_JSON = (
+    "is JSON, which is not read. If it has a step on each line, pass pandas.read_json(path, lines=True, "
+    "precise_float=True) to convert. Otherwise, load it yourself and pass its arrays as a dict."
+)
+_EXPORT = "Export the values that you need as CSV, with a row per step, and convert that."
+_ROS = "is a ROS bag or an MCAP file, which is not read. " + _EXPORT
+_REFUSED_SUFFIXES = (".bag", ".mcap", ".db3", ".jsonl", ".pkl", ".npy")
+_OWN_LAYOUT = ("minari", "lerobot", "rlds", "diffusion_policy")
 _REFUSED = {
     rb"\x80[\x02-\x05]|\(dp0\n|\(lp0\n": _PICKLE,
     rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|.{257}ustar": _PACKED,
     rb"\x93NUMPY": "is a single NumPy array. Save it and its companions with np.savez, or pass them as a dict.",
     rb"\xd0\xcf\x11\xe0": "is a spreadsheet. Save it as CSV.",
     rb"\s*(?i:<!doctype html|<html|<\?xml)": "is a web page, as a failed download leaves. Download it again.",
-    rb'\s*(\[\s*)?\{\s*"': "is JSON. Read it with pandas.read_json, and pass the frame to convert.",
+    rb'\s*(\[\s*)?\{\s*"': _JSON,
+    rb"#ROSBAG V|\x89MCAP": _ROS,
+    rb"SQLite format 3\x00": "is an SQLite file, such as a ROS 2 bag, which is not read. " + _EXPORT,
     rb"ARROW1|\xff\xff\xff\xff": "is an Arrow file. Read it with pyarrow, and pass it to convert as a pandas frame.",
 }
 
@@ -50,10 +62,28 @@ def recognise(path: Path, format: str | None) -> tuple[str, Path]:
     if found:
         places = listed(f"{place.relative_to(path)} ({name})" for name, place in found)
         raise InvalidValueError(f"{path} holds several datasets: {places}. Convert one at a time.")
+    for entry in sorted(path.iterdir()):
+        if entry.suffix in _REFUSED_SUFFIXES and entry.is_file():
+            _of_file(files.inside(path, entry.name))  # names the cause, if it knows this kind of file
     held = listed(sorted(entry.name for entry in path.iterdir())) or "nothing"
     raise InvalidValueError(
         f"{path} is no dataset of a known layout: it holds {held}. The formats: {', '.join(READERS)}."
     )
+
+
+def unread_files(given: Path, place: Path, format: str) -> list[str]:
+    """The data files in the folder `given` that are not read, when the dataset at `place` is."""
+    if not given.is_dir() or format in _OWN_LAYOUT:
+        return []
+    container = {"d4rl": "hdf5", "d3rlpy": "hdf5", "csv": "csv", "parquet": "parquet"}.get(format, "npz")
+    read = {place} if place.is_file() else set(folders.members(place, container))
+    suffixes = {suffix for some in folders.SUFFIXES.values() for suffix in some}
+    unread = []
+    for folder, subfolders, names in itertools.islice(os.walk(given), _MOST_FOLDERS):
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        paths = [Path(folder, name) for name in sorted(names) if not name.startswith(".")]
+        unread += [path for path in paths if path.suffix.lower() in suffixes and path not in read]
+    return [path.relative_to(given).as_posix() for path in unread]
 
 
 def _search(top: Path) -> list[tuple[str, Path]]:

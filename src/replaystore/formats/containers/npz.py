@@ -29,8 +29,12 @@ def opened(path: Path, notes: Notes) -> Iterator[dict[str, Array]]:
         arrays = {}
         for info in archive.infolist():
             if not info.filename.endswith(".npy"):
+                if not info.is_dir():
+                    notes.left_out(f"{info.filename!r:.80}, which is no NumPy array", keys=[info.filename])
                 continue
             key = info.filename.removesuffix(".npy")
+            if key in arrays:
+                raise files.damaged(path, f"it holds {key!r:.80} twice")
             array = _member(path, key, streams.enter_context(archive.open(info)), info.file_size)
             if array is not None:
                 arrays[key] = array
@@ -40,7 +44,7 @@ def opened(path: Path, notes: Notes) -> Iterator[dict[str, Array]]:
                     "Save it as an array of numbers, or as one such array for each key of a dict."
                 )
             else:
-                notes.left_out(f"{key!r:.80}, which is a pickle and could run any code")
+                notes.left_out(f"{key!r:.80}, which is a pickle and could run any code", keys=[key])
         yield arrays
 
 

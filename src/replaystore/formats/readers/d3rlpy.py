@@ -11,7 +11,7 @@ from replaystore.formats import lazy
 from replaystore.formats.containers import hdf5
 from replaystore.formats.lazy import Array
 from replaystore.formats.names import usual_meaning
-from replaystore.formats.notes import Notes
+from replaystore.formats.notes import Notes, listed
 from replaystore.formats.options import Options
 from replaystore.formats.source import Rows, counting
 
@@ -21,8 +21,13 @@ def rows(path: Path, options: Options, notes: Notes) -> Iterator[Rows]:
         if "num_episodes" not in file:
             yield _flat(hdf5.arrays(file, notes), options, notes)
             return
+        notes.read(keys=file)
+        used = {"num_episodes", "columns", "version"}
         for number in counting(range(int(hdf5.member(file, "num_episodes")[()]))):
-            yield _episode(file, number, notes)
+            yield _episode(file, number, used, notes)
+        notes.used(used)
+        if others := [key for key in file if key not in used]:
+            notes.left_out(f"{listed(others)}, which is no part of the episodes that the file declares", keys=others)
 
 
 def _flat(arrays: dict[str, Array], options: Options, notes: Notes) -> Rows:
@@ -34,12 +39,15 @@ def _flat(arrays: dict[str, Array], options: Options, notes: Notes) -> Rows:
         notes.assumed(
             text, "Early versions of d3rlpy stored it a row later: for those, use --alignment late-rewards.", quiet=True
         )
-    steps = {key: array for key, array in arrays.items() if array.shape}
+    notes.read(keys=arrays)
+    notes.used(["discrete_action", "version"])
+    steps = {key: array for key, array in arrays.items() if key not in ("discrete_action", "version")}
     return Rows(steps, usual_meaning(steps))
 
 
-def _episode(file: Any, number: int, notes: Notes) -> Rows:
+def _episode(file: Any, number: int, used: set[str], notes: Notes) -> Rows:
     def read(name: str) -> Array:
+        used.add(name)
         return hdf5.array(hdf5.member(file, name), notes)
 
     places = takewhile(lambda place: f"observations_{number}_{place}" in file, count())
@@ -47,6 +55,7 @@ def _episode(file: Any, number: int, notes: Notes) -> Rows:
     arrays = arrays or {"observations": read(f"observations_{number}")}
     actions = read(f"actions_{number}")
     steps = actions.shape[0]
+    notes.read(rows=steps)
     arrays["actions"] = lazy.squeezed(actions) if actions.dtype.kind in "iu" else actions
     arrays["rewards"] = read(f"rewards_{number}")
     arrays["terminated"] = (np.arange(steps) == steps - 1) & np.asarray(read(f"terminated_{number}")).any()

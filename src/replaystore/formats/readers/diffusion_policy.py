@@ -43,10 +43,13 @@ def _rows(path: Path, options: Options, notes: Notes) -> Iterator[Rows]:
         for name, array in arrays.items():
             if array.shape[0] < ends[-1]:
                 raise files.damaged(path, f"{name!r:.80} has {array.shape[0]:,} rows, and episodes need {ends[-1]:,}")
-        if surplus := max((array.shape[0] for array in arrays.values()), default=0) - ends[-1]:
+        count = max((array.shape[0] for array in arrays.values()), default=0)
+        notes.read(rows=count, keys=[key.removeprefix(f"{root}data/") for key in group.metadata])
+        notes.used([root + ENDS])
+        if surplus := count - ends[-1]:
             notes.left_out("What follows the last episode's end", rows=surplus)
-        if other := [key for key in group.metadata if key.startswith(f"{root}meta/") and key != root + ENDS]:
-            notes.left_out(listed(other))
+        if other := [key for key in group.metadata if not key.startswith(f"{root}data/") and key != root + ENDS]:
+            notes.left_out(f"{listed(other)}, which is outside 'data'", keys=other)
 
         meaning = {target: key for target, key in usual_meaning(arrays).items() if "observations" not in target}
         meaning = group.document(f"{root}.zattrs").get(FIELDS, meaning)
@@ -91,9 +94,11 @@ def _whole_runs(
     is_whole = {} if options.fill_chunks else {key: group.whole_rows(key) for key in keys}
     runs: list[tuple[int, list[int]]] = []
     lacking = []
+    lost_rows = 0
     for start, stop in zip([0, *ends], ends, strict=False):
         if key := next((key for key in is_whole if not is_whole[key](start, stop)), None):
             lacking.append(key)
+            lost_rows += stop - start
         elif runs and runs[-1][1][-1] == start:
             runs[-1][1].append(stop)
         else:
@@ -106,6 +111,9 @@ def _whole_runs(
         )
     if lacking:
         notes.left_out(
-            f"What needs the missing chunks of {listed(dict.fromkeys(lacking))}", quiet=True, episodes=len(lacking)
+            f"What needs the missing chunks of {listed(dict.fromkeys(lacking))}",
+            quiet=True,
+            episodes=len(lacking),
+            rows=lost_rows,
         )
     return runs

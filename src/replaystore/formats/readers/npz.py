@@ -10,7 +10,7 @@ import numpy as np
 from replaystore.errors import InvalidValueError
 from replaystore.formats import lazy
 from replaystore.formats.containers import files, npz
-from replaystore.formats.notes import Notes
+from replaystore.formats.notes import Notes, listed
 from replaystore.formats.options import Options
 from replaystore.formats.readers.folders import listing
 from replaystore.formats.source import Rows, Source, counting
@@ -45,11 +45,15 @@ def read_ogbench(path: Path, options: Options, notes: Notes) -> Source:
 def _ogbench(path: Path, split: str | None, options: Options, notes: Notes) -> Iterator[Rows]:
     """An episode takes T+1 rows, and `terminals` marks the last. It does not say that the task ended."""
     with npz.opened(path, notes) as arrays:
+        notes.read(rows=arrays["actions"].shape[0], keys=arrays)
+        is_certain = split is not None or len(arrays) > len(_OGBENCH)  # three usual names may be anybody's
         if (valids := arrays.pop("valids", None)) is not None:  # saved after compact loading, which doubles the flags
             arrays["terminals"] = lazy.Lazy(valids.shape, bool, lambda start, stop: valids[start:stop] == 0)
+            notes.used(["valids"])
         if options.alignment is None:
             text = "As in OGBench, a flagged row holds the last observation, and its action leads nowhere"
-            notes.assumed(text, "If it is a step like the others, use --alignment steps.", quiet=True)
+            advice = "If it is a step like the others, use --alignment steps. --alignment closing-row confirms it."
+            notes.assumed(text, advice, quiet=is_certain)
         meaning = {"observations": "observations", "actions": "actions", "done": "terminals"}
         yield Rows(arrays, meaning, alignment="closing-row", terminals="truncated", split=split)
 
@@ -58,19 +62,27 @@ def dreamer(path: Path, options: Options, notes: Notes) -> Iterator[Rows]:
     """One episode of T+1 rows, each with the action and the reward that led to its observation."""
     with npz.opened(path, notes) as arrays:
         count = arrays["action"].shape[0]
+        notes.read(rows=count, keys=arrays)
         flags = {key: np.ravel(arrays.pop(key)[:]) for key in ("is_first", "is_last", "done") if key in arrays}
-        if "stepid" in arrays or flags.get("is_first", np.empty(0))[1:].any():
+        notes.used(flags)
+        inner = [flag[1:] if key == "is_first" else flag[1:-1] for key, flag in flags.items()]
+        if "stepid" in arrays or any(flag.any() for flag in inner):
             raise InvalidValueError(
                 f"{path} holds a stretch of several episodes, as DreamerV3's replay chunks do, and only one episode "
                 "a file is read. Join the chunks of each environment in order, and convert them with "
                 "--format npz --alignment late-rewards."
             )
+        if options.alignment is None and (np.any(arrays["action"][:1]) or np.any(arrays["reward"][:1])):
+            text = "As in Dreamer, a row holds the action and reward that led to it, but the first row's are not zero"
+            advice = "They were left out. If a row holds the action taken there, use --alignment steps."
+            notes.warn(text, advice, episodes=1)
         meaning: dict[str, Any] = {"actions": "action", "rewards": "reward"}
         if "discount" in arrays:
             discounts = np.ravel(arrays["discount"][:])
             arrays.setdefault("is_terminal", (discounts == 0) & (np.arange(count) > 0))
             if np.isin(discounts, (0, 1)).all():
                 del arrays["discount"]
+                notes.used(["discount"])
         if "is_terminal" in arrays:
             meaning["terminated"] = "is_terminal"
         if "observation" in arrays or "semantic" in arrays:  # ExORL and Crafter, whose other keys the agent never saw
@@ -89,7 +101,10 @@ def stable_baselines(path: Path, options: Options, notes: Notes) -> Iterator[Row
                 f"The observations in {path} are the names of image files, which are not followed. "
                 "Load the pictures yourself, and pass the arrays to convert as a dict."
             )
-        arrays.pop("episode_returns", None)
+        notes.read(rows=arrays["episode_starts"].shape[0], keys=arrays)
+        if arrays.pop("episode_returns", None) is not None:
+            text = "'episode_returns', which has one number for each episode"
+            notes.left_out(text, keys=["episode_returns"], quiet="rewards" in arrays)
         if arrays["actions"].dtype.kind in "iu":
             arrays["actions"] = lazy.squeezed(arrays["actions"])
         meaning = {"observations": "obs", "actions": "actions", "rewards": "rewards", "first": "episode_starts"}
@@ -104,6 +119,10 @@ def imitation(path: Path, options: Options, notes: Notes) -> Iterator[Rows]:
             raise files.damaged(path, "its 'indices' do not fit its 'obs' and 'acts'")
         finished = arrays["terminal"][:] if "terminal" in arrays else np.ones(len(bounds) - 1, bool)
         steps = {target: key for target, key in (("actions", "acts"), ("rewards", "rews")) if key in arrays}
+        notes.read(rows=arrays["acts"].shape[0], keys=arrays)
+        notes.used(["indices"])
+        if others := [key for key in arrays if key not in ("obs", "indices", "terminal", *steps.values())]:
+            notes.left_out(f"{listed(others)}, which is no part of imitation's layout", keys=others)
         for number in counting(range(len(bounds) - 1)):
             start, stop = bounds[number : number + 2]
             episode = {key: lazy.piece(arrays[key], start, stop) for key in steps.values()}
