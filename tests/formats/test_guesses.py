@@ -175,6 +175,7 @@ def test_numbered_groups_are_episodes(tmp_path, convert):
     ("arrays", "episodes", "width"),
     [
         (numbered("x", "u"), 5, 7),
+        (numbered("x", "u") | {"time": np.arange(10.0)}, 5, 7),
         ({f"{stem}_{n}": np.zeros(10) for stem in "xu" for n in range(3)}, 1, 3),
         (numbered("x", "u") | {"reward": np.zeros(10)}, 1, 35),
     ],

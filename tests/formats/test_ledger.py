@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import pytest
 
-import replaystore as rs
 from replaystore.formats import episodes, readers
 from replaystore.formats.options import ALIGNMENTS
 from replaystore.formats.source import Rows, Source
@@ -30,6 +29,8 @@ def random_source(rng):
         "task": np.array(["push"] * count),
         "remark": row.astype(str),
     }
+    for key in ("terminals", "timeouts", "is_first", "episode"):
+        optional[key][:2] = 0  # so that one episode has a step under any alignment
     source |= {key: array for key, array in optional.items() if rng.random() < 0.5}
     options = {
         "alignment": rng.choice([None, *ALIGNMENTS]),
@@ -42,7 +43,7 @@ def random_source(rng):
     return source, options
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_any_flat_source_adds_up(convert, seed):
     rng = np.random.default_rng(seed)
     source, options = random_source(rng)

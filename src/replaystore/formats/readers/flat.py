@@ -49,7 +49,7 @@ def _split(arrays: dict[str, Array], options: Options, notes: Notes) -> Iterator
         return
     first = next(iter(episodes.values()))
     example = listed(next(iter(keys.values())) for keys in list(episodes.values())[:2])
-    if numbered.are_asked_by_number(list(first), options):
+    if numbered.are_asked_by_number(list(arrays), options):
         text = f"The numbered keys {example} and so on are features of the same steps, as --column says"
         notes.assumed(text, f"If each number is an episode, name the keys without it: {listed(first)}.")
         yield _rows(arrays, options, notes)

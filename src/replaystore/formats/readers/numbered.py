@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 
 from replaystore.errors import UnknownNameError
 from replaystore.formats import names
@@ -33,21 +34,25 @@ def episode_keys(arrays: Mapping[str, Array]) -> dict[int, dict[str, str]]:
     if len(found) < 2 or sum(map(len, found.values())) < len(matches):
         return {}
 
+    row_shapes = {(name, arrays[key].shape[1:]) for keys in found.values() for name, key in keys.items()}
+    if len(row_shapes) > len({name for name, _ in row_shapes}):
+        return {}  # the episodes of one dataset have the same shapes
+
     lengths = {arrays[key].shape[:1] for key in matches} - {()}
-    if any(array.shape[:1] in lengths for key, array in arrays.items() if key not in matches):
-        return {}  # a key without a number has the same rows, so the numbers are those of features or agents
-    first = found[min(found)]
+    shared = [key for key, array in arrays.items() if key not in matches and array.shape[:1] in lengths]
+    if names.usual_meaning(shared):
+        return {}  # all numbers share one action, reward or flag, so they are features or agents
     has_vectors = any(len(arrays[key].shape) > 1 for key in matches)
-    if is_one_group or has_vectors or len(lengths) > 1 or "rewards" in names.usual_meaning(first):
+    has_rewards = "rewards" in names.usual_meaning(found[min(found)])
+    if is_one_group or has_vectors or has_rewards or len(lengths) > 1:
         return dict(sorted(found.items()))
     return {}
 
 
 def are_asked_by_number(keys: list[str], options: Options) -> bool:
-    """Whether the user's `columns` name the numbered keys themselves, and not `keys`, which are one episode's."""
+    """Whether the user's `columns` choose among `keys` as they are, numbers included."""
     for target, wanted in options.columns.items():
-        try:
-            names.select(target, wanted, keys)
-        except UnknownNameError:
-            return True
+        with suppress(UnknownNameError):
+            if names.select(target, wanted, keys):
+                return True
     return False
