@@ -1,16 +1,18 @@
 """Batches as torch tensors, from worker processes and for distributed training."""
 
 import multiprocessing
+import pickle
+import warnings
 from collections.abc import Iterator, Mapping
 from multiprocessing.context import BaseContext
-from pickle import PicklingError
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from replaystore import _arguments as check
 from replaystore._extras import require
-from replaystore.errors import InvalidTypeError, InvalidValueError
+from replaystore.errors import InvalidTypeError, InvalidValueError, StaleSnapshotError
 from replaystore.sampling import Mix, Prioritized
 from replaystore.sampling.base import MAX_BATCH, Shuffle, runner
 from replaystore.sampling.conflicts import refusal
@@ -43,7 +45,8 @@ def loader(
     resumes exactly. Under `torch.distributed` each rank gets its own share.
 
     Args:
-        device: where the tensors go. On the CPU they share memory with the batch, and nothing is copied.
+        device: where the tensors go. On the CPU they share memory with the batch, and nothing is copied. On a device
+            without float64, such as "mps", float64 fields arrive as float32.
         num_workers: processes that make batches; with 0, threads do. Workers start anew for each loop, and after each
             `refresh` that finds something.
         shuffle, drop_last, block_items, pool_blocks: as for `sampler.epoch`.
@@ -64,7 +67,7 @@ def loader(
     order = _Order(shuffle, block_items, pool_blocks)
     order.way(sampler._sampler if isinstance(sampler, Prioritized) else sampler)  # refuses bad arguments at once
     send, threads = _Sender(device, pin_memory), runner(ahead_bytes)
-    run = _Workers(workers, multiprocessing_context, send.pins) if workers else threads
+    run = _Workers(workers, multiprocessing_context, send.pins, threads) if workers else threads
     if isinstance(sampler, Sampler) and epoch:
         return _EpochLoader(sampler, size, order, drop_last, run, send)
     return _Loader(sampler, size, order, drop_last, run, send)
@@ -97,6 +100,8 @@ class _Sender:
         except (RuntimeError, TypeError, AssertionError, ImportError) as error:
             raise InvalidValueError(f"torch cannot use the device {device!r}: {error}") from error
         self._from_numpy, self._moves = torch.from_numpy, self._device.type != "cpu"
+        self._narrows = not _has_float64(self._device)
+        self._float64 = torch.float64
         self.pins = self._device.type == "cuda" if pin is None else check.flag("pin_memory", pin)
         self.pins = self.pins and torch.cuda.is_available()
 
@@ -104,8 +109,19 @@ class _Sender:
         if isinstance(value, dict):
             return {key: self(item) for key, item in value.items()}
         tensor = self._from_numpy(value) if isinstance(value, np.ndarray) else value
+        if self._narrows and tensor.dtype == self._float64:
+            tensor = tensor.float()
         tensor = tensor.pin_memory() if self.pins else tensor
         return tensor.to(self._device, non_blocking=self.pins) if self._moves else tensor
+
+
+def _has_float64(device: Any) -> bool:
+    torch = require("torch", "torch")
+    try:
+        torch.zeros(1, dtype=torch.float64, device="cpu").to(device)
+    except TypeError:  # how Apple's "mps" refuses it
+        return False
+    return True
 
 
 class _Loader:
@@ -147,16 +163,23 @@ class _EpochLoader(_Loader):
 class _Stretches:
     """A feed as a torch dataset, whose items are stretches of positions. A hand-over is dear at any size."""
 
-    def __init__(self, feed: Feed, size: int, step: int, stop: int) -> None:
+    def __init__(self, feed: Feed | bytes, size: int, step: int, stop: int) -> None:
         self._feed, self._size, self._step, self._stop = feed, size, step, stop
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A spawned worker unpickles the feed at its first item, where torch passes an error on to the parent."""
+        return _Stretches, (bytes(ForkingPickler.dumps(self._feed)), self._size, self._step, self._stop)
+
     def __getitem__(self, start: int) -> Batch:
-        return self._feed.joined(start, min(start + self._step, self._stop), self._size)
+        feed: Feed = pickle.loads(self._feed) if isinstance(self._feed, bytes) else self._feed
+        self._feed = feed
+        return feed.joined(start, min(start + self._step, self._stop), self._size)
 
 
 class _Workers:
-    def __init__(self, count: int, context: Any, pins: bool) -> None:
+    def __init__(self, count: int, context: Any, pins: bool, threads: Runner) -> None:
         self._options = {"num_workers": count, "multiprocessing_context": context, "pin_memory": pins}
+        self._threads = threads
 
     def __call__(self, feed: Feed, start: int, stop: int, size: int) -> Iterator[Batch]:
         torch = require("torch", "torch")
@@ -167,13 +190,27 @@ class _Workers:
         workers = torch.utils.data.DataLoader(stretches, None, sampler=starts, generator=generator, **self._options)
         try:
             made = iter(workers)
-        except (PicklingError, AttributeError) as error:  # pickle raises either for a local function
+        except (pickle.PicklingError, AttributeError) as error:  # pickle raises either for a local function
             raise InvalidValueError(
                 f"Workers that are not forked get a pickled copy of the sampler, and that failed: {error}. "
                 "Define the sampler's functions at the top level of a module, or use num_workers=0."
             ) from error
-        for rows in made:
-            yield from (_sliced(rows, slice(at, at + size)) for at in range(0, len(rows["index"]), size))
+        start += size
+        try:
+            for rows in made:
+                yield from (_sliced(rows, slice(at, at + size)) for at in range(0, len(rows["index"]), size))
+                start += step
+        except StaleSnapshotError:  # this process still has the rows mapped
+            warnings.warn(
+                "The loader's workers cannot read the sampler's snapshot: a ring buffer has freed some of its rows, "
+                "or the store was moved or replaced. This process makes the same batches instead, in threads. "
+                "Use num_workers=0 for a store that changes during training.",
+                stacklevel=3,
+            )
+        else:
+            return
+        del made  # which stops the workers
+        yield from self._threads(feed, start, stop, size)
 
 
 def _sliced(tree: Batch, part: slice) -> Batch:

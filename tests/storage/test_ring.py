@@ -66,3 +66,25 @@ def test_a_samplers_state_can_be_saved_however_far_the_ring_has_turned():
     assert sampler.data.stats()["actions"].count == 500
     with pytest.raises(rs.ReplayStoreError, match=r"refresh\(\)"):
         pickle.loads(pickled)
+
+
+@pytest.mark.parametrize("compression", ["raw", "zstd"])
+def test_reading_a_samplers_episodes_after_the_ring_has_turned_costs_it_no_rows(compression):
+    writer = rs.create(None, keep_steps=500, compression=compression)
+    writer.add_episodes(wide(50, value) for value in range(10))
+    sampler = rs.Transitions(rs.open(writer.path))
+    writer.add_episodes(wide(50, value) for value in range(10, 100))
+    for value, episode in enumerate(sampler.data):
+        assert (episode["observations"] == wide(50, value)["observations"]).all()
+        assert episode["metadata"] == {"value": value}
+    expected = np.concatenate([wide(50, value)["observations"][:50] for value in range(10)])
+    assert (sampler.take(range(500))["observations"] == expected).all()
+
+
+def test_the_state_of_a_sampler_with_assigned_fields_can_be_saved_after_the_ring_has_turned():
+    writer = rs.create(None, keep_steps=500)
+    writer.add_episodes(wide(50, value) for value in range(10))
+    expected = rs.open(writer.path).assign(x=np.zeros(500)).fingerprint
+    sampler = rs.Transitions(rs.open(writer.path).assign(x=np.zeros(500)), fields=["x"])
+    writer.add_episodes(wide(50, value) for value in range(10, 100))
+    assert sampler.state_dict()["fingerprint"] == expected

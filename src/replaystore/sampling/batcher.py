@@ -17,7 +17,7 @@ from replaystore.sampling.reader import Read, Reader
 from replaystore.sampling.sums import Sums
 from replaystore.stats import Affine, Normalizer
 from replaystore.storage.columns import Array, Ints
-from replaystore.storage.snapshot import EPISODES
+from replaystore.storage.snapshot import EPISODES, METADATA
 
 
 @dataclass(frozen=True)
@@ -67,11 +67,18 @@ class Batcher:
         self.paths_read |= set(recipe.hindsight._paths(fields) if recipe.hindsight else ())
         for path in self.paths_read:
             self.view.column(path).prepare()
-        if self.view.snapshot.root.options.is_ring:  # for the fingerprint in `state_dict`
-            self.view.snapshot.columns[EPISODES].prepare()
+        if self.view.snapshot.root.options.is_ring:
+            self._keep_fingerprint_rows()
         self._outputs = [(path, self.view.column(path), self._role(path)) for path in recipe.paths]
         self.normalizer: Normalizer | None = None
         self._affines: Mapping[str, Affine] = {}
+
+    def _keep_fingerprint_rows(self) -> None:
+        """Map what `state_dict` and `data[i]` read, so that it stays readable after the ring has freed it."""
+        columns = self.view.snapshot.columns
+        reads_every_field = self.view.spans.cuts is not None or self.view.assigned
+        for array in columns if reads_every_field else (EPISODES, METADATA):
+            columns[array].prepare()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self.recipe, self.data, self.normalizer)

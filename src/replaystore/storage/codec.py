@@ -12,6 +12,7 @@ from replaystore.storage.layout import ENTRY_BYTES, ZSTD_LEVEL, Layout
 from replaystore.storage.source import Bytes, Source
 
 _SCRATCH_BYTES = 4 << 20
+_SIZE_NOT_STATED = -1
 _contexts = threading.local()  # zstd's contexts are dear to make, and not to be shared between threads
 
 
@@ -26,12 +27,18 @@ def decompress(frames: Sequence[Any], size: int) -> list[Bytes] | None:
     """The chunks in `frames`, or None if one is damaged. No frame can make it allocate more than `size` bytes."""
     if not hasattr(_contexts, "decompressor"):
         _contexts.decompressor = zstandard.ZstdDecompressor()
-    sizes = np.full(len(frames), size, np.uint64)
+    chunks = []
     try:
-        chunks = _contexts.decompressor.multi_decompress_to_buffer(frames, decompressed_sizes=sizes)
-    except (zstandard.ZstdError, ValueError):
+        for frame in frames:
+            if zstandard.frame_content_size(frame) not in (size, _SIZE_NOT_STATED):  # a stated size is allocated
+                return None
+            chunk = _contexts.decompressor.decompress(frame, max_output_size=size, allow_extra_data=False)
+            if len(chunk) != size:
+                return None
+            chunks.append(np.frombuffer(chunk, np.uint8))
+    except zstandard.ZstdError:
         return None
-    return [np.frombuffer(chunks[i], np.uint8) for i in range(len(frames))]
+    return chunks
 
 
 def decompress_together(frames: Sequence[Bytes], size: int) -> Bytes | None:

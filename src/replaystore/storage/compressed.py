@@ -35,7 +35,7 @@ class ZstdColumn(StoredColumn):
     def check_shard(self, shard: int) -> None:
         self._twice(lambda: self._index(shard))
 
-    def _twice(self, attempt: Callable[[], T]) -> T:
+    def _twice(self, attempt: Callable[[], T], *, uses_pages: bool = False) -> T:
         """A writer moves the last chunk when it adds rows to it, and an index read just then may be torn."""
         try:
             return attempt()
@@ -43,8 +43,18 @@ class ZstdColumn(StoredColumn):
             if not self.source.live:
                 raise
         self._indexes = {}
-        self._publish({n: page for n, page in self._resident.pages.items() if n != self._all_pages[-1]})
+        if uses_pages:
+            self._reload_last_page()
         return attempt()
+
+    def _reload_last_page(self) -> None:
+        """The old view stays unless a new one can be had: it may be all that is left of rows that a ring freed."""
+        last = self._all_pages[-1]
+        if last in self._resident.pages:
+            with self._explained():
+                (page,) = self._load([last])
+                self.source.confirm(self._root.id)
+            self._publish(self._resident.pages | {last: page})
 
     def _decode(self, frames: list[Bytes], chunks: Ints) -> list[Bytes]:
         size = self.layout.chunk_bytes
@@ -125,7 +135,7 @@ class ZstdColumn(StoredColumn):
 
             on_all_cores(task, range(0, len(chunks), self._task_chunks))
 
-        self._twice(attempt)
+        self._twice(attempt, uses_pages=True)
         return out
 
     def prefetch(self, rows: Ints) -> None:

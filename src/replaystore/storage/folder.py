@@ -6,13 +6,17 @@ import shutil
 import stat
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from replaystore.errors import AccessDeniedError, DamagedStoreError, StaleSnapshotError, StorageError
+from replaystore.errors import AccessDeniedError, DamagedStoreError, NotFoundError, StaleSnapshotError, StorageError
 from replaystore.storage.mapping import map_file
 from replaystore.storage.source import Bytes, Extent, Source
+
+
+class StoreGoneError(StaleSnapshotError, NotFoundError):
+    """The folder of an open store was moved or deleted."""
 
 
 def os_error(error: OSError, doing: str) -> StorageError:
@@ -23,6 +27,8 @@ def os_error(error: OSError, doing: str) -> StorageError:
 
 class Folder(Source):
     live = True
+    _check: Callable[[object], None] | None = None
+    _original: "Folder | None" = None  # a copy keeps it alive, since a temporary store is removed with it
 
     def __init__(self, path: str) -> None:
         self.location = os.path.realpath(path)
@@ -75,6 +81,11 @@ class Folder(Source):
 
     def translate(self, key: str, error: OSError, verb: str) -> StorageError:
         if error.errno in (errno.ENOENT, errno.ENOTDIR):
+            if self._is_gone():
+                return StoreGoneError(
+                    f"The store at {self.location} is gone: it was moved or deleted. "
+                    "If it was moved, open it at its new path."
+                )
             return self.damaged(key, "is missing")
         if error.errno == errno.ELOOP:
             return self.linked(key)
@@ -82,13 +93,19 @@ class Folder(Source):
             return self.damaged(key, f"cannot be read: {error.strerror}")
         return os_error(error, f"{verb} {self.location}/{key}")
 
+    def _is_gone(self) -> bool:
+        try:
+            return not os.listdir(self.location)
+        except OSError as error:
+            return error.errno in (errno.ENOENT, errno.ENOTDIR)
+
     def document(self, key: str, limit: int) -> bytes | None:
         try:
             with self._opened(key, 0) as (descriptor, status):
                 if status.st_size > limit:
                     raise self.damaged(key, f"has {status.st_size:,} bytes, past the limit of {limit:,}")
                 return os.pread(descriptor, status.st_size, 0)
-        except DamagedStoreError as error:
+        except (DamagedStoreError, StoreGoneError) as error:
             if isinstance(error.__cause__, FileNotFoundError | NotADirectoryError):
                 return None
             raise
@@ -118,10 +135,20 @@ class Folder(Source):
         with self._opened(key, size):
             pass
 
-    def confirm(self, store_id: str) -> None:
-        with self._opened("zarr.json", 0) as (descriptor, _):
-            if store_id.encode() not in os.pread(descriptor, 256, 0):
-                raise StaleSnapshotError(f"The store at {self.location} was replaced by another. Open it again.")
+    def confirm(self, store_id: str) -> object:
+        with self._opened("zarr.json", 0) as (descriptor, status):
+            head = os.pread(descriptor, 256, 0)
+        if store_id.encode() not in head:
+            raise StaleSnapshotError(f"The store at {self.location} was replaced by another. Open it again.")
+        revision = head, status.st_ino, status.st_ctime_ns
+        if self._check is not None:
+            self._check(revision)
+        return revision
+
+    def also_confirming(self, check: Callable[[object], None]) -> "Folder":
+        folder = object.__new__(type(self))
+        vars(folder).update(vars(self), _check=check, _original=self)
+        return folder
 
 
 _temporary: weakref.WeakValueDictionary[str, Folder] = weakref.WeakValueDictionary()

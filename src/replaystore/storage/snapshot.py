@@ -11,6 +11,7 @@ from replaystore.storage import root as roots
 from replaystore.storage.columns import Ints
 from replaystore.storage.compressed import ZstdColumn
 from replaystore.storage.documents import parse_object
+from replaystore.storage.history import History, Mark, follows, replaced
 from replaystore.storage.locations import read_root
 from replaystore.storage.raw import RawColumn
 from replaystore.storage.root import Root
@@ -33,7 +34,9 @@ def open_column(source: Source, root: Root, array: str) -> StoredColumn:
 class Snapshot:
     def __init__(self, source: Source, root: Root, older: "Snapshot | None" = None) -> None:
         self.source, self.root = source, root
-        self.columns = {array: open_column(source, root, array) for array in root.layouts}
+        self._history = History(source, root)
+        confirming = source.also_confirming(self._history.confirm_at)  # columns confirm after each read from disk
+        self.columns = {array: open_column(confirming, root, array) for array in root.layouts}
         for array, column in older.columns.items() if older else ():
             self.columns[array].inherit(column)
         self.table: Table = Table.read(root, self.columns.get(EPISODES), older.table if older else None)
@@ -45,11 +48,14 @@ class Snapshot:
         """The newest commit. What `older` has already read is not read again."""
         attempts = ATTEMPTS
         while True:
+            if older is not None:
+                older._history.confirm()
             root = read_root(source)
-            if older is not None and root == older.root:
-                return older
-            if older is not None and not _follows(root, older.root):
-                raise StaleSnapshotError(f"The store at {source.location} was replaced by another. Open it again.")
+            if older is not None:
+                if root == older.root:
+                    return older
+                if not follows(root, older.root):
+                    raise replaced(source)
             try:
                 snapshot = cls(source, root, older)
                 if older is None:
@@ -63,11 +69,12 @@ class Snapshot:
                     raise
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self.source, self.root)
+        return _reopen, (self.source, self.root, self._history.marks)
 
     def at_version(self, version: int) -> "Snapshot":
         """The episodes that the store held at an earlier commit."""
         root = self.root
+        self._history.confirm()
         if version > root.commit:
             raise UnknownNameError(f"{self.source.location} has versions 0 to {root.commit}, not {version}.")
         if version < root.last_eviction:
@@ -162,13 +169,8 @@ class Snapshot:
                 raise self.mismatch(field.name, start, record[records.ID])
 
 
-def _follows(root: Root, older: Root) -> bool:
-    grown = all(a >= b for a, b in zip(root.first + root.end, older.first + older.end, strict=True))
-    return root.id == older.id and grown and (not older.fields or root.layouts == older.layouts)
-
-
-def _reopen(source: Source, root: Root) -> Snapshot:
-    source.confirm(root.id)
+def _reopen(source: Source, root: Root, marks: list[Mark] | None = None) -> Snapshot:
+    History(source, root, marks or []).confirm()
     try:
         return Snapshot(source, root)
     except DamagedFileError as error:

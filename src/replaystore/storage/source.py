@@ -1,7 +1,7 @@
 """Where a store's bytes come from. Columns and snapshots read a folder, a zip and a URL through this alone."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -67,8 +67,16 @@ class Source(ABC):
     def require(self, key: str, size: int) -> None:
         """Check that the file has at least `size` bytes."""
 
-    def confirm(self, store_id: str) -> None:  # noqa: B027
-        """Raise `StaleSnapshotError` if another store has taken this one's place."""
+    def confirm(self, store_id: str) -> object:
+        """Raise `StaleSnapshotError` if another store has taken this one's place.
+
+        A live source returns the revision of its root file: a value that changes whenever that file does.
+        """
+        return None
+
+    def also_confirming(self, check: Callable[[object], None]) -> "Source":
+        """This source, with a `confirm` that also calls `check` on the revision. Only a live source needs it."""
+        return self
 
     def paging(self, root: "Root", array: str) -> tuple[int | None, int]:
         """About how many bytes a view of this array should cover, and how many views its column may keep."""

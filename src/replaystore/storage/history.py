@@ -1,0 +1,86 @@
+"""Noticing that a store no longer holds a snapshot's commits, although it has the same id.
+
+That happens when a backup is put in the store's place, and is then written to.
+"""
+
+from typing import NamedTuple
+
+from replaystore.errors import StaleSnapshotError
+from replaystore.storage import records
+from replaystore.storage import root as roots
+from replaystore.storage.locations import read_root
+from replaystore.storage.raw import RawColumn
+from replaystore.storage.root import Root
+from replaystore.storage.source import DamagedFileError, Source
+from replaystore.storage.table import checked_rows
+
+_ARRAYS = ("/" + roots.EPISODES, "/" + roots.DELETED)
+_ROWS = 256  # comparing all rows would make a refresh cost as much as opening the store
+
+
+class Mark(NamedTuple):
+    """The checksum of some rows in one shard of the episode table, or of the list of deletions."""
+
+    array: str
+    start: int
+    stop: int
+    checksum: int
+
+
+class History:
+    """Checksums of a snapshot's newest table rows. Each row covers its episode's place, commit number and data."""
+
+    def __init__(self, source: Source, root: Root, marks: list[Mark] | None = None) -> None:
+        self._source = source
+        self._root = root
+        self._columns = {array: RawColumn(source, root, array) for array in _ARRAYS if source.live and root.fields}
+        self._confirmed: object = None  # the revision of the root file at which the marks last matched
+        if marks is None:
+            self._confirmed = source.confirm(root.id)
+            marks = [mark for array in self._columns for mark in self._newest(array)]
+        self.marks = marks
+
+    def _newest(self, array: str) -> list[Mark]:
+        column = self._columns[array]
+        first = max(column.first, column.end - _ROWS)
+        size = column.layout.shard_rows
+        shards = column.layout.shards(first, column.end)[-2:] if first < column.end else ()
+        return [self._mark(array, max(first, shard * size), min(column.end, (shard + 1) * size)) for shard in shards]
+
+    def _mark(self, array: str, start: int, stop: int) -> Mark:
+        blocks = checked_rows(self._columns[array], start, stop)
+        return Mark(array, start, stop, records.checksum(rows for _, rows in blocks))
+
+    def confirm(self) -> None:
+        """Raise `StaleSnapshotError` unless the store still has these commits."""
+        self.confirm_at(self._source.confirm(self._root.id))
+
+    def confirm_at(self, revision: object) -> None:
+        """`confirm`, given what the source's own `confirm` returned. Rows are read only if the root file changed."""
+        if revision != self._confirmed:
+            if not all(map(self._still_holds, self.marks)):
+                raise replaced(self._source)
+            self._confirmed = revision
+
+    def _still_holds(self, mark: Mark) -> bool:
+        try:
+            return self._mark(mark.array, mark.start, mark.stop) == mark
+        except StaleSnapshotError:  # a ring buffer freed these rows, so they cannot be misread
+            return True
+        except DamagedFileError:
+            if follows(read_root(self._source), self._root):
+                raise
+            return False
+
+
+def follows(root: Root, older: Root) -> bool:
+    """Whether `root` can be a later commit of the same store, as far as the two roots show."""
+    grown = all(a >= b for a, b in zip(root.first + root.end, older.first + older.end, strict=True))
+    same_splits = root.splits[: len(older.splits)] == older.splits
+    return root.id == older.id and grown and same_splits and (not older.fields or root.layouts == older.layouts)
+
+
+def replaced(source: Source) -> StaleSnapshotError:
+    return StaleSnapshotError(
+        f"The store at {source.location} was replaced by another, or restored from a backup. Open it again."
+    )
