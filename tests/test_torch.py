@@ -363,3 +363,38 @@ def test_sampling_needs_no_torch_and_batches_go_into_jax_as_they_are(data, tmp_p
     assert max(seen["errors"]) < 1e-5
     assert seen["traces"] == 1
     assert 'pip install ".[torch]"' in seen["missing"]
+
+
+def test_spawned_workers_give_way_to_threads_on_a_ring_that_has_turned():
+    writer = rs.create(None, keep_steps=500)
+    writer.add_episodes(counting(50, observations=np.full((51, 64), float(value))) for value in range(10))
+    sampler, twin = (rs.Transitions(rs.open(writer.path), seed=0) for _ in range(2))
+    writer.add_episodes([counting(50, observations=np.zeros((51, 64)))] * 4)
+    loader = rs.torch.loader(sampler, 50, epoch=True, num_workers=1, multiprocessing_context="spawn")
+    with pytest.warns(UserWarning, match="ring buffer has freed"):
+        assert_equal(loader, twin.epoch(50))
+
+
+def test_running_workers_follow_a_new_gamma():
+    sampler = rs.Transitions(dataset_of([counting(50)]), gamma=1)
+    batches = iter(forked(sampler, 2, 1))
+    assert [batch["discounts"].tolist() for batch in islice(batches, 3)] == [[1, 1]] * 3
+    sampler.gamma = 0.5
+    assert [batch["discounts"].tolist() for batch in islice(batches, 3)] == [[0.5, 0.5]] * 3
+
+
+def test_a_device_without_float64_gets_float32(data):
+    class LikeMps(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor) and result.is_meta and result.dtype == torch.float64:
+                raise TypeError("Cannot convert a MPS Tensor to float64 dtype")
+            return result
+
+    def dtypes():
+        batch = flatten(next(iter(rs.torch.loader(rs.Transitions(data), 2, device="meta"))))
+        return [batch[key].dtype for key in ("observations/achieved_goal", "hidden", "index")]
+
+    assert dtypes() == [torch.float64, torch.float16, torch.int64]
+    with LikeMps():
+        assert dtypes() == [torch.float32, torch.float16, torch.int64]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaystore import _arguments as check
+from replaystore._attributes import Guarded
 from replaystore._extras import require
 from replaystore.errors import InvalidTypeError, InvalidValueError, StaleSnapshotError
 from replaystore.sampling import Mix, Prioritized
@@ -124,7 +125,7 @@ def _has_float64(device: Any) -> bool:
     return True
 
 
-class _Loader:
+class _Loader(Guarded):
     def __init__(self, sampler: Any, size: int, order: _Order, drop_last: bool, run: Runner, send: _Sender) -> None:
         self._sampler, self._size, self._order, self._drop_last = sampler, size, order, drop_last
         self._run, self._send = run, send

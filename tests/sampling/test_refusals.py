@@ -32,6 +32,9 @@ PAIRS = {
     ("Mix", "epoch"): lambda d: mix(d).epoch(4),
     ("Mix", "take"): lambda d: mix(d).take([0]),
     ("Mix", "unlike batches"): lambda d: rs.Mix([rs.Windows(d, steps=2), rs.Windows(d, steps=3)], [1, 1]),
+    ("Mix", "different dtypes"): lambda d: rs.Mix(
+        [rs.Transitions(d.assign(x=np.zeros(8, dtype))) for dtype in ("float32", "float64")], [1, 1]
+    ),
     ("Mix", "normalize=True on different stores"): lambda d: rs.Mix(
         [rs.Transitions(part, normalize=True) for part in (d, dataset_of([goal_episode(range(3))]))], [1, 1]
     ),

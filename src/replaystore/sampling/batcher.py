@@ -1,8 +1,10 @@
 """From item numbers and random keys to a batch. A batcher never changes, so any thread may use it at any time."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from replaystore._nesting import is_under
 from replaystore.dataset import Dataset
@@ -29,6 +31,7 @@ class Recipe:
     reward_transform: RewardTransform | None
     hindsight: Hindsight | None
     goals: Mapping[str, Goals]
+    first_items: Items  # `items` as they were before any setting was changed
 
     @property
     def calls_back(self) -> bool:
@@ -61,9 +64,9 @@ class Batcher:
             self._states = (
                 older._states.following(spans) if older and older._states else Numbering(spans, _state_counts)
             )
-        self._goal_paths = {name: item._paths(name, fields) for name, item in recipe.goals.items()}
+        self.goal_paths = {name: item._paths(name, fields) for name, item in recipe.goals.items()}
         self._goal_streams = {name: draws.stream("goals", name) for name in recipe.goals}
-        self.paths_read = {*recipe.paths, *(path for paths in self._goal_paths.values() for path in paths.values())}
+        self.paths_read = {*recipe.paths, *(path for paths in self.goal_paths.values() for path in paths.values())}
         self.paths_read |= set(recipe.hindsight._paths(fields) if recipe.hindsight else ())
         for path in self.paths_read:
             self.view.column(path).prepare()
@@ -83,6 +86,13 @@ class Batcher:
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self.recipe, self.data, self.normalizer)
 
+    @property
+    def sources(self) -> dict[str, str]:
+        """The stored field behind each key of a batch that is read from one."""
+        sources = {path: path for path in self.recipe.paths}
+        sources |= {"next_" + path: path for path in self.recipe.paths if is_under(path, "observations")}
+        return sources | {key: path for paths in self.goal_paths.values() for key, path in paths.items()}
+
     def __len__(self) -> int:
         return len(self.numbering)
 
@@ -96,11 +106,30 @@ class Batcher:
             else field.kind
         )
 
+    def _copy(self) -> "Batcher":
+        new = object.__new__(Batcher)
+        vars(new).update(vars(self))
+        return new
+
+    def with_items(self, items: Items, first_items: Items | None = None) -> "Batcher":
+        """With items that differ only in their settings, and so are numbered the same."""
+        recipe = replace(self.recipe, items=items, first_items=first_items or self.recipe.first_items)
+        if recipe == self.recipe:
+            return self
+        new = self._copy()
+        new.recipe = recipe
+        return new
+
+    def unused(self) -> tuple[int, int]:
+        """How many episodes give no item, and how many steps they have."""
+        totals = self.numbering.totals
+        empty = self.view.spans[np.flatnonzero(totals[1:] == totals[:-1])]
+        return len(empty), empty.total_steps
+
     def normalized(self, normalizer: Normalizer | None) -> "Batcher":
         if not isinstance(normalizer, Normalizer | None):
             raise InvalidTypeError(f"normalizer must be a Normalizer or None, not {type(normalizer).__name__}.")
-        fields, new = self.view.fields, object.__new__(Batcher)
-        vars(new).update(vars(self))
+        fields, new = self.view.fields, self._copy()
         new.normalizer, new._affines = normalizer, {} if normalizer is None else normalizer._affines
         if new._affines and fields.keys().isdisjoint(new._affines):
             raise InvalidValueError(
@@ -158,7 +187,7 @@ class Batcher:
             batch["relabeled"] = relabelled.rows
         for name, item in recipe.goals.items():
             chosen = item._strategy.choose(self._goal_streams[name], keys, places, self._states)
-            paths = self._goal_paths[name]
+            paths = self.goal_paths[name]
             reads = [Read(self.view.column(path), chosen[None], affines.get(path)) for path in paths.values()]
             batch |= {key: values[0] for key, values in zip(paths, reader.gather(reads), strict=True)}
             batch[name + "_offset"] = goals.offsets(chosen, places)

@@ -12,10 +12,14 @@ REFUSED = {
     ("Prioritized", "Mix"): "priorities belong to the items of one sampler. Draw from each, and join the batches",
     ("Mix", "epoch"): "its sources run out at different times. Use batches, or each sampler's own epoch",
     ("Mix", "take"): "its items have no common numbering. Use each sampler's own take",
-    (
-        "Mix",
-        "unlike batches",
-    ): "the rows of a batch must have the same keys, shapes and dtypes. Use fields= to align them",
+    ("Mix", "unlike batches"): (
+        "the rows of a batch must have the same keys and shapes. Give every sampler the same options, and use fields= "
+        "to read only the fields that the stores have in common"
+    ),
+    ("Mix", "different dtypes"): (
+        "a key of a batch has one dtype. Normalised fields are float32, so give every sampler one normalizer that "
+        "covers these fields"
+    ),
     ("Mix", "samplers that normalise different fields"): (
         "raw and normalised rows would share a batch. Give every sampler the same normalizer"
     ),
@@ -29,5 +33,5 @@ REFUSED = {
 }
 
 
-def refusal(feature: str, other: str, detail: str = "") -> InvalidValueError:
-    return InvalidValueError(f"{feature} does not work with {other}{detail}: {REFUSED[feature, other]}.")
+def refusal(feature: str, other: str, detail: str = "", advice: str = "") -> InvalidValueError:
+    return InvalidValueError(f"{feature} does not work with {other}{detail}: {REFUSED[feature, other]}.{advice}")

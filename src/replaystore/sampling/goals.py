@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from replaystore import _arguments as check
+from replaystore._attributes import Guarded
 from replaystore._nesting import expand
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.sampling import draws
@@ -15,7 +16,7 @@ from replaystore.storage.columns import Ints
 from replaystore.storage.schema import RESERVED, Field
 
 
-class Goals:
+class Goals(Guarded):
     """How to draw one goal for each row. `goals={name: Goals(...)}` adds two keys to a sampler's batches.
 
     `batch[name]` is the state `field` at the goal, normalised like that field. `batch[name + "_offset"]` is the number

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaystore import _arguments as check
+from replaystore._attributes import Guarded
 from replaystore._jit import kernel
 from replaystore._nesting import is_under, nest
 from replaystore.dataset.view import View
@@ -50,7 +51,7 @@ class Relabelled(NamedTuple):
             _place(terms, self.firsts, start, rewards.astype(np.float64))
 
 
-class Hindsight:
+class Hindsight(Guarded):
     """Pretend that a goal which was reached had been the one desired. Give it to a sampler as `hindsight=`.
 
     Each row is relabelled with probability k / (k + 1). The new goal replaces `desired` in all its observations, and

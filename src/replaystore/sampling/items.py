@@ -1,12 +1,13 @@
 """What a kind of item has to say: how many a span has, and which rows make one. It never touches the disk."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from replaystore._attributes import FixedAttributeError
 from replaystore.dataset.spans import Spans
 from replaystore.sampling.numbering import Places
 from replaystore.storage.columns import Array, Ints
@@ -39,6 +40,20 @@ class Items(ABC):
     @abstractmethod
     def why_none(self, longest: int) -> str:
         """Why spans of up to `longest` steps gave no item."""
+
+    @abstractmethod
+    def how_to_use_more(self) -> str:
+        """Advice for when most steps lie in spans that gave no item."""
+
+    def settings(self) -> dict[str, Any]:
+        """The arguments that can be changed later. None of them may affect `counts` or `start`."""
+        return {}
+
+    def with_settings(self, settings: Mapping[str, Any]) -> "Items":
+        """A copy in which these settings are checked and changed."""
+        if settings:
+            raise FixedAttributeError(f"Only Transitions have {' and '.join(settings)}, and this is not one.")
+        return self
 
     def is_summed(self, field: Field) -> bool:
         return field.name == "rewards"

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from replaystore._caller import warn
 from replaystore._nesting import expand, is_under
 from replaystore.dataset import Dataset
 from replaystore.dataset.train_statistics import train_statistics
@@ -60,6 +61,15 @@ def normalizer_for(normalize: Any, data: Dataset, hindsight: Hindsight | None) -
     raise InvalidTypeError(
         f"normalize must be a bool, a list of fields, a Stats or a Normalizer, not {normalize!r:.80}."
     )
+
+
+def warn_if_idle(normalizer: Normalizer | None, paths: Iterable[str]) -> None:
+    """`paths` are the fields in a sampler's batches. A normalizer without any field has warned when it was made."""
+    if normalizer is not None and normalizer._affines and normalizer._affines.keys().isdisjoint(paths):
+        warn(
+            f"Nothing is normalised: the normalizer is for {', '.join(normalizer._affines)}, which this sampler does "
+            "not read. Add that to fields=, or name other fields in normalize=."
+        )
 
 
 def refitted(normalizer: Normalizer, data: Dataset, hindsight: Hindsight | None) -> Normalizer:

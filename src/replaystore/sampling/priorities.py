@@ -1,6 +1,6 @@
 """A weight for each item of a sampler, which stays with its (episode_id, t) when the items change."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,61 +10,120 @@ from replaystore.sampling.sum_tree import Floats, SumTree
 from replaystore.storage.columns import Array, Ints, run_rows
 
 
+class Weighted(NamedTuple):
+    """Priorities, and the weights that are drawn by. Both are kept, since alpha = 0 cannot be undone."""
+
+    priorities: Floats
+    weights: Floats  # priorities ** alpha
+
+
+class Largest(NamedTuple):
+    priority: float
+    weight: float
+
+
+class _Change(NamedTuple):
+    leaves: Ints
+    values: Weighted
+    batcher: Batcher
+    first_leaf: int
+    largest: Largest
+
+
 class Priorities:
     """Item k of `batcher` is at leaf (first_leaf + k) % capacity, so a refresh touches only what came and went.
 
-    It is not safe in two threads at once, and its item numbers hold for its own `batcher` alone.
+    It is not safe in two threads at once, and its item numbers hold for its own `batcher` alone. A change is noted
+    before it is made, so one that was interrupted is finished by `following` or `copy`. Call one of them first.
     """
 
     def __init__(
-        self, batcher: Batcher, weights: Floats, largest: float, capacity: int = 0, first_leaf: int = 0
+        self, batcher: Batcher, alpha: float, values: Weighted, largest: Largest, capacity: int = 0, first_leaf: int = 0
     ) -> None:
-        self.batcher, self.largest, self.first_leaf = batcher, largest, first_leaf
-        self.capacity = capacity or len(weights) + len(weights) // 2
-        self._tree = SumTree(np.roll(np.pad(weights, (0, self.capacity - len(weights))), first_leaf))
+        self.batcher, self.alpha, self.largest, self.first_leaf = batcher, alpha, largest, first_leaf
+        count = len(values.weights)
+        self.capacity = capacity or count + count // 2
+        self._priorities, weights = (np.roll(np.pad(part, (0, self.capacity - count)), first_leaf) for part in values)
+        self._tree = SumTree(weights)
+        self._unfinished: _Change | None = None
+
+    def _arguments(self) -> tuple[Batcher, float, Weighted, Largest, int, int]:
+        self._finish()
+        return self.batcher, self.alpha, self.values(), self.largest, self.capacity, self.first_leaf
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Priorities, (self.batcher, self.weights(), self.largest, self.capacity, self.first_leaf)
+        return Priorities, self._arguments()
+
+    def copy(self) -> "Priorities":
+        return Priorities(*self._arguments())
+
+    def _change(self, change: _Change) -> None:
+        self._unfinished = change
+        self._finish()
+
+    def _finish(self) -> None:
+        """Doing this twice does no harm."""
+        change = self._unfinished
+        if change is not None:
+            self._priorities[change.leaves] = change.values.priorities
+            self._tree.set(change.leaves, change.values.weights)
+            self.batcher, self.first_leaf, self.largest = change.batcher, change.first_leaf, change.largest
+            self._unfinished = None
 
     def _leaves(self, items: Ints) -> Ints:
         return (items + self.first_leaf) % self.capacity
 
-    def weights(self) -> Floats:
-        return self._tree.leaves[self._leaves(np.arange(len(self.batcher)))]
+    def values(self) -> Weighted:
+        leaves = self._leaves(np.arange(len(self.batcher)))
+        return Weighted(self._priorities[leaves], self._tree.leaves[leaves])
+
+    def with_alpha(self, alpha: float) -> "Priorities":
+        priorities = self.values().priorities
+        weights = priorities**alpha
+        largest = Largest(self.largest.priority, max(self.largest.priority**alpha, float(weights.max())))
+        return Priorities(self.batcher, alpha, Weighted(priorities, weights), largest, self.capacity, self.first_leaf)
 
     def following(self, batcher: Batcher) -> "Priorities":
         """These priorities, for a refreshed sampler. New items get the largest so far."""
+        self._finish()
         old, new = self.batcher.numbering, batcher.numbering
-        if new is not old:
-            gone = new.dropped - old.dropped
-            if new.lineage is not old.lineage or gone < 0 or not 0 <= len(old) - gone <= len(new) <= self.capacity:
-                _, before, after = np.intersect1d(old.spans.rows, new.spans.rows, True, return_indices=True)
-                weights = np.full(len(new), self.largest)
-                weights[_items_of(new, after)] = self.weights()[_items_of(old, before)]
-                return Priorities(batcher, weights, self.largest)
-            added = np.arange(len(old), gone + len(new))
-            changed = np.concatenate([np.arange(gone), added])
-            self._tree.set(self._leaves(changed), np.repeat([0.0, self.largest], [gone, len(added)]))
-            self.first_leaf = (self.first_leaf + gone) % self.capacity
-        self.batcher = batcher
+        if new is old:
+            self.batcher = batcher
+            return self
+        gone = new.dropped - old.dropped
+        if new.lineage is not old.lineage or gone < 0 or not 0 <= len(old) - gone <= len(new) <= self.capacity:
+            _, before, after = np.intersect1d(old.spans.rows, new.spans.rows, True, return_indices=True)
+            sources, targets = _items_of(old, before), _items_of(new, after)
+            values = Weighted(*(np.full(len(new), largest) for largest in self.largest))
+            for part, kept in zip(values, self.values(), strict=True):
+                part[targets] = kept[sources]
+            return Priorities(batcher, self.alpha, values, self.largest)
+        added = np.arange(len(old), gone + len(new))
+        leaves = self._leaves(np.concatenate([np.arange(gone), added]))
+        values = Weighted(*(np.repeat([0.0, largest], [gone, len(added)]) for largest in self.largest))
+        self._change(_Change(leaves, values, batcher, (self.first_leaf + gone) % self.capacity, self.largest))
         return self
 
     def draw(self, units: Floats) -> tuple[Ints, Floats]:
         """An item for each number in [0, 1), and its weight."""
         leaves = self._tree.draw(units)
         items = (leaves - self.first_leaf) % self.capacity
-        # Only an interrupted `following` could leave weight past the last item, but kernels check no bounds.
+        # No weight lies past the last item. This is only a guard, because kernels check no bounds.
         return np.minimum(items, len(self.batcher) - 1), self._tree.leaves[leaves]
 
-    def set(self, indices: Ints, ids: Ints, times: Ints, weights: Floats) -> None:
+    def set(self, indices: Ints, ids: Ints, times: Ints, priorities: Floats) -> None:
         """`indices` are where the items were when they were drawn. Items that have gone since are ignored."""
         indices = np.minimum(np.maximum(indices, 0), len(self.batcher) - 1)
         if not self._are(indices, ids, times).all():
             indices = self._search(ids, times)
             there = self._are(indices, ids, times)
-            indices, weights = indices[there], weights[there]
-        self._tree.set(self._leaves(indices), weights)
-        self.largest = float(weights.max(initial=self.largest))
+            indices, priorities = indices[there], priorities[there]
+        weights = priorities**self.alpha
+        largest = Largest(
+            float(priorities.max(initial=self.largest.priority)), float(weights.max(initial=self.largest.weight))
+        )
+        values = Weighted(priorities, weights)
+        self._change(_Change(self._leaves(indices), values, self.batcher, self.first_leaf, largest))
 
     def _are(self, indices: Ints, ids: Ints, times: Ints) -> Array:
         places = self.batcher.locate(indices)

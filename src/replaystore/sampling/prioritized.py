@@ -1,11 +1,14 @@
 """Prioritised replay (Schaul et al. 2016)."""
 
+from _thread import RLock
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
 
 from replaystore import _arguments as check
+from replaystore._attributes import Guarded, setting
+from replaystore._interrupts import deferred, held_here, refuse_reentry
 from replaystore._nesting import nest
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidTypeError, InvalidValueError
@@ -13,15 +16,16 @@ from replaystore.sampling import draws
 from replaystore.sampling.base import MAX_BATCH, Drawing
 from replaystore.sampling.conflicts import refusal
 from replaystore.sampling.feeds import Batch
-from replaystore.sampling.priorities import Priorities
+from replaystore.sampling.priorities import Largest, Priorities, Weighted
 from replaystore.sampling.sampler import Sampler
 from replaystore.stats import Normalizer, Stats
 from replaystore.storage.columns import Array
 
 _FLOOR = 1e-6
+_LIMIT = 1e28  # so that a priority's power, summed over all items, is finite
 
 
-class Prioritized:
+class Prioritized(Guarded):
     """Draws a sampler's items in proportion to (|priority| + 1e-6)^alpha.
 
     `batch["weights"]` is (N P)^-beta over its largest in the batch, to multiply the loss with. Priorities belong to
@@ -33,14 +37,54 @@ class Prioritized:
             raise refusal("Prioritized", "Mix")
         if not isinstance(sampler, Sampler):
             raise InvalidTypeError(f"Prioritized takes a Transitions or a Windows, not {sampler!r:.80}.")
-        self._sampler, self._alpha, self.beta = sampler, check.real("alpha", alpha, 0, 10), beta
-        batcher, largest = sampler._batcher, (1 + _FLOOR) ** self._alpha
-        self._priorities = Priorities(batcher, np.full(len(batcher), largest), largest)
+        self._sampler, self.beta = sampler, beta
+        self._first_alpha = alpha = check.real("alpha", alpha, 0, 10)
+        batcher, largest = sampler._batcher, Largest(1 + _FLOOR, (1 + _FLOOR) ** alpha)
+        values = Weighted(*(np.full(len(batcher), value) for value in largest))
+        self._priorities = Priorities(batcher, alpha, values, largest)
+        self._constructed = True
+
+    def _lock(self) -> RLock:
+        """The sampler's, which also guards the priorities."""
+        refuse_reentry(self._sampler._lock, "This sampler")
+        return self._sampler._lock
 
     def _current(self) -> Priorities:
         """The caller holds the sampler's lock. The sampler itself may be refreshed at any time, by any thread."""
-        self._priorities = self._priorities.following(self._sampler._batcher)
-        return self._priorities
+        current = self._priorities.following(self._sampler._batcher)
+        if current is not self._priorities:
+            self._priorities = current
+        return current
+
+    @setting
+    def alpha(self) -> float:
+        """Setting it takes effect with the next batch. It weighs every item anew, which takes time on a large store."""
+        return self._priorities.alpha
+
+    @alpha.setter
+    def alpha(self, alpha: float) -> None:
+        alpha = check.real("alpha", alpha, 0, 10)
+        with self._lock():
+            if alpha != self._priorities.alpha:
+                self._priorities = self._current().with_alpha(alpha)
+
+    @setting
+    def gamma(self) -> float:
+        """The inner sampler's."""
+        return float(self._sampler._setting("gamma"))
+
+    @gamma.setter
+    def gamma(self, gamma: float) -> None:
+        self._sampler._set({"gamma": gamma})
+
+    @setting
+    def n_step(self) -> int:
+        """The inner sampler's."""
+        return int(self._sampler._setting("n_step"))
+
+    @n_step.setter
+    def n_step(self, n_step: int) -> None:
+        self._sampler._set({"n_step": n_step})
 
     @property
     def beta(self) -> float:
@@ -56,7 +100,7 @@ class Prioritized:
 
     def _sample(self, size: int, rank: int) -> Batch:
         keys = self._sampler._next_keys(size, rank)
-        with self._sampler._lock:
+        with self._lock():
             priorities = self._current()
             batcher, (indices, weights) = priorities.batcher, priorities.draw(draws.units(keys))
         batch = batcher.make(indices, keys, self._sampler._reader)
@@ -83,10 +127,10 @@ class Prioritized:
         if values.shape[1:] not in ((), (1,)) or any(part.shape != (values.size,) for part in where):
             raise InvalidValueError(f"update needs one priority for each row of {where[0].shape}, not {values.shape}.")
         sizes = np.abs(values.reshape(-1))
-        if not sizes.max(initial=0) < 1e28:  # so that its power, summed over all items, is finite too
+        if not sizes.max(initial=0) < _LIMIT:
             raise InvalidValueError("Priorities must be finite, and below 1e28. Has training diverged?")
-        with self._sampler._lock:
-            self._current().set(where[0], where[1], where[2], (sizes + _FLOOR) ** self._alpha)
+        with self._lock():
+            self._current().set(where[0], where[1], where[2], sizes + _FLOOR)
 
     def __len__(self) -> int:
         return len(self._sampler)
@@ -108,8 +152,9 @@ class Prioritized:
 
     def refresh(self, renormalize: bool = False) -> None:
         self._sampler.refresh(renormalize)
-        with self._sampler._lock:
-            self._current()  # which lets the old snapshot go
+        if not held_here(self._sampler._lock):  # in a signal handler, it is left to the next call
+            with self._lock():
+                self._current()  # which lets the old snapshot go
 
     def take(self, indices: Iterable[int]) -> Batch:
         """These items. They were not drawn by priority, so their weights are 1."""
@@ -120,38 +165,71 @@ class Prioritized:
         raise refusal("Prioritized", "epoch")
 
     def state_dict(self) -> dict[str, Any]:
-        """JSON, as for any sampler, but with a number for each item."""
+        """JSON, as for any sampler, but with two numbers for each item."""
+        in_handler = held_here(self._sampler._lock)  # then the interrupted call must find the priorities unchanged
         with self._sampler._lock:
-            current = self._current()
-            tree = {"capacity": current.capacity, "first_leaf": current.first_leaf, "largest": current.largest}
-            own = {"alpha": self._alpha, "beta": self._beta, "priorities": current.weights().tolist()}
-            return {"sampler": self._sampler.state_dict(), **own, **tree}
+            while True:
+                current = self._priorities.copy().following(self._sampler._batcher) if in_handler else self._current()
+                inner = self._sampler.state_dict()
+                if current.batcher.data is self._sampler.data:  # or it was refreshed in between
+                    break
+            values = current.values()
+            return {
+                "sampler": inner,
+                "alpha": current.alpha,
+                "first_alpha": self._first_alpha,
+                "beta": self._beta,
+                "priorities": values.weights.tolist(),
+                "largest": current.largest.weight,
+                "raw_priorities": values.priorities.tolist(),
+                "raw_largest": current.largest.priority,
+                "capacity": current.capacity,
+                "first_leaf": current.first_leaf,
+            }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         try:
-            alpha, beta, inner = state["alpha"], check.real("beta", state["beta"], 0, 10), state["sampler"]
-            weights, largest = (
-                np.array(state["priorities"], np.float64),
-                check.real("largest", state["largest"], 0, 1e290),
-            )
-            capacity = check.whole("capacity", state["capacity"], len(weights))
+            alpha, beta = check.real("alpha", state["alpha"], 0, 10), check.real("beta", state["beta"], 0, 10)
+            first_alpha = check.real("first_alpha", state.get("first_alpha", alpha), 0, 10)
+            inner = state["sampler"]
+            values, largest = _saved_priorities(state, alpha)
+            capacity = check.whole("capacity", state["capacity"], len(values.weights))
             first_leaf = check.whole("first_leaf", state["first_leaf"], 0, capacity - 1)
         except (KeyError, TypeError, ValueError) as error:
             raise InvalidValueError(f"This is not what state_dict of a Prioritized returns: {error!r}.") from error
-        if alpha != self._alpha:
+        if {first_alpha, alpha}.isdisjoint([self._first_alpha, self.alpha]):
             raise InvalidValueError(
-                f"The state was saved with alpha={alpha}, but this sampler has alpha={self._alpha}."
+                f"The state was saved with alpha={first_alpha}, but this sampler has alpha={self.alpha}."
             )
-        if weights.shape != (len(self),) or not ((weights > 0) & (weights <= largest)).all():
-            raise InvalidValueError(
-                f"The state needs a priority above 0 for each of {len(self)} items, and has {weights.size}. "
-                "Was it saved on episodes with another fingerprint?"
-            )
-        self._sampler.load_state_dict(inner)
-        self._beta, self._priorities = beta, Priorities(self._sampler._batcher, weights, largest, capacity, first_leaf)
+        with self._lock():
+            batcher = self._sampler._batcher
+            load_inner = self._sampler._checked_state(inner)  # first, since other episodes explain another count
+            for part, most in zip(values, largest, strict=True):
+                if part.shape != (len(batcher),) or not ((part > 0) & (part <= most)).all():
+                    raise InvalidValueError(
+                        f"The state is damaged: it needs a priority above 0 for each of {len(batcher)} items."
+                    )
+            priorities = Priorities(batcher, alpha, values, largest, capacity, first_leaf)
+            with deferred():
+                load_inner()
+                self._first_alpha, self._beta, self._priorities = first_alpha, beta, priorities
 
     def __repr__(self) -> str:
-        return f"<Prioritized, alpha={self._alpha}, beta={self._beta}, of {self._sampler!r}>"
+        return f"<Prioritized, alpha={self.alpha}, beta={self._beta}, of {self._sampler!r}>"
+
+
+def _saved_priorities(state: Mapping[str, Any], alpha: float) -> tuple[Weighted, Largest]:
+    """A state may have only the weights. The priorities are then their roots, or all 1 if alpha is 0."""
+    weights = np.array(state["priorities"], np.float64)
+    weight = check.real("largest", state["largest"], 0, 1e290)
+    if "raw_priorities" in state:
+        priorities = np.array(state["raw_priorities"], np.float64)
+        priority = check.real("raw_largest", state["raw_largest"], 0, _LIMIT)
+    else:
+        with np.errstate(all="ignore"):
+            roots = (np.append(weights, weight) ** (1 / alpha if alpha else 0)).clip(_FLOOR, _LIMIT)
+        priorities, priority = roots[:-1], float(roots.max())
+    return Weighted(priorities, weights), Largest(priority, weight)
 
 
 def _array(values: Any) -> Array:

@@ -1,15 +1,18 @@
 """The sampler over one dataset that `Transitions` and `Windows` both are."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from replaystore import _arguments as check
+from replaystore._attributes import FixedAttributeError
+from replaystore._caller import warn
+from replaystore._interrupts import refuse_reentry
 from replaystore._nesting import expand, is_under, nest
 from replaystore.dataset import Dataset
 from replaystore.dataset.selections import checked_positions
 from replaystore.errors import InvalidTypeError, InvalidValueError, StaleSnapshotError
 from replaystore.sampling import draws, normalizing
-from replaystore.sampling.base import MAX_BATCH, Drawing, Shuffle, runner
+from replaystore.sampling.base import MAX_BATCH, Drawing, Settings, Shuffle, runner
 from replaystore.sampling.batcher import EMPTY, Batcher, Recipe
 from replaystore.sampling.feeds import Batch, Feed, ItemFeed, Way
 from replaystore.sampling.goals import Goals, checked_goals
@@ -17,7 +20,7 @@ from replaystore.sampling.hindsight import Hindsight
 from replaystore.sampling.items import Items, RewardTransform
 from replaystore.sampling.read_ahead import DEFAULT_BYTES
 from replaystore.sampling.reader import Reader
-from replaystore.sampling.streams import Epoch, Runner
+from replaystore.sampling.streams import Cursor, Epoch, Runner
 from replaystore.stats import Normalizer, Stats
 from replaystore.storage.columns import Ints
 from replaystore.storage.schema import Field
@@ -45,6 +48,8 @@ def paths_named(names: Any, fields: Mapping[str, Field]) -> list[str]:
 
 
 class Sampler(Drawing):
+    _ITEM = "transition"  # what messages call an item
+
     def __init__(
         self,
         data: Dataset,
@@ -63,10 +68,49 @@ class Sampler(Drawing):
             raise InvalidTypeError(f"hindsight must be an rs.Hindsight(reward_fn), not {hindsight!r}.")
         if hindsight is not None:
             hindsight._check(data.fields)
-        batcher = Batcher(Recipe(items, paths, reward_transform, hindsight, checked_goals(goals, data.fields)), data)
+        recipe = Recipe(items, paths, reward_transform, hindsight, checked_goals(goals, data.fields), items)
+        batcher = Batcher(recipe, data)
         self._batcher = batcher.normalized(normalizing.normalizer_for(normalize, data, hindsight))
         self._uses_store_statistics = self.normalizer is not None and not isinstance(normalize, Stats | Normalizer)
         self._reader = Reader()
+        self._constructed = True
+        self._warn_if_most_is_unused()
+        normalizing.warn_if_idle(self.normalizer, batcher.sources.values())
+
+    def _warn_if_most_is_unused(self) -> None:
+        episodes, steps = self._batcher.unused()
+        if steps and 2 * steps > self.data.num_steps:
+            warn(
+                f"Most steps are in no {self._ITEM}: {episodes:,} of {len(self.data):,} episodes are too short for "
+                f"one, and they hold {steps / self.data.num_steps:.0%} of the steps. "
+                + self._batcher.recipe.items.how_to_use_more()
+            )
+
+    def _change(self, change: Callable[[Batcher], Batcher]) -> None:
+        """Replace the batcher by `change` of it. If another thread or a signal handler was faster, try again.
+
+        It takes no lock, so a refresh never waits for a batch that is being made.
+        """
+        attributes = vars(self)
+        while True:
+            older = self._batcher
+            newer = change(older)
+            changes: dict[str, Any] = {"_batcher": newer}
+            if newer.data is not older.data:  # a state cannot resume an epoch of other episodes
+                changes["_passes"] = {kind: begun for kind, begun in self._passes.items() if kind != "epoch"}
+                changes["_resuming"] = self._resuming - {"epoch"}
+            if attributes["_batcher"] is older:
+                attributes |= changes  # no call lies between this and the test, so no thread or handler runs there
+                return
+
+    def _setting(self, name: str) -> Any:
+        settings = self._batcher.recipe.items.settings()
+        if name not in settings:
+            raise FixedAttributeError(f"Only Transitions have {name}, and this is not one.")
+        return settings[name]
+
+    def _set(self, settings: Settings) -> None:
+        self._change(lambda batcher: batcher.with_items(batcher.recipe.items.with_settings(settings)))
 
     def __len__(self) -> int:
         """How many distinct items there are."""
@@ -84,7 +128,9 @@ class Sampler(Drawing):
 
     @normalizer.setter
     def normalizer(self, normalizer: Normalizer | None) -> None:
-        self._batcher, self._uses_store_statistics = self._batcher.normalized(normalizer), False
+        self._change(lambda batcher: batcher.normalized(normalizer))
+        self._uses_store_statistics = False
+        normalizing.warn_if_idle(normalizer, self._batcher.sources.values())
 
     def stats(self, *, quantiles: Iterable[float] = ()) -> Stats:
         """What `normalize=True` would use: those of the snapshot's train split.
@@ -98,8 +144,9 @@ class Sampler(Drawing):
 
         The normalizer stays, unless `renormalize` refits it to the new train statistics with the same options.
         """
-        older, renormalize = self._batcher, check.flag("renormalize", renormalize)
+        renormalize = check.flag("renormalize", renormalize)
         for attempts_left in reversed(range(ATTEMPTS)):
+            older = self._batcher
             data, normalizer = older.data.refresh(), older.normalizer
             try:
                 newer = older if data is older.data else Batcher(older.recipe, data, older)
@@ -109,11 +156,15 @@ class Sampler(Drawing):
             except StaleSnapshotError:
                 if not attempts_left:
                     raise
-        if newer is not older:
-            self._passes.pop("epoch", None)
-            self._resuming.discard("epoch")
-        if newer is not older or normalizer is not older.normalizer:
-            self._batcher = newer.normalized(normalizer)
+
+        def refreshed(current: Batcher) -> Batcher:
+            """Whatever was set meanwhile stays, and so does a newer snapshot from another thread's refresh."""
+            base = newer if newer.data.version > current.data.version else current
+            kept = normalizer if current.normalizer is older.normalizer else current.normalizer
+            base = base.with_items(current.recipe.items, current.recipe.first_items)
+            return base if kept is base.normalizer else base.normalized(kept)
+
+        self._change(refreshed)
 
     def take(self, indices: Iterable[int]) -> Batch:
         """These items, numbered in episode order and then in time order. Goals are drawn anew at each call."""
@@ -124,6 +175,7 @@ class Sampler(Drawing):
         return nest(batcher.make(checked, self._next_keys(len(checked)), self._reader))
 
     def _next_keys(self, count: int, rank: int = 0) -> Ints:
+        refuse_reentry(self._lock, "This sampler")
         with self._lock:
             cursor = self._cursors["taken"]
             start, cursor.position = cursor.position, cursor.position + count
@@ -164,35 +216,59 @@ class Sampler(Drawing):
         name = self._name(way)
 
         def feed() -> Feed:
-            return ItemFeed(batcher.normalized(self.normalizer), self._reader, name, way)
+            current = self._batcher
+            return ItemFeed(
+                batcher.with_items(current.recipe.items).normalized(current.normalizer), self._reader, name, way
+            )
 
-        return Epoch(self, cursor, lambda: (self.normalizer,), feed, run, size, stop)
+        def edition() -> object:
+            current = self._batcher
+            return current.normalizer, current.recipe.items
+
+        return Epoch(self, cursor, edition, feed, run, size, stop)
 
     def _edition(self) -> object:
         return self._batcher, self._loads
 
-    def _feed(self, name: int, way: Way) -> Feed:
+    def _feed(self, name: int, way: Way, cursor: Cursor) -> Feed:
         return ItemFeed(self._batcher, self._reader, name, way)
 
-    def _arguments(self) -> str:
+    def _settings(self) -> tuple[Settings, Settings]:
+        recipe = self._batcher.recipe
+        return recipe.first_items.settings(), recipe.items.settings()
+
+    def _arguments(self, settings: Settings) -> str:
         recipe = self._batcher.recipe
         extras = {
             "hindsight": recipe.hindsight,
             "goals": recipe.goals,
             "reward_transform": bool(recipe.reward_transform),
         }
-        return f"{recipe.items!r}, fields={recipe.paths}" + "".join(f", {k}={v!r}" for k, v in extras.items() if v)
+        items = recipe.items.with_settings(settings)
+        return f"{items!r}, fields={recipe.paths}" + "".join(f", {k}={v!r}" for k, v in extras.items() if v)
 
-    def _identity(self) -> dict[str, Any]:
-        return {"arguments": f"{type(self).__name__}({self._arguments()})", "fingerprint": self.data.fingerprint}
+    def _identity(self, settings: Settings) -> dict[str, Any]:
+        arguments = f"{type(self).__name__}({self._arguments(settings)})"
+        return {"arguments": arguments, "fingerprint": self.data.fingerprint}
 
     def _normalizers(self) -> Any:
-        return None if self.normalizer is None else self.normalizer.to_dict()
+        normalizer = self.normalizer
+        return None if normalizer is None else normalizer.to_dict()
 
-    def _load_normalizers(self, plain: Any) -> None:
-        self._batcher = self._batcher.normalized(None if plain is None else Normalizer.from_dict(plain))
+    def _loader(self, normalizers: Any, first: Settings, now: Settings) -> Callable[[], None]:
+        normalizer = None if normalizers is None else Normalizer.from_dict(normalizers)
+
+        def loaded(batcher: Batcher) -> Batcher:
+            items = batcher.recipe.items
+            return batcher.with_items(items.with_settings(now), items.with_settings(first)).normalized(normalizer)
+
+        loaded(self._batcher)  # raises if they do not fit
+        return lambda: self._change(loaded)
 
     def __repr__(self) -> str:
         normalised = ", normalised" * (self.normalizer is not None)
-        size = f"{len(self):,} items in {len(self.data):,} episodes"
-        return f"<{type(self).__name__}: {size}, {self._arguments()}{normalised}>"
+        episodes, unused = len(self.data), self._batcher.unused()[0]
+        size = f"{len(self):,} items in {episodes - unused:,} episodes"
+        if unused:
+            size += f" ({unused:,} more are too short)"
+        return f"<{type(self).__name__}: {size}, {self._arguments({})}{normalised}>"

@@ -1,12 +1,14 @@
 """n-step transitions."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from replaystore import _arguments as check
+from replaystore._attributes import setting
 from replaystore._jit import kernel
 from replaystore._nesting import expand
 from replaystore.dataset import Dataset
@@ -75,6 +77,24 @@ class Transitions(Sampler):
         )
         super().__init__(data, items, paths_named(fields, known), normalize, reward_transform, hindsight, goals, seed)
 
+    @setting
+    def gamma(self) -> float:
+        """Setting it takes effect with the next batch, also in a running iterator."""
+        return float(self._setting("gamma"))
+
+    @gamma.setter
+    def gamma(self, gamma: float) -> None:
+        self._set({"gamma": gamma})
+
+    @setting
+    def n_step(self) -> int:
+        """Setting it takes effect with the next batch, also in a running iterator."""
+        return int(self._setting("n_step"))
+
+    @n_step.setter
+    def n_step(self, n_step: int) -> None:
+        self._set({"n_step": n_step})
+
 
 @dataclass
 class TransitionItems(Items):
@@ -103,6 +123,15 @@ class TransitionItems(Items):
             {"discounts": discounts, "terminations": flags[0], "truncations": flags[1]},
         )
 
+    def settings(self) -> dict[str, Any]:
+        return {"n_step": self.horizon, "gamma": self.gamma}
+
+    def with_settings(self, settings: Mapping[str, Any]) -> Items:
+        new = self.settings() | dict(settings)
+        return replace(
+            self, horizon=check.whole("n_step", new["n_step"]), gamma=check.real("gamma", new["gamma"], 0, 1)
+        )
+
     def is_summed(self, field: Field) -> bool:
         return field.name == "rewards" or field.name in self.summed
 
@@ -110,6 +139,12 @@ class TransitionItems(Items):
         return (
             f"No episode gives a transition: the longest has {longest} steps, less {self.behind} of history if it is "
             "resumed, and less one if it is truncated without its last observation."
+        )
+
+    def how_to_use_more(self) -> str:
+        return (
+            f"An episode needs more than {self.behind} steps of history if it is resumed, and one more step if it is "
+            "truncated without its last observation." + " Lower history=." * bool(self.behind)
         )
 
     def __repr__(self) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaystore import _arguments as check
+from replaystore._caller import warn
 from replaystore._jit import kernel
 from replaystore.dataset import Dataset
 from replaystore.dataset.selections import checked_positions
@@ -40,10 +41,12 @@ class Windows(Sampler):
         pad: (a, b) lets a window start a of its steps early, and end b late. Padding repeats the edge row, has reward 0
             and no flag, and is not `valid`.
         fields: the fields or groups to read, or a dict from those to the positions in the window that are wanted
-            (None for all).
+            (None for all). Position 0 is the window's first row and -1 its last, not the one before it.
 
     The other arguments are as in `Transitions`.
     """
+
+    _ITEM = "window"
 
     def __init__(
         self,
@@ -95,6 +98,12 @@ def _positions(fields: Mapping[str, Any], known: Mapping[str, Field], steps: int
                 positions[path] = checked_positions(f"{path!r} row", fields[name], count, negative=True).tolist()
                 if not positions[path]:
                     raise OutOfRangeError(f"{name!r} has no positions. Give some, or leave it out of fields.")
+    if backwards := [path for path, rows in positions.items() if rows != sorted(rows)]:
+        warn(
+            f"The positions of {backwards[0]!r} are rows {positions[backwards[0]]} of the window, which is not in time "
+            "order. Position 0 is the window's first row, and -1 is its last, not the row before the window. "
+            "For the previous and the current row, use [0, 1] with pad=(1, 0)."
+        )
     return positions
 
 
@@ -145,6 +154,9 @@ class WindowItems(Items):
             f"No episode is long enough for a window of {self.horizon} steps: the longest has {longest} (one less if "
             "it is truncated without its last observation). Lower steps=, or allow padding with pad=."
         )
+
+    def how_to_use_more(self) -> str:
+        return f"A window takes {self.horizon} steps. Lower steps=, or allow padding with pad=(0, {self.steps - 1})."
 
     def __repr__(self) -> str:
         starts = f"per_episode={self.per_episode}" if self.per_episode else f"stride={self.stride}"

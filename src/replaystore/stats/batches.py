@@ -14,6 +14,7 @@ _BOOKKEEPING = frozenset(
     {"discounts", "terminations", "truncations", "valid", "valid_states", "index", "episode_id", "t", "relabeled"}
     | {"weights", "source", "terminated", "truncated", "resumed", "split", "metadata"}
 )
+_OWN_MASK = {"observations": "valid_states", "actions": "valid", "rewards": "valid"}
 
 
 def rows_in(batch: Any, leading: int | Mapping[str, int] | None) -> dict[str, NDArray[Any]]:
@@ -23,9 +24,9 @@ def rows_in(batch: Any, leading: int | Mapping[str, int] | None) -> dict[str, ND
     goals = [key for key in batch if f"{key}_offset" in batch] if "episode_id" in batch else []
     skipped = _BOOKKEEPING | {f"{goal}_offset" for goal in goals}
     fields = _nesting.flatten({key: value for key, value in batch.items() if key not in skipped})
-    masks = [numbers(key, batch[key]).astype(bool) for key in ("valid", "valid_states") if key in batch]
+    masks = {key: numbers(key, batch[key]).astype(bool) for key in ("valid", "valid_states") if key in batch}
 
-    axes = dict.fromkeys(fields, masks[0].ndim if masks else 1)
+    axes = dict.fromkeys(fields, next(iter(masks.values())).ndim if masks else 1)
     for goal in goals:
         axes |= dict.fromkeys(_nesting.expand(goal, fields), numbers(goal, batch[f"{goal}_offset"]).ndim)
     if leading is not None:
@@ -41,6 +42,25 @@ def rows_in(batch: Any, leading: int | Mapping[str, int] | None) -> dict[str, ND
                 "Say how many do with leading=; a single row has 0."
             )
         front, row_shape = array.shape[: axes[path]], array.shape[axes[path] :]
-        mask = next((mask for mask in masks if mask.shape == front), None)
-        rows[path] = array.reshape(math.prod(front), *row_shape) if mask is None else array[mask]
+        mask = _mask_for(path, front, masks)
+        if mask is not None:
+            array = array[mask]
+        rows[path] = array.reshape(math.prod(array.shape[: array.ndim - len(row_shape)]), *row_shape)
     return rows
+
+
+def _mask_for(path: str, front: tuple[int, ...], masks: Mapping[str, NDArray[Any]]) -> NDArray[Any] | None:
+    """The mask of the rows that are not padding, for a field whose row axes have the shape `front`."""
+    for mask in masks.values():
+        if front[: mask.ndim] == mask.shape:
+            return mask
+    own = _OWN_MASK.get(path.partition("/")[0])
+    for name, mask in masks.items():
+        applies = own not in masks or name == own
+        if applies and len(front) >= mask.ndim and not mask.all():
+            raise InvalidValueError(
+                f"This batch has padding, but {path!r} has only some positions of the window, and the batch does not "
+                "say which. Use data.stats(), or leave the padding out yourself: "
+                f"Stats.of({{{path!r}: values[batch[{name!r}][:, positions]]}})."
+            )
+    return None

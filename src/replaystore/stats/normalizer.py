@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaystore import _arguments, _nesting
+from replaystore._attributes import Guarded
+from replaystore._caller import warn
 from replaystore.errors import InvalidTypeError, InvalidValueError, UnknownNameError
 from replaystore.stats import _plain
 from replaystore.stats.affine import METHODS, QUANTILES, Affine, fit
@@ -17,7 +19,7 @@ from replaystore.stats.summary import Stats
 _Map = Callable[[Affine, NDArray[Any]], NDArray[np.float32]]
 
 
-class Normalizer:
+class Normalizer(Guarded):
     """Maps fields to float32 `(x - shift) / scale`, and back. It does not change once made.
 
     `fields` names fields or whole groups; by default they are the floating-point observations. `next_observations` is
@@ -67,6 +69,11 @@ class Normalizer:
                     f"Use data.split('train').stats(quantiles={QUANTILES})."
                 ) from None
         self._set(values, clip, clip_raw, options)
+        if not values:
+            warn(
+                "Nothing is normalised: no field is selected, and by default only floating-point observations are. "
+                'Name the fields, as in normalize=["observations"] or Normalizer(stats, fields=["observations"]).'
+            )
 
     def _set(self, values: Mapping[str, Any], clip: Any, clip_raw: Any, options: dict[str, Any] | None) -> None:
         self._options = options
@@ -101,6 +108,23 @@ class Normalizer:
         return self._apply(Affine.inverse, batch, field)
 
     def _apply(self, function: _Map, batch: Any, field: str | None) -> Any:
+        matched = False
+
+        def noting(affine: Affine, values: NDArray[Any]) -> NDArray[np.float32]:
+            nonlocal matched
+            matched = True
+            return function(affine, values)
+
+        result = self._apply_to_fields(noting, batch, field)
+        if not matched:
+            keys = f", and no key of {list(batch)!r:.200} leads to one" if isinstance(batch, Mapping) else ""
+            warn(
+                f"Nothing is normalised: this normalizer has the fields {list(self._affines)}{keys}. "
+                "Use those names as keys, or pass one array and name its field with field=."
+            )
+        return result
+
+    def _apply_to_fields(self, function: _Map, batch: Any, field: str | None) -> Any:
         if field is not None:
             _nesting.expand([_stored(field)], self._affines)
             return self._walk(function, batch, _stored(field))

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from replaystore import _arguments, _nesting
+from replaystore._attributes import Guarded
 from replaystore.errors import InvalidTypeError, InvalidValueError, UnknownNameError
 from replaystore.stats import _plain
 from replaystore.stats.batches import rows_in
@@ -17,7 +18,7 @@ from replaystore.stats.moments import Moments
 _DTYPES = {np.dtype(code).name for code in "?" + np.typecodes["AllInteger"] + np.typecodes["Float"]}
 
 
-class FieldStats:
+class FieldStats(Guarded):
     """One field's statistics: read-only arrays with a value per feature, or per channel for images.
 
     Non-finite values are left out. A feature that has no other has NaN for its mean, std, min, max and quantiles.
@@ -119,7 +120,7 @@ def _brief(values: NDArray[Any]) -> str:
     return low if low == high else f"{low} .. {high}"
 
 
-class Stats(Mapping[str, Any]):
+class Stats(Guarded, Mapping[str, Any]):
     """A read-only mapping from each field's path to its statistics. A group's name gives a `Stats` of that group.
 
     >>> stats = Stats.of({"observations": {"arm": np.array([[0.0, 1.0], [4.0, 1.0]])}})
@@ -138,7 +139,8 @@ class Stats(Mapping[str, Any]):
 
         The first axis counts rows. In a batch of windows the first two do, and padding is left out. `leading` gives
         another number of such axes, for all fields or by name: `{"observations": 2}` for a batch with history, 0 for
-        a single row. Flags, ids, discounts, weights and metadata are skipped.
+        a single row. Flags, ids, discounts, weights and metadata are skipped. A padded batch is refused if a field has
+        only some positions of the window, since the batch does not say which.
         """
         return cls({path: FieldStats(Moments.of(rows), rows.dtype) for path, rows in rows_in(batch, leading).items()})
 

@@ -42,16 +42,25 @@ def decompress(frames: Sequence[Any], size: int) -> list[Bytes] | None:
 
 
 def decompress_together(frames: Sequence[Bytes], size: int) -> Bytes | None:
-    """`decompress`, with the chunks end to end, in memory that this thread's next call may use again."""
+    """`decompress`, with the chunks end to end. Pass the result to `recycle` when it is no longer needed."""
     if not hasattr(_contexts, "streamer"):
-        _contexts.streamer, _contexts.scratch = zstandard.ZstdDecompressor(), np.empty(_SCRATCH_BYTES, np.uint8)
+        _contexts.streamer = zstandard.ZstdDecompressor()
     total = len(frames) * size
-    out: Bytes = _contexts.scratch[: total + 1] if total < _SCRATCH_BYTES else np.empty(total + 1, np.uint8)
+    scratch: Bytes | None = vars(_contexts).pop("scratch", None)  # taken away, since a signal handler may decode too
+    if scratch is None or len(scratch) <= total:
+        scratch = np.empty(max(total + 1, _SCRATCH_BYTES), np.uint8)
+    out = scratch[: total + 1]
     try:  # with room for a byte too many, so that it reads on to the last checksum
         count = _contexts.streamer.stream_reader(np.concatenate(frames), read_across_frames=True).readinto(out)
     except zstandard.ZstdError:
         return None
     return out[:total] if count == total else None
+
+
+def recycle(decoded: Bytes) -> None:
+    """Let this thread's next `decompress_together` use the same memory."""
+    if decoded.base is not None and len(decoded.base) == _SCRATCH_BYTES:
+        _contexts.scratch = decoded.base
 
 
 def read_index(source: Source, layout: Layout, shard: int, chunks: int) -> Ints:

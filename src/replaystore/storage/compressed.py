@@ -131,6 +131,7 @@ class ZstdColumn(StoredColumn):
                 part = slice(starts[low], starts[high])
                 sources = places[part] + (address_of(decoded) - low * self.layout.chunk_bytes)
                 compiled().scatter(sources, targets[part], self.row_bytes)
+                codec.recycle(decoded)
                 assert out is not None  # a task that outlives an interrupted batch keeps its target alive
 
             on_all_cores(task, range(0, len(chunks), self._task_chunks))

@@ -7,9 +7,9 @@ import stat
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
+from replaystore._interrupts import contextmanager
 from replaystore.errors import AccessDeniedError, DamagedStoreError, NotFoundError, StaleSnapshotError, StorageError
 from replaystore.storage.mapping import map_file
 from replaystore.storage.source import Bytes, Extent, Source
