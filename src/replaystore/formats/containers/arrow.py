@@ -12,11 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaystore._extras import require
-from replaystore.errors import StorageError
+from replaystore.errors import InvalidValueError, StorageError
 from replaystore.formats.containers import files
 from replaystore.formats.lazy import BLOCK_BYTES, Array, Lazy
+from replaystore.formats.notes import Notes
 
 MEMORY_BYTES = 32 << 20
+_MOST_EXPANSION = 20_000  # of a Parquet file's size, once its values take over `files.MOST_BYTES`
+_NO_ROWS = np.empty(0, np.int64)
 
 
 @dataclass
@@ -50,15 +53,61 @@ def gathered(schema: Any, batches: Iterable[Any]) -> Any:
 
 
 def parquet(path: Path, where: tuple[str, Sequence[int]] | None = None) -> Any:
-    """A Parquet file's table, or the rows in which the column `where[0]` has one of the values `where[1]`."""
+    """A Parquet file's table, or the rows in which the column `where[0]` has one of the values `where[1]`.
+
+    Text that the file keeps in a dictionary stays in one, since a small file can repeat a long text in every row.
+    """
     pa, pc, pq = (require(f"pyarrow{module}", "convert") for module in ("", ".compute", ".parquet"))
     with files.reading(path), path.open("rb") as stream:
-        file = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-        size = sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
-        batches = file.iter_batches(min(max(BLOCK_BYTES * file.metadata.num_rows // max(size, 1), 1), 8192))
+        metadata = pq.read_metadata(stream)
+        groups = [metadata.row_group(group) for group in range(metadata.num_row_groups)]
+        size = 0
+        encoded = []
+        for column in range(metadata.num_columns):
+            chunks = [group.column(column) for group in groups]
+            described = metadata.schema.column(column)
+            width = max(described.length, 4)
+            size += sum(max(chunk.total_uncompressed_size, chunk.num_values * width) for chunk in chunks)
+            if described.physical_type == "BYTE_ARRAY" and all(map(_fits_dictionary, chunks)):
+                encoded.append(column)
+        if size > max(files.MOST_BYTES, _MOST_EXPANSION * path.stat().st_size):
+            raise InvalidValueError(
+                f"{path} declares {size:,} bytes of values, over {_MOST_EXPANSION:,} times its own size. "
+                "If you trust it, read it with pandas, and pass the frame to convert."
+            )
+        file = pq.ParquetFile(stream, metadata=metadata, read_dictionary=encoded, buffer_size=1 << 20, pre_buffer=False)
+        schema = file.schema_arrow
+        batches = file.iter_batches(min(max(BLOCK_BYTES * metadata.num_rows // max(size, 1), 1), 8192))
         if where is not None:
             batches = (batch.filter(pc.is_in(batch[where[0]], pa.array(where[1]))) for batch in batches)
-        return gathered(file.schema_arrow, batches)
+        return gathered(schema, (pa.record_batch([*map(_compacted, batch.columns)], schema) for batch in batches))
+
+
+def parquet_row_count(path: Path) -> int:
+    """The number of rows, from the file's footer."""
+    with files.reading(path), path.open("rb") as stream:
+        return int(require("pyarrow.parquet", "convert").read_metadata(stream).num_rows)
+
+
+def _fits_dictionary(chunk: Any) -> bool:
+    """Whether to read a column chunk as a dictionary, which Arrow holds whole. A chunk of pictures is too large."""
+    if not chunk.has_dictionary_page or any(name.startswith("DELTA") for name in chunk.encodings):
+        return False
+    index_bytes = chunk.total_compressed_size - (chunk.data_page_offset - chunk.dictionary_page_offset)
+    return bool(chunk.total_uncompressed_size <= MEMORY_BYTES or index_bytes <= 8 * chunk.num_values + 4096)
+
+
+def _compacted(values: Any) -> Any:
+    """`values` without the dictionary entries that only other batches use."""
+    pa, pc = require("pyarrow", "convert"), require("pyarrow.compute", "convert")
+    if pa.types.is_struct(values.type):
+        children = [_compacted(values.field(position)) for position in range(values.type.num_fields)]
+        return pa.StructArray.from_arrays(children, fields=list(values.type), mask=values.is_null())
+    if not pa.types.is_dictionary(values.type):
+        return values
+    used = values.indices.unique().drop_null()
+    indices = pc.index_in(values.indices, used).cast(values.type.index_type)
+    return pa.DictionaryArray.from_arrays(indices, values.dictionary.take(used), ordered=values.type.ordered)
 
 
 def feather(path: Path) -> Any:
@@ -70,17 +119,26 @@ def feather(path: Path) -> Any:
         return table
 
 
-def arrays(table: Any) -> Arrays:
-    """Structs become groups, lists of equal length become axes, and what is no number is text or bytes."""
+def arrays(table: Any, notes: Notes, *, blank_rows: bool = False) -> Arrays:
+    """Structs become groups, lists of equal length become axes, and what is no number is text or bytes.
+
+    A null among numbers becomes NaN, with a warning. With `blank_rows`, rows in which a column has no value at all are
+    instead listed in `blanks`, for a caller that gives them a meaning.
+    """
     found = Arrays()
     for key, column, shape in _leaves(table.schema, table.columns, ""):
+        if key in found.arrays:
+            raise InvalidValueError(f"The table has several columns named {key!r:.80}. Rename them.")
         try:
-            found.arrays[key], blanks = _array(column, shape)
+            found.arrays[key], blanks, nulls = _array(column, shape, blank_rows)
         except _NoArrayError as error:
             found.arrays[key] = Lazy((len(column),), object, lambda start, stop: [None] * (stop - start))
             found.complaints[key] = str(error)
-        else:
-            found.blanks |= {key: blanks} if len(blanks) else {}
+            continue
+        if len(blanks):
+            found.blanks[key] = blanks
+        if nulls:
+            notes.warn(f"{key!r:.80} has nulls among its numbers. They are NaN", nulls=nulls)
     return found
 
 
@@ -97,62 +155,89 @@ def _leaves(fields: Iterable[Any], columns: Iterable[Any], prefix: str) -> Itera
             yield prefix + column_field.name, column, (column_field.metadata or {}).get(b"shape")
 
 
-def _array(column: Any, declared: bytes | None) -> tuple[Array, NDArray[np.int64]]:
-    """The column's values, and its blank rows. A `declared` shape such as b"2,3" unfolds flat lists."""
+def _array(column: Any, declared: bytes | None, blank_rows: bool) -> tuple[Array, NDArray[np.int64], int]:
+    """The column's values, its blank rows, and how many other nulls it has.
+
+    A `declared` shape such as b"2,3" unfolds flat lists.
+    """
     pa, pc = require("pyarrow", "convert"), require("pyarrow.compute", "convert")
     if isinstance(column.type, pa.BaseExtensionType):
         column = pa.chunked_array([chunk.storage for chunk in column.chunks], column.type.storage_type)
-    kind, depth = column.type, 0
+    kind = column.type
+    depth = 0
     while pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
-        kind, depth = kind.value_type, depth + 1
+        kind = kind.value_type
+        depth += 1
+    if pa.types.is_dictionary(kind):
+        kind = kind.value_type
     if pa.types.is_nested(kind):
         raise _NoArrayError("it holds lists of records")
     if pa.types.is_decimal(kind) or pa.types.is_null(kind):
         kind = pa.float64()
+    blanks = _NO_ROWS
+    if blank_rows and len(column):
+        blanks = pc.indices_nonzero(column.is_null(nan_is_null=True)).to_numpy().astype(np.int64)
     if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
         if depth:
             raise _NoArrayError("it holds lists of text")
         text = pa.large_binary() if "binary" in str(kind) else pa.large_string()
-        return Lazy((len(column),), object, lambda a, b: _objects(column[a:b].cast(text))), np.empty(0, np.int64)
+        return Lazy((len(column),), object, lambda start, stop: _objects(column[start:stop], text)), blanks, 0
 
-    shape = _row_shape(column, depth)
+    stored_shape, nulls = _row_shape(column, depth)
+    nulls += 0 if blank_rows else column.null_count
+    shape = stored_shape
     if declared is not None:
         unfolded = tuple(int(size) for size in declared.split(b",") if size)
         shape = unfolded if math.prod(unfolded) == math.prod(shape) else shape
+    if nulls and not pa.types.is_floating(kind):
+        kind = pa.float64()
     dtype = np.dtype(kind.to_pandas_dtype())
     nothing = np.nan if dtype.kind == "f" else dtype.type(0).item()
 
-    def read(start: int, stop: int) -> NDArray[Any]:
-        rows = values = column[start:stop]
-        for _ in range(depth):
-            values = pc.list_flatten(values)
-        values = values.cast(kind)
-        flat: NDArray[Any] = (values.fill_null(nothing) if values.null_count else values).to_numpy()
-        if not (depth and rows.null_count):
+    def dense(values: Any, axes: tuple[int, ...]) -> NDArray[Any]:
+        if not axes:
+            values = values.cast(kind, safe=not nulls)
+            flat: NDArray[Any] = (values.fill_null(nothing) if values.null_count else values).to_numpy()
             return flat
-        padded = np.full((stop - start, *shape), nothing, dtype)
-        padded[rows.is_valid().to_numpy()] = flat.reshape(-1, *shape)
+        present = dense(pc.list_flatten(values), axes[1:]).reshape(len(values) - values.null_count, *axes)
+        if not values.null_count:
+            return present
+        padded = np.full((len(values), *axes), nothing, dtype)
+        padded[values.is_valid().to_numpy()] = present
         return padded
 
-    blank = column.is_null(nan_is_null=True)
-    blanks = pc.indices_nonzero(blank).to_numpy().astype(np.int64) if len(column) else np.empty(0, np.int64)
-    return Lazy((len(column), *shape), dtype, read), blanks
+    return (
+        Lazy((len(column), *shape), dtype, lambda start, stop: dense(column[start:stop], stored_shape)),
+        blanks,
+        nulls,
+    )
 
 
-def _row_shape(column: Any, depth: int) -> tuple[int, ...]:
+def _row_shape(column: Any, depth: int) -> tuple[tuple[int, ...], int]:
+    """The shape of a row of lists, and the number of nulls inside the lists."""
     pc = require("pyarrow.compute", "convert")
     sizes: list[set[int]] = [set() for _ in range(depth)]
+    nulls = 0
     for values in column.chunks if depth else ():
         for axis in sizes:
             axis.update(pc.list_value_length(values).drop_null().unique().to_pylist())
             values = values.flatten()
+            nulls += values.null_count
     for axis in sizes:
         if len(axis) > 1:
             raise _NoArrayError(f"its lists differ in length, from {min(axis)} to {max(axis)}")
-    return tuple(max(axis, default=0) for axis in sizes)
+    return tuple(max(axis, default=0) for axis in sizes), nulls
 
 
-def _objects(values: Any) -> NDArray[Any]:
-    found = np.empty(len(values), object)
-    found[:] = values.to_pylist()
-    return found
+def _objects(values: Any, kind: Any) -> NDArray[Any]:
+    """Text or bytes as Python objects. Rows with the same entry of a dictionary share one object."""
+    types = require("pyarrow", "convert").types
+    found: list[Any] = []
+    for chunk in values.chunks:
+        if types.is_dictionary(chunk.type):
+            chunk = _compacted(chunk)
+            entries = [*chunk.dictionary.cast(kind).to_pylist(), None]
+            found += [entries[index] for index in chunk.indices.cast("int64").fill_null(-1).to_pylist()]
+        else:
+            found += chunk.cast(kind).to_pylist()
+    return np.fromiter(found, object, len(found))

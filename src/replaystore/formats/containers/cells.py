@@ -2,36 +2,48 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
 from typing import Any
 
 from replaystore._extras import require
 from replaystore.formats.containers import arrow
+from replaystore.formats.notes import Notes
 
-_MISSING = ["", "na", "n/a", "null", "none"]
+MISSING = ["", "na", "n/a", "null", "none"]
 _TRUE, _FALSE = ["true", "yes", "1"], ["false", "no", "0"]
 _FRACTION = {mark: rf"^[-+]?\d*\{mark}\d+(e[-+]?\d+)?$" for mark in ".,"}
 _THOUSANDS = {mark: rf"^[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+" for mark in ".,"}
 _OTHER = {".": ",", ",": "."}
 _LIST = r"^\[.*\]$|^\(.*, .*\)$"
+_LONG_INTEGER = r"(?:^|[\s\[(+-])(\d{16,300})(?:$|[\s\])]|, )"
 
 Parser = Callable[[Any], Any]
 
 
-def typed(table: Any, decimal: str | None, place: Callable[[int], str]) -> tuple[Any, dict[str, str]]:
+def typed(
+    table: Any, labels: Collection[str], decimal: str | None, place: Callable[[int], str], notes: Notes
+) -> tuple[Any, dict[str, str]]:
     """`table` with numbers, flags and lists of numbers parsed, and for each other column, why it is none of these.
 
-    `place(row)` says where a row is. Without `decimal`, cells such as "1,234" are read only if others settle it.
+    The columns in `labels` hold ids, so "1.1" and "1.10" stay apart. `place(row)` says where a row is. Without
+    `decimal`, cells such as "1,234" are read only if others settle it.
     """
     pa = require("pyarrow", "convert")
     marks = [{decimal} if decimal else _marks(column) for column in table.columns]
+    all_marks = set().union(*marks)
     parsers, complaints = [], {}
     for name, column, own in zip(table.column_names, table.columns, marks, strict=True):
-        shown = own or set().union(*marks)
+        shown = own or all_marks
         mark = next(iter(shown)) if len(shown) == 1 else None
-        parsers.append(parser := _parser(column, mark))
+        parser = _parser(
+            column, [_plain_integers, _plain_floats] if name in labels else [*_numbers(mark), _flags, _lists]
+        )
+        parsers.append(parser)
         if parser is _text:
             complaints[name] = _complaint(column, mark, place)
+        elif (row := _first_rounded(column, parser)) is not None:
+            notes.warn(f"{name!r:.80} is read as float64, which rounds the whole number on {place(row)}")
     empty = pa.array([], pa.string())
     schema = pa.schema([(name, parse(empty).type) for name, parse in zip(table.column_names, parsers, strict=True)])
     batches = (
@@ -62,9 +74,9 @@ def _marks(column: Any) -> set[str]:
     return found
 
 
-def _parser(column: Any, mark: str | None) -> Parser:
+def _parser(column: Any, parsers: list[Parser]) -> Parser:
     """The first parser that takes every cell."""
-    for parse in (*_numbers(mark), _flags, _lists):
+    for parse in parsers:
         with contextlib.suppress(ValueError):
             for chunk in column.chunks:
                 parse(chunk)
@@ -73,14 +85,40 @@ def _parser(column: Any, mark: str | None) -> Parser:
 
 
 def _numbers(mark: str | None) -> list[Parser]:
-    return [functools.partial(_number, mark=mark, kind=kind) for kind in ("int64", "float64")]
+    return [functools.partial(_number, mark=mark, kind=kind) for kind in ("int64", "uint64", "float64")]
+
+
+def _plain_ids(cells: Any, pattern: str, kind: str) -> Any:
+    """Ids as numbers, if all are written in the one way that `pattern` allows."""
+    pc = _compute()
+    cells = _cleaned(cells)
+    cells = pc.if_else(pc.equal(cells, "nan"), None, cells)
+    if len(cells) and not pc.all(pc.match_substring_regex(cells, pattern)).as_py():
+        raise ValueError("different ids could be the same number")
+    return cells.cast(kind)
+
+
+_plain_integers = functools.partial(_plain_ids, pattern=r"^(0|-?[1-9]\d*)$", kind="int64")
+_plain_floats = functools.partial(_plain_ids, pattern=r"^(0|-?[1-9]\d{0,14})\.0$", kind="float64")
+
+
+def _first_rounded(column: Any, parse: Parser) -> int | None:
+    """The first row with a whole number that `parse` turns into another."""
+    pc = _compute()
+    if str(parse(column.chunks[0][:0]).type) not in ("double", "list<item: double>"):
+        return None
+    is_long = pc.match_substring_regex(column, _LONG_INTEGER)
+    for row in pc.indices_nonzero(is_long).to_numpy():
+        if any(int(digits) != float(digits) for digits in re.findall(_LONG_INTEGER, column[row].as_py())):
+            return int(row)
+    return None
 
 
 def _cleaned(cells: Any) -> Any:
     pa, pc = require("pyarrow", "convert"), _compute()
     cells = pc.replace_substring(pc.utf8_lower(pc.utf8_trim_whitespace(cells)), "\N{MINUS SIGN}", "-")
     cells = pc.replace_substring_regex(cells, "[\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]", "")  # between thousands
-    return pc.if_else(pc.is_in(cells, pa.array(_MISSING)), None, cells)
+    return pc.if_else(pc.is_in(cells, pa.array(MISSING)), None, cells)
 
 
 def _number(cells: Any, mark: str | None, kind: str) -> Any:
@@ -100,7 +138,7 @@ def _number(cells: Any, mark: str | None, kind: str) -> Any:
 def _exactly(cells: Any, kind: str) -> Any:
     pc = _compute()
     values = cells.cast(kind)
-    if kind == "int64" and pc.any(pc.match_substring(cells, "x", ignore_case=True)).as_py():
+    if kind != "float64" and pc.any(pc.match_substring(cells, "x", ignore_case=True)).as_py():
         raise ValueError("Arrow would read hexadecimal digits")
     if kind == "float64" and pc.all(pc.match_substring_regex(cells, r"^\d{19,}$")).as_py():
         raise ValueError("ids this long would lose digits")
@@ -134,7 +172,7 @@ def _complaint(column: Any, mark: str | None, place: Callable[[int], str]) -> st
     """Names the first cell that is no number, which is found by halving."""
     pc = _compute()
     lists = pc.match_substring_regex(column[:1], _LIST).to_pylist() == [True]
-    parse = _lists if lists else _numbers(mark)[1]
+    parse = _lists if lists else _numbers(mark)[-1]
     start, stop = 0, len(column)
     while stop - start > 1:
         middle = (start + stop) // 2
@@ -149,3 +187,16 @@ def _complaint(column: Any, mark: str | None, place: Callable[[int], str]) -> st
     if mark is None and pc.match_substring_regex(cell, r"^\s*[-+]?\d+,\d+\s*$")[0].as_py():
         return f"{said}, whose comma may mark decimals or thousands. Give the decimal mark: --decimal , or --decimal ."
     return said
+
+
+def guarded(text: str) -> str:
+    """`text` as a cell that a spreadsheet will not take for a formula. `unguarded` undoes it.
+
+    >>> guarded("=1+1"), unguarded(guarded("'=1+1"))
+    ("'=1+1", "'=1+1")
+    """
+    return "'" + text if re.match(r"'*(\s*[-=+@]|[\t\r])", text) else text
+
+
+def unguarded(text: str) -> str:
+    return text[1:] if re.match(r"'+(\s*[-=+@]|[\t\r])", text) else text

@@ -6,25 +6,34 @@ An episode's split and metadata are on each of its rows and on its first, respec
 import csv
 import json
 import math
+import re
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from replaystore import _progress
 from replaystore._extras import require
 from replaystore._nesting import is_under
 from replaystore.dataset import Dataset
+from replaystore.dataset.view import parse_metadata
 from replaystore.errors import InvalidValueError
-from replaystore.formats.containers.delimited import guarded
-from replaystore.formats.exports.flat import Block, check_keys, in_blocks
-from replaystore.formats.exports.target import Target, episodes, note_attrs
+from replaystore.formats.containers.cells import guarded
+from replaystore.formats.exports.flat import Block, in_blocks
+from replaystore.formats.exports.target import Target, note_attrs
+from replaystore.formats.lazy import BLOCK_BYTES
 from replaystore.formats.notes import Notes, listed
 from replaystore.formats.readers.tables import LEADING, NAMES, TRAILING
+from replaystore.storage import records
+from replaystore.storage.schema import row_bytes
 
 _MOST_COLUMNS = 1023  # of one field in CSV: a picture has more
 _BATCH_CELLS = 1 << 18
 _CLOSING = ""  # the key of the flag that marks closing rows, which no field can have
+# What a CSV heading would lose or misread: brackets, unusual spaces, and a "%" that already looks like an escape.
+_ESCAPED = re.compile(r"[\[\]\0]|%(?=[0-9a-fA-F]{2})|[^\S ]|(?<= ) |^ | \Z")
 
 
 def write_parquet(data: Dataset, target: Target, notes: Notes) -> None:
@@ -35,7 +44,7 @@ def write_parquet(data: Dataset, target: Target, notes: Notes) -> None:
         pa.table(
             {key: _column(rows, block[_CLOSING] & (key in blank)) for key, rows in block.items() if key}, metadata=names
         )
-        for _, block in in_blocks(_rows(data, list(data.fields), notes))
+        for block in _blocks(data, list(data.fields), _block_rows(data), notes)
     )
     first = next(tables)
     with pq.ParquetWriter(target.path, first.schema, compression="zstd") as writer:
@@ -65,19 +74,27 @@ def write_csv(data: Dataset, target: Target, notes: Notes) -> None:
     with target.path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(map(guarded, header))
-        for _, block in in_blocks(_rows(data, paths, notes)):
-            closing, size = block.pop(_CLOSING), max(1, _BATCH_CELLS // len(header))
-            for at in (slice(start, start + size) for start in range(0, len(closing), size)):
-                cells = [_cells(rows[at], closing[at] & (key in blank)) for key, rows in block.items()]
-                writer.writerows(np.hstack(cells).tolist())
+        for block in _blocks(data, paths, max(1, _BATCH_CELLS // len(header)), notes):
+            closing = block.pop(_CLOSING)
+            cells = [_cells(rows, closing & (key in blank)) for key, rows in block.items()]
+            writer.writerows(np.hstack(cells).tolist())
 
 
 def _headings(data: Dataset, path: str) -> list[str]:
     shape, known = data.fields[path].shape, data.attrs.get("column_names")
     names = known.get(path) if isinstance(known, dict) else None
     if isinstance(names, list) and shape == (len(names),) == (len(set(map(str, names))),):
-        return [f"{path}[{name}]" for name in names]
-    return [path + "".join(f"[{index}]" for index in place) for place in np.ndindex(shape)]
+        return [f"{_escaped(path)}[{_escaped(str(name))}]" for name in names]
+    return [_escaped(path) + "".join(f"[{index}]" for index in place) for place in np.ndindex(shape)]
+
+
+def _escaped(name: str) -> str:
+    """A name as part of a heading, with URL escapes where it needs them.
+
+    >>> _escaped("a[0]"), _escaped("load in %")
+    ('a%5B0%5D', 'load in %')
+    """
+    return _ESCAPED.sub(lambda match: "".join(f"%{byte:02X}" for byte in match[0].encode()), name)
 
 
 def _cells(rows: NDArray[Any], blank: NDArray[np.bool_]) -> NDArray[Any]:
@@ -97,17 +114,67 @@ def _ordered(paths: list[str]) -> list[str]:
     return sorted(paths, key=lambda path: next((n for n, group in enumerate(groups) if is_under(path, group)), 3))
 
 
-def _rows(data: Dataset, paths: list[str], notes: Notes) -> Iterator[Block]:
-    check_keys([*LEADING, *paths])
+def _block_rows(data: Dataset) -> int:
+    """How many rows to hold at once. The columns that every table has take about 64 bytes a row."""
+    return max(1, BLOCK_BYTES // (64 + sum(map(row_bytes, data.fields.values()))))
+
+
+def _blocks(data: Dataset, paths: list[str], size: int, notes: Notes) -> Iterator[Block]:
+    """The table's rows, at most `size` at a time, whatever the lengths of the episodes."""
+    if "episode" in paths:
+        raise InvalidValueError("This format cannot have a field named 'episode'. Rename it with rs.transform.")
     note_attrs(data, notes, kept=("column_names",))
-    for episode in episodes(data, notes):
-        count = episode.steps + episode.has_last_observation
-        t = np.arange(count)
-        block = {"episode": np.full(count, episode.id), "t": t} | {
-            path: episode.fields[path] for path in _ordered(paths)
-        }
-        block |= {"terminated": episode.ends(True), "truncated": episode.ends(False)}
-        block |= {"resumed": np.full(count, episode.resumed), "split": np.full(count, episode.split, object)}
-        block |= {"metadata": np.array([json.dumps(episode.metadata), *[None] * (count - 1)], object)}
-        padded = {key: rows if len(rows) == count else np.concatenate([rows, rows[-1:]]) for key, rows in block.items()}
-        yield padded | {_CLOSING: t == episode.steps}
+    for _, block in in_blocks(_episode_blocks(data, _ordered(paths), notes)):
+        for start in range(0, len(block[_CLOSING]), size):
+            yield {key: rows[start : start + size] for key, rows in block.items()}
+
+
+def _episode_blocks(data: Dataset, paths: list[str], notes: Notes) -> Iterator[Block]:
+    size = _block_rows(data)
+    with _progress.task("Exporting", data.num_steps) as advance:
+        for episode, episode_id, split in data._view.stored_episodes():
+            count = episode.steps + (not episode.flags & records.NO_LAST_OBSERVATION)
+            terminated = bool(episode.flags & records.TERMINATED)
+            fields = {path: _resized(iter(episode.blocks[path]), size) for path in paths}
+            for start in range(0, count, size):
+                t = np.arange(start, min(start + size, count))
+                is_last = t >= episode.steps - 1
+                metadata = np.full(len(t), None, object)
+                if start == 0:
+                    metadata[0] = json.dumps(parse_metadata(episode.metadata))
+                yield {
+                    "episode": np.full(len(t), episode_id),
+                    "t": t,
+                    **{path: _with_length(next(blocks), len(t)) for path, blocks in fields.items()},
+                    "terminated": is_last & terminated,
+                    "truncated": is_last & (not terminated),
+                    "resumed": np.full(len(t), bool(episode.flags & records.RESUMED)),
+                    "split": np.full(len(t), split, object),
+                    "metadata": metadata,
+                    _CLOSING: t == episode.steps,
+                }
+            for blocks in fields.values():
+                deque(blocks, maxlen=0)  # a field's checksum is compared after its last block
+            notes.lengths[episode.steps] += 1
+            advance(episode.steps)
+
+
+def _resized(blocks: Iterator[NDArray[Any]], size: int) -> Iterator[NDArray[Any]]:
+    """The same rows in blocks of `size`, and then the rest, which may be empty."""
+    held = next(blocks)
+    while True:
+        if len(held) >= size:
+            yield held[:size]
+            held = held[size:]
+        elif (block := next(blocks, None)) is not None:
+            held = np.concatenate([held, block])
+        else:
+            yield held
+            return
+
+
+def _with_length(rows: NDArray[Any], count: int) -> NDArray[Any]:
+    """A step field has no value in a closing row, and a state field may end with a copy that is no row."""
+    if len(rows) >= count:
+        return rows[:count]
+    return np.concatenate([rows, np.zeros((1, *rows.shape[1:]), rows.dtype)])

@@ -147,7 +147,7 @@ def _rows(layout: _Layout, episodes: Sequence[_Episode], options: Options, notes
 
 
 def _table_rows(path: Path, table: Any, episode: _Episode, layout: _Layout, videos: ExitStack, notes: Notes) -> Rows:
-    found = arrow.arrays(table)
+    found = arrow.arrays(table, notes)
     arrays = {key: array for key, array in found.arrays.items() if key not in _COUNTERS}
     pictured = [key for key, feature in layout.features.items() if feature["dtype"] == "image"]
     for key in pictured:

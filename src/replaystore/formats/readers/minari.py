@@ -88,7 +88,7 @@ def _arrow_rows(layout: _Layout, numbers: Sequence[int], options: Options, notes
         paths = _tables(layout.folder, str(number))
         with files.reading(paths[0]):
             table = pa.concat_tables((arrow.feather if p.suffix == ".arrow" else arrow.parquet)(p) for p in paths)
-            arrays = arrow.arrays(table).arrays
+            arrays = arrow.arrays(table, notes).arrays
             for key in [key for key in arrays if key.partition("/")[0] in _STEPS]:
                 arrays[key] = lazy.piece(arrays[key], 0, len(table) - 1)
             arrays.pop("episode_id", None)

@@ -1,0 +1,146 @@
+"""Which rows of a CSV file are data, and which are the header, titles, units, comments or totals."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import chain, pairwise
+from pathlib import Path
+
+from replaystore.errors import InvalidValueError
+from replaystore.formats.containers.cells import MISSING, unguarded
+from replaystore.formats.notes import Notes, counted
+from replaystore.formats.options import Options
+
+_VALUE = re.compile(
+    r"[-+\N{MINUS SIGN}]?(?=[.,]*\d)[\d.,]+(e[-+]?\d+)?|[-+]?(nan|inf)|true|false|[\[(]\s*[-+]?[\d.]+[\s,;].*",
+    re.IGNORECASE | re.DOTALL,
+)
+_SUMMARY = re.compile(r"((?P<total>(grand |sub)?totals?)|sum|average|mean):?", re.IGNORECASE)
+_MOST_REPEATS = 1024  # whose name is that of another
+_MAY_BE_DATA = "If that is data, fill in its blank cells or change its label."
+
+Row = tuple[int, list[str]]  # the number of its first line, from 1, and its cells
+
+
+def is_value(cell: str) -> bool:
+    """Whether a cell looks like a number, a flag or a list of numbers."""
+    return _VALUE.fullmatch(cell.strip()[:400]) is not None
+
+
+def header(path: Path, head: list[Row], options: Options, notes: Notes) -> tuple[list[str], int]:
+    """The columns' names, and the position in `head` of the first row of data."""
+    if not head:
+        raise InvalidValueError(f"{path} is empty.")
+    rows = [cells for _, cells in head]
+    width = Counter(map(len, reversed(rows))).most_common(1)[0][0]
+    if options.header is None:
+        position, first = _find_header(rows, width, notes)
+    elif options.header == 0:
+        position, first = None, 0
+    elif (position := next((n for n, (line, _) in enumerate(head) if line == options.header), None)) is None:
+        raise InvalidValueError(f"The header should be on line {options.header} of {path}, but nothing is there.")
+    else:
+        first = position + 1
+    if first:
+        notes.left_out("The header, with any titles and units", quiet=True, rows=first)
+    if position is None:
+        if options.header is None:
+            text = "There is no header, so columns go by their positions"
+            notes.assumed(text, "--header LINE names one.", quiet=not first)
+        return [str(column) for column in range(width)], first
+    cells = rows[position]
+    cells = [cells[0].lstrip("# "), *cells[1:]] if cells[0].startswith("# ") else cells
+    cells = cells[1:] if cells[0] == "#" and len(cells) == width + 1 else cells
+    names = [unguarded(" ".join(cell.split())) or f"({column})" for column, cell in enumerate(cells)]
+    counts = Counter(names)
+    if len(names) - len(counts) > _MOST_REPEATS:
+        raise InvalidValueError(
+            f"{path} has {len(names):,} columns, but only {counted(len(counts), 'names')} for them."
+        )
+    if len(counts) < len(names):
+        notes.warn(f"Several columns are named {counts.most_common(1)[0][0]!r:.80}, and are told apart by position")
+    return [f"{name} ({column})" if counts[name] > 1 else name for column, name in enumerate(names)], first
+
+
+def _find_header(rows: list[list[str]], width: int, notes: Notes) -> tuple[int | None, int]:
+    """Data starts at the first full row with no word where others have numbers. The header is the fullest row before."""
+    full = [cells for cells in rows if len(cells) == width]
+    columns = enumerate(zip(*full[len(full) // 2 :], strict=True))
+    numeric = [column for column, cells in columns if sum(map(is_value, cells)) > _filled(cells) / 2]
+    if not numeric:
+        return 0, 1
+
+    def has_no_word(cells: list[str]) -> bool:
+        return len(cells) == width and all(is_value(cells[n]) or cells[n].strip().lower() in MISSING for n in numeric)
+
+    def values(cells: list[str]) -> int:
+        return sum(is_value(cells[column]) for column in numeric if column < len(cells))
+
+    first = next((n for n, cells in enumerate(rows) if has_no_word(cells) and values(cells)), len(rows))
+    if first == 0 and width > 2 and rows[0] == [str(column) for column in range(width)]:  # as pandas names columns
+        return 0, 1
+    before = [position for position in range(first) if _filled(rows[position]) > width / 2]
+    if not before:
+        return None, first
+    position = max(before, key=lambda n: (abs(len(rows[n]) - width) <= 1, _filled(rows[n]) - values(rows[n])))
+    after = position + 1
+    while after < first and not any(map(is_value, rows[after])):  # units
+        after += 1
+    if values(rows[position]) > len(numeric) / 2 or any(map(has_no_word, rows[position + 1 : after])):
+        text = f"The first {counted(after, 'rows')} of the file is a header, though it looks like data in part"
+        notes.assumed(text, "--header LINE names the header's line, and --header 0 says that there is none.")
+    return position, after
+
+
+def data_rows(path: Path, rows: Iterator[Row], names: list[str], options: Options, notes: Notes) -> Iterator[Row]:
+    """The rows of data, each with a cell for every name. A row that may be data is left out only with a warning."""
+    width = len(names)
+    previous = [""] * width
+    starts_with_numbers = True  # whether the first cell of every row of data so far is a number
+    labels: set[str] = set()  # words such as "mean" that have turned out to be data
+    for (line, cells), (_, following) in pairwise(chain(rows, [(0, [])])):
+        label = next(filter(str.strip, cells)).strip()
+        if cells[0].startswith(("#", "```")):
+            has_values = len(cells) >= width and any(map(is_value, cells[1:]))
+            is_sparse = _filled(cells) <= width / 2
+            if (not has_values and (is_sparse or len(cells) != width)) or (is_sparse and starts_with_numbers and previous[0]):
+                may_be_data = has_values or (len(cells) > 1 and not re.match(r"#+(\s|$)|`", cells[0]))
+                notes.left_out("Rows that start with '#'", _MAY_BE_DATA * may_be_data, quiet=not may_be_data, rows=1)
+                continue
+        elif (summary := _SUMMARY.fullmatch(label)) and label not in labels:
+            column = [cell.strip() for cell in cells].index(label)
+            among_numbers = any(map(is_value, previous[column : column + 1])) and (column > 0 or starts_with_numbers)
+            is_repeated = following[column : column + 1] == [cells[column]]
+            is_plain_word = bool(following) and label in ("sum", "average", "mean")
+            fits_column = not among_numbers and (_filled(cells) >= width or is_plain_word)
+            if not (fits_column or (is_repeated and not (among_numbers and summary["total"]))):
+                is_sure = among_numbers and summary["total"] is not None
+                notes.left_out(
+                    f"Rows of totals, labelled {label!r}", _MAY_BE_DATA * (not is_sure), quiet=is_sure, rows=1
+                )
+                continue
+            if summary["total"] and not is_repeated:
+                notes.assumed(f"A row labelled {label!r} is data", "If it holds totals, delete it.")
+            labels.add(label)
+        if cells[0].strip() == names[0] and [cell.strip() for cell in cells] == names and not names[0].isdigit():
+            notes.left_out("Repetitions of the header", quiet=True, rows=1)
+        elif len(cells) == width or (len(cells) > width and not _filled(cells[width:])):
+            previous = cells[:width]
+            starts_with_numbers = starts_with_numbers and is_value(cells[0])
+            yield line, previous
+        elif len(cells) > width or following:
+            raise InvalidValueError(
+                f"Line {line:,} of {path} has {counted(len(cells), 'cells')}, but there are {width} columns. "
+                "Mend that line, or see --separator and --header."
+            )
+        elif options.partial:
+            notes.left_out("The incomplete last line", rows=1)
+        else:
+            raise InvalidValueError(
+                f"The last line of {path}, {line:,}, has {counted(len(cells), 'cells')} where the others have "
+                f"{width}. The file was cut short, or ends with a remark. --partial leaves that line out."
+            )
+
+
+def _filled(cells: Iterable[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
