@@ -205,7 +205,8 @@ def test_interleaved_rows_in_order_get_no_warning(convert):
     log = pd.DataFrame(
         {"episode": [1, 1, 2, 1, 2], "step": [0, 1, 0, 2, 1], "T": [5, 4, 3, 2, 1], "obs": 0.5, "action": 1}
     )
-    assert convert(log.assign(truncated=[0, 0, 0, 1, 1])).attrs["source"]["warnings"] == []
+    data = convert(log.assign(truncated=[0, 0, 0, 1, 1]), columns={"step": None, "T": None})
+    assert data.attrs["source"]["warnings"] == []
 
 
 def test_the_summary_names_every_key_of_the_observations(convert):

@@ -17,7 +17,6 @@ _VALUE = re.compile(
 )
 _SUMMARY = re.compile(r"((?P<total>(grand |sub)?totals?)|sum|average|mean):?", re.IGNORECASE)
 _MOST_REPEATS = 1024  # whose name is that of another
-_MAY_BE_DATA = "If that is data, fill in its blank cells or change its label."
 
 Row = tuple[int, list[str]]  # the number of its first line, from 1, and its cells
 
@@ -63,7 +62,7 @@ def header(path: Path, head: list[Row], options: Options, notes: Notes) -> tuple
 
 
 def _find_header(rows: list[list[str]], width: int, notes: Notes) -> tuple[int | None, int]:
-    """Data starts at the first full row with no word where others have numbers. The header is the fullest row before."""
+    """Data starts at the first row with no word where others have numbers. The header is the fullest row before."""
     full = [cells for cells in rows if len(cells) == width]
     columns = enumerate(zip(*full[len(full) // 2 :], strict=True))
     numeric = [column for column, cells in columns if sum(map(is_value, cells)) > _filled(cells) / 2]
@@ -103,23 +102,22 @@ def data_rows(path: Path, rows: Iterator[Row], names: list[str], options: Option
         if cells[0].startswith(("#", "```")):
             has_values = len(cells) >= width and any(map(is_value, cells[1:]))
             is_sparse = _filled(cells) <= width / 2
-            if (not has_values and (is_sparse or len(cells) != width)) or (is_sparse and starts_with_numbers and previous[0]):
-                may_be_data = has_values or (len(cells) > 1 and not re.match(r"#+(\s|$)|`", cells[0]))
-                notes.left_out("Rows that start with '#'", _MAY_BE_DATA * may_be_data, quiet=not may_be_data, rows=1)
+            is_comment = not has_values and (is_sparse or len(cells) != width)
+            if is_comment or (is_sparse and starts_with_numbers and previous[0]):
+                may_be_id = len(cells) > 1 and not re.match(r"#+(\s|$)|`", cells[0])
+                _leave_out("Comments, which start with '#'", has_values or may_be_id, notes)
                 continue
         elif (summary := _SUMMARY.fullmatch(label)) and label not in labels:
             column = [cell.strip() for cell in cells].index(label)
             among_numbers = any(map(is_value, previous[column : column + 1])) and (column > 0 or starts_with_numbers)
+            is_surely_total = among_numbers and summary["total"] is not None
             is_repeated = following[column : column + 1] == [cells[column]]
-            is_plain_word = bool(following) and label in ("sum", "average", "mean")
-            fits_column = not among_numbers and (_filled(cells) >= width or is_plain_word)
-            if not (fits_column or (is_repeated and not (among_numbers and summary["total"]))):
-                is_sure = among_numbers and summary["total"] is not None
-                notes.left_out(
-                    f"Rows of totals, labelled {label!r}", _MAY_BE_DATA * (not is_sure), quiet=is_sure, rows=1
-                )
+            is_policy_name = bool(following) and label in ("sum", "average", "mean")
+            fits_column = not among_numbers and (_filled(cells) >= width or is_policy_name)
+            if is_surely_total or not (fits_column or is_repeated):
+                _leave_out(f"Rows of totals, labelled {label!r}", not is_surely_total, notes)
                 continue
-            if summary["total"] and not is_repeated:
+            if not is_repeated and (summary["total"] or not following):
                 notes.assumed(f"A row labelled {label!r} is data", "If it holds totals, delete it.")
             labels.add(label)
         if cells[0].strip() == names[0] and [cell.strip() for cell in cells] == names and not names[0].isdigit():
@@ -140,6 +138,11 @@ def data_rows(path: Path, rows: Iterator[Row], names: list[str], options: Option
                 f"The last line of {path}, {line:,}, has {counted(len(cells), 'cells')} where the others have "
                 f"{width}. The file was cut short, or ends with a remark. --partial leaves that line out."
             )
+
+
+def _leave_out(what: str, may_be_data: bool, notes: Notes) -> None:
+    advice = "If such a row is data, give it another label." if may_be_data else ""
+    notes.left_out(what, advice, quiet=not may_be_data, rows=1)
 
 
 def _filled(cells: Iterable[str]) -> int:
