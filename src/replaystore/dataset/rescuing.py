@@ -17,15 +17,17 @@ from replaystore.dataset.verifying import Verification, confirm_findings, findin
 from replaystore.storage import records
 from replaystore.storage.columns import Array
 from replaystore.storage.commit import Episode
-from replaystore.storage.locations import Location, as_text, is_url, is_zip, open_source
+from replaystore.storage.locations import Location, as_text, is_url, is_zip
 from replaystore.storage.salvage import Forgiving
 from replaystore.storage.snapshot import METADATA
+from replaystore.storage.uncached import open_uncached
 
 
 def rescue(source: Location, target: Location, attrs: dict[str, Any] | None = None) -> Verification:
     """Write a new store of the sound episodes, with their ids, splits and metadata, and return what was damaged.
 
-    The source is only read. The copy appears whole or not at all, and never reuses the id of a lost episode.
+    The source is only read, and a URL is read from the server, as `verify` does. The copy appears whole or not at all,
+    and never reuses the id of a lost episode.
     """
     text = as_text(target)
     if is_url(text) or is_zip(text):
@@ -33,7 +35,11 @@ def rescue(source: Location, target: Location, attrs: dict[str, Any] | None = No
             found = rescue(source, os.path.join(scratch, "rescued"))
             dataset.open(os.path.join(scratch, "rescued")).save(target, attrs=attrs)
         return found
-    inspection = inspect(open_source(source))
+    with open_uncached(source) as opened:
+        return _rescue_to_folder(inspect(opened), target, attrs)
+
+
+def _rescue_to_folder(inspection: Inspection, target: Location, attrs: dict[str, Any] | None) -> Verification:
     root = inspection.root
     options = replace(root.options, keep_episodes=None, keep_steps=None)
     with building(target, attrs=root.attrs | (attrs or {}), **vars(options)) as writer:

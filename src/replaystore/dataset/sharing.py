@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,7 +25,7 @@ from replaystore.storage.folder import os_error
 from replaystore.storage.locations import is_url, is_zip
 from replaystore.storage.remote import publishing
 from replaystore.storage.remote.addresses import target_at
-from replaystore.storage.remote.cache import Cache, digest
+from replaystore.storage.remote.cache import Cache, digest, locked_if_supported
 from replaystore.storage.remote.origin import TransientError
 from replaystore.storage.store import refuse_occupied, staged
 from replaystore.storage.zipped import write_zip
@@ -53,9 +54,7 @@ def _upload(view: View, url: str, attrs: dict[str, Any]) -> None:
         publishing.refuse_taken(target)
     else:
         publishing.refuse_occupied(target, token)
-    with cache.explained():
-        workshop = Path(cache.subfolder("uploads"), digest(target.identity))
-    with _compact_copy(view, attrs, workshop / token) as folder:
+    with _upload_folder(cache, target.identity) as workshop, _compact_copy(view, attrs, workshop / token) as folder:
         if is_zip(url):
             disk.remove(packed := f"{folder}.zip")
             write_zip(folder, packed)
@@ -64,6 +63,20 @@ def _upload(view: View, url: str, attrs: dict[str, Any]) -> None:
             size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
             text = card(dataset.open(folder)._view, target.location, size) if target.shows_card else None
             publishing.publish_folder(target, folder, token, text)
+
+
+@contextmanager
+def _upload_folder(cache: Cache, identity: str) -> Iterator[Path]:
+    """Where the local copy of an upload is made. Writing it needs locks: if the cache has none, it is temporary."""
+    with cache.explained():
+        uploads = cache.subfolder("uploads")
+        with locked_if_supported(uploads) as has_locks:
+            pass
+    if has_locks:
+        yield Path(uploads, digest(identity))
+        return
+    with tempfile.TemporaryDirectory(prefix="replaystore-upload-") as folder:
+        yield Path(folder, "copy")
 
 
 def _token(view: View, attrs: dict[str, Any]) -> str:

@@ -5,8 +5,9 @@ from typing import Any
 
 from replaystore.dataset.inspection import Inspection, inspect
 from replaystore.errors import StaleSnapshotError
-from replaystore.storage.locations import Location, open_source, read_root
+from replaystore.storage.locations import Location, read_root
 from replaystore.storage.source import DamagedFileError, Source
+from replaystore.storage.uncached import open_uncached
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,9 +65,14 @@ def verify(path_or_url: Location) -> Verification:
     """Read a whole store, also one that `open` refuses, and compare it with its checksums. Nothing is changed.
 
     Damage is reported, not raised. What an unfinished commit left behind is no damage. Writers may go on meanwhile,
-    but not so fast that a ring buffer frees rows before they are checked.
+    but not so fast that a ring buffer frees rows before they are checked. A URL is read from the server, never
+    from the cache.
     """
-    source = open_source(path_or_url)
+    with open_uncached(path_or_url) as source:
+        return _verify(source)
+
+
+def _verify(source: Source) -> Verification:
     try:
         inspection = inspect(source)
         for _ in inspection.sound_episodes():

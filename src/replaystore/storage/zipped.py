@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,11 +21,15 @@ from replaystore.errors import (
     ReplayStoreError,
     StaleSnapshotError,
 )
+from replaystore.storage import documents
 from replaystore.storage import root as roots
 from replaystore.storage.folder import os_error
 from replaystore.storage.mapping import map_file
 from replaystore.storage.root import Root
-from replaystore.storage.source import Bytes, Extent, Source
+from replaystore.storage.source import Bytes, DamagedFileError, Extent, Source
+
+if TYPE_CHECKING:
+    from replaystore.storage.remote.source import Remote
 
 _HEADER = struct.Struct("<4s22xHH")  # before each member: a signature, and the lengths of its name and its extra field
 _ALIGNMENT = 64
@@ -84,6 +88,9 @@ class File(Source):
         assert self._identity is not None
         return self._identity[0]
 
+    def discard(self, key: str) -> None:
+        """Nothing of a local file is cached."""
+
     def document(self, key: str, limit: int) -> bytes | None:
         return None
 
@@ -136,7 +143,7 @@ class _Stream(io.RawIOBase):
 class Zipped(Source):
     """The store in a zip, at its top or inside wrapping folders. `file` holds the zip under the key ""."""
 
-    def __init__(self, file: Source, size: int) -> None:
+    def __init__(self, file: "File | Remote", size: int) -> None:
         self._file, self._size = file, size
         self.location, self.remote = file.location, file.remote
         with self._archive() as archive:
@@ -148,6 +155,11 @@ class Zipped(Source):
     def __reduce__(self) -> tuple[Any, ...]:
         return Zipped, (self._file, self._size)
 
+    def damaged(self, key: str, fault: str) -> DamagedFileError:
+        """A server may have sent wrong bytes only this once, so they must not stay in the cache."""
+        self._file.discard("")
+        return super().damaged(key, fault)
+
     @contextmanager
     def _archive(self) -> Iterator[zipfile.ZipFile]:
         stream = _Stream(self._file, self._size)
@@ -155,6 +167,8 @@ class Zipped(Source):
             with zipfile.ZipFile(stream) as archive:
                 yield archive
         except (zipfile.BadZipFile, zlib.error, OSError, ValueError, EOFError, struct.error, RuntimeError) as error:
+            if stream.failure is None:
+                self._file.discard("")
             raise stream.failure or DamagedStoreError(
                 f"{self.location} is not a whole zip file that can be read. If it was downloaded, download it again."
             ) from error
@@ -210,7 +224,10 @@ class Zipped(Source):
         if info.file_size > limit:
             raise self.damaged(key, f"has {info.file_size:,} bytes, past the limit of {limit:,}")
         if info.compress_type != zipfile.ZIP_DEFLATED or info.flag_bits & 1:
-            return self.read(key, 0, info.file_size).tobytes()
+            data = self.read(key, 0, info.file_size).tobytes()
+            if not documents.is_sealed(data):
+                self._file.discard("")
+            return data
         with self._archive() as archive, archive.open(info) as member:  # enough to tell whose store this is
             return member.read(info.file_size)
 

@@ -5,14 +5,17 @@ A flag is set once its bytes are on the disk, and neither ever changes. A segmen
 map of it stays valid whatever other processes do.
 """
 
+import errno
 import fcntl
+import glob
 import hashlib
 import os
 import re
+import tempfile
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -27,11 +30,27 @@ DATA = 1 << 20  # where the bytes start; before them lie the remote file's size 
 _FLAGS = 8
 MOST_SEGMENT_BYTES = (DATA - _FLAGS) * BLOCK
 DEFAULT_BYTES = 20 * 10**9
-_OURS = re.compile(r"[0-9a-f]{32}\.segment")
+TEMPORARY = "temporary-"  # starts the names of segments that only one reader uses; they are evicted first
+_OURS = re.compile(rf"({TEMPORARY})?[0-9a-f]{{32,}}\.segment")
+_NO_LOCKS = {errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.EBADF}
 
 
 def digest(*parts: Any) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
+@contextmanager
+def locked_if_supported(folder: str) -> Iterator[bool]:
+    """Lock a folder, and yield whether that was possible. Some network file systems have no `flock`."""
+    with ExitStack() as stack:
+        locked = True
+        try:
+            stack.enter_context(disk.locked(folder))
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            locked = False
+        yield locked
 
 
 class Segment:
@@ -58,6 +77,15 @@ class Segment:
     def present(self, blocks: int) -> NDArray[np.bool_]:
         return np.frombuffer(os.pread(self.descriptor, blocks, _FLAGS).ljust(blocks, b"\0"), np.uint8).astype(np.bool_)
 
+    def read_into(self, start: int, out: NDArray[np.uint8]) -> None:
+        while len(out):
+            count = os.preadv(self.descriptor, [out.data], DATA + start)
+            if not count:
+                disk.remove(self.path)
+                raise StorageError(f"The cache file {self.path} was cut short while it was read. Try again.")
+            out = out[count:]
+            start += count
+
     def write(self, start: int, data: Any) -> None:
         disk.write(self.descriptor, data, DATA + start)
 
@@ -72,15 +100,21 @@ class Segment:
     @contextmanager
     def turn(self, deadline: float) -> Iterator[None]:
         """Let whoever is filling this segment finish. It only saves a second fetch, so nobody waits for ever."""
-        while time.monotonic() < deadline:
-            with suppress(BlockingIOError):
-                fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            time.sleep(0.01)
         try:
+            while not self._try_lock() and time.monotonic() < deadline:
+                time.sleep(0.01)
             yield
         finally:
-            fcntl.flock(self.descriptor, fcntl.LOCK_UN)
+            with suppress(OSError):  # a file system without locks
+                fcntl.flock(self.descriptor, fcntl.LOCK_UN)
+
+    def _try_lock(self) -> bool:
+        """False if another reader has the lock. Where there are no locks, there is nobody to wait for."""
+        try:
+            fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+        return True
 
 
 class Cache:
@@ -115,6 +149,16 @@ class Cache:
             self.subfolder("segments")
             return Segment(path)
 
+    def discard(self, prefix: str) -> None:
+        """Remove the segments whose names start with `prefix`."""
+        freed = 0
+        for path in glob.glob(f"{glob.escape(self._segments)}/{prefix}*.segment"):
+            with suppress(FileNotFoundError):
+                size = os.stat(path).st_blocks * 512
+                freed += size if disk.remove(path) else 0
+        if freed:
+            self.grew(-freed)
+
     def note(self, name: str) -> bytes:
         """A few bytes kept under a name; none if there are none."""
         with suppress(FileNotFoundError), open(f"{self.folder}/notes/{name}", "rb") as file:
@@ -122,8 +166,12 @@ class Cache:
         return b""
 
     def set_note(self, name: str, data: bytes) -> None:
-        with disk.locked(folder := self.subfolder("notes")):
-            disk.replace(f"{folder}/{name}", data, durable=False)
+        """A rename replaces the note whole, so this needs no lock."""
+        folder = self.subfolder("notes")
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            with open(f"{scratch}/note", "wb") as file:
+                file.write(data)
+            os.rename(file.name, f"{folder}/{name}")
 
     def usage(self) -> tuple[int, int] | None:
         """The bytes in use, and a number that changes whenever segments are evicted."""
@@ -132,12 +180,12 @@ class Cache:
 
     def grew(self, size: int) -> None:
         """Count new bytes. Past the limit, the segments that were opened longest ago go, down to nine tenths of it."""
-        with disk.locked(self.subfolder("segments")):
+        with locked_if_supported(self.subfolder("segments")) as locked:
             usage = self.usage()
-            if usage is None or usage[0] + size > self.limit:
+            if usage is None or not locked or usage[0] + size > self.limit:  # with no lock, a running total drifts
                 used, epoch = self._evict(), time.time_ns()
             else:
-                used, epoch = usage[0] + size, usage[1]
+                used, epoch = max(usage[0] + size, 0), usage[1]
             self.set_note("usage", b"%d %d" % (used, epoch))
 
     def _evict(self) -> int:
@@ -145,9 +193,11 @@ class Cache:
         for entry in os.scandir(self._segments):
             with suppress(FileNotFoundError):
                 if _OURS.fullmatch(entry.name):
-                    files.append((entry.stat().st_mtime_ns, entry.stat().st_blocks * 512, entry.path))
-        used = sum(size for _, size, _ in files)
-        for _, size, path in sorted(files):
+                    status = entry.stat()
+                    shared = not entry.name.startswith(TEMPORARY)
+                    files.append((shared, status.st_mtime_ns, status.st_blocks * 512, entry.path))
+        used = sum(size for _, _, size, _ in files)
+        for _, _, size, path in sorted(files):
             if used <= 0.9 * self.limit:
                 break
             disk.remove(path)

@@ -9,9 +9,18 @@ from replaystore.storage.remote.origin import Origin
 _HEAD_BYTES = 512
 
 
+class WebPageError(NotFoundError):
+    """The server answered with a web page instead of a store's file."""
+
+
 class Edition(NamedTuple):
     stamp: str
     ranged: bool  # whether the server sends parts of files
+    size: int | None  # of a zip, if the server tells it
+
+    def matches(self, other: "Edition") -> bool:
+        """A server may tell the size in one answer and not in the next, as a CDN does on a cache miss."""
+        return self.stamp == other.stamp and (None in (self.size, other.size) or self.size == other.size)
 
 
 def current(origin: Origin, key: str) -> Edition:
@@ -30,10 +39,12 @@ def current(origin: Origin, key: str) -> Edition:
     except EOFError:
         raise DamagedStoreError(f"{origin.name(key)} is empty. Upload the store again.") from None
     head = head[:_HEAD_BYTES]
+    if len(head) < min(reply.size or 0, _HEAD_BYTES):
+        raise origin.silence(key)
     if head.lstrip().startswith(b"<"):
-        raise NotFoundError(
+        raise WebPageError(
             f"There is no store at {origin.location}: it answers with a web page. "
             "Give the address of the files themselves, not of a page about them or a login."
         )
     version = "" if b'{"attributes":{"checksum":"' in head else reply.version
-    return Edition(digest(origin.identity, head, reply.size, version), reply.ranged)
+    return Edition(digest(origin.identity, head, version), reply.ranged, None if key else reply.size)

@@ -53,15 +53,64 @@ class _Request(NamedTuple):
     stop: int
 
 
+class _SizeError(Exception):
+    """A file's size is not what the store needs, or not what the server gave before."""
+
+    def __init__(self, key: str, error: StorageError) -> None:
+        self.key = key
+        self.error = error  # what to raise if the server gives the same answer again
+
+
 class Mirror:
-    def __init__(self, origin: Origin, anchor: str, edition: Edition, cache: Cache) -> None:
+    """`namespace` is "" to share the cache with other readers, or else starts the names of this reader's segments."""
+
+    def __init__(self, origin: Origin, anchor: str, edition: Edition, cache: Cache, namespace: str) -> None:
         self._origin, self._anchor, self._edition, self._cache = origin, anchor, edition, cache
+        self._namespace = namespace
         self._damaged = partial(damaged_file, origin.location)
         self.segment_bytes = SEGMENT_BYTES if edition.ranged else MOST_SEGMENT_BYTES
-        self.sizes: dict[str, int] = {}
+        self._sizes: dict[str, int] = {}
+        self._discarded: set[str] = set()
+
+    def size(self, key: str) -> int:
+        while (size := self._sizes.get(key)) is None:
+            self.visit([Extent(key, 0, 1)], lambda segment, piece: None, "nothing")
+        return size
+
+    def discard(self, key: str, whole_array: bool = False) -> None:
+        """Forget what was fetched of a file, or of all files of its array, so that the server is asked again."""
+        prefix = self._array_prefix(key) if whole_array else self._file_prefix(key)
+        if self._namespace and prefix in self._discarded:
+            return  # a check of a damaged store would fetch the same files again for every damaged episode
+        self._discarded.add(prefix)
+        with self._cache.explained():
+            self._cache.discard(prefix)
+        self._sizes = {
+            name: n for name, n in self._sizes.copy().items() if not self._file_prefix(name).startswith(prefix)
+        }
+
+    def _array_prefix(self, key: str) -> str:
+        return self._namespace + digest(self._edition, key.partition("/")[0])[:16]
+
+    def _file_prefix(self, key: str) -> str:
+        return self._array_prefix(key) + digest(key)[:8]
 
     def visit(self, extents: Sequence[Extent], use: Callable[[Segment, Piece], None], ahead: Ahead) -> None:
-        """Call `use` for each piece of the extents, once its bytes are in its segment."""
+        """Call `use` for each piece of the extents, once its bytes are in its segment. It may be called twice.
+
+        A file of the wrong size may have been an error page or a part of an upload, so it is fetched once more.
+        """
+        retried = set()
+        while True:
+            try:
+                return self._visit(extents, use, ahead)
+            except _SizeError as wrong:
+                self.discard(wrong.key)
+                if wrong.key in retried:
+                    raise wrong.error from None
+                retried.add(wrong.key)
+
+    def _visit(self, extents: Sequence[Extent], use: Callable[[Segment, Piece], None], ahead: Ahead) -> None:
         with self._cache.explained():
             waves: list[list[_Need]] = [[]]
             room = wave_bytes = min(_WAVE_BYTES, self._cache.limit // 4)
@@ -78,7 +127,7 @@ class Mirror:
                 self._fill(wave, use, ahead)
 
     def segment(self, key: str, base: int) -> Segment:
-        name = digest(self._edition, self.segment_bytes, key, base)
+        name = self._file_prefix(key) + digest(self._edition, self.segment_bytes, key, base)
         segment = self._cache.segment(name)
         if (size := segment.remote_size) and segment.is_shorter(self.length(size, base)):  # by some other program
             disk.remove(segment.path)
@@ -107,12 +156,13 @@ class Mirror:
 
     def _check_size(self, need: _Need, segment: Segment) -> int:
         """The segment's length, or 0 if that is not known yet."""
-        size = segment.remote_size or self.sizes.get(need.key)
+        size = segment.remote_size or self._sizes.get(need.key)
         if not size:
             return 0
-        self.sizes[need.key] = size
+        self._sizes[need.key] = size
         if size < (least := need.base + max(piece.start + piece.size for piece in need.pieces)):
-            raise self._damaged(need.key, f"is cut short: it has {size:,} bytes, and needs {least:,}")
+            fault = f"is cut short: it has {size:,} bytes, and needs {least:,}"
+            raise _SizeError(need.key, self._damaged(need.key, fault))
         return self.length(size, need.base)
 
     def _lacking(self, need: _Need, segment: Segment, ahead: Ahead) -> list[tuple[int, int]]:
@@ -160,14 +210,14 @@ class Mirror:
             return
         try:
             sizes = side_by_side(self._download, requests)
-        except DamagedFileError:
+        except (DamagedFileError, _SizeError):
             self._confirm()
             raise
         self._confirm()
         arrived: dict[tuple[Segment, int, int], list[tuple[int, int]]] = defaultdict(list)
         for (need, segment, start, stop), size in zip(requests, sizes, strict=True):
-            if size != self.sizes.setdefault(need.key, size):
-                raise self._changed()
+            if size != self._sizes.setdefault(need.key, size):
+                raise _SizeError(need.key, self._changed())
             arrived[segment, size, self.length(size, need.base)].append((start, min(stop, size - need.base)))
         side_by_side(lambda item: Segment.publish(*item, arrived[item]), list(arrived))
 
@@ -189,10 +239,12 @@ class Mirror:
                         segment.write(at, part)
                         at += len(part)
                     place += len(chunk)
-                    if place > stop:
+                    if place > stop and (reply.size is not None or not self._edition.ranged):
                         break
-                size = need.base + place if reply.size is None and place <= stop else reply.size
-                if size is None or (size > stop and not self._edition.ranged):
+                    if need.base + place > MOST_SEGMENT_BYTES and reply.size is None:
+                        raise self._too_large(key)
+                size = need.base + place if reply.size is None else reply.size  # only its end tells a stream's size
+                if size > stop and not self._edition.ranged:
                     raise self._too_large(key)
                 if at < min(stop, size - need.base):
                     raise self._origin.silence(key)
@@ -205,12 +257,12 @@ class Mirror:
         except EOFError:
             size = 0
         if size <= need.base + request.start:
-            raise self._damaged(key, "is cut short")
+            raise _SizeError(key, self._damaged(key, "is cut short"))
         return size
 
     def _confirm(self) -> None:
         try:
-            same = retrying(lambda: editions.current(self._origin, self._anchor)).stamp == self._edition.stamp
+            same = retrying(lambda: editions.current(self._origin, self._anchor)).matches(self._edition)
         except NotFoundError:
             same = False
         if not same:

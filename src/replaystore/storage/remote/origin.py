@@ -23,6 +23,10 @@ class TransientError(StorageError):
     answered = False
 
 
+class OfflineError(StorageError):
+    """The user has turned requests to this server off."""
+
+
 class Reply(NamedTuple):
     """Bytes from where they were asked for or, unless `ranged`, the whole file."""
 

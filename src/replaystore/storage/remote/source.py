@@ -1,41 +1,58 @@
 """A store at a URL, as a source of bytes. What has been fetched is mapped from the cache, as a local store is."""
 
+import json
 import os
+import uuid
+import warnings
 import weakref
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, cast
 
 from replaystore.errors import AccessDeniedError, NotFoundError, StorageError
+from replaystore.storage import documents
 from replaystore.storage import root as roots
 from replaystore.storage.mapping import map_file, map_over, reserve
 from replaystore.storage.remote import edition as editions
 from replaystore.storage.remote.addresses import origin_at
-from replaystore.storage.remote.cache import DATA, Cache, Segment, digest
-from replaystore.storage.remote.edition import Edition
+from replaystore.storage.remote.cache import DATA, TEMPORARY, Cache, Segment, digest
+from replaystore.storage.remote.edition import Edition, WebPageError
 from replaystore.storage.remote.effort import ATTEMPTS, retrying
 from replaystore.storage.remote.mirror import Mirror, Piece
-from replaystore.storage.remote.origin import TransientError
+from replaystore.storage.remote.origin import OfflineError, TransientError
 from replaystore.storage.root import Root
-from replaystore.storage.source import Bytes, DamagedFileError, Extent, Source
+from replaystore.storage.source import Bytes, DamagedFileError, Extent, Source, damaged_file
 
 _MOST_MAPS = 16384
 _POOLS_BYTES = 640 << 20  # two pools of `shuffle="blocks"`, and their edges
 _File = tuple[str, int]  # a segment's path and inode: after an eviction, the path may be another file's
 
 
+def new_namespace() -> str:
+    return TEMPORARY + uuid.uuid4().hex
+
+
 class Remote(Source):
-    """`anchor` is the key of the file that stands for the whole: the root, or "" where the URL is a zip."""
+    """A store's files on a server.
+
+    Args:
+        anchor: the key of the file that stands for the whole: the root, or "" where the URL is a zip.
+        namespace: from `new_namespace`, for a reader that must not use anything that was cached before.
+    """
 
     remote = True
 
-    def __init__(self, url: str, anchor: str, edition: Edition | None = None, offline: bool = False) -> None:
+    def __init__(
+        self, url: str, anchor: str, edition: Edition | None = None, offline: bool = False, namespace: str = ""
+    ) -> None:
         self._url, self._anchor, self._offline = url, anchor, offline
+        self._namespace = namespace
         self._origin, self._cache = origin_at(url), Cache()
         self.location = self._origin.location
         with self._cache.explained():
             self._edition = edition or self._open()
-        self._mirror = Mirror(self._origin, anchor, self._edition, self._cache)
+        self._mirror = Mirror(self._origin, anchor, self._edition, self._cache, namespace)
         self._fits: bool | None = None  # whether the cache can hold the whole store
         self._maps: weakref.WeakValueDictionary[tuple[_File, ...], Bytes] = weakref.WeakValueDictionary()
         self._viewed = 0  # bytes so far, as a clock
@@ -43,27 +60,37 @@ class Remote(Source):
         self._epoch: int | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Remote, (self._url, self._anchor, self._edition, self._offline)
+        return Remote, (self._url, self._anchor, self._edition, self._offline, self._namespace)
 
     def _open(self) -> Edition:
         """The edition on the server or, if that does not answer, the one that was seen there last."""
         name = digest(self._origin.identity)
-        stamp, _, ranged = self._cache.note(name).decode(errors="replace").partition(" ")
+        cached = None if self._namespace else _noted_edition(self._cache.note(name))
         try:
-            found = retrying(lambda: editions.current(self._origin, self._anchor), 2 if stamp else ATTEMPTS, 3)
-        except TransientError:
-            if not stamp:
+            found = self._ask(2 if cached else ATTEMPTS)
+        except (TransientError, OfflineError) as error:
+            if cached is None:
                 raise
             self._offline = True
-            return Edition(stamp, ranged == "True")
+            warnings.warn(
+                f"Using the cached version of {self.location}, which may be out of date: {error}", stacklevel=5
+            )
+            return cached
         except NotFoundError as error:
             raise self._absent(error) from None
-        if found != (stamp, ranged == "True"):
-            self._cache.set_note(name, f"{found.stamp} {found.ranged}".encode())
+        if found != cached and not self._namespace:
+            self._cache.set_note(name, json.dumps(found._asdict()).encode())
+        return found
+
+    def _ask(self, attempts: int) -> Edition:
+        ask = partial(editions.current, self._origin, self._anchor)
+        found = retrying(ask, attempts, 3)
+        if not found.ranged:  # a CDN ignores ranges until it holds the file
+            found = retrying(ask, attempts, 3)
         return found
 
     def _absent(self, error: NotFoundError) -> Exception:
-        if not self._anchor or "no store" in str(error):
+        if not self._anchor or isinstance(error, WebPageError):
             return error
         with suppress(StorageError, NotFoundError):
             editions.current(self._origin, ".zgroup")
@@ -73,11 +100,36 @@ class Remote(Source):
         )
 
     def size(self, key: str) -> int:
-        if key not in self._mirror.sizes:
-            self.prefetch([Extent(key, 0, 1)])
-        return self._mirror.sizes[key]
+        return self._mirror.size(key)
+
+    def damaged(self, key: str, fault: str) -> DamagedFileError:
+        """The server may have sent wrong bytes only this once, so they must not stay in the cache.
+
+        A checksum covers an episode, which may lie in several files. So the whole array is discarded.
+        """
+        self._mirror.discard(key, whole_array=True)
+        return super().damaged(key, fault)
+
+    def discard(self, key: str) -> None:
+        """Remove a file from the cache."""
+        self._mirror.discard(key)
+
+    def discard_namespace(self) -> None:
+        """Remove all that a reader with a namespace has fetched."""
+        assert self._namespace
+        with self._cache.explained():
+            self._cache.discard(self._namespace)
 
     def document(self, key: str, limit: int) -> bytes | None:
+        """Our documents carry a checksum. One without it may be an error page: it is fetched again, and not kept."""
+        for _ in range(2):
+            data = self._document(key, limit)
+            if data is None or documents.is_sealed(data):
+                break
+            self.discard(key)
+        return data
+
+    def _document(self, key: str, limit: int) -> bytes | None:
         optional = key != self._anchor
         with self._cache.explained():
             if optional and self._offline and not self._mirror.segment(key, 0).remote_size:
@@ -93,17 +145,17 @@ class Remote(Source):
         return self.read(key, 0, size).tobytes()
 
     def require(self, key: str, size: int) -> None:
+        if self.size(key) < size:
+            self.discard(key)  # the file may have been half uploaded when its size was cached
         if (found := self.size(key)) < size:
-            raise self.damaged(key, f"is cut short: it has {found:,} bytes, and needs {size:,}")
+            raise damaged_file(self.location, key, f"is cut short: it has {found:,} bytes, and needs {size:,}")
 
     def prefetch(self, extents: Sequence[Extent]) -> None:
         self._mirror.visit(extents, lambda segment, piece: None, "nothing")
 
     def read_into(self, key: str, start: int, out: Bytes) -> None:
         def copy(segment: Segment, piece: Piece) -> None:
-            part, at = out[piece.skip :][: piece.size], DATA + piece.start
-            while len(part) and (count := os.preadv(segment.descriptor, [part.data], at)):
-                part, at = part[count:], at + count
+            segment.read_into(piece.start, out[piece.skip :][: piece.size])
 
         self._mirror.visit([Extent(key, start, len(out))], copy, "sequence")
 
@@ -113,11 +165,11 @@ class Remote(Source):
         joined: dict[int, list[_File]] = {}
 
         def view(segment: Segment, piece: Piece) -> None:
-            (key, start, size), file = extents[piece.number], (segment.path, os.fstat(segment.descriptor).st_ino)
+            (_, start, size), file = extents[piece.number], (segment.path, os.fstat(segment.descriptor).st_ino)
             if piece.size == size:
                 whole = self._maps.get((file,))
                 if whole is None:
-                    most = self._mirror.length(self._mirror.sizes[key], start - piece.start)
+                    most = self._mirror.length(segment.remote_size, start - piece.start)
                     whole = self._maps.setdefault((file,), map_file(segment.descriptor, DATA, most))
                 views[piece.number] = whole[piece.start : piece.start + size]
                 return
@@ -168,6 +220,11 @@ class Remote(Source):
                 with suppress(DamagedFileError):  # that is for whoever reads the field to hear
                     sizes[array] *= self.size(layout.key(shard)) / plain
         return sum(sizes.values())
+
+
+def _noted_edition(note: bytes) -> Edition | None:
+    fields = documents.parse_object(note) or {}
+    return Edition(**fields) if fields.keys() == set(Edition._fields) else None
 
 
 def _array_bytes(root: Root, array: str) -> int:
