@@ -75,7 +75,8 @@ def test_what_was_streamed_can_be_sampled_offline_across_segments(web, local, sm
     local.save(web.folder / "compact.zarr")
     list(rs.open(url := f"{web.url}/compact.zarr"))
     web.stop()
-    np.testing.assert_equal(batches(rs.open(url)), batches(local))
+    with pytest.warns(UserWarning, match="cached version"):
+        np.testing.assert_equal(batches(rs.open(url)), batches(local))
 
 
 def test_a_first_batch_asks_for_many_things_at_once(large):

@@ -33,7 +33,8 @@ def test_published_with_a_card_and_read_by_anyone(hub, local, monkeypatch, capfd
     exec(card.split("```python\n")[1].split("```")[0], names := {})
     assert names["batch"]["rewards"].shape == (256,)
     hub.stop()
-    assert_same(rs.open(ADDRESS), local)
+    with pytest.warns(UserWarning, match="cached version"):
+        assert_same(rs.open(ADDRESS), local)
 
 
 def test_a_private_dataset_needs_the_token_which_goes_to_the_hub_alone(hub, local, monkeypatch):

@@ -69,8 +69,10 @@ def test_a_cached_store_needs_one_request_and_then_none(web, url, local):
 def test_a_cached_store_opens_with_the_server_gone(web, url, local):
     assert_same(rs.open(url), local)
     web.stop()
-    assert_same(rs.open(url), local)
-    assert rs.open(url).stored_stats().to_dict() == local.stored_stats().to_dict()
+    with pytest.warns(UserWarning, match="cached version.*could not be reached"):
+        data = rs.open(url)
+    assert_same(data, local)
+    assert data.stored_stats().to_dict() == local.stored_stats().to_dict()
     with pytest.raises(errors.StorageError, match="could not be reached"):
         rs.open(url + "2")
 
@@ -78,7 +80,8 @@ def test_a_cached_store_opens_with_the_server_gone(web, url, local):
 def test_rows_that_are_not_cached_wait_for_the_server(web, url, local):
     rs.open(url)
     web.fail("drop", times=np.inf)
-    data = rs.open(url)
+    with pytest.warns(UserWarning, match="cached version"):
+        data = rs.open(url)
     with pytest.raises(errors.StorageError, match="could not be reached"):
         data[0]
     web.reset()

@@ -1,14 +1,24 @@
 """The command line. Each command is a module here with a `command`, which imports the library only when it runs."""
 
 import importlib
+import warnings
 from typing import Any
 
 import click
 
-from replaystore import _progress
+from replaystore import _messages, _progress
 from replaystore.errors import ReplayStoreError
 
 _COMMANDS = ("demo", "record", "info", "stats", "verify", "convert", "export", "copy", "merge", "report", "view")
+
+
+def _printable_lines(message: object) -> str:
+    return "\n".join(map(_progress.printable, str(message).split("\n")))
+
+
+def _show_warning(message: Warning | str, *args: Any, **kwargs: Any) -> None:
+    """Without the file and the line of code that Python would add."""
+    click.echo(f"Warning: {_printable_lines(message)}", err=True)
 
 
 class _Commands(click.Group):
@@ -23,12 +33,13 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with _progress.shown():
+            with _progress.shown(), _messages.command_line(), warnings.catch_warnings():
+                warnings.showwarning = _show_warning
                 return super().invoke(ctx)
         except BrokenPipeError:
             raise  # click ends quietly when the reader of a pipe has gone
         except (ReplayStoreError, OSError) as error:
-            raise click.ClickException("\n".join(map(_progress.printable, str(error).split("\n")))) from error
+            raise click.ClickException(_printable_lines(error)) from error
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})

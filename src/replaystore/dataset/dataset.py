@@ -205,16 +205,19 @@ class Dataset:
 
         return to_xarray(self._view)
 
-    def save(self, path_or_url: Location, *, attrs: Mapping[str, Any] | None = None) -> None:
+    def save(
+        self, path_or_url: Location, *, attrs: Mapping[str, Any] | None = None, private: bool | None = None
+    ) -> None:
         """Write a compact store of these episodes, with their ids, splits and the saved statistics.
 
         The target is a folder, a `.zip`, or either at an `s3://`, `gs://`, `az://` or `hf://datasets/` URL. The store
         appears whole or not at all, and only where nothing is yet. An interrupted transfer goes on when it is run
-        again. `attrs` are set in the copy, such as its "description", "license" and "citation".
+        again. `attrs` are set in the copy, such as its "description", "license" and "citation". The copy of a ring
+        buffer is an ordinary store. A new repository on the Hub is public unless `private=True`.
         """
         from replaystore.dataset.saving import save
 
-        save(self._view, path_or_url, attrs)
+        save(self._view, path_or_url, attrs, private)
 
     def __reduce__(self) -> tuple[Any, ...]:
         view, rows = self._view, self._view.spans.rows

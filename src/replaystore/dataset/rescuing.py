@@ -12,7 +12,7 @@ import xxhash
 from replaystore.dataset import dataset
 from replaystore.dataset.creating import building
 from replaystore.dataset.inspection import Inspection, inspect
-from replaystore.dataset.saving import add_stored
+from replaystore.dataset.saving import add_stored, check_private
 from replaystore.dataset.verifying import Verification, confirm_findings, findings
 from replaystore.storage import records
 from replaystore.storage.columns import Array
@@ -23,17 +23,20 @@ from replaystore.storage.snapshot import METADATA
 from replaystore.storage.uncached import open_uncached
 
 
-def rescue(source: Location, target: Location, attrs: dict[str, Any] | None = None) -> Verification:
+def rescue(
+    source: Location, target: Location, attrs: dict[str, Any] | None = None, private: bool | None = None
+) -> Verification:
     """Write a new store of the sound episodes, with their ids, splits and metadata, and return what was damaged.
 
     The source is only read, and a URL is read from the server, as `verify` does. The copy appears whole or not at all,
     and never reuses the id of a lost episode.
     """
     text = as_text(target)
+    check_private(text, private)
     if is_url(text) or is_zip(text):
         with tempfile.TemporaryDirectory(prefix="replaystore-") as scratch:
             found = rescue(source, os.path.join(scratch, "rescued"))
-            dataset.open(os.path.join(scratch, "rescued")).save(target, attrs=attrs)
+            dataset.open(os.path.join(scratch, "rescued")).save(target, attrs=attrs, private=private)
         return found
     with open_uncached(source) as opened:
         return _rescue_to_folder(inspect(opened), target, attrs)

@@ -5,10 +5,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from replaystore import _arguments as check
 from replaystore import _progress
+from replaystore._messages import advice
 from replaystore.dataset.creating import building
 from replaystore.dataset.view import View
 from replaystore.dataset.writer import Writer, checked_attrs
+from replaystore.errors import InvalidValueError
 from replaystore.storage.commit import Episode
 from replaystore.storage.locations import Location, as_text, is_url, is_zip
 from replaystore.storage.schema import Field
@@ -63,11 +66,29 @@ def save_folder(view: View, path: Location, attrs: dict[str, Any]) -> None:
         add_rest_of(view, writer)
 
 
-def save(view: View, target: Location, attrs: Mapping[str, Any] | None = None) -> None:
+def check_private(target: str, private: bool | None) -> None:
+    """Refuse `private` for a target where it would have no effect."""
+    if private is None:
+        return
+    check.flag("private", private)
+    if is_url(target):
+        from replaystore.storage.remote.addresses import target_at
+
+        if target_at(target).has_visibility:
+            return
+    option = advice(python="private=", command="--private")
+    raise InvalidValueError(
+        f"{option} is only for hf://datasets/ addresses. Who can read a folder, a zip or a bucket is set by its own "
+        "permissions. Leave the option out."
+    )
+
+
+def save(view: View, target: Location, attrs: Mapping[str, Any] | None = None, private: bool | None = None) -> None:
     text, merged = as_text(target), checked_attrs(view.snapshot.root.attrs | checked_attrs(attrs))
+    check_private(text, private)
     if is_url(text) or is_zip(text) or view.snapshot.source.remote:
         from replaystore.dataset.sharing import transfer
 
-        transfer(view, text, merged)
+        transfer(view, text, merged, private)
     else:
         save_folder(view, text, merged)

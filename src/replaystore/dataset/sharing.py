@@ -33,8 +33,11 @@ from replaystore.storage.zipped import write_zip
 COMMIT_BYTES = 256 << 20  # the most that an interruption loses, short of one episode
 
 
-def transfer(view: View, target: str, attrs: dict[str, Any]) -> None:
-    (_upload if is_url(target) else _save_here)(view, target, attrs)
+def transfer(view: View, target: str, attrs: dict[str, Any], private: bool | None) -> None:
+    if is_url(target):
+        _upload(view, target, attrs, private)
+    else:
+        _save_here(view, target, attrs)
 
 
 def _save_here(view: View, target: str, attrs: dict[str, Any]) -> None:
@@ -48,12 +51,13 @@ def _save_here(view: View, target: str, attrs: dict[str, Any]) -> None:
             os.rename(folder, new)
 
 
-def _upload(view: View, url: str, attrs: dict[str, Any]) -> None:
+def _upload(view: View, url: str, attrs: dict[str, Any], private: bool | None) -> None:
     target, cache, token = target_at(url), Cache(), _token(view, attrs)
     if is_zip(url):
         publishing.refuse_taken(target)
     else:
         publishing.refuse_occupied(target, token)
+    target.prepare(private if private is None else bool(private))
     with _upload_folder(cache, target.identity) as workshop, _compact_copy(view, attrs, workshop / token) as folder:
         if is_zip(url):
             disk.remove(packed := f"{folder}.zip")

@@ -85,7 +85,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = reply.body[: len(reply.body) // 2] if fault == "cut" else reply.body
         request.status, request.sent = reply.status, len(body)
         self.send_response_only(reply.status)
-        for name, value in ({"Content-Length": len(reply.body)} | reply.headers).items():
+        length = {} if "Transfer-Encoding" in reply.headers else {"Content-Length": len(reply.body)}
+        for name, value in (length | reply.headers).items():
             self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":

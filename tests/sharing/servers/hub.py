@@ -1,4 +1,5 @@
-"""A stand-in for the Hugging Face Hub: the routes that huggingface_hub uses for datasets, with Git LFS but not Xet.
+"""A stand-in for the Hugging Face Hub: the routes that huggingface_hub uses for datasets, with Git LFS, and for Xet
+only the upload tokens.
 
 Like the Hub, it keeps large files on another host, to which it redirects, and answers 401 for a dataset that the
 caller may not know of.
@@ -16,6 +17,7 @@ import yaml
 from tests.sharing.servers.base import Reply, Server, ranged
 
 TOKEN = "hf_loopbacktoken"
+FIRST_COMMIT = "f" * 40
 _REPOSITORY = r"([^/]+/[^/]+?)"
 
 
@@ -25,6 +27,7 @@ class Repository:
     files: dict = field(default_factory=lambda: {".gitattributes": b"*.zip filter=lfs\n"})
     large: set = field(default_factory=set)
     commits: list = field(default_factory=list)  # the paths that each added
+    branches: dict = field(default_factory=dict)  # a Repository for each, other than main
 
 
 def _json(value, status=200):
@@ -77,6 +80,11 @@ class HubServer(Server):
             rf"/api/datasets/{_REPOSITORY}/preupload/([^/]+)": self._preupload,
             rf"/api/datasets/{_REPOSITORY}/commit/([^/]+)": self._commit,
             rf"/datasets/{_REPOSITORY}\.git/info/lfs/objects/batch()": self._batch,
+            rf"/api/datasets/{_REPOSITORY}/xet-write-token/([^/]+)": self._xet_token,
+            rf"/api/datasets/{_REPOSITORY}/commits/([^/]+)": self._history,
+            rf"/api/datasets/{_REPOSITORY}/branch/()([^/]+)": self._branch,
+            rf"/api/datasets/{_REPOSITORY}/revision/([^/]+)": self._info,
+            rf"/api/datasets/{_REPOSITORY}()": self._info,
         }
         for pattern, route in routes.items():
             if match := re.fullmatch(pattern, path):
@@ -84,9 +92,8 @@ class HubServer(Server):
                 repository = self.repositories.get(name)
                 if repository is None or (not owner and (repository.private or request.method == "POST")):
                     return _error(404 if owner else 401, "RepoNotFound")
-                return (
-                    route(request, repository, *rest) if revision in ("", "main") else _error(404, "RevisionNotFound")
-                )
+                branch = repository if revision in ("", "main") else repository.branches.get(revision)
+                return _error(404, "RevisionNotFound") if branch is None else route(request, branch, *rest)
         return Reply(404)
 
     def _create(self, asked):
@@ -94,6 +101,27 @@ class HubServer(Server):
         status = 409 if name in self.repositories else 200
         self.repositories.setdefault(name, Repository(asked.get("visibility") == "private"))
         return _json({"url": f"{self.url}/datasets/{name}"}, status)
+
+    def _info(self, request, repository):
+        return _json({"id": "/".join(request.path.split("/")[3:5]), "private": repository.private})
+
+    def _history(self, request, repository):
+        ids = [f"{number:040x}" for number in range(len(repository.commits), 0, -1)] + [FIRST_COMMIT]
+        commit = {"authors": [], "date": "2024-01-01T00:00:00.000Z", "title": "", "message": ""}
+        return _json([commit | {"id": name} for name in ids])
+
+    def _branch(self, request, repository, name):
+        branch = Repository(repository.private)
+        if json.loads(request.body).get("startingPoint") != FIRST_COMMIT:
+            branch.files, branch.large = dict(repository.files), set(repository.large)
+        repository.branches[name] = branch
+        return _json({})
+
+    def _xet_token(self, request, repository):
+        url, expiry = self.storage.url, 1 << 32
+        reply = _json({"casUrl": url, "exp": expiry, "accessToken": "xet"})
+        reply.headers |= {"X-Xet-Cas-Url": url, "X-Xet-Access-Token": "xet", "X-Xet-Token-Expiration": expiry}
+        return reply
 
     def _resolve(self, request, repository, path):
         if path not in repository.files:

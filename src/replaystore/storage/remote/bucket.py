@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from replaystore._extras import require
 from replaystore.errors import AccessDeniedError, InvalidValueError, NotFoundError, ReplayStoreError, StorageError
-from replaystore.storage.remote import origin, unforked
+from replaystore.storage.remote import aws, origin, unforked
 from replaystore.storage.remote.effort import retrying, side_by_side
 from replaystore.storage.remote.origin import Listed, Reply, Target
 
@@ -35,6 +35,7 @@ _ADVICE = {
     "AZURE": "Give AZURE_STORAGE_ACCOUNT_NAME, and credentials such as AZURE_STORAGE_ACCOUNT_KEY.",
 }
 _PLACES = ("ENDPOINT", "BASE_URL", "ACCOUNT_NAME", "PROFILE")  # in the names of variables that choose a server
+_Pairs = tuple[tuple[str, Any], ...]
 
 
 class Bucket(Target):
@@ -49,7 +50,9 @@ class Bucket(Target):
         self._bucket = f"{parts.scheme}://{parts.netloc}"
         self._settings = tuple(sorted(item for item in os.environ.items() if item[0].startswith(self._service + "_")))
         self.location = f"{self._bucket}/{self._prefix}".rstrip("/")
-        self.identity = repr([self.location, *(item for item in self._settings if any(p in item[0] for p in _PLACES))])
+        self._server = tuple(aws.server_options(parts.netloc).items()) if self._service == "AWS" else ()
+        places = [item for item in self._settings if any(place in item[0] for place in _PLACES)]
+        self.identity = repr([self.location, dict(self._server).get("endpoint"), *places])
         self.access_advice = _ADVICE[self._service] + " A path that does not exist may be refused in the same way."
 
     @contextmanager
@@ -130,7 +133,7 @@ class Bucket(Target):
     def _store(self, key: str, purpose: str = "write") -> Iterator[Any]:
         errors = require("obstore.exceptions", "remote")
         try:
-            yield _connect(self._bucket, self._settings, purpose)
+            yield _connect(self._bucket, self._settings, self._server, purpose)
         except ReplayStoreError:
             raise
         except (errors.BaseError, OSError, ValueError) as error:
@@ -168,7 +171,7 @@ def _md5(data: bytes) -> bytes:
 
 
 @lru_cache(16)
-def _connect(bucket: str, settings: tuple[tuple[str, str], ...], purpose: str) -> Any:
+def _connect(bucket: str, settings: _Pairs, server: _Pairs, purpose: str) -> Any:
     """obstore reads `settings` from the environment itself. It retries only parts, which we could not repeat alone."""
     client = {
         "allow_http": True,  # only an endpoint that the user gave as http:// is one
@@ -177,36 +180,11 @@ def _connect(bucket: str, settings: tuple[tuple[str, str], ...], purpose: str) -
     }
     if purpose == "read":  # a server is rightly silent during a long upload
         client["read_timeout"] = timedelta(seconds=origin.READ_SECONDS)
-    given = dict(settings)
-    settled = (
-        SERVICES[urlsplit(bucket).scheme] != "AWS" or "AWS_ACCESS_KEY_ID" in given or "AWS_SKIP_SIGNATURE" in given
-    )
+    credentials = aws.credential_options() if SERVICES[urlsplit(bucket).scheme] == "AWS" else {}
     return require("obstore.store", "remote").from_url(
         bucket,
         client_options=client,
         retry_config={"max_retries": 5 if purpose == "parts" else 0},
-        **({} if settled else _aws_profile(given)),
+        **dict(server),
+        **credentials,
     )
-
-
-def _aws_profile(given: dict[str, str]) -> dict[str, Any]:
-    """What boto3 finds, since obstore reads no profiles. With no credentials anywhere, requests go unsigned."""
-    errors = require("botocore.exceptions", "remote")
-    try:
-        session = require("botocore.session", "remote").Session()
-        profile, found = session.get_scoped_config(), session.get_credentials()
-        if found is not None:
-            found.get_frozen_credentials()  # an expired login shows here
-    except (errors.BotoCoreError, errors.ClientError) as error:
-        raise AccessDeniedError(
-            f"The AWS profile cannot be used ({type(error).__name__}). Check AWS_PROFILE, or log in again."
-        ) from None
-    options: dict[str, Any] = {"skip_signature": True}
-    if found is not None:
-        provider = require("obstore.auth.boto3", "remote").Boto3CredentialProvider
-        options = {"credential_provider": provider(session, ttl=timedelta(minutes=10))}
-    if "endpoint_url" in profile and not any(name.startswith("AWS_ENDPOINT") for name in given):
-        options["endpoint"] = profile["endpoint_url"]
-    if "region" in profile and not given.keys() & {"AWS_REGION", "AWS_DEFAULT_REGION"}:
-        options["region"] = profile["region"]
-    return options

@@ -50,7 +50,8 @@ class Origin(ABC):
     def name(self, key: str) -> str:
         return f"{self.location}/{key}" if key else self.location
 
-    def refusal(self, key: str, status: int, detail: str = "", wait: float = 0) -> Exception:
+    def refusal(self, key: str, status: int, detail: str = "", wait: float = 0, advice: str | None = None) -> Exception:
+        """`detail` is the server's reason, and `advice` takes the place of `access_advice`."""
         answer = f"{self.name(key)} answered {status} {responses.get(status, '')}".rstrip() + (
             f" ({detail})" if detail else ""
         )
@@ -59,7 +60,7 @@ class Origin(ABC):
         if status in (404, 410):
             return NotFoundError(f"{answer}. Check the address.")
         if status in (401, 403):
-            return AccessDeniedError(f"{answer}. {self.access_advice}")
+            return AccessDeniedError(f"{answer}. {self.access_advice if advice is None else advice}".rstrip())
         if status in (408, 429) or (status >= 500 and status != 501):
             error = TransientError(answer)
             error.wait, error.answered = wait, True
@@ -80,6 +81,10 @@ class Target(Origin):
 
     most_files_in_folder = 1 << 62
     shows_card = False
+    has_visibility = False  # whether `prepare` can make the target private or public
+
+    def prepare(self, private: bool | None) -> None:  # noqa: B027
+        """Create whatever must exist before files can be sent."""
 
     @abstractmethod
     def listing(self) -> dict[str, Listed]:

@@ -59,10 +59,13 @@ class Web(Origin):
                 raise StorageError(f"{self.name(key)} cannot be fetched: {type(error).__name__}.") from None
             raise self.silence(key) from None
 
+    def refusal_in(self, key: str, response: Any) -> Exception:
+        return self.refusal(key, response.status_code, wait=asked_wait(response.headers))
+
     def _reply(self, key: str, start: int, response: "Response") -> Reply:
         headers, status = response.headers, response.status_code
         if status not in (200, 206):
-            raise self.refusal(key, status, wait=asked_wait(headers))
+            raise self.refusal_in(key, response)
         chunks, version = response.iter_content(1 << 20), headers.get("ETag") or headers.get("Last-Modified", "")
         plain = headers.get("Content-Encoding", "identity") == "identity"
         if status == 200:

@@ -1,0 +1,37 @@
+"""Messages that differ between Python and the command line."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from replaystore._progress import printable
+
+_in_command = False  # for the whole process, since a command's worker threads raise errors too
+
+
+@contextmanager
+def command_line() -> Iterator[None]:
+    """Inside this block, messages are for the user of a command."""
+    global _in_command
+    before = _in_command
+    _in_command = True
+    try:
+        yield
+    finally:
+        _in_command = before
+
+
+def advice(*, python: str, command: str) -> str:
+    """The advice that the user can follow: a call in Python, or a flag or a command on the command line.
+
+    >>> with command_line():
+    ...     advice(python="Pass private=True.", command="Add --private.")
+    'Add --private.'
+    """
+    return command if _in_command else python
+
+
+def notice(text: str) -> None:
+    """Tell the user of a command something on standard error. In Python, nothing is printed."""
+    if _in_command:
+        print(printable(text), file=sys.stderr, flush=True)

@@ -1,0 +1,87 @@
+"""The S3 server and the credentials that boto3 would use, as options for obstore, which reads no AWS config files."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+from urllib.parse import urlsplit
+
+from replaystore._extras import require
+from replaystore.errors import AccessDeniedError, InvalidValueError
+
+
+@contextmanager
+def _session() -> Iterator[Any]:
+    errors = require("botocore.exceptions", "remote")
+    try:
+        yield require("botocore.session", "remote").Session()
+    except (errors.BotoCoreError, errors.ClientError) as error:
+        raise AccessDeniedError(
+            f"The AWS profile cannot be used ({type(error).__name__}). "
+            "Check AWS_PROFILE and the files in ~/.aws, or log in again."
+        ) from None
+
+
+def server_options(bucket: str) -> dict[str, Any]:
+    """The endpoint and the region, where they are configured. This makes no request."""
+    options: dict[str, Any] = {}
+    with _session() as session:
+        region = os.environ.get("AWS_REGION") or session.get_config_variable("region")
+        endpoint = _endpoint(session, region)
+        s3_section = session.get_scoped_config().get("s3")
+    if region:
+        options["region"] = region
+    if endpoint and isinstance(s3_section, dict) and s3_section.get("addressing_style") == "virtual":
+        parts = urlsplit(endpoint)
+        endpoint = parts._replace(netloc=f"{bucket}.{parts.netloc}").geturl()
+        options["virtual_hosted_style_request"] = True
+    if endpoint:
+        options["endpoint"] = endpoint
+    if endpoint and "AWS_ENDPOINT_URL_S3" in os.environ:  # obstore would put that variable before `endpoint`
+        options["aws_endpoint_url_s3"] = endpoint
+    return options
+
+
+def _endpoint(session: Any, region: str | None) -> str | None:
+    """None stands for Amazon's usual endpoint for the region."""
+    ignored = session.get_config_variable("ignore_configured_endpoint_urls")
+    if not ignored and (configured := _configured_endpoint(session)):
+        return configured
+    if not (ignored or any(map(session.get_config_variable, ("use_fips_endpoint", "use_dualstack_endpoint")))):
+        return None
+    unsigned = require("botocore", "remote").UNSIGNED
+    config = require("botocore.config", "remote").Config(signature_version=unsigned, defaults_mode="legacy")
+    return str(session.create_client("s3", region or "us-east-1", config=config).meta.endpoint_url)
+
+
+def _configured_endpoint(session: Any) -> str | None:
+    """In botocore's order, with obstore's own variable after the other two."""
+    for name in ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"):
+        if os.environ.get(name):
+            return os.environ[name]
+    profile = session.get_scoped_config()
+    s3_service = {}
+    if "services" in profile:
+        services = session.full_config.get("services", {}).get(profile["services"])
+        s3_service = services.get("s3", {}) if services else None
+        if not isinstance(s3_service, dict):
+            raise InvalidValueError(
+                f"The AWS profile names the section [services {profile['services']}], which the config file lacks, "
+                "or in which the settings under `s3 =` are not indented."
+            )
+    endpoint: str | None = s3_service.get("endpoint_url") or profile.get("endpoint_url")
+    return endpoint
+
+
+def credential_options() -> dict[str, Any]:
+    """With no credentials anywhere, requests go unsigned."""
+    if os.environ.keys() & {"AWS_ACCESS_KEY_ID", "AWS_SKIP_SIGNATURE"}:  # obstore reads these itself
+        return {}
+    with _session() as session:
+        found = session.get_credentials()
+        if found is None:
+            return {"skip_signature": True}
+        found.get_frozen_credentials()  # an expired login shows here
+    provider = require("obstore.auth.boto3", "remote").Boto3CredentialProvider
+    return {"credential_provider": provider(session, ttl=timedelta(minutes=10))}
