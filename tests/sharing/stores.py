@@ -2,6 +2,7 @@
 
 import os
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -58,7 +59,11 @@ def folder_bytes(folder):
 
 
 def cache_bytes():
-    return sum(path.stat().st_blocks * 512 for path in Path(os.environ["REPLAYSTORE_CACHE"]).glob("segments/*"))
+    total = 0
+    for path in Path(os.environ["REPLAYSTORE_CACHE"]).glob("segments/*"):
+        with suppress(FileNotFoundError):  # a thread that reads ahead may evict it
+            total += path.stat().st_blocks * 512
+    return total
 
 
 def printed(caught):

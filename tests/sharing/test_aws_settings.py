@@ -36,7 +36,7 @@ def settings():
         (PROFILE + SERVICES, {"AWS_ENDPOINT_URL": "http://127.0.0.1:3", "AWS_DEFAULT_REGION": "us-west-2"}),
         (PROFILE, {"AWS_ENDPOINT_URL": "http://127.0.0.1:3", "AWS_ENDPOINT_URL_S3": "http://127.0.0.1:4"}),
         (PROFILE, {"AWS_ENDPOINT_URL_STS": "http://127.0.0.1:5"}),
-        (PROFILE + "ignore_configured_endpoint_urls = true\n", {"AWS_ENDPOINT_URL_S3": "http://127.0.0.1:4"}),
+        (PROFILE + "ignore_configured_endpoint_urls = true\n", {"AWS_ENDPOINT_URL": "http://127.0.0.1:4"}),
         ("[default]\nregion = us-west-2\nuse_fips_endpoint = true\n", {}),
     ],
 )
@@ -56,6 +56,12 @@ def test_virtual_addressing_puts_the_bucket_in_the_host(configure):
 def test_a_missing_services_section_is_refused(configure):
     configure(PROFILE + "services = absent\n")
     with pytest.raises(errors.InvalidValueError, match="services absent"):
+        settings()
+
+
+def test_a_variable_that_obstore_cannot_ignore_is_refused(configure):
+    configure(PROFILE + "ignore_configured_endpoint_urls = true\n", AWS_ENDPOINT_URL_S3="http://127.0.0.1:4")
+    with pytest.raises(errors.InvalidValueError, match="AWS_ENDPOINT_URL_S3 cannot"):
         settings()
 
 

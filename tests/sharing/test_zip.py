@@ -61,7 +61,8 @@ def test_at_a_url(packed, local, web):
     assert_same(pickle.loads(pickle.dumps(data)), local)
     assert web.sent() < packed.stat().st_size * 1.02
     web.stop()
-    assert_same(rs.open(address), local)
+    with pytest.warns(UserWarning, match="cached version"):
+        assert_same(rs.open(address), local)
 
 
 @pytest.mark.parametrize("top", ["", "walk.zarr/", "my data/walk.zarr/", "walk.zarr\\"])

@@ -5,7 +5,6 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ import numpy as np
 import xxhash
 
 from replaystore import _progress
+from replaystore._interrupts import contextmanager
 from replaystore.dataset import dataset
 from replaystore.dataset.card import card
 from replaystore.dataset.creating import append
@@ -103,7 +103,7 @@ def _compact_copy(view: View, attrs: dict[str, Any], folder: Path) -> Iterator[P
                 shutil.rmtree(other, ignore_errors=True)
             _fill(view, attrs, folder)
             yield folder
-        except (TransientError, AccessDeniedError, KeyboardInterrupt):
+        except (TransientError, AccessDeniedError, KeyboardInterrupt, SystemExit, GeneratorExit):
             keep = True
             raise
         finally:

@@ -1,8 +1,8 @@
 """Opening a store to check it: what counts is what the server holds now, not what was cached earlier."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 
+from replaystore._interrupts import contextmanager
 from replaystore.storage import root
 from replaystore.storage.locations import Location, as_text, is_url, is_zip, open_source
 from replaystore.storage.source import Source

@@ -38,8 +38,11 @@ def server_options(bucket: str) -> dict[str, Any]:
         options["virtual_hosted_style_request"] = True
     if endpoint:
         options["endpoint"] = endpoint
-    if endpoint and "AWS_ENDPOINT_URL_S3" in os.environ:  # obstore would put that variable before `endpoint`
-        options["aws_endpoint_url_s3"] = endpoint
+    if os.environ.get("AWS_ENDPOINT_URL_S3") not in (None, "", endpoint):  # obstore puts it before any option
+        raise InvalidValueError(
+            "AWS_ENDPOINT_URL_S3 cannot be used together with ignore_configured_endpoint_urls or addressing_style = "
+            "virtual. Unset it; AWS_ENDPOINT_URL works with both."
+        )
     return options
 
 

@@ -9,19 +9,21 @@ import errno
 import fcntl
 import glob
 import hashlib
+import itertools
 import os
 import re
 import tempfile
 import time
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import platformdirs
 from numpy.typing import NDArray
 
+from replaystore._interrupts import contextmanager
 from replaystore.errors import InvalidValueError, ReplayStoreError, StorageError
 from replaystore.storage import disk
 
@@ -42,15 +44,16 @@ def digest(*parts: Any) -> str:
 @contextmanager
 def locked_if_supported(folder: str) -> Iterator[bool]:
     """Lock a folder, and yield whether that was possible. Some network file systems have no `flock`."""
-    with ExitStack() as stack:
-        locked = True
-        try:
-            stack.enter_context(disk.locked(folder))
-        except OSError as error:
-            if error.errno not in _NO_LOCKS:
-                raise
-            locked = False
-        yield locked
+    locked = False
+    try:
+        with disk.locked(folder):
+            locked = True
+            yield True
+    except OSError as error:
+        if locked or error.errno not in _NO_LOCKS:
+            raise
+    if not locked:
+        yield False
 
 
 class Segment:
@@ -97,24 +100,29 @@ class Segment:
         for start, stop in runs:
             disk.write(self.descriptor, b"\1" * -(-(stop - start) // BLOCK), _FLAGS + start // BLOCK)
 
-    @contextmanager
-    def turn(self, deadline: float) -> Iterator[None]:
-        """Let whoever is filling this segment finish. It only saves a second fetch, so nobody waits for ever."""
-        try:
-            while not self._try_lock() and time.monotonic() < deadline:
-                time.sleep(0.01)
-            yield
-        finally:
-            with suppress(OSError):  # a file system without locks
-                fcntl.flock(self.descriptor, fcntl.LOCK_UN)
-
-    def _try_lock(self) -> bool:
+    def try_lock(self) -> bool:
         """False if another reader has the lock. Where there are no locks, there is nobody to wait for."""
         try:
             fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             return not isinstance(error, BlockingIOError)
         return True
+
+
+@contextmanager
+def filling(segments: Sequence[Segment], deadline: float) -> Iterator[None]:
+    """Let whoever is filling these segments finish. It only saves a second fetch, so nobody waits for ever."""
+    unlocks = map(fcntl.flock, [segment.descriptor for segment in segments], itertools.repeat(fcntl.LOCK_UN))
+    try:
+        for segment in segments:
+            while not segment.try_lock() and time.monotonic() < deadline:
+                time.sleep(0.01)
+        yield
+    finally:
+        try:  # noqa: SIM105
+            list(unlocks)  # one C call, so no interrupt can come before or between the unlocks
+        except OSError:  # a file system without locks
+            pass
 
 
 class Cache:

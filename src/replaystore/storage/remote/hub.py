@@ -75,7 +75,7 @@ class Hub(Web, Target):
         return self.refusal(key, status, detail, asked_wait(headers), what_to_do)
 
     def prepare(self, private: bool | None) -> None:
-        """Create the repository and the branch if they are missing. An existing repository's visibility never changes."""
+        """Create the repository and the branch if they are missing. An existing one keeps its visibility."""
         is_new = not self._exists(None)
         if is_new:
             self._call(

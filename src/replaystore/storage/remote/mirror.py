@@ -1,9 +1,9 @@
 """Filling the cache with the bytes of one edition: few large requests, side by side, and none twice."""
 
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal, NamedTuple
@@ -14,17 +14,19 @@ from replaystore.errors import NotFoundError, StaleSnapshotError, StorageError
 from replaystore.storage import disk
 from replaystore.storage.layout import power_of_two_within
 from replaystore.storage.remote import edition as editions
-from replaystore.storage.remote.cache import BLOCK, MOST_SEGMENT_BYTES, Cache, Segment, digest
+from replaystore.storage.remote.cache import BLOCK, MOST_SEGMENT_BYTES, Cache, Segment, digest, filling
 from replaystore.storage.remote.edition import Edition
-from replaystore.storage.remote.effort import pause, retrying, side_by_side
+from replaystore.storage.remote.effort import retrying, side_by_side
 from replaystore.storage.remote.origin import Origin
 from replaystore.storage.source import DamagedFileError, Extent, damaged_file
+from replaystore.storage.threads import pause
 
 SEGMENT_BYTES = 32 << 20
 REQUEST_BYTES = 8 << 20
 _WAVE_SEGMENTS = 64  # each is an open file
 _WAVE_BYTES = 256 << 20
 _TURN_SECONDS = 120
+_WEB_PAGE = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)  # no file of a store starts like this
 
 # How much to fetch beyond what is asked: nothing, what follows if reads run in sequence, or what lies around it.
 Ahead = Literal["nothing", "sequence", "around"]
@@ -53,8 +55,8 @@ class _Request(NamedTuple):
     stop: int
 
 
-class _SizeError(Exception):
-    """A file's size is not what the store needs, or not what the server gave before."""
+class _SuspectReplyError(Exception):
+    """A file came as a web page, or with a size that is too small or differs from the one seen before."""
 
     def __init__(self, key: str, error: StorageError) -> None:
         self.key = key
@@ -104,7 +106,7 @@ class Mirror:
         while True:
             try:
                 return self._visit(extents, use, ahead)
-            except _SizeError as wrong:
+            except _SuspectReplyError as wrong:
                 self.discard(wrong.key)
                 if wrong.key in retried:
                     raise wrong.error from None
@@ -162,7 +164,7 @@ class Mirror:
         self._sizes[need.key] = size
         if size < (least := need.base + max(piece.start + piece.size for piece in need.pieces)):
             fault = f"is cut short: it has {size:,} bytes, and needs {least:,}"
-            raise _SizeError(need.key, self._damaged(need.key, fault))
+            raise _SuspectReplyError(need.key, self._damaged(need.key, fault))
         return self.length(size, need.base)
 
     def _lacking(self, need: _Need, segment: Segment, ahead: Ahead) -> list[tuple[int, int]]:
@@ -191,10 +193,9 @@ class Mirror:
 
     def _fill(self, wave: list[_Need], use: Callable[[Segment, Piece], None], ahead: Ahead) -> None:
         segments = [self.segment(need.key, need.base) for need in wave]
-        deadline, requests = time.monotonic() + _TURN_SECONDS, []
-        with ExitStack() as turns:
+        with filling(segments, time.monotonic() + _TURN_SECONDS):
+            requests = []
             for need, segment in zip(wave, segments, strict=True):
-                turns.enter_context(segment.turn(deadline))
                 requests += [_Request(need, segment, *run) for run in self._lacking(need, segment, ahead)]
             before = sum(segment.disk_bytes for segment in segments)
             try:
@@ -210,14 +211,14 @@ class Mirror:
             return
         try:
             sizes = side_by_side(self._download, requests)
-        except (DamagedFileError, _SizeError):
+        except (DamagedFileError, _SuspectReplyError):
             self._confirm()
             raise
         self._confirm()
         arrived: dict[tuple[Segment, int, int], list[tuple[int, int]]] = defaultdict(list)
         for (need, segment, start, stop), size in zip(requests, sizes, strict=True):
             if size != self._sizes.setdefault(need.key, size):
-                raise _SizeError(need.key, self._changed())
+                raise _SuspectReplyError(need.key, self._changed())
             arrived[segment, size, self.length(size, need.base)].append((start, min(stop, size - need.base)))
         side_by_side(lambda item: Segment.publish(*item, arrived[item]), list(arrived))
 
@@ -235,6 +236,9 @@ class Mirror:
                 place = at if reply.ranged else -need.base
                 for chunk in reply.chunks:
                     pause(0)
+                    if not reply.ranged and place == -need.base and _WEB_PAGE.match(chunk):
+                        fault = "came as a web page, so the server lacks the file or is failing for now"
+                        raise _SuspectReplyError(key, self._damaged(key, fault))
                     if part := memoryview(chunk)[max(at - place, 0) : max(stop - place, 0)]:
                         segment.write(at, part)
                         at += len(part)
@@ -257,7 +261,7 @@ class Mirror:
         except EOFError:
             size = 0
         if size <= need.base + request.start:
-            raise _SizeError(key, self._damaged(key, "is cut short"))
+            raise _SuspectReplyError(key, self._damaged(key, "is cut short"))
         return size
 
     def _confirm(self) -> None:

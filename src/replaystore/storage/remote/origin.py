@@ -83,7 +83,7 @@ class Target(Origin):
     shows_card = False
     has_visibility = False  # whether `prepare` can make the target private or public
 
-    def prepare(self, private: bool | None) -> None:  # noqa: B027
+    def prepare(self, private: bool | None) -> None:
         """Create whatever must exist before files can be sent."""
 
     @abstractmethod

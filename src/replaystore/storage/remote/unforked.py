@@ -21,7 +21,7 @@ R = TypeVar("R")
 
 class _State:
     def __init__(self, forked: bool) -> None:
-        self.forked, self.lock = forked, threading.Lock()
+        self.forked, self.lock = forked, threading.RLock()
         self.server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
 

@@ -1,22 +1,19 @@
 """Files on any static web server."""
 
-import os
 import re
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlsplit
 
 from replaystore._extras import require
+from replaystore._interrupts import contextmanager
 from replaystore.errors import StorageError
-from replaystore.storage.remote import origin
+from replaystore.storage.remote import origin, sessions
 from replaystore.storage.remote.origin import Origin, Reply
 
 if TYPE_CHECKING:
     from requests import Response
-
-_local = threading.local()  # a session is for one thread, and its connections for one process
 
 
 class Web(Origin):
@@ -38,10 +35,8 @@ class Web(Origin):
     @contextmanager
     def get(self, key: str, start: int, stop: int) -> Iterator[Reply]:
         requests = require("requests", "remote")
-        if getattr(_local, "process", None) != os.getpid():
-            _local.session, _local.process = requests.Session(), os.getpid()
         try:
-            with _local.session.get(
+            with sessions.session().get(
                 self.url(key),
                 headers={"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"},
                 auth=self.authorization(),
