@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
@@ -10,6 +11,13 @@ from replaystore._extras import require
 from replaystore.errors import StorageError
 
 _CONNECT_SECONDS = 10
+
+
+def store_folder(context: click.Context, parameter: click.Parameter, text: str | None) -> Path | None:
+    """The callback for a store to be written. It checks the text first: a `Path` makes a folder name of a URL."""
+    from replaystore.storage.locations import writable_path
+
+    return None if text is None else Path(writable_path(text))
 
 
 def scheduler(command: Callable[..., Any]) -> Callable[..., Any]:

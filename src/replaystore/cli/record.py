@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from replaystore.cli._options import store_folder
 from replaystore.errors import InvalidValueError
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 @click.command("record")
 @click.argument("env_id")
-@click.argument("store", type=click.Path(path_type=Path))
+@click.argument("store", type=click.Path(), callback=store_folder)
 @click.option("--episodes", type=click.IntRange(1), help="Record this many whole episodes.  [default: 10]")
 @click.option("--steps", type=click.IntRange(1), help="Or record exactly this many steps.")
 @click.option("--seed", type=click.IntRange(0), help="Fix the resets and the random actions.")

@@ -64,7 +64,7 @@ def _configured_endpoint(session: Any) -> str | None:
         if os.environ.get(name):
             return os.environ[name]
     profile = session.get_scoped_config()
-    s3_service = {}
+    s3_service: Any = {}
     if "services" in profile:
         services = session.full_config.get("services", {}).get(profile["services"])
         s3_service = services.get("s3", {}) if services else None
