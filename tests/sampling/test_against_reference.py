@@ -12,6 +12,7 @@ from replaystore._nesting import flatten, nest
 from tests import reference
 from tests.helpers import assert_same, dataset_of, random_episode
 
+pytestmark = pytest.mark.filterwarnings("ignore:Most steps are in no", "ignore:The positions of")
 shapes = st.lists(st.tuples(st.integers(1, 9), st.booleans(), st.booleans(), st.booleans()), min_size=1, max_size=6)
 selections = st.sampled_from(["all", "reversed", "early", "late"])
 relabelling = st.none() | st.tuples(st.sampled_from(["future", "final", "episode", "random"]), st.booleans())
