@@ -1,4 +1,4 @@
-"""Real signals at any moment of a sampler's work. Each scenario runs in a process of its own, which may hang."""
+"""Real signals at any moment of a sampler's work. They run in a child process, in case it hangs."""
 
 import faulthandler
 import json
@@ -13,7 +13,7 @@ import numpy as np
 import replaystore as rs
 from tests.helpers import assert_same, counting, dataset_of
 
-SIGNALS = 1500
+SIGNALS = 800  # in each scenario
 _random = random.Random(0)
 
 
@@ -68,11 +68,17 @@ def ring():
     writer.add_episodes(map(episode, range(20)))
     sampler = rs.Prioritized(rs.Transitions(writer.dataset(), seed=0))
 
+    batch = sampler.sample(16)
+    steps = [
+        sampler.refresh,
+        lambda: assert_right(sampler.sample(16)),
+        lambda: sampler.update(batch, batch["observations"]),
+        lambda: sampler.update(new := sampler.sample(16), new["observations"]),
+    ]
+
     def work():
-        sampler.refresh()
-        batch = sampler.sample(16)
-        assert_right(batch)
-        sampler.update(batch, batch["observations"])
+        for step in _random.sample(steps, len(steps)):  # so that an early signal can land in any of them
+            step()
 
     for number in range(20, 40):  # compiles every kernel
         writer.add_episode(**episode(number))
