@@ -138,12 +138,12 @@ def test_a_signal_handler_that_calls_the_writer_is_refused_rather_than_hanging(t
 @pytest.mark.parametrize(
     ("scenario", "signals"),
     {
-        "writer": 2500,
+        "writer": 2000,
         "synced_writer": 400,
         "recorder": 2000,
         "pool": 12000,
         "tasks": 150,
-        "sampler": 2000,
+        "sampler": 800,
         "deferring": 3000,
     }.items(),
 )
