@@ -9,6 +9,7 @@ from typing import Any
 
 from replaystore import _progress
 from replaystore.cluster.parts import Job, Part, Written, require_totals
+from replaystore.cluster.runs import RunSplits
 from replaystore.dataset import Dataset, Writer, append, open
 from replaystore.dataset.tasks import run_task, run_tasks
 from replaystore.dataset.writer import checked_attrs
@@ -65,16 +66,19 @@ def _write_and_join(job: Job, parts: list[Part]) -> Iterator[Written]:
     """The first episode of all fixes the fields. A part that began before then, and guessed others, is run again."""
     fields: dict[str, Field] = {}
     count = 0
+    runs = RunSplits(job.options)
     attempts = (partial(job.attempt, part, k == 0, dict(fields)) for k, part in enumerate(parts))
     with closing(run_tasks(attempts)) as outcomes:
         for k, written in enumerate(outcomes):
             if written is None or (fields and written.episodes and written.fields != fields):
                 written = run_task(partial(job.write, parts[k], False, fields))
+            inherited = runs.inherited(written.links, 0 if job.numbered else count)
+            written = written._replace(links=[])
             if k == 0:
                 os.rename(written.path, job.target)
             else:
                 if written.episodes:
-                    run_task(partial(job.join, written._replace(result=None), count))
+                    run_task(partial(job.join, written._replace(result=None), count, inherited))
                 shutil.rmtree(written.path)
             fields.update(written.fields)
             count += written.episodes

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from replaystore.cluster.runs import Ends, Link, RunSplits
 from replaystore.dataset import Writer, open
 from replaystore.dataset.intake import Offered
 from replaystore.dataset.saving import add_stored
@@ -41,6 +42,7 @@ class Written(NamedTuple):
     fields: dict[str, Field]
     episodes: int
     steps: int
+    links: list[Link]  # of the episodes that came without a split
     result: Any
 
 
@@ -79,18 +81,22 @@ class Job:
             results.append((yield from source))
 
         lengths: list[int] = []
+        links: list[Link] = []
 
         def counted() -> Iterator[Stored]:
-            for item in self._conformed(episodes(), known, first):
+            for item in self._conformed(episodes(), known, first, links):
                 lengths.append(item[0].steps)
                 yield item
 
         stored = counted()
         head = list(itertools.islice(stored, 1))  # settles `known`
         add_stored(Writer(store, {}), known.values(), itertools.chain(head, stored))
-        return Written(path, known, len(lengths), sum(lengths), results[0])
+        return Written(path, known, len(lengths), sum(lengths), links, results[0])
 
-    def _conformed(self, episodes: Iterator[Any], fields: dict[str, Field], first: bool) -> Iterator[Stored]:
+    def _conformed(
+        self, episodes: Iterator[Any], fields: dict[str, Field], first: bool, links: list[Link]
+    ) -> Iterator[Stored]:
+        runs = RunSplits(self.options)
         for position, given in enumerate(episodes):
             _require_shared(self.scratch)  # ends a part whose job has failed elsewhere
             number, given = given if self.numbered else (position, given)
@@ -104,8 +110,15 @@ class Job:
                 raise
             # The part may reuse a large buffer while its last rows still wait to be written.
             copies = {name: (b.copy() for b in episode.blocks[name]) for name, v in offered.rows.items() if v.large}
-            split = offered.split or (self._split(number) if first else _UNDECIDED)
-            yield episode._replace(blocks={**episode.blocks, **copies}), number, split
+            episode = episode._replace(blocks={**episode.blocks, **copies})
+            if offered.split or not self.options.val_fraction:
+                yield episode, number, offered.split or "train"
+                continue
+            ends = Ends(episode)
+            split = runs.choose(number, ends.first) if first else _UNDECIDED
+            yield ends.episode, number, split
+            runs.leave_open(ends.last, split)
+            links.append(Link(number, ends.first, ends.last))
 
     def _fields_of(self, offered: Offered) -> dict[str, Field]:
         fields = offered.fields(self.options, Options())
@@ -119,13 +132,13 @@ class Job:
             fields[name] = new
         return fields
 
-    def join(self, written: Written, start: int) -> None:
-        """Add a part after the `start` episodes before it."""
+    def join(self, written: Written, start: int, inherited: dict[int, str]) -> None:
+        """Add a part after the `start` episodes before it. `inherited` has the splits of resumed episodes, by id."""
 
         def renumbered() -> Iterator[Stored]:
             for episode, number, split in open(written.path)._view.stored_episodes():
                 number += 0 if self.numbered else start
-                yield episode, number, self._split(number) if split == _UNDECIDED else split
+                yield episode, number, inherited.get(number, self._split(number)) if split == _UNDECIDED else split
 
         add_once(self.target, start, written.fields, renumbered())
 
