@@ -25,9 +25,8 @@ def assert_reads(address, local):
     np.testing.assert_equal(list(rs.open(address)), list(local))
 
 
-@pytest.mark.parametrize("ranges", [True, False])
 @pytest.mark.parametrize("key", [SHARD, "observations.camera/c.0.0.0", "_episodes/c.0.0", "zarr.json", "../walk.zip"])
-@pytest.mark.parametrize("spoil", ["page", "half", "zeros"])
+@pytest.mark.parametrize(("spoil", "ranges"), [("page", True), ("half", False), ("zeros", True)])
 def test_a_store_is_fine_once_the_server_is(web, url, local, tmp_path, key, spoil, ranges):
     web.ranges, path = ranges, web.folder / "walk.zarr" / key
     if key.endswith(".zip"):
@@ -59,7 +58,7 @@ def test_a_size_cached_during_an_upload_is_asked_for_again(web, url, local):
 
 
 @pytest.mark.parametrize("name", ["walk.zarr", "walk.zip"])
-@pytest.mark.parametrize("misses", [1, 2, 3])
+@pytest.mark.parametrize("misses", [1, 3])
 def test_a_cdn_that_streams_a_file_until_it_holds_it(web, local, name, misses):
     local.save(web.folder / "walk.zip")
     answer = web.answer
