@@ -15,7 +15,7 @@ import replaystore as rs
 from replaystore.formats.containers import arrow
 from replaystore.formats.exports import tables as table_exports
 from replaystore.formats.notes import Notes
-from tests.formats.makers import column, said
+from tests.formats.makers import column, lerobot, said
 
 
 @pytest.fixture
@@ -111,7 +111,8 @@ def test_large_integers(tmp_path, read):
     for source in (frame, frame.to_csv(index=False)):
         assert column(read(source)[0], "observations") == [values.tolist()]
     assert "rounds the whole number on line 3" in read(f"obs,action\n0.5,1\n{2**53 + 1},1\n")[1]
-    assert "rounds whole numbers" in read(f"obs_0,obs_1,action\n0.5,{2**53 + 1},1\n")[1]
+    with pytest.raises(rs.ReplayStoreError, match="cannot be stored exactly"):
+        read(f"obs_0,obs_1,action\n0.5,{2**53 + 1},1\n")
 
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
@@ -149,6 +150,26 @@ def test_nulls_are_nan_for_readers_without_blank_rows():
     found = arrow.arrays(table, notes := Notes()).arrays
     np.testing.assert_equal([found["count"][:], found["state/arm"][:]], [[1, np.nan], [[1, 2], [np.nan, np.nan]]])
     assert len(notes.to_json()["warnings"]) == 2
+
+
+def test_a_null_in_a_lerobot_table(tmp_path, read):
+    lerobot(tmp_path / "robot", "v2.1", lengths=(2, 2))
+    table = pq.read_table(path := tmp_path / "robot/data/chunk-000/episode_000000.parquet")
+    pq.write_table(
+        table.set_column(table.column_names.index("action"), "action", pa.array([[3], [None]], table["action"].type)),
+        path,
+    )
+    data, warned = read(tmp_path / "robot", videos=False)
+    np.testing.assert_equal(column(data, "actions"), [[[3], [np.nan]], [[2.5], [3.5]]])
+    assert "'action' has nulls" in warned
+
+
+@pytest.mark.parametrize(("ids", "lengths"), [([[0, 0], [0, 0]], [2, 2]), ([[0, 1], [1, 2]], [1, 2, 1])])
+def test_parquet_files_as_runs_or_as_shards(tmp_path, read, ids, lengths):
+    (folder := tmp_path / "runs").mkdir()
+    for n, own in enumerate(ids):
+        pq.write_table(pa.table({"episode": own, "obs": [1, 2], "action": [3, 4]}), folder / f"{n}.parquet")
+    assert read(folder)[0].lengths.tolist() == lengths
 
 
 def test_text_repeated_by_a_dictionary_stays_small(tmp_path, read):

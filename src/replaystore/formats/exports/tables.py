@@ -25,7 +25,7 @@ from replaystore.formats.exports.flat import Block, in_blocks
 from replaystore.formats.exports.target import Target, note_attrs
 from replaystore.formats.lazy import BLOCK_BYTES
 from replaystore.formats.notes import Notes, listed
-from replaystore.formats.readers.tables import LEADING, NAMES, TRAILING
+from replaystore.formats.readers.exported_tables import LEADING, NAMES, TRAILING
 from replaystore.storage import records
 from replaystore.storage.schema import row_bytes
 

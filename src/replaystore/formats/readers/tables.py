@@ -5,33 +5,28 @@ and `actions[1]`, make one vector.
 """
 
 import json
-import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 import numpy as np
 
 from replaystore._extras import require
 from replaystore.errors import InvalidValueError, ReplayStoreError
 from replaystore.formats import lazy
-from replaystore.formats.columns import LABELS, ROLES
+from replaystore.formats.columns import LABELS
 from replaystore.formats.containers import arrow, cells, delimited, files
 from replaystore.formats.names import USUAL, as_list, folded, select, usual_meaning, usual_successors
 from replaystore.formats.notes import Notes, listed
 from replaystore.formats.options import Options
+from replaystore.formats.readers import exported_tables
+from replaystore.formats.readers.exported_tables import NAMES, keep_integers_exact
 from replaystore.formats.readers.folders import listing
 from replaystore.formats.source import Rows, Source, naturally
-
-# The columns of our own exports, around those of the fields.
-LEADING = ("episode", "t")
-TRAILING = ("terminated", "truncated", "resumed", "split", "metadata")
-NAMES = b"replaystore.column_names"  # in a Parquet file's metadata
 
 
 def read_csv(path: Path, options: Options, notes: Notes) -> Source:
@@ -97,7 +92,9 @@ def _parquet_rows(paths: Sequence[Path], options: Options, notes: Notes) -> Iter
     if len(index) == 1 and NAMES not in metadata and found.arrays[index[0]].dtype.kind in "iu":
         notes.left_out("The row numbers that pandas saved", keys=index, quiet=True)
         del found.arrays[index[0]]
-    is_sharded = "episode" in usual_meaning(found.arrays) or "episode" in options.columns
+    ids = [found.arrays[key] for key in _label_keys(list(found.arrays), options, ["episode"])]
+    first_ids = {str([array[start : start + 1].tolist() for array in ids]) for start in {0, *stops} - {len(table)}}
+    is_sharded = len(first_ids) > 1 or NAMES in metadata  # files that all start with one id may each be a run
     rows = _rows(found, {} if is_sharded else _files(paths, stops), options, notes, whole_fields=NAMES in metadata)
     rows.names |= {path: [str(name) for name in features] for path, features in names.items()}
     yield rows
@@ -110,11 +107,11 @@ def _chosen(target: str, keys: list[str], options: Options) -> list[str]:
     return []
 
 
-def _label_keys(keys: list[str], options: Options) -> set[str]:
+def _label_keys(keys: list[str], options: Options, roles: Sequence[str] = ("episode", "split")) -> set[str]:
     """The columns of episode ids and of splits, whose cells are names even if they look like numbers."""
-    usual = {} if _is_export(keys) else usual_meaning(keys)
+    usual = {} if exported_tables.is_export(keys) else usual_meaning(keys)
     labels = set()
-    for role in ("episode", "split"):
+    for role in roles:
         labels.update(_chosen(role, keys, options) if role in options.columns else [usual.get(role, role)])
     return labels.intersection(keys)
 
@@ -180,10 +177,6 @@ def _files(paths: Sequence[Path], stops: list[int]) -> dict[str, int]:
     return dict(zip((path.name for path in paths), stops, strict=True)) if len(paths) > 1 else {}
 
 
-def _is_export(keys: list[str]) -> bool:
-    return tuple(keys[: len(LEADING)]) == LEADING and tuple(keys[-len(TRAILING) :]) == TRAILING
-
-
 def _rows(
     found: arrow.Arrays, file_stops: dict[str, int], options: Options, notes: Notes, whole_fields: bool = False
 ) -> Rows:
@@ -192,17 +185,8 @@ def _rows(
     rows = Rows(
         found.arrays, {}, None, files=file_stops, alignment=None, blanks=found.blanks, complaints=found.complaints
     )
-    if _is_export(keys):
-        fields = keys[len(LEADING) : -len(TRAILING)]
-        if not whole_fields:
-            fields = _join_exported(rows, fields, notes)
-        rows.meaning = {key: key for key in ("episode", *fields, *TRAILING) if key not in fields or key not in ROLES}
-        for key in set(fields).intersection(ROLES):
-            rows.meaning[f"source_{key}"] = key
-            notes.warn(f"The field {key!r} is stored as 'source_{key}', since that name marks episode borders")
-        rows.successors = dict.fromkeys(fields, "")  # a field named "next_x" is not "x" a step later
-        notes.left_out("'t', which only counts rows", keys=["t"], quiet=True)
-        del rows.arrays["t"]
+    if exported_tables.is_export(keys):
+        exported_tables.restore_fields(rows, whole_fields, notes)
         return rows
     vectors = defaultdict(list)
     for key in keys:
@@ -217,73 +201,5 @@ def _rows(
     } | usual
     chosen = [_chosen(target, keys, options) for target in options.columns if target not in LABELS]
     for members in (*map(as_list, rows.meaning.values()), *chosen):
-        _keep_integers_exact(rows, members, notes)
+        keep_integers_exact(rows, members)
     return rows
-
-
-def _keep_integers_exact(rows: Rows, keys: list[str], notes: Notes) -> None:
-    """NumPy joins int64 with uint64 or with floats as float64, which rounds. Use uint64 if it fits, or else warn."""
-    arrays = {key: rows.arrays[key] for key in keys}
-    if len(arrays) < 2 or np.result_type(*{array.dtype for array in arrays.values()}).kind != "f":
-        return
-    integers = {key: array for key, array in arrays.items() if array.dtype.kind in "biu"}
-    extremes = [
-        int(extreme)
-        for array in integers.values()
-        for _, block in lazy.blocks(array)
-        for extreme in (block.min(initial=0), block.max(initial=0))
-    ]
-    if len(integers) == len(arrays) and min(extremes, default=0) >= 0:
-        rows.arrays |= {key: lazy.reshaped(array, array.shape[1:], np.uint64) for key, array in arrays.items()}
-    elif max(map(abs, extremes), default=0) > 2**53:
-        text = f"{listed(keys, 4)} make one vector of float64, which rounds whole numbers above 2**53"
-        notes.warn(text, "--column NAME=KEY keeps a column exact, as a field of its own.")
-
-
-def _join_exported(rows: Rows, keys: list[str], notes: Notes) -> list[str]:
-    """Join the columns `field[name]` and `field[row][column]` of one of our CSV exports, and list the fields."""
-    groups = defaultdict(list)
-    for key in keys:
-        groups[key.partition("[")[0]].append(key)
-    joined = {}
-    for heading, members in groups.items():
-        path = unquote(heading)
-        _keep_integers_exact(rows, members, notes)
-        parts = [rows.arrays.pop(key) for key in members]
-        joined[path] = parts[0]
-        if members != [heading]:
-            labels = [key[len(heading) + 1 : -1] for key in members]
-            joined[path] = lazy.side_by_side(parts)
-            if shape := _indexed_shape(labels):
-                joined[path] = lazy.reshaped(joined[path], shape)
-            else:
-                rows.names[path] = [unquote(label) for label in labels]
-        notes.used(members)
-        blanks = [rows.blanks.pop(key, np.empty(0, np.int64)) for key in members]
-        blank_rows = reduce(np.intersect1d, blanks)
-        for key, part, own in zip(members, parts, blanks, strict=True):
-            if part.dtype.kind != "f" and len(odd := np.setdiff1d(own, blank_rows)):
-                raise InvalidValueError(
-                    f"{key!r:.80} is blank in row {odd[0]:,} of the data, counted from 0, but the rest of "
-                    f"{path!r:.80} is not. Fill it in."
-                )
-        if len(blank_rows):
-            rows.blanks[path] = blank_rows
-        if any(len(own) > len(blank_rows) for own in blanks):
-            notes.warn(f"{path} has cells without a number. They are NaN")
-        if text := next((key for key in members if key in rows.complaints), None):
-            rows.complaints[path] = rows.complaints[text]
-    rows.arrays |= joined
-    return list(joined)
-
-
-def _indexed_shape(labels: list[str]) -> list[int]:
-    """The shape whose indices `labels` are, in order, or [] if they are names.
-
-    >>> _indexed_shape(["0][0", "0][1"]), _indexed_shape(["hip", "1"])
-    ([1, 2], [])
-    """
-    shape = [int(index) + 1 for index in labels[-1].split("][") if index.isdecimal()]
-    if not shape or math.prod(shape) != len(labels):
-        return []
-    return shape if labels == ["][".join(map(str, place)) for place in np.ndindex(*shape)] else []
