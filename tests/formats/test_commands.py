@@ -36,6 +36,7 @@ def test_the_suggested_command_works(run, tmp_path):
     result = run(line.replace("replaystore", ""))
     assert (result.exit_code, result.stderr) == (0, "")
     assert result.output.startswith("Converted 3 episodes, 9 steps from csv to log.zarr.")
+    assert "  Rows    9 read, 9 stored, 0 left out\n  Keys    6 read, 5 stored, 1 left out\n" in result.output
     for part in ("3 terminated, 0 truncated", "Assumed", "--terminals truncated", r"\x1b[31mred", "--episode-steps 3"):
         assert part in result.output
 
