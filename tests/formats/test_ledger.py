@@ -130,3 +130,10 @@ def test_a_loss_after_the_reader_is_caught(monkeypatch, refused, loss, match):
 
     monkeypatch.setattr(episodes._Cutter, "episode", faulty)
     refused({"obs": np.arange(4.0), "act": np.arange(4), "cost": np.ones(4), "timeouts": [0, 1, 0, 1]}, match)
+
+
+def test_observations_alone_keep_their_last_row(tmp_path, convert):
+    path = makers.npz(tmp_path / "a.npz", obs=np.arange(7.0), acts=np.zeros(5), indices=[2], terminal=[True, True])
+    data = convert(path, columns={"actions": None})
+    assert column(data, "observations") == [[0, 1, 2], [3, 4, 5, 6]]
+    assert data.attrs["source"]["rows"] == {"read": 5, "stored": 5, "left_out": 0}

@@ -1,10 +1,9 @@
 """Joins what a format says its keys mean with what the user says, into arrays under the store's names."""
 
-import fnmatch
 import functools
 import re
 import shlex
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,8 +12,17 @@ from numpy.typing import NDArray
 from replaystore._nesting import is_under
 from replaystore.errors import InvalidValueError
 from replaystore.formats import clocks, lazy, names
-from replaystore.formats import successors as pairs
 from replaystore.formats.lazy import Array
+from replaystore.formats.meaning import (
+    FLAGS,
+    LABELS,
+    ROLES,
+    is_dropped,
+    keys_named,
+    keys_of,
+    overridden,
+    take_successors,
+)
 from replaystore.formats.names import USUAL, as_list
 from replaystore.formats.notes import Notes, listed
 from replaystore.formats.options import Options
@@ -22,9 +30,6 @@ from replaystore.formats.source import Rows
 from replaystore.formats.successors import Meaning
 from replaystore.storage.schema import RESERVED, is_image
 
-FLAGS = ("terminated", "truncated", "done", "first", "resumed")
-LABELS = ("episode", "split", "metadata")
-ROLES = FLAGS + LABELS
 _CORE = ("observations", "actions", "rewards")
 _INDEX_NAMES = ("", "index", "Unnamed: 0")
 _PICTURE_STARTS = (b"\xff\xd8\xff", b"\x89PNG")
@@ -55,19 +60,19 @@ def resolve(rows: Rows, options: Options, notes: Notes) -> Columns:
     for target, wanted in options.columns.items():
         asked |= names.select(target, wanted, list(arrays))
     dropped = [name for name in options.columns if not any(is_under(target, name) for target in asked)]
-    unwanted = _keys_named(dropped, rows, asked)
+    unwanted = keys_named(dropped, rows, asked)
     unpaired = unwanted | options.false_successors
-    meaning = _overridden(rows, asked, options.columns, unpaired)
-    meaning = {t: keys for t, keys in meaning.items() if t in asked or not _is_dropped(keys, dropped, rows)}
+    meaning = overridden(rows, asked, options.columns, unpaired)
+    meaning = {t: keys for t, keys in meaning.items() if t in asked or not is_dropped(keys, dropped, rows)}
     if not any(is_under(target, "observations") for target in meaning):
         raise names.unmapped(list(arrays))
-    successors = _take_successors(rows, meaning, unpaired)
-    columns = Columns(_count(meaning, arrays))
+    successors = take_successors(rows, meaning, unpaired)
+    columns = Columns(_count(meaning, rows))
     observed = [target for target in successors if is_under(target, "observations")]
     columns.stated_successors = {target for target in observed if target in rows.meaning or target in asked}
 
-    meant = _keys(meaning, successors)
-    replaced = _keys_named(list(options.columns), rows, {}, by_key=False)
+    meant = keys_of(meaning, successors)
+    replaced = keys_named(list(options.columns), rows, {}, by_key=False)
     _sort_spare_keys([key for key in arrays if key not in meant], unwanted | replaced, columns, rows, notes)
     columns.labels["clock"] = _clocks(rows, columns.count)
 
@@ -142,31 +147,6 @@ def _sort_spare_keys(spare: list[str], unwanted: set[str], columns: Columns, row
         notes.left_out(listed(lost), advice, keys=lost)
 
 
-def _keys_named(wanted: list[str], rows: Rows, asked: Meaning, by_key: bool = True) -> set[str]:
-    """The keys of the fields with these names, with their successors. With `by_key`, a name may be that of keys."""
-    if not wanted:
-        return set()
-    fields = _overridden(rows, asked, [], ())
-    later = _take_successors(rows, fields, ())
-    fields |= {f"next_{target}": keys for target, keys in later.items()}
-    found: set[str] = set()
-    for name in wanted:
-        found |= _keys({t: keys for t, keys in fields.items() if is_under(t, name) or is_under(t, f"next_{name}")})
-        if by_key:
-            found.update(key for key in rows.arrays if _matches(key, name))
-    return found
-
-
-def _is_dropped(keys: str | list[str], dropped: list[str], rows: Rows) -> bool:
-    """Whether the user left these keys out by their own names, and not by that of a field."""
-    patterns = [name for name in dropped if name not in rows.meaning]
-    return all(any(_matches(key, name) for name in patterns) for key in as_list(keys))
-
-
-def _matches(key: str, name: str) -> bool:
-    return is_under(key, name) or fnmatch.fnmatchcase(key, name.replace("[", "[[]"))
-
-
 def _add_text(columns: Columns, name: str, key: str, rows: Rows) -> None:
     while name in columns.texts:
         name = f"source_{name}"
@@ -197,50 +177,16 @@ def _holds_pictures(target: str, array: Array) -> bool:
     return is_image(array.shape[1:], array.dtype) and not is_under(target, "actions")
 
 
-def _overridden(rows: Rows, asked: Meaning, targets: Iterable[str], unpaired: Collection[str]) -> Meaning:
-    """The format's meaning, where the user has named neither the field nor its keys, and then the user's."""
-    default: Meaning = dict(rows.meaning)
-    if rows.others is not None:
-        meant = _keys(default, _take_successors(rows, dict(default), unpaired))
-        rest: Meaning = {key: key for key in rows.arrays if key not in meant}
-        later = _keys(pairs.by_name(rows, rest, unpaired))
-        for key in rest:
-            if key not in later:
-                path = f"{rows.others}/{key}".lstrip("/")
-                is_taken = path in ROLES or path in default or is_under(path, "next_observations")
-                default[f"source_{path}" if is_taken else path] = key
-    taken = _keys(asked)
-    kept = {
-        target: keys
-        for target, keys in default.items()
-        if taken.isdisjoint(as_list(keys)) and not any(is_under(target, name) for name in targets)
-    }
-    return kept | asked
-
-
-def _take_successors(rows: Rows, meaning: Meaning, unpaired: Collection[str]) -> Meaning:
-    """For each field, the keys of its value one step later. Those named as `next_observations` leave `meaning`."""
-    found = {t.removeprefix("next_"): meaning.pop(t) for t in list(meaning) if is_under(t, "next_observations")}
-    if stray := [path for path in found if path not in meaning]:
-        raise InvalidValueError(f"next_{stray[0]} is given, but there is no field {stray[0]!r} for it to follow.")
-    fields = {target: keys for target, keys in meaning.items() if target not in found and target not in ROLES}
-    observed = {target: keys for target, keys in fields.items() if is_under(target, "observations")}
-    others = {target: keys for target, keys in fields.items() if target not in observed}
-    found |= pairs.by_name(rows, observed, {*unpaired, *_keys(observed)})
-    found |= pairs.by_name(rows, others, {*unpaired, *_keys(meaning)})  # a field of its own is no successor
-    return found
-
-
-def _keys(*meanings: Meaning) -> set[str]:
-    return {key for meaning in meanings for keys in meaning.values() for key in as_list(keys)}
-
-
-def _count(meaning: Meaning, arrays: dict[str, Array]) -> int:
+def _count(meaning: Meaning, rows: Rows) -> int:
     """The number of rows: that of the actions, or else of the rewards, or else of the observations."""
     keys = [as_list(meaning[t])[0] for name in (*_CORE[1:], _CORE[0]) for t in meaning if is_under(t, name)]
-    if not arrays[keys[0]].shape:
+    shape = rows.arrays[keys[0]].shape
+    if not shape:
         raise InvalidValueError(f"{keys[0]!r} should have a row per step, but is a single value.")
-    return arrays[keys[0]].shape[0]
+    has_steps = any(is_under(target, "actions") or target == "rewards" for target in meaning)
+    if not has_steps and rows.ends and shape[0] == rows.ends[-1] + 1:  # the observations include the last
+        return shape[0] - 1
+    return shape[0]
 
 
 def _is_label(key: str, rows: Rows, count: int) -> bool:

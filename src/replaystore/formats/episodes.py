@@ -78,7 +78,8 @@ class _Cutter:
         """The episode on these rows, unless it has no step."""
         columns = self.columns
         has_successor = self._has_successor(stop - 1)
-        has_observation_row = extra_row or not (self.has_steps or has_successor)
+        has_last_observation = has_successor or any(a.shape[0] > columns.count for a in columns.fields.values())
+        has_observation_row = extra_row or not (self.has_steps or has_last_observation)
         steps = stop - start - has_observation_row
         if steps < 1:
             self.notes.left_out("Episodes without a step", quiet=stop == start, episodes=1, rows=stop - start)

@@ -23,7 +23,7 @@ _MOST_PARTS = 1024
 class Rows:
     """Arrays with a row per step, under the source's own keys, of one episode or of many end to end.
 
-    meaning:    field or role (see `columns.ROLES`) -> key, or list of keys. The user's `columns` override it.
+    meaning:    field or role (see `meaning.ROLES`) -> key, or list of keys. The user's `columns` override it.
     others:     the group that takes keys without a meaning: "" for the top level, None to leave them out.
     successors: key -> the key that holds its value one step later, where that is not "next_" and the key.
     ends:       where each episode stops, if the source says so. Flags then only tell why.

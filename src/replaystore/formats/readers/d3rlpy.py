@@ -39,7 +39,7 @@ def _flat(arrays: dict[str, Array], options: Options, notes: Notes) -> Rows:
         notes.assumed(
             text, "Early versions of d3rlpy stored it a row later: for those, use --alignment late-rewards.", quiet=True
         )
-    notes.read(keys=arrays)
+    notes.read(rows=arrays["actions"].shape[0], keys=arrays)
     notes.used(["discrete_action", "version"])
     steps = {key: array for key, array in arrays.items() if key not in ("discrete_action", "version")}
     return Rows(steps, usual_meaning(steps))
