@@ -30,6 +30,8 @@ from replaystore.formats.source import Rows
 from replaystore.formats.successors import Meaning
 from replaystore.storage.schema import RESERVED, is_image
 
+__all__ = ["LABELS", "ROLES", "Columns", "described", "drop_flags", "resolve"]
+
 _CORE = ("observations", "actions", "rewards")
 _INDEX_NAMES = ("", "index", "Unnamed: 0")
 _PICTURE_STARTS = (b"\xff\xd8\xff", b"\x89PNG")
