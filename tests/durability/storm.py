@@ -68,8 +68,6 @@ class Storm:
                 self.armed = 0
         except KeyboardInterrupt as error:
             self.kept = error
-        except SystemError as error:  # how Numba reports an interrupt that lands while a kernel returns arrays
-            assert isinstance(error.__cause__, KeyboardInterrupt | SystemError)
         signal.setitimer(signal.ITIMER_REAL, 0)
         self.longest *= 0.85 if results else 1.04
         return bool(results), results[0] if results else None
