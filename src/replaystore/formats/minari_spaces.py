@@ -9,7 +9,9 @@ from replaystore.storage.schema import Field
 
 
 def from_minari(form: dict[str, Any]) -> dict[str, Any] | None:
-    """The space in a store's form. Text is no field, so it is None, and a Dict goes without it.
+    """The space in a store's form. Text is no field, so it is None, and a Dict or a Tuple goes without it.
+
+    A Tuple that loses a member before its last becomes a Dict, whose keys are the original positions.
 
     >>> from_minari({"type": "Box", "dtype": "float32", "shape": [2], "low": [0, 0], "high": [1, float("inf")]})
     {'type': 'Box', 'shape': [2], 'dtype': 'float32', 'low': 0.0, 'high': [1.0, 'inf']}
@@ -20,7 +22,10 @@ def from_minari(form: dict[str, Any]) -> dict[str, Any] | None:
             return {"type": kind, "spaces": {name: part for name, part in parts.items() if part}}
         case "Tuple":
             items = [from_minari(part) for part in form["subspaces"]]
-            return {"type": kind, "spaces": items} if all(items) else None
+            parts = {str(position): item for position, item in enumerate(items) if item}
+            if all(items[: len(parts)]):
+                return {"type": kind, "spaces": items[: len(parts)]} if parts else None
+            return {"type": "Dict", "spaces": parts}
         case "Discrete":
             return {"type": kind, "dtype": "int64", "n": int(form["n"]), "start": int(form.get("start", 0))}
         case "MultiBinary":

@@ -1,10 +1,13 @@
 """HDF5 files. Nothing that points to another file is followed."""
 
 import math
+import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -12,24 +15,28 @@ from replaystore._extras import require
 from replaystore._nesting import MAX_DEPTH
 from replaystore.errors import InvalidValueError
 from replaystore.formats import lazy
-from replaystore.formats.containers import files
+from replaystore.formats.containers import files, lost_interrupts
 from replaystore.formats.lazy import Array
 from replaystore.formats.notes import Notes
 from replaystore.formats.source import plain
 
-_UNWRITTEN_BYTES = 16 << 20  # how much of an array may be its fill value, as flags that were never set can be
+# Flags that were never set may be left unwritten. A file may have this much of that, plus its own size.
+_UNWRITTEN_BYTES = 16 << 20
+_MOST_NAMES = 4  # a dataset with more hard links counts as unwritten, since each link is read as a copy
+_unwritten: WeakKeyDictionary[Notes, Counter[str]] = WeakKeyDictionary()  # bytes by file, for each part being read
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[Any]:
     h5py = require("h5py", "convert")
-    with files.reading(path), h5py.File(path, "r", locking="best-effort") as file:
+    with lost_interrupts.watched(), files.reading(path), h5py.File(path, "r", locking="best-effort") as file:
         yield file
 
 
 def member(group: Any, name: str) -> Any:
     """`group[name]`, for a name without a slash."""
     h5py = require("h5py", "convert")
+    lost_interrupts.check()
     if not isinstance(group.get(name, getlink=True), h5py.HardLink | None):
         raise _outside(group, name, "is a link, which may lead to another file")
     found = group[name]
@@ -55,25 +62,50 @@ def arrays(group: Any, notes: Notes, prefix: str = "", seen: set[Any] | None = N
             found |= arrays(node, notes, f"{prefix}{name}/", seen)
         elif getattr(node, "shape", None) is not None:
             found[prefix + name] = array(node, notes)
+        else:
+            notes.left_out(f"{prefix + name!r:.80}, which holds no values", keys=[prefix + name], quiet=True)
     return found
 
 
 def array(dataset: Any, notes: Notes) -> Array:
     path = dataset.file.filename
     files.limit(path, "a chunk", math.prod(dataset.chunks or ()) * dataset.dtype.itemsize)
+    if _has_holes(dataset):
+        _count_unwritten(dataset, notes, f"has the shape {dataset.shape}, but not all was written")
+        notes.warn(f"Part of {dataset.name!r:.80} was never written, and reads as {dataset.fillvalue!r:.40}")
+    elif require("h5py", "convert").h5o.get_info(dataset.id).rc > _MOST_NAMES:
+        _count_unwritten(dataset, notes, "is there under many names")
     if not dataset.shape:
         return np.asarray(dataset[()])
-    if _has_holes(dataset):
-        if dataset.nbytes > _UNWRITTEN_BYTES:
-            raise files.damaged(path, f"{dataset.name!r:.80} has the shape {dataset.shape}, but not all was written")
-        notes.warn(f"Part of {dataset.name!r:.80} was never written, and reads as {dataset.fillvalue!r:.40}")
-    whole = files.on_demand(path, dataset.shape, dataset.dtype, lambda start, stop: dataset[start:stop])
+
+    def read(start: int, stop: int) -> Any:
+        lost_interrupts.check()
+        return dataset[start:stop]
+
+    whole = files.on_demand(path, dataset.shape + dataset.dtype.shape, dataset.dtype.base, read)
     rows = dataset.chunks[0] if dataset.chunks else 1
     return lazy.read_ahead(whole, rows) if lazy.block_rows(whole) < rows else whole
 
 
 def attributes(node: Any) -> dict[str, Any]:
     return {name: plain(value) for name, value in node.attrs.items()}
+
+
+def _count_unwritten(dataset: Any, notes: Notes, problem: str) -> None:
+    """Refuse a file that stands for far more data than it holds."""
+    path = dataset.file.filename
+    size = dataset.size * dataset.dtype.itemsize
+    if dataset.dtype.kind == "O" and isinstance(dataset.fillvalue, bytes | str):
+        size += dataset.size * len(dataset.fillvalue)
+    totals = _unwritten.setdefault(notes, Counter())
+    totals[path] += size
+    limit = _UNWRITTEN_BYTES + os.path.getsize(path)
+    if totals[path] > limit:
+        raise files.damaged(
+            path,
+            f"{dataset.name!r:.80} {problem}. Such datasets take {totals[path]:,} bytes so far, "
+            f"and the limit for this file is {limit:,}",
+        )
 
 
 def _has_holes(dataset: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Encoded pictures and videos, decoded on demand."""
+"""Encoded pictures and videos, decoded on demand, with all their bits and channels."""
 
 import io
 from collections.abc import Iterator
@@ -16,55 +16,150 @@ from replaystore.formats.lazy import Array
 
 _PICTURES = ("JPEG", "PNG", "JPEG2000", "WEBP", "BMP", "TIFF", "GIF")  # Pillow runs other programs for some others
 _DEMUXERS = {".mp4": "mp4", ".mov": "mp4", ".mkv": "matroska", ".webm": "matroska", ".avi": "avi"}
+_PNG_CHANNELS = {2: 3, 4: 2, 6: 4}  # by colour type. Pillow cuts these to 8 bits
+_TIFF_BITS_PER_SAMPLE = 258
 
 
-def picture(encoded: Any) -> NDArray[Any]:
-    with require("PIL.Image", "convert").open(io.BytesIO(bytes(encoded)), formats=_PICTURES) as image:
-        return np.asarray(image.convert("RGB") if image.mode == "P" else image)
+def unsupported(path: Path | str, what: str) -> InvalidValueError:
+    return InvalidValueError(
+        f"{path} holds {what}, which cannot be stored without loss. --no-videos leaves out all pictures and videos."
+    )
+
+
+def picture(encoded: Any, path: Path | str = "The source") -> NDArray[Any]:
+    if encoded is None:
+        raise unsupported(path, "a null in place of a picture")
+    data = bytes(encoded)
+    with require("PIL.Image", "convert").open(io.BytesIO(data), formats=_PICTURES) as image:
+        if image.format != "MPO" and getattr(image, "is_animated", False):  # a camera's JPEG with its preview
+            raise unsupported(path, f"a {image.format} picture of several frames")
+        if image.format == "PNG" and data[24] == 16 and data[25] in _PNG_CHANNELS:
+            return _deep_png(data, _PNG_CHANNELS[data[25]])
+        bits = _declared_bits(image, data)
+        if image.mode == "P":
+            return np.asarray(image.convert("RGBA" if "transparency" in image.info else "RGB"))
+        if image.mode in ("CMYK", "YCbCr", "LAB", "PA"):
+            raise unsupported(path, f"a picture in the colour mode {image.mode}")
+        pixels = np.asarray(image)
+        is_rescaled = image.format == "JPEG2000" and bits != {8 * pixels.itemsize}
+        if max(bits) > 8 * pixels.itemsize or is_rescaled:
+            raise unsupported(path, f"a {image.format} picture of {max(bits)} bits a channel")
+        return pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
+
+
+def _declared_bits(image: Any, data: bytes) -> set[int]:
+    """The depths of a picture's channels, for the formats in which Pillow changes them without a word."""
+    if image.format == "TIFF":
+        return set(image.tag_v2.get(_TIFF_BITS_PER_SAMPLE, (1,)))
+    if image.format == "JPEG2000":
+        sizes = data.index(b"\xff\x4f\xff\x51") + 42  # in the SIZ segment, three bytes for each channel
+        return {(data[sizes + 3 * channel] & 0x7F) + 1 for channel in range(len(image.getbands()))}
+    return {8}
+
+
+def _deep_png(data: bytes, channels: int) -> NDArray[np.uint16]:
+    av = require("av", "convert")
+    decoder = av.CodecContext.create("png", "r")
+    [frame] = [*decoder.decode(av.Packet(data)), *decoder.decode(None)]
+    return _first_plane(frame, len(frame.format.components))[..., :channels]
+
+
+def _first_plane(frame: Any, channels: int) -> NDArray[np.uint16]:
+    """The 16-bit words of a frame's first plane, as they are."""
+    plane = frame.planes[0]
+    words = np.frombuffer(plane, ">u2" if frame.format.is_big_endian else "<u2").reshape(frame.height, -1)
+    return words[:, : frame.width * channels].reshape(frame.height, frame.width, channels).astype(np.uint16)
 
 
 def pictures(path: Path | str, encoded: Array, shape: tuple[int, ...] | None = None) -> Array:
-    """The pictures in the rows of `encoded`. Unless `shape` says otherwise, they have that of the first."""
+    """The pictures in the rows of `encoded`, which must all be alike. `shape` may add or drop an axis of size 1."""
     with files.reading(path):
-        first = picture(encoded[:1][0])
-    if shape is None or np.prod(shape) != first.size:
+        first = picture(encoded[:1][0], path)
+    if shape is None or tuple(size for size in shape if size != 1) != first.squeeze().shape:
         shape = first.shape
 
+    def decoded(row: Any) -> NDArray[Any]:
+        pixels = picture(row, path)
+        if (pixels.shape, pixels.dtype) != (first.shape, first.dtype):
+            kinds = f"{first.dtype}{list(first.shape)} and {pixels.dtype}{list(pixels.shape)}"
+            raise unsupported(path, f"pictures of both {kinds} under one key")
+        return pixels
+
     def read(start: int, stop: int) -> NDArray[Any]:
-        return np.stack([picture(row).reshape(shape) for row in encoded[start:stop]])
+        return np.stack([decoded(row) for row in encoded[start:stop]])
 
     return files.on_demand(path, (encoded.shape[0], *shape), first.dtype, read)
 
 
 @contextmanager
-def video(path: Path, times: NDArray[np.float64], fps: float) -> Iterator[Array]:
-    """The RGB frames of a video at increasing `times`, in seconds. A frame must lie within half a period of each."""
+def video(path: Path, fps: float) -> Iterator["Video"]:
     av = require("av", "convert")
     if path.suffix.lower() not in _DEMUXERS:
         raise InvalidValueError(f"{path} is no video of a known kind: {', '.join(_DEMUXERS)}. See --no-videos.")
     # The demuxer is named, and may open nothing, so that a playlist in disguise cannot reach files or the network.
-    demuxer, options = _DEMUXERS[path.suffix.lower()], {"protocol_whitelist": "none"}
+    demuxer = _DEMUXERS[path.suffix.lower()]
+    options = {"protocol_whitelist": "none"}
     with files.reading(path), path.open("rb") as file, av.open(file, format=demuxer, options=options) as container:
-        stream = container.streams.video[0]
-        decoder = _Decoder(path, container, stream, 0.5 / fps)
-        shape = (len(times), stream.codec_context.height, stream.codec_context.width, 3)
-        yield files.on_demand(path, shape, np.uint8, lambda a, b: np.stack([decoder.at(time) for time in times[a:b]]))
+        yield Video(path, container, fps)
 
 
-class _Decoder:
-    def __init__(self, path: Path, container: Any, stream: Any, tolerance: float) -> None:
-        self._path, self._container, self._stream, self._tolerance = path, container, stream, tolerance
+class Video:
+    """An open video. `bits` is the depth of its channels, and `end` the time at which it ends, if the file says so."""
+
+    def __init__(self, path: Path, container: Any, fps: float) -> None:
+        self._path = path
+        self._container = container
+        self._stream = stream = container.streams.video[0]
+        self._tolerance = 0.5 / fps
         self._frames: Iterator[Any] = iter(())
         self._frame: Any = None
+        codec = stream.codec_context
+        if codec.format is None:
+            raise files.damaged(path, "it has no frame that can be decoded")
+        self._format = codec.format
+        self._size = (codec.height, codec.width)
+        self.pixel_format: str = codec.format.name
+        self.bits: int = max(component.bits for component in codec.format.components)
+        self.end = float(((stream.start_time or 0) + stream.duration) * stream.time_base) if stream.duration else None
+        if self.bits > 16 or "f16" in self.pixel_format:
+            raise unsupported(path, f"video in the pixel format {self.pixel_format}")
 
-    def at(self, time: float) -> NDArray[np.uint8]:
+    def frames(self, times: NDArray[np.float64], *, luma_only: bool = False) -> Array:
+        """The frames at increasing `times`, in seconds. A frame must lie within half a period of each.
+
+        Frames are RGB, or RGBA if they have alpha: uint8, or uint16 scaled to 65,535 if they have over 8 bits. Grey
+        video of over 8 bits keeps its one channel and its codes, as does any such video with `luma_only`.
+        """
+        components = self._format.components
+        target: str | None
+        if self.bits > 8 and (luma_only or len(components) == 1):
+            target, channels = None, 1
+        elif any(component.is_alpha for component in components) and not self._format.has_palette:
+            target, channels = "rgba64le" if self.bits > 8 else "rgba", 4
+        else:
+            target, channels = "rgb48le" if self.bits > 8 else "rgb24", 3
+
+        def pixels(time: float) -> Any:
+            frame = self._at(time)
+            if self.bits <= 8:
+                return frame.to_ndarray(format=target)
+            return _first_plane(frame.reformat(format=target) if target else frame, channels)
+
+        shape = (len(times), *self._size, channels)
+        dtype = np.uint16 if self.bits > 8 else np.uint8
+        return files.on_demand(self._path, shape, dtype, lambda a, b: np.stack([pixels(time) for time in times[a:b]]))
+
+    def _at(self, time: float) -> Any:
         if self._frame is None or self._frame.time > time + self._tolerance:
             self._container.seek(max(0, int((time - self._tolerance) / self._stream.time_base)), stream=self._stream)
             self._frames = self._container.decode(self._stream)
             self._frame = next(self._frames, None)
         while self._frame is not None and self._frame.time < time - self._tolerance:
             self._frame = next(self._frames, None)
-        if self._frame is None or self._frame.time > time + self._tolerance:
+        frame = self._frame
+        if frame is None or frame.time > time + self._tolerance:
             raise files.damaged(self._path, f"it has no frame at {time:.3f} s")
-        frame: NDArray[np.uint8] = self._frame.to_ndarray(format="rgb24")
+        bits = max(component.bits for component in frame.format.components)
+        if (frame.height, frame.width) != self._size or bits != self.bits:
+            raise unsupported(self._path, f"video whose size or bit depth changes at {time:.3f} s")
         return frame

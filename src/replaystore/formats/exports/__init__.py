@@ -47,7 +47,7 @@ def export(data: Dataset | Location, path: Location, *, format: str | None = Non
     """Write a dataset, or any selection of one, in another format: whole or not at all, and only where nothing is yet.
 
     `format` is "minari", "d4rl", "diffusion_policy", "npz", "parquet" or "csv". It may be left out if `path` ends in
-    .hdf5, .h5, .npz, .parquet or .csv. One episode at a time is held in memory.
+    .hdf5, .h5, .npz, .parquet or .csv. Rows are streamed in blocks, so no episode has to fit in memory.
     """
     if is_url(text := as_text(path)):
         raise InvalidValueError("Exports are written to a local path, not to a URL.")

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from replaystore.dataset import Dataset
-from replaystore.formats.exports.flat import Block, check_keys, in_blocks
-from replaystore.formats.exports.target import Target, episodes, lacks_last_observation, note_labels
+from replaystore.formats.exports.flat import check_keys, in_blocks
+from replaystore.formats.exports.target import Target, episodes, lacks_last_observation, note_labels, window
+from replaystore.formats.lazy import Array
 from replaystore.formats.notes import Notes
 from replaystore.formats.readers.diffusion_policy import FIELDS
 
@@ -27,9 +28,9 @@ def write(data: Dataset, target: Target, notes: Notes) -> None:
     if having := int((~lacks_last_observation(data)).sum()):
         notes.left_out("The observation after each episode's last action", episodes=having)
 
-    def rows() -> Iterator[Block]:
+    def rows() -> Iterator[dict[str, Array]]:
         for episode in episodes(data, notes):
-            block = {keys[path]: values[: episode.steps] for path, values in episode.fields.items()}
+            block = {keys[path]: window(values, 0, episode.steps) for path, values in episode.fields.items()}
             yield block | {"terminated": episode.ends(True), "truncated": episode.ends(False)}
 
     is_zip = target.final.suffix.lower() == ".zip"

@@ -3,19 +3,19 @@
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from replaystore._extras import require
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidValueError
 from replaystore.formats.columns import ROLES
-from replaystore.formats.exports.target import Target, episodes, lacks_last_observation, note_labels
-from replaystore.formats.lazy import BLOCK_BYTES
+from replaystore.formats.exports import hdf5_file
+from replaystore.formats.exports.target import Target, episodes, lacks_last_observation, note_labels, window
+from replaystore.formats.lazy import BLOCK_BYTES, Array, block_rows
 from replaystore.formats.names import usual_meaning
 from replaystore.formats.notes import Notes, listed
 
@@ -25,14 +25,16 @@ _ENDS = ("terminals", "timeouts")
 
 
 def write_hdf5(data: Dataset, target: Target, notes: Notes) -> None:
-    with require("h5py", "convert").File(target.path, "w") as file:
+    with hdf5_file.created(target.path) as file:
         for start, block in in_blocks(_rows(data, notes)):
-            for key, rows in block.items():
-                if not start:
-                    chunk = min(max(1, (256 << 10) // rows[0].nbytes), data.num_steps)
-                    shape, chunks = (data.num_steps, *rows.shape[1:]), (chunk, *rows.shape[1:])
-                    file.create_dataset(key, shape, rows.dtype, chunks=chunks, compression="gzip", compression_opts=1)
-                file[key][start : start + len(rows)] = rows
+            with file.writing() as root:
+                for key, rows in block.items():
+                    if not start:
+                        chunk = min(max(1, (256 << 10) // rows[0].nbytes), data.num_steps)
+                        shape = (data.num_steps, *rows.shape[1:])
+                        packing = {"chunks": (chunk, *rows.shape[1:]), "compression": "gzip", "compression_opts": 1}
+                        root.create_dataset(key, shape, rows.dtype, **packing)
+                    root[key][start : start + len(rows)] = rows
 
 
 def write_npz(data: Dataset, target: Target, notes: Notes) -> None:
@@ -54,7 +56,7 @@ def write_npz(data: Dataset, target: Target, notes: Notes) -> None:
                 path.unlink()
 
 
-def _rows(data: Dataset, notes: Notes) -> Iterator[Block]:
+def _rows(data: Dataset, notes: Notes) -> Iterator[dict[str, Array]]:
     note_labels(data, notes)
     states = [path for path, field in data.fields.items() if field.kind == "state"]
     lacking = lacks_last_observation(data)
@@ -65,8 +67,8 @@ def _rows(data: Dataset, notes: Notes) -> Iterator[Block]:
     keys = _keys(list(data.fields), notes)
     check_keys([*keys.values(), *_ENDS, *(f"next_{keys[path]}" for path in following)])
     for episode in episodes(data, notes):
-        block = {keys[path]: rows[: episode.steps] for path, rows in episode.fields.items()}
-        block |= {f"next_{keys[path]}": episode.fields[path][1:] for path in following}
+        block = {keys[path]: window(rows, 0, episode.steps) for path, rows in episode.fields.items()}
+        block |= {f"next_{keys[path]}": window(episode.fields[path], 1, episode.steps + 1) for path in following}
         yield block | {"terminals": episode.ends(True), "timeouts": episode.ends(False)}
 
 
@@ -89,15 +91,25 @@ def check_keys(keys: list[str]) -> None:
             raise InvalidValueError(f"This format cannot have a field named {key!r}. Rename it with rs.transform.")
 
 
-def in_blocks(pieces: Iterator[Block]) -> Iterator[tuple[int, Block]]:
-    """Short episodes joined, so that writes are few and large, each after the number of its first row."""
+def in_blocks(episodes: Iterable[Mapping[str, Array]]) -> Iterator[tuple[int, Block]]:
+    """Blocks of a few megabytes, each after the number of its first row. Short episodes are joined, long ones cut."""
     held: list[Block] = []
-    start = size = 0
-    while (piece := next(pieces, None)) is not None or held:
-        if piece is not None:
-            held.append(piece)
-            size += sum(rows.nbytes for rows in piece.values())
-        if piece is None or size >= 4 * BLOCK_BYTES:
-            block = held[0] if len(held) == 1 else {key: np.concatenate([p[key] for p in held]) for key in held[0]}
-            yield start, block
-            held, start, size = [], start + len(next(iter(block.values()))), 0
+    start = 0
+    size = 0
+    for arrays in episodes:
+        step = block_rows(*arrays.values())
+        for first in range(0, next(iter(arrays.values())).shape[0], step):
+            held.append({key: array[first : first + step] for key, array in arrays.items()})
+            size += sum(rows.nbytes + 256 for rows in held[-1].values())  # a small array is mostly overhead
+            if size >= 2 * BLOCK_BYTES:
+                block = _joined(held)
+                held = []
+                size = 0
+                yield start, block
+                start += len(next(iter(block.values())))
+    if held:
+        yield start, _joined(held)
+
+
+def _joined(blocks: list[Block]) -> Block:
+    return {key: np.concatenate([block[key] for block in blocks]) for key in blocks[0]}

@@ -5,20 +5,25 @@ key of our own, so that `convert` can restore it.
 """
 
 import json
+import os
 import re
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from replaystore._extras import require
 from replaystore._nesting import is_under, nest
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidValueError
+from replaystore.formats import lazy
+from replaystore.formats.exports import hdf5_file
 from replaystore.formats.exports.flat import check_keys
-from replaystore.formats.exports.target import Episode, Target, episodes
+from replaystore.formats.exports.target import Episode, Target, episodes, window
 from replaystore.formats.minari_spaces import to_minari
 from replaystore.formats.notes import Notes, listed
 from replaystore.formats.readers.minari import MAIN, OURS
+from replaystore.storage.schema import is_image
 
 
 def write(data: Dataset, target: Target, notes: Notes) -> None:
@@ -36,11 +41,14 @@ def write(data: Dataset, target: Target, notes: Notes) -> None:
 
     folder = target.path / "data"
     folder.mkdir(parents=True)
-    with require("h5py", "convert").File(folder / MAIN, "w", track_order=True) as file:
+    with hdf5_file.created(folder / MAIN, track_order=True) as file:
         for episode in episodes(data, notes):
             _complete(episode, data, notes)
-            if episode.steps:
-                _write_episode(file, episode, keys)
+            writes = _write_episode(file.root, episode, keys)
+            is_done = not episode.steps
+            while not is_done:
+                with file.writing():
+                    is_done = next(writes, True)
     if not notes.lengths:
         raise InvalidValueError("No episode has both a step and the observation after it, which Minari needs.")
 
@@ -48,9 +56,8 @@ def write(data: Dataset, target: Target, notes: Notes) -> None:
         path: {"key": re.sub(r"/_index_(?=\d)", "/", keys[path]), "kind": f.kind} for path, f in data.fields.items()
     }
     has_pictures = any(field.dtype == np.uint8 and len(field.shape) > 1 for field in data.fields.values())
-    name = re.sub(r"[^-\w]", "_", target.final.name)
     about = {
-        "dataset_id": name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0",
+        "dataset_id": _dataset_id(target.final, notes),
         "minari_version": "0.5.4" if has_pictures else "0.5.0",  # earlier ones would take any picture for a JPEG
         "data_format": "hdf5",
         "jpeg_encoding": False,
@@ -64,6 +71,25 @@ def write(data: Dataset, target: Target, notes: Notes) -> None:
         OURS: {"fields": kinds, "attrs": {key: value for key, value in attrs.items() if key != "source"}},
     }
     (folder / "metadata.json").write_text(json.dumps(about))
+
+
+def _dataset_id(path: Path, notes: Notes) -> str:
+    """Minari lists a dataset only if its id is its path below the folder of all datasets."""
+    root = os.environ.get("MINARI_DATASETS_PATH")
+    roots = [folder for folder in path.parents if root and folder.resolve() == Path(root).resolve()]
+    roots += [folder for folder in path.parents if folder.parts[-2:] == (".minari", "datasets")]
+    roots += [folder for folder in path.parents if folder.name == "datasets"]
+    place = path.relative_to(roots[0] if roots else path.parent)
+    name = re.sub(r"[^-\w]", "_", place.name)
+    dataset_id = name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0"
+    if re.fullmatch(r"[-\w][-\w/]+", namespace := place.parent.as_posix()):
+        dataset_id = f"{namespace}/{dataset_id}"
+    if dataset_id != place.as_posix():
+        notes.assumed(
+            f"The dataset's id is {dataset_id!r}, since {place.as_posix()!r} is no valid id",
+            "Minari lists the dataset only if its folder has that name.",
+        )
+    return dataset_id
 
 
 def _key(path: str, spaces: dict[str, Any]) -> str:
@@ -85,27 +111,38 @@ def _complete(episode: Episode, data: Dataset, notes: Notes) -> None:
     states = [path for path, field in data.fields.items() if field.kind == "state"]
     if episode.terminated:
         notes.assumed("Where a terminated episode lacks its last observation, the one before is repeated", episodes=1)
-        episode.fields |= {path: np.concatenate([episode.fields[path], episode.fields[path][-1:]]) for path in states}
+        for path in states:
+            rows = episode.fields[path]
+            episode.fields[path] = lazy.chained(rows, rows[-1:])
     else:
         notes.left_out("The last step of truncated episodes that lack the observation after it", steps=1)
-        episode.fields = {path: rows if path in states else rows[:-1] for path, rows in episode.fields.items()}
-        episode.steps, episode.has_last_observation = episode.steps - 1, True
+        episode.steps -= 1
+        episode.has_last_observation = True
+        for path in episode.fields.keys() - states:
+            episode.fields[path] = window(episode.fields[path], 0, episode.steps)
 
 
-def _write_episode(file: Any, episode: Episode, keys: dict[str, str]) -> None:
+def _write_episode(file: Any, episode: Episode, keys: dict[str, str]) -> Iterator[bool]:
+    """Write the episode's group. Yields False after each block of a large field, so that the caller can stop there."""
     number = len(file)
     group = file.create_group(f"episode_{number}")
-    arrays = {
-        "rewards": np.zeros(episode.steps),
+    arrays: dict[str, lazy.Array] = {
+        "rewards": np.broadcast_to(0.0, episode.steps),
         "terminations": episode.ends(True),
         "truncations": episode.ends(False),
     }
     for key, rows in (arrays | {keys[path]: rows for path, rows in episode.fields.items()}).items():
-        if is_under(key, "infos") and len(rows) == episode.steps:
-            rows = np.concatenate([np.zeros_like(rows[:1]), rows])
-        is_picture = rows.dtype == np.uint8 and rows.ndim > 2
+        if is_under(key, "infos") and rows.shape[0] == episode.steps:
+            rows = lazy.chained(np.zeros_like(rows[:1]), rows)
+        is_picture = rows.dtype == np.uint8 and is_image(rows.shape[1:], rows.dtype)
         packing = {"chunks": (1, *rows.shape[1:]), "compression": "gzip", "compression_opts": 1} if is_picture else {}
-        group.create_dataset(key, data=rows, **packing)
+        if rows.shape[0] <= lazy.block_rows(rows):
+            group.create_dataset(key, data=rows[:], **packing)
+            continue
+        dataset = group.create_dataset(key, rows.shape, rows.dtype, **packing)
+        for start, block in lazy.blocks(rows):
+            dataset[start : start + len(block)] = block
+            yield False
     group.require_group("infos")
     ours = {name: getattr(episode, name) for name in ("split", "resumed", "has_last_observation", "metadata")}
     group.attrs.update({"id": number, "total_steps": episode.steps, OURS: json.dumps(ours)})

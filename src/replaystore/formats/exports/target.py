@@ -1,5 +1,6 @@
 """What every export needs: where to write, and the episodes with their fields flat."""
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaystore import _progress
-from replaystore._nesting import flatten
 from replaystore.dataset import Dataset
+from replaystore.dataset.view import parse_metadata
+from replaystore.formats import lazy
+from replaystore.formats.lazy import Array
 from replaystore.formats.notes import Notes
-from replaystore.storage.records import NO_LAST_OBSERVATION, RESUMED
+from replaystore.storage.columns import Column
+from replaystore.storage.records import NO_LAST_OBSERVATION, RESUMED, TERMINATED
 
 
 @dataclass(frozen=True)
@@ -25,26 +29,63 @@ class Target:
 class Episode:
     id: int
     steps: int
-    fields: dict[str, NDArray[Any]]
+    fields: dict[str, Array]  # large ones are read on demand
     has_last_observation: bool
     terminated: bool
     resumed: bool
     split: str
     metadata: dict[str, Any]
 
-    def ends(self, terminated: bool) -> NDArray[np.bool_]:
+    def ends(self, terminated: bool) -> Array:
         """A flag for each step, set on the last if the episode ended in that way."""
-        return np.equal(np.arange(self.steps), self.steps - 1 if self.terminated == terminated else -1)
+        flagged = self.steps - 1 if self.terminated == terminated else -1
+        flags = lazy.Lazy((self.steps,), bool, lambda start, stop: np.arange(start, stop) == flagged)
+        return flags if self.steps > 1 << 16 else flags[:]
 
 
 def episodes(data: Dataset, notes: Notes) -> Iterator[Episode]:
     """Each episode, which is counted in `notes` with the steps that the caller has left it."""
+    view = data._view
     with _progress.task("Exporting", data.num_steps) as advance:
-        for given, id, steps, lacks in zip(data, data.ids, data.lengths, lacks_last_observation(data), strict=True):
-            about = {key: given.pop(key) for key in ("terminated", "resumed", "split", "metadata")}
-            yield (episode := Episode(int(id), int(steps), flatten(given), not lacks, **about))
+        for position, (stored, episode_id, split) in enumerate(view.stored_episodes()):
+            has_last = not stored.flags & NO_LAST_OBSERVATION
+            fields: dict[str, Array] = {}
+            for path, blocks in stored.blocks.items():
+                kind = view.fields[path].kind
+                column = view.column(path)
+                count = stored.steps + (has_last and kind == "state")
+                if count * column.row_bytes <= lazy.BLOCK_BYTES:
+                    fields[path] = np.concatenate(list(blocks))[:count]
+                else:
+                    deque(blocks, maxlen=0)  # reading every block verifies the checksum
+                    first = int(view.spans[position : position + 1].starts(kind)[0])
+                    fields[path] = _on_demand(column, first, count)
+            episode = Episode(
+                id=episode_id,
+                steps=stored.steps,
+                fields=fields,
+                has_last_observation=has_last,
+                terminated=bool(stored.flags & TERMINATED),
+                resumed=bool(stored.flags & RESUMED),
+                split=split,
+                metadata=parse_metadata(stored.metadata),
+            )
+            yield episode
             notes.lengths.update([episode.steps] if episode.steps else [])
-            advance(int(steps))
+            advance(stored.steps)
+
+
+def _on_demand(column: Column, first: int, count: int) -> Array:
+    sample = column.read(first, first + 1)
+    shape = (count, *sample.shape[1:])
+    return lazy.Lazy(shape, sample.dtype, lambda start, stop: column.read(first + start, first + stop))
+
+
+def window(array: Array, start: int, stop: int) -> Array:
+    """Rows `start` to `stop`, without reading them."""
+    if isinstance(array, np.ndarray):
+        return array[start:stop]
+    return lazy.Lazy((stop - start, *array.shape[1:]), array.dtype, lambda a, b: array[start + a : start + b])
 
 
 def lacks_last_observation(data: Dataset) -> NDArray[np.bool_]:

@@ -19,7 +19,7 @@ from replaystore.formats import lazy, minari_spaces
 from replaystore.formats.containers import arrow, files, hdf5, media
 from replaystore.formats.lazy import Array
 from replaystore.formats.names import usual_meaning
-from replaystore.formats.notes import Notes
+from replaystore.formats.notes import Notes, listed
 from replaystore.formats.options import Options
 from replaystore.formats.source import Rows, Source, counting, in_parts, naturally, plain
 
@@ -44,7 +44,10 @@ def read(path: Path, options: Options, notes: Notes) -> Source:
     if about.get("data_format", "hdf5") == "hdf5":
         with hdf5.opened(main) as file:
             about = hdf5.attributes(file) | about
-            numbers = sorted(int(found[1]) for name in file if (found := re.fullmatch(r"episode_(\d+)", name)))
+            matches = {name: re.fullmatch(r"episode_(0|[1-9]\d*)", name) for name in file}
+        numbers = sorted(int(match[1]) for match in matches.values() if match)
+        if others := [name for name, match in matches.items() if not match]:
+            notes.left_out(f"{listed(others)}, which is no episode", keys=others)
         rows, size = partial(_hdf5_rows, main), main.stat().st_size
     else:
         sizes = {int(e.name): _size(_tables(folder, e.name)) for e in folder.iterdir() if e.name.isdecimal()}
@@ -104,11 +107,19 @@ def _episode(path: Path, arrays: dict[str, Array], about: dict[str, Any], layout
             notes.found(f"{key!r:.80} was stored as JPEG, and is decoded")
             arrays[key] = media.pictures(path, array, shape)
     steps = arrays["rewards"].shape[0]
+    if about.get("total_steps", steps) != steps:
+        raise files.damaged(
+            path, f"episode {about.get('id')!r:.20} has {steps:,} of {about['total_steps']!r:.20} steps"
+        )
+    notes.read(rows=steps)
     ours = json.loads(about.pop(OURS, "{}"))
     metadata = ours.get("metadata", {key: value for key, value in about.items() if key not in _DERIVED})
     if metadata.get("seed") == "None":  # how 0.4 stores no seed
         del metadata["seed"]
     if "fields" in layout.ours:
+        known = {field["key"] for field in layout.ours["fields"].values()}
+        if added := [key for key in arrays if key not in known and key not in _STEPS]:
+            notes.left_out(f"{listed(added)}, which was added after replaystore exported the dataset", keys=added)
         arrays = _restored(arrays, layout.ours["fields"], steps + ours.get("has_last_observation", True), steps)
     meaning = usual_meaning([key for key in arrays if any(is_under(key, name) for name in ("observations", *_STEPS))])
     split, resumed = ours.get("split"), ours.get("resumed", False)
