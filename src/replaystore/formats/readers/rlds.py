@@ -220,8 +220,8 @@ def _episode(
     closes = closing and ending.is_marked
     if options.alignment is None and not ending.is_marked:
         text = "An episode's last step is not marked with 'is_last', so it is a step like the others"
-        advice = "If it only holds the last observation, use --alignment closing-row."
-        notes.assumed(text, advice, quiet=not ending.is_idle, episodes=1)
+        advice = "If it only holds the last observation, use --alignment closing-row. --alignment steps confirms it."
+        notes.assumed(text, advice, episodes=1)
     elif options.alignment is None and closes and not ending.is_idle:
         text = "The action and reward beside a last observation, which mean nothing in this dataset"
         advice = "If the last row is a step like the others, use --alignment steps."
