@@ -88,7 +88,7 @@ class Drawing(Guarded, ABC):
         if type(batch_size) is not int or not 0 < batch_size <= MAX_BATCH:
             batch_size = check.whole("batch_size", batch_size, 1, MAX_BATCH)
         lock = self._lock
-        if held_here(lock):
+        if lock._is_owned():  # type: ignore[attr-defined]  # `held_here`, without the cost of a call
             raise reentry_error("This sampler")
         with lock:
             cursor, ready, edition = self._cursors["uniform"], self._ready, self._edition()

@@ -33,7 +33,8 @@ class History:
     def __init__(self, source: Source, root: Root, marks: list[Mark] | None = None) -> None:
         self._source = source
         self._root = root
-        self._columns = {array: RawColumn(source, root, array) for array in _ARRAYS if source.live and root.fields}
+        arrays = [array for array in _ARRAYS if source.live and root.extent(array)[1]]
+        self._columns = {array: RawColumn(source, root, array) for array in arrays}
         self._confirmed: object = None  # the revision of the root file at which the marks last matched
         if marks is None:
             self._confirmed = source.confirm(root.id)
