@@ -60,7 +60,7 @@ def _declared_bits(image: Any, data: bytes) -> set[int]:
 def _deep_png(data: bytes, channels: int) -> NDArray[np.uint16]:
     av = require("av", "convert")
     decoder = av.CodecContext.create("png", "r")
-    [frame] = [*decoder.decode(av.Packet(data)), *decoder.decode(None)]
+    frame = (decoder.decode(av.Packet(data)) + decoder.decode(None))[0]
     return _first_plane(frame, len(frame.format.components))[..., :channels]
 
 
