@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from replaystore._messages import advice
 from replaystore.dataset.spans import Spans
 from replaystore.errors import InvalidTypeError, InvalidValueError, OutOfRangeError, UnknownNameError
 from replaystore.storage.columns import Ints
@@ -115,9 +116,11 @@ def positions_of_ids(spans: Spans, ids: Any) -> Ints:
     places = np.searchsorted(known, wanted, sorter=order)
     found = np.append(known[order], -1)[places] == wanted
     if not (found := found & (wanted >= 0)).all():
+        held = f"The ids go from {known.min()} to {known.max()}." if len(known) else "There are no episodes."
+        what_to_do = advice(python="data.ids lists them.", command="Give one of those, or leave the option out.")
         raise UnknownNameError(
-            f"There is no episode with id {wanted[~found][0]} here. It may be deleted, evicted or in another split; "
-            "data.ids lists the ids."
+            f"There is no episode with id {wanted[~found][0]} here. It may be deleted, evicted or in another split. "
+            f"{held} {what_to_do}"
         )
     return order[places]
 

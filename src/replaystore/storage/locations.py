@@ -6,6 +6,7 @@ import zipfile
 from typing import Any
 from urllib.parse import unquote
 
+from replaystore._messages import advice
 from replaystore.errors import InvalidTypeError, InvalidValueError, NotFoundError
 from replaystore.storage import root
 from replaystore.storage.folder import Folder
@@ -39,8 +40,9 @@ def writable_path(location: Location) -> str:
     """The path of a folder that a writer may use."""
     text = as_text(location)
     if is_url(text) or is_zip(text):
+        then = advice(python="use data.save(...)", command="run `replaystore copy FOLDER TARGET`")
         raise InvalidValueError(
-            "Episodes are written to a local folder, not to a zip or a URL. Write them there, then use data.save(...)."
+            f"Episodes are written to a local folder, not to a zip or a URL. Write them there, then {then}."
         )
     return text
 
@@ -66,10 +68,11 @@ def read_root_bytes(source: Source) -> bytes:
         raise root.foreign_store(source.location)
     if isinstance(source, Folder) and os.path.isdir(source.path(root.EPISODES)):
         raise source.damaged(root.KEY, "is missing, so the store was copied only in part, or has lost its root")
-    advice = "Make one with rs.create, or import a dataset of another format with `replaystore convert`."
+    maker = advice(python="rs.create", command="`replaystore record`")
+    what_to_do = f"Make one with {maker}, or import a dataset of another format with `replaystore convert`."
     if isinstance(source, Folder) and not os.path.lexists(source.location):
         raise NotFoundError(f"There is no store at {source.location}: nothing is there.")
-    raise NotFoundError(f"There is no store at {source.location}: it holds no {root.KEY}. {advice}")
+    raise NotFoundError(f"There is no store at {source.location}: it holds no {root.KEY}. {what_to_do}")
 
 
 def read_root(source: Source) -> root.Root:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from replaystore import _arguments as check
+from replaystore._messages import advice
 from replaystore._nesting import flatten, is_under
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.storage.schema import storable_dtype
@@ -73,7 +74,8 @@ def _most_specific(by_name: dict[str, str], path: str) -> str | None:
 
 def _fraction(name: str, value: Any) -> float:
     if check.real(name, value, 0, 1) == 1:
-        raise InvalidValueError(f'{name} must be below 1. To put every episode in val, add each with split="val".')
+        python = f'{name} must be below 1. To put every episode in val, add each with split="val".'
+        raise InvalidValueError(advice(python=python, command="--val-fraction must be below 1."))
     return float(value)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from replaystore._interrupts import contextmanager
+from replaystore._messages import advice
 from replaystore.errors import AlreadyExistsError, InvalidValueError, ReplayStoreError, StorageError
 from replaystore.storage import disk, recovery
 from replaystore.storage import root as roots
@@ -102,9 +103,10 @@ def refuse_occupied(path: str, allow_folder: bool = False) -> None:
     with _translated(path):
         if os.path.lexists(path) and not (os.path.isdir(path) and (allow_folder or _is_vacant(path))):
             is_store = os.path.exists(os.path.join(path, roots.KEY))
-            advice = "add to the store with rs.append" if is_store else "remove what is there"
+            remove = "remove what is there"
+            otherwise = advice(python="add to the store with rs.append", command=remove) if is_store else remove
             raise AlreadyExistsError(
-                f"{path} already exists, and is not an empty folder. Choose a new path, or {advice}."
+                f"{path} already exists, and is not an empty folder. Choose a new path, or {otherwise}."
             )
 
 

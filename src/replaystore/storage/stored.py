@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from replaystore._messages import advice
 from replaystore.errors import OutOfRangeError, StaleSnapshotError
 from replaystore.storage.columns import Array, Column, Ints
 from replaystore.storage.layout import ENTRY_BYTES, power_of_two_within
@@ -189,6 +190,9 @@ class StoredColumn(Column):
                 if name == self.layout.name and file and int(file.partition(".")[0]) < freed:
                     raise StaleSnapshotError(
                         f"The ring buffer at {self.source.location} has freed rows that this snapshot still lists. "
-                        "Call refresh() to see what it holds now."
+                        + advice(
+                            python="Call refresh() to see what it holds now.",
+                            command="Pause its writers, and run the command again.",
+                        )
                     ) from error
             raise

@@ -29,7 +29,7 @@ def time_limit(view: View) -> Iterator[Finding]:
             None,
             f"{which} terminate after exactly {limit:,} steps, and none runs longer.",
             "If that is a time limit, values are not bootstrapped where they should be. Convert the source again with "
-            'terminals="truncated", or set terminated=False with rs.transform.',
+            '--terminals truncated (terminals="truncated" in Python), or set terminated=False with rs.transform.',
             view.spans.ids[at_limit].tolist(),
         )
 
