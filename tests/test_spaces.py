@@ -1,4 +1,5 @@
 import json
+from inspect import signature
 import subprocess
 import sys
 
@@ -18,7 +19,7 @@ SPACES = [
     spaces.Box(0, 2**64 - 1, (2,), np.uint64),
     spaces.Box(np.int16([[0], [1]]).repeat(3, 1), 9, (2, 3), np.int16),
     spaces.Discrete(5, start=-2),
-    spaces.Discrete(5, dtype=np.int8),
+    *([spaces.Discrete(5, dtype=np.int8)] if "dtype" in signature(spaces.Discrete.__init__).parameters else []),
     spaces.MultiDiscrete([[2, 3], [4, 5]], np.int32, start=[[0, 1], [0, 1]]),
     spaces.MultiBinary(4),
     spaces.MultiBinary([2, 3]),

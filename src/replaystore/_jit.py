@@ -1,6 +1,7 @@
 """How kernels are compiled."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, TypeVar, cast
 
 import numba
@@ -15,6 +16,23 @@ def kernel(function: F) -> F:
     folder, and notices edits only in the kernel's own file, so kernels that call each other share a file.
     """
     try:
-        return cast(F, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+        compiled: Any = numba.njit(nogil=True, cache=True, error_model="numpy")(function)
     except RuntimeError:  # no folder is writable: compile in each process
-        return cast(F, numba.njit(nogil=True, error_model="numpy")(function))
+        compiled = numba.njit(nogil=True, error_model="numpy")(function)
+
+    @wraps(function)
+    def call(*args: Any) -> Any:
+        try:
+            return compiled(*args)
+        except SystemError as error:
+            raise _first_cause(error) from None
+
+    vars(call)["_numba_type_"] = compiled._numba_type_  # so that other kernels call the compiled code directly
+    return cast(F, call)
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    """Numba runs Python code to wrap each array that a kernel returns, and turns a Ctrl-C there into `SystemError`s."""
+    while isinstance(error, SystemError) and error.__cause__ is not None:
+        error = error.__cause__
+    return error

@@ -104,7 +104,8 @@ class _Reader:
             case {"type": "Discrete"}:
                 dtype = _dtype(form)
                 n, start = (int(_unpacked(form[key], (), dtype)) for key in ("n", "start"))
-                return spaces.Discrete(n, start=start, dtype=dtype)
+                options = {} if dtype == np.int64 else {"dtype": dtype}  # Gymnasium takes a dtype from 1.2.2 on
+                return spaces.Discrete(n, start=start, **options)
             case {"type": "MultiBinary"}:
                 shape = self._shape(form)
                 return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)

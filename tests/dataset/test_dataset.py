@@ -39,7 +39,11 @@ def test_latest_is_whole_episodes_within_the_limits(data):
 def test_table(data):
     row = data[1:].table().iloc[0].to_dict()
     split = data[1]["split"]
-    assert row == {"id": 1, "length": 2, "return": 201, "terminated": True, "split": split, "metadata": {"operator": 1}}
+    counts = {"id": 1, "length": 2, "return": 201}
+    assert row == {**counts, "terminated": True, "split": split, "metadata": {"operator": 1}, "resumed": False}
+    pieces = data.partition({"early": 0.5, "late": 0.5}, along="time")
+    assert pieces["late"].table()["resumed"].all()
+    assert not pieces["early"].table()["resumed"].any()
     assert np.isnan(dataset_of([{"observations": [0, 1]}]).table()["return"][0])
 
 

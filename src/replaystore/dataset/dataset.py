@@ -173,13 +173,14 @@ class Dataset:
         return self if newest is snapshot else Dataset._of(newest, self._following.rules, self._following)
 
     def table(self) -> "pd.DataFrame":
-        """A row per episode: id, length, return, terminated, split and metadata (a dict)."""
+        """A row per episode: id, length, return, terminated, split, metadata (a dict) and resumed."""
         import pandas as pd
 
         view, spans = self._view, self._view.spans
         columns = {"id": spans.ids, "length": spans.steps, "return": view.returns(), "terminated": spans.terminated}
         names = np.array(view.snapshot.root.splits, object)[spans.splits]
-        return pd.DataFrame({**columns, "split": names, "metadata": pd.Series(view.metadata(), dtype=object)})
+        metadata = pd.Series(view.metadata(), dtype=object)
+        return pd.DataFrame({**columns, "split": names, "metadata": metadata, "resumed": spans.resumed})
 
     def stats(self, fields: str | Iterable[str] | None = None, *, quantiles: Iterable[float] = ()) -> Stats:
         """Statistics of exactly these episodes."""

@@ -130,6 +130,9 @@ class RecordingVectorEnv(_Records, VectorWrapper):
         """Store the episodes in progress as truncated, and close the environment. The writer stays open."""
         self._close(None, **kwargs)
 
+    def __del__(self) -> None:
+        """Leave the caller's environment open. Before Gymnasium 1.3, a collected wrapper would close it."""
+
     def _step(self, actions: Any, fields: Mapping[str, Any]) -> _Step:
         recording = self._recording
         taken, fields = recording.inputs(actions, fields, (self.num_envs,))

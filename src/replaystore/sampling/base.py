@@ -16,7 +16,6 @@ from replaystore._interrupts import deferred, held_here, reentry_error, refuse_r
 from replaystore.errors import InvalidValueError
 from replaystore.sampling import draws
 from replaystore.sampling.feeds import Batch, Feed, Way
-from replaystore.sampling.kernel_errors import original
 from replaystore.sampling.read_ahead import DEFAULT_BYTES, read_ahead
 from replaystore.sampling.streams import ENDLESS, Ahead, Cursor, Mixing, Runner, Stream
 
@@ -99,13 +98,10 @@ class Drawing(Guarded, ABC):
             if feed is None or not is_next:
                 feed = ready.feed = self._feed(self._name(Way()), Way(), cursor)
                 ready.batches, ready.group = iter(()), 1
-            try:
-                if (batch := next(ready.batches, None)) is None:
-                    ready.batches = feed.batches(position, position + ready.group * batch_size, batch_size)
-                    ready.group = 1 if feed.singly else min(2 * ready.group, feed.group_size(batch_size))
-                    batch = next(ready.batches)
-            except SystemError as error:
-                raise original(error) from None
+            if (batch := next(ready.batches, None)) is None:
+                ready.batches = feed.batches(position, position + ready.group * batch_size, batch_size)
+                ready.group = 1 if feed.singly else min(2 * ready.group, feed.group_size(batch_size))
+                batch = next(ready.batches)
             cursor.position += batch_size
             ready.key = cursor.position, batch_size, edition
             return batch

@@ -16,7 +16,6 @@ from replaystore.sampling import draws
 from replaystore.sampling.base import MAX_BATCH, Drawing
 from replaystore.sampling.conflicts import refusal
 from replaystore.sampling.feeds import Batch
-from replaystore.sampling.kernel_errors import unwrapping
 from replaystore.sampling.priorities import Largest, Priorities, Weighted
 from replaystore.sampling.sampler import Sampler
 from replaystore.stats import Normalizer, Stats
@@ -63,7 +62,6 @@ class Prioritized(Guarded):
         return self._priorities.alpha
 
     @alpha.setter
-    @unwrapping
     def alpha(self, alpha: float) -> None:
         alpha = check.real("alpha", alpha, 0, 10)
         with self._lock():
@@ -100,7 +98,6 @@ class Prioritized(Guarded):
     def sample(self, batch_size: int) -> Batch:
         return self._sample(check.whole("batch_size", batch_size, 1, MAX_BATCH), 0)
 
-    @unwrapping
     def _sample(self, size: int, rank: int) -> Batch:
         keys = self._sampler._next_keys(size, rank)
         with self._lock():
@@ -118,7 +115,6 @@ class Prioritized(Guarded):
         way = self._sampler._way(True, None, rank, world_size, None, None)
         return iter(lambda: self._sample(size, way.rank), None)
 
-    @unwrapping
     def update(self, batch: Mapping[str, Any], priorities: Any) -> None:
         """Set the priorities of a batch's items, usually to their TD errors. Items that have gone since are ignored."""
         try:
@@ -154,7 +150,6 @@ class Prioritized(Guarded):
     def stats(self, *, quantiles: Iterable[float] = ()) -> Stats:
         return self._sampler.stats(quantiles=quantiles)
 
-    @unwrapping
     def refresh(self, renormalize: bool = False) -> None:
         self._sampler.refresh(renormalize)
         if not held_here(self._sampler._lock):  # in a signal handler, it is left to the next call
@@ -169,7 +164,6 @@ class Prioritized(Guarded):
     def epoch(self, *args: Any, **options: Any) -> NoReturn:
         raise refusal("Prioritized", "epoch")
 
-    @unwrapping
     def state_dict(self) -> dict[str, Any]:
         """JSON, as for any sampler, but with two numbers for each item."""
         in_handler = held_here(self._sampler._lock)  # then the interrupted call must find the priorities unchanged
@@ -193,7 +187,6 @@ class Prioritized(Guarded):
                 "first_leaf": current.first_leaf,
             }
 
-    @unwrapping
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         try:
             alpha, beta = check.real("alpha", state["alpha"], 0, 10), check.real("beta", state["beta"], 0, 10)

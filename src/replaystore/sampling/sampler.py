@@ -18,7 +18,6 @@ from replaystore.sampling.feeds import Batch, Feed, ItemFeed, Way
 from replaystore.sampling.goals import Goals, checked_goals
 from replaystore.sampling.hindsight import Hindsight
 from replaystore.sampling.items import Items, RewardTransform
-from replaystore.sampling.kernel_errors import unwrapping
 from replaystore.sampling.read_ahead import DEFAULT_BYTES
 from replaystore.sampling.reader import Reader
 from replaystore.sampling.streams import Cursor, Epoch, Runner
@@ -140,7 +139,6 @@ class Sampler(Drawing):
         """
         return normalizing.default_stats(self.data, self._batcher.recipe.hindsight, self.data.fields, quantiles)
 
-    @unwrapping
     def refresh(self, renormalize: bool = False) -> None:
         """Sample the store's newest version from now on. An epoch that is under way finishes on its own snapshot.
 
@@ -168,7 +166,6 @@ class Sampler(Drawing):
 
         self._change(refreshed)
 
-    @unwrapping
     def take(self, indices: Iterable[int]) -> Batch:
         """These items, numbered in episode order and then in time order. Goals are drawn anew at each call."""
         batcher = self._batcher  # another thread may refresh meanwhile

@@ -9,7 +9,6 @@ from typing import NamedTuple, Protocol, Self
 from replaystore._attributes import Guarded
 from replaystore._interrupts import refuse_reentry
 from replaystore.sampling.feeds import Batch, Feed
-from replaystore.sampling.kernel_errors import original
 
 Runner = Callable[[Feed, int, int, int], Iterator[Batch]]  # of a feed, start, stop and batch size
 ENDLESS = 2**62
@@ -84,10 +83,7 @@ class Stream(Guarded, Iterator[Batch]):
             ahead.key = None  # after an error, the next call tries the same batch again
             if not is_next:
                 ahead.batches = self._run(self._feed(), cursor.position, self._stop, self._batch_size)
-            try:
-                batch = next(ahead.batches)
-            except SystemError as error:
-                raise original(error) from None
+            batch = next(ahead.batches)
             cursor.position += self._batch_size
             ahead.key = cursor.position, edition
             return batch

@@ -2,9 +2,7 @@
 
 import errno
 import os
-import shutil
 import stat
-import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -33,14 +31,6 @@ class Folder(Source):
     def __init__(self, path: str) -> None:
         self.location = os.path.realpath(path)
         self._maps: weakref.WeakValueDictionary[tuple[str, int], Bytes] = weakref.WeakValueDictionary()
-
-    @classmethod
-    def temporary(cls) -> "Folder":
-        """A new folder, removed when its maker no longer refers to it."""
-        folder = cls(tempfile.mkdtemp(prefix="replaystore-"))
-        weakref.finalize(folder, _remove, folder.location, os.getpid())
-        _temporary[folder.location] = folder
-        return folder
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self.location,)
@@ -151,14 +141,9 @@ class Folder(Source):
         return folder
 
 
-_temporary: weakref.WeakValueDictionary[str, Folder] = weakref.WeakValueDictionary()
+temporary_folders: weakref.WeakValueDictionary[str, Folder] = weakref.WeakValueDictionary()
 
 
 def _restore(path: str) -> Folder:
     """A copy made in the same process keeps a temporary store alive too."""
-    return _temporary.get(path) or Folder(path)
-
-
-def _remove(path: str, owner: int) -> None:
-    if os.getpid() == owner:  # a forked child must leave its parent's store alone
-        shutil.rmtree(path, ignore_errors=True)
+    return temporary_folders.get(path) or Folder(path)

@@ -13,7 +13,7 @@ from contextlib import suppress
 
 import xxhash
 
-from replaystore.storage.folder import Folder, _remove, _temporary, os_error
+from replaystore.storage.folder import Folder, os_error, temporary_folders
 
 
 class _Parent:
@@ -43,8 +43,13 @@ def temporary_folder() -> Folder:
     except OSError as error:
         raise os_error(error, f"make a temporary store in {top}") from error
     weakref.finalize(folder, _release, folder.location, os.getpid(), parent)
-    _temporary[folder.location] = folder
+    temporary_folders[folder.location] = folder
     return folder
+
+
+def _remove(path: str, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child must leave its parent's store alone
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def _release(path: str, owner: int, parent: _Parent) -> None:
