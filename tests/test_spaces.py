@@ -1,7 +1,7 @@
 import json
-from inspect import signature
 import subprocess
 import sys
+from inspect import signature
 
 import numpy as np
 import pytest

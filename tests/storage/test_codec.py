@@ -47,4 +47,6 @@ assert data.fields["observations"].compression == "zstd"
 assert (np.stack([episode["observations"] for episode in data]) == frames).all()
 assert (rs.Transitions(data).take(range(60))["observations"] == np.concatenate(frames[:, :-1])).all()
 """
-    subprocess.run([sys.executable, "-c", code], check=True, env=os.environ | {"PYTHON_ZSTANDARD_IMPORT_POLICY": "cffi"})
+    subprocess.run(
+        [sys.executable, "-c", code], check=True, env=os.environ | {"PYTHON_ZSTANDARD_IMPORT_POLICY": "cffi"}
+    )

@@ -77,7 +77,8 @@ def _date(cell: Any, day_first: bool) -> datetime.datetime | None:
         return None
     day_first = day_first and not re.match(r"\s*\d{4}", text)  # after a year, the month always comes first
     try:
-        found = parser.parse(text, default=datetime.datetime(1, 1, 2), dayfirst=day_first, tzinfos=_offset)
+        default = datetime.datetime(1, 1, 2)
+        found: datetime.datetime = parser.parse(text, default=default, dayfirst=day_first, tzinfos=_offset)
         return found.replace(tzinfo=None) - (found.utcoffset() or datetime.timedelta())
     except (ValueError, OverflowError):
         return None

@@ -15,7 +15,7 @@ from replaystore.cluster import build
 from replaystore.dataset import Dataset, Writer, building
 from replaystore.dataset import open as open_store
 from replaystore.errors import InvalidTypeError, InvalidValueError, NotFoundError
-from replaystore.formats.containers import files
+from replaystore.formats.containers import files, lost_interrupts
 from replaystore.formats.doubts import check_end_causes, check_file_ends
 from replaystore.formats.episodes import episodes
 from replaystore.formats.notes import Notes, listed
@@ -67,7 +67,8 @@ def convert(source: Any, path: Location, *, format: str | None = None, **options
     one_of("format", format, (None, *READERS))
     while True:
         try:
-            _write(source, path, format, reading, store_options)
+            with lost_interrupts.watched():
+                _write(source, path, format, reading, store_options)
             break
         except FalseSuccessors as error:
             if reading.false_successors.issuperset(error.args):

@@ -81,7 +81,8 @@ def _same(before: NDArray[Any], seen: NDArray[Any], expected: NDArray[Any], exac
             step = np.nan_to_num(np.abs(expected - before)).max(axis=_row_axes(seen), keepdims=True)
             is_rounded = (seen == expected.astype(np.float32)) | (expected == seen.astype(np.float32))
             close &= is_rounded | (np.abs(seen - expected) <= np.maximum(1e-3 * step, 1e-12 * np.abs(seen)))
-    return same | close
+    agrees: NDArray[np.bool_] = same | close
+    return agrees
 
 
 def _row_axes(rows: NDArray[Any]) -> tuple[int, ...]:

@@ -128,10 +128,10 @@ def staged(path: str) -> Iterator[str]:
     refuse_occupied(path)
     parent, name = os.path.split(path)
     scratch = os.path.join(parent, f".{name[:100]}.{uuid.uuid4().hex[:8]}.partial")
-    with _translated(path):
-        _make_folders(parent, durable=True)
-        disk.make_folder(scratch)
     try:
+        with _translated(path):
+            _make_folders(parent, durable=True)
+            disk.make_folder(scratch)
         new = os.path.join(scratch, "new")
         yield new
         refuse_occupied(path)
