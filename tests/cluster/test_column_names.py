@@ -1,3 +1,5 @@
+from collections import deque
+
 import numpy as np
 import pytest
 
@@ -32,6 +34,7 @@ CASES = {
     "reversed and cropped": (lambda p, j: {"observations": p[1:, ::-1]}, {"observations": POSE[::-1]}),
     "swapped in place": (swap_in_place, {"observations": POSE, "actions": ["knee", "hip", "grip"]}),
     "joined": (lambda p, j: {"observations": np.hstack([j[:, 2:], p])}, {"observations": ["grip", *POSE]}),
+    "not arrays": (lambda p, j: {"observations": deque(p), "time": range(6)}, {"observations": POSE}),
     "scaled": (lambda p, j: {"observations": p * 2, "actions": j / 2}, {"observations": POSE, "actions": JOINTS}),
 }
 

@@ -41,3 +41,16 @@ def test_runs_stay_whole_when_transform_splits_anew_and_when_merge_gives_new_ids
     assert new.table()["split"].tolist() == EXPECTED
     merged = rs.merge([new[3:], new[:3]], tmp_path / "merged")
     assert merged.table()["split"].tolist() == EXPECTED[3:] + EXPECTED[:3]
+
+
+@pytest.mark.parametrize("val_fraction", [0, 0.5])
+@pytest.mark.parametrize("size", [3, 40])
+def test_given_splits_are_inherited_as_with_one_writer(tmp_path, size, val_fraction):
+    episodes = pieces()
+    episodes[1]["split"] = "test"
+    episodes[18]["split"] = "held"
+    expected = store(tmp_path / "written", episodes, val_fraction=val_fraction).table()["split"].tolist()
+    assert (expected.count("test"), expected.count("held")) == (5, 3)
+    parts = [partial(iter, episodes[at : at + size]) for at in range(0, 40, size)]
+    data, _ = build(tmp_path / "built", parts, description="", val_fraction=val_fraction)
+    assert data.table()["split"].tolist() == expected

@@ -56,7 +56,7 @@ def _arrays(episode: Mapping[str, Any]) -> dict[str, Any]:
 
 def _columns(value: Any) -> Array:
     """A copy with one row for each column. It is float32, so that a cast does not count as a change."""
-    rows = np.asarray(value if isinstance(value, list | tuple) else value[0 : value.shape[0]])
+    rows = np.asarray(value[0 : value.shape[0]] if hasattr(value, "shape") else value)
     with np.errstate(over="ignore"):
         columns = rows.reshape(len(rows), -1).T.astype(np.float32, order="C")
     columns[~np.isfinite(columns)] = np.inf  # NaN would not equal itself

@@ -42,7 +42,7 @@ class Written(NamedTuple):
     fields: dict[str, Field]
     episodes: int
     steps: int
-    links: list[Link]  # of the episodes that came without a split
+    links: list[Link]
     result: Any
 
 
@@ -111,14 +111,11 @@ class Job:
             # The part may reuse a large buffer while its last rows still wait to be written.
             copies = {name: (b.copy() for b in episode.blocks[name]) for name, v in offered.rows.items() if v.large}
             episode = episode._replace(blocks={**episode.blocks, **copies})
-            if offered.split or not self.options.val_fraction:
-                yield episode, number, offered.split or "train"
-                continue
             ends = Ends(episode)
-            split = runs.choose(number, ends.first) if first else _UNDECIDED
-            yield ends.episode, number, split
-            runs.leave_open(ends.last, split)
-            links.append(Link(number, ends.first, ends.last))
+            run, split = runs.start(number, ends.first, offered.split)
+            yield ends.episode, number, split if first or offered.split else _UNDECIDED
+            runs.leave_open(ends.last, run)
+            links.append(Link(number, ends.first, ends.last, offered.split))
 
     def _fields_of(self, offered: Offered) -> dict[str, Field]:
         fields = offered.fields(self.options, Options())

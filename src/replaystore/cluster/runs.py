@@ -1,7 +1,7 @@
 """One split for all pieces of a run, also when they are in different parts.
 
-A resumed episode continues the truncated episode that ended in its first observation. This matters only where episodes
-come without a split, so that their ids would decide.
+A resumed episode continues the truncated episode that ended in its first observation. Unless it comes with a split, it
+takes that episode's.
 """
 
 import itertools
@@ -9,13 +9,11 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from replaystore._nesting import is_under
-from replaystore.dataset.splits import split_of
+from replaystore.dataset.placing import OpenRuns, Run, choose_split
 from replaystore.storage import records
 from replaystore.storage.columns import Array
 from replaystore.storage.commit import Episode
 from replaystore.storage.options import Options
-
-_MOST_OPEN_RUNS = 1 << 16
 
 
 class Link(NamedTuple):
@@ -24,6 +22,7 @@ class Link(NamedTuple):
     number: int
     first: int | None
     last: int | None
+    given: str | None  # the split that it came with
 
 
 class Ends:
@@ -55,31 +54,27 @@ class Ends:
 
 
 class RunSplits:
-    """Chooses splits for episodes in their final order."""
+    """Chooses splits for episodes in their final order, as one writer would."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._open: dict[int, str] = {}  # the splits of the latest truncated episodes, by their last observation
+        self._open = OpenRuns()
 
-    def choose(self, episode_id: int, first: int | None) -> str:
-        if first is not None and first in self._open:
-            return self._open[first]
-        return split_of(episode_id, self._options.val_fraction, self._options.split_seed)
+    def start(self, episode_id: int, first: int | None, given: str | None) -> tuple[Run, str]:
+        """The run that an episode belongs to, and its split."""
+        run = Run() if first is None else self._open.find(first)
+        return run, choose_split(run, given, first is not None, episode_id, self._options)
 
-    def leave_open(self, last: int | None, split: str) -> None:
-        if last is None:
-            return
-        self._open.pop(last, None)  # so that it counts as the newest
-        self._open[last] = split
-        if len(self._open) > 2 * _MOST_OPEN_RUNS:
-            self._open = dict(list(self._open.items())[-_MOST_OPEN_RUNS:])
+    def leave_open(self, last: int | None, run: Run) -> None:
+        if last is not None:
+            self._open.leave_open(last, run)
 
     def inherited(self, links: Iterable[Link], id_offset: int) -> dict[int, str]:
         """Go through the next part, and return the splits of its resumed episodes, by id."""
         splits = {}
         for link in links:
-            split = self.choose(link.number + id_offset, link.first)
-            self.leave_open(link.last, split)
+            run, split = self.start(link.number + id_offset, link.first, link.given)
+            self.leave_open(link.last, run)
             if link.first is not None:
                 splits[link.number + id_offset] = split
         return splits
