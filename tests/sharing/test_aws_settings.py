@@ -5,6 +5,7 @@ import pytest
 
 import replaystore as rs
 from replaystore import errors
+from replaystore.storage.remote import aws
 from replaystore.storage.remote.bucket import Bucket
 
 PROFILE = "[default]\nregion = eu-north-1\nendpoint_url = http://127.0.0.1:1\n"
@@ -38,6 +39,8 @@ def settings():
         (PROFILE, {"AWS_ENDPOINT_URL_STS": "http://127.0.0.1:5"}),
         (PROFILE + "ignore_configured_endpoint_urls = true\n", {"AWS_ENDPOINT_URL": "http://127.0.0.1:4"}),
         ("[default]\nregion = us-west-2\nuse_fips_endpoint = true\n", {}),
+        ("[default]\nregion = cn-north-1\n", {}),
+        (PROFILE + "s3 =\n  addressing_style = virtual\n", {}),  # an IP address cannot have a bucket before it
     ],
 )
 def test_the_endpoint_and_region_are_boto3s(configure, text, variables):
@@ -51,6 +54,14 @@ def test_virtual_addressing_puts_the_bucket_in_the_host(configure):
     configure("[default]\nendpoint_url = https://s3.invalid\ns3 =\n  addressing_style = virtual\n")
     signed = boto3.Session().client("s3").generate_presigned_url("get_object", {"Bucket": "lab", "Key": "walk"})
     assert signed.startswith(settings()["endpoint"] + "/walk?")
+
+
+@pytest.mark.parametrize("variables", [{"AWS_ACCESS_KEY_ID": ""}, {"AWS_SKIP_SIGNATURE": "false"}])
+def test_a_variable_that_is_off_does_not_hide_the_profiles_keys(tmp_path, monkeypatch, variables):
+    (tmp_path / "aws-credentials").write_text("[default]\naws_access_key_id = mine\naws_secret_access_key = secret\n")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert aws.credential_options()["credential_provider"]()["access_key_id"] == "mine"
 
 
 def test_a_missing_services_section_is_refused(configure):

@@ -1,8 +1,9 @@
 """The S3 server and the credentials that boto3 would use, as options for obstore, which reads no AWS config files."""
 
+import ipaddress
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 from urllib.parse import urlsplit
@@ -32,7 +33,8 @@ def server_options(bucket: str) -> dict[str, Any]:
         s3_section = session.get_scoped_config().get("s3")
     if region:
         options["region"] = region
-    if endpoint and isinstance(s3_section, dict) and s3_section.get("addressing_style") == "virtual":
+    is_virtual = isinstance(s3_section, dict) and s3_section.get("addressing_style") == "virtual"
+    if endpoint and is_virtual and not _is_ip_address(urlsplit(endpoint).hostname or ""):
         parts = urlsplit(endpoint)
         endpoint = parts._replace(netloc=f"{bucket}.{parts.netloc}").geturl()
         options["virtual_hosted_style_request"] = True
@@ -46,12 +48,28 @@ def server_options(bucket: str) -> dict[str, Any]:
     return options
 
 
+def _is_ip_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def _has_own_domain(session: Any, region: str | None) -> bool:
+    """Whether the region is not under amazonaws.com, as those in China are not. obstore knows only that domain."""
+    with suppress(require("botocore.exceptions", "remote").UnknownRegionError):
+        return bool(region) and session.get_partition_for_region(region) not in ("aws", "aws-us-gov")
+    return False
+
+
 def _endpoint(session: Any, region: str | None) -> str | None:
     """None stands for Amazon's usual endpoint for the region."""
     ignored = session.get_config_variable("ignore_configured_endpoint_urls")
     if not ignored and (configured := _configured_endpoint(session)):
         return configured
-    if not (ignored or any(map(session.get_config_variable, ("use_fips_endpoint", "use_dualstack_endpoint")))):
+    is_variant = any(map(session.get_config_variable, ("use_fips_endpoint", "use_dualstack_endpoint")))
+    if not (ignored or is_variant or _has_own_domain(session, region)):
         return None
     unsigned = require("botocore", "remote").UNSIGNED
     config = require("botocore.config", "remote").Config(signature_version=unsigned, defaults_mode="legacy")
@@ -79,7 +97,8 @@ def _configured_endpoint(session: Any) -> str | None:
 
 def credential_options() -> dict[str, Any]:
     """With no credentials anywhere, requests go unsigned."""
-    if os.environ.keys() & {"AWS_ACCESS_KEY_ID", "AWS_SKIP_SIGNATURE"}:  # obstore reads these itself
+    is_anonymous = os.environ.get("AWS_SKIP_SIGNATURE", "").lower() in ("1", "true", "on", "yes", "y")
+    if is_anonymous or os.environ.get("AWS_ACCESS_KEY_ID"):  # obstore reads these itself
         return {}
     with _session() as session:
         found = session.get_credentials()
