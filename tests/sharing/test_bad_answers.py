@@ -105,6 +105,18 @@ def test_a_failing_server_gives_the_cached_version_with_a_warning_but_no_verdict
         rs.verify(url)
 
 
+@pytest.mark.parametrize("body", [b'{"error": "busy"}', b"Service unavailable"])
+def test_an_error_text_in_place_of_the_root_does_not_replace_the_cached_version(web, url, local, body):
+    assert_reads(url, local)
+    web.fail(Reply(200, body), times=np.inf)
+    with pytest.raises(rs.ReplayStoreError):
+        rs.open(url)
+    web.reset()
+    web.fail(503, times=np.inf)
+    with pytest.warns(UserWarning, match="cached version"):
+        assert_reads(url, local)
+
+
 def test_a_cache_file_cut_during_a_read_is_an_error(url, local, monkeypatch):
     data, read_into = rs.open(url), Segment.read_into
 

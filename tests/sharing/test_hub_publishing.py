@@ -70,6 +70,12 @@ def test_private_is_refused_where_it_has_no_effect(small, tmp_path, s3):
         rs.open(small).save(tmp_path / "new.zarr", private="no")
 
 
+def test_a_revision_that_cannot_be_made_creates_no_repository(hub, small):
+    with pytest.raises(FileNotFoundError, match="no revision refs/pr/7"):
+        rs.open(small).save(ADDRESS + "@refs/pr/7")
+    assert not hub.repositories
+
+
 def test_listing_creates_nothing(hub):
     assert target_at(ADDRESS).listing() == target_at(ADDRESS + "/a.zip").itself() == {}
     assert not hub.repositories

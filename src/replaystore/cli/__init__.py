@@ -17,8 +17,8 @@ def _printable_lines(message: object) -> str:
 
 
 def _show_warning(message: Warning | str, *args: Any, **kwargs: Any) -> None:
-    """Without the file and the line of code that Python would add."""
-    click.echo(f"Warning: {_printable_lines(message)}", err=True)
+    """Without the file and the line of code that Python would add, or the colours that Gymnasium adds."""
+    click.echo(f"Warning: {_printable_lines(click.unstyle(str(message)))}", err=True)
 
 
 class _Commands(click.Group):

@@ -76,6 +76,8 @@ class Hub(Web, Target):
 
     def prepare(self, private: bool | None) -> None:
         """Create the repository and the branch if they are missing. An existing one keeps its visibility."""
+        if re.fullmatch(r"refs/.*|[0-9a-f]{40}", self._revision) and not self._exists(self._revision):
+            raise NotFoundError(f"{self._repository} has no revision {self._revision}. Name a branch after the @.")
         is_new = not self._exists(None)
         if is_new:
             self._call(
@@ -104,8 +106,6 @@ class Hub(Web, Target):
 
     def _create_branch(self) -> None:
         """It starts at the repository's first commit, so that it does not hold the store that main may have."""
-        if re.fullmatch(r"refs/.*|[0-9a-f]{40}", self._revision):
-            raise NotFoundError(f"{self._repository} has no revision {self._revision}. Name a branch after the @.")
         notice(f"Creating the branch {self._revision} in {self._repository}.")
         where = {"repo_id": self._repository, "repo_type": "dataset"}
         first = self._call(lambda api: api.list_repo_commits(**where))[-1].commit_id

@@ -26,6 +26,7 @@ from replaystore.storage.source import Bytes, DamagedFileError, Extent, Source, 
 
 _MOST_MAPS = 16384
 _POOLS_BYTES = 640 << 20  # two pools of `shuffle="blocks"`, and their edges
+_ZIP_MEMBER = b"PK\x03\x04"  # starts the header of each file in a zip
 _File = tuple[str, int]  # a segment's path and inode: after an eviction, the path may be another file's
 
 
@@ -48,6 +49,7 @@ class Remote(Source):
     ) -> None:
         self._url, self._anchor, self._offline = url, anchor, offline
         self._namespace = namespace
+        self._is_unnoted = False
         self._origin, self._cache = origin_at(url), Cache()
         self.location = self._origin.location
         with self._cache.explained():
@@ -64,8 +66,7 @@ class Remote(Source):
 
     def _open(self) -> Edition:
         """The edition on the server or, if that does not answer, the one that was seen there last."""
-        name = digest(self._origin.identity)
-        cached = None if self._namespace else _noted_edition(self._cache.note(name))
+        cached = None if self._namespace else _noted_edition(self._cache.note(digest(self._origin.identity)))
         try:
             found = self._ask(2 if cached else ATTEMPTS)
         except (TransientError, OfflineError) as error:
@@ -78,9 +79,15 @@ class Remote(Source):
             return cached
         except NotFoundError as error:
             raise self._absent(error) from None
-        if found != cached and not self._namespace:
-            self._cache.set_note(name, json.dumps(found._asdict()).encode())
+        self._is_unnoted = found != cached and not self._namespace
         return found
+
+    def _note_edition(self) -> None:
+        """Keep this version for when the server fails. Call it once the file is known to be no error text."""
+        if self._is_unnoted:
+            with self._cache.explained():
+                self._cache.set_note(digest(self._origin.identity), json.dumps(self._edition._asdict()).encode())
+            self._is_unnoted = False
 
     def _ask(self, attempts: int) -> Edition:
         ask = partial(editions.current, self._origin, self._anchor)
@@ -124,7 +131,10 @@ class Remote(Source):
         """Our documents carry a checksum. One without it may be an error page: it is fetched again, and not kept."""
         for _ in range(2):
             data = self._document(key, limit)
-            if data is None or documents.is_sealed(data):
+            if data is None:
+                break
+            if documents.is_sealed(data):
+                self._note_edition()
                 break
             self.discard(key)
         return data
@@ -158,6 +168,8 @@ class Remote(Source):
             segment.read_into(piece.start, out[piece.skip :][: piece.size])
 
         self._mirror.visit([Extent(key, start, len(out))], copy, "sequence")
+        if not self._anchor and out[:4].tobytes() == _ZIP_MEMBER:
+            self._note_edition()
 
     def views(self, extents: Sequence[Extent]) -> list[Bytes]:
         """An extent that crosses from one segment into the next is mapped from both, end to end."""
