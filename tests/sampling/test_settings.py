@@ -1,8 +1,10 @@
-"""Assigning to an attribute takes effect with the next batch, or is refused."""
+"""Assigning to an attribute takes effect with the next batch, or says that it does not."""
 
 import inspect
 import json
 import pickle
+import threading
+from typing import Generic, TypeVar
 
 import numpy as np
 import pytest
@@ -159,7 +161,6 @@ def test_a_state_that_has_only_the_weights_loads_and_can_change_its_alpha(data):
         (mix, "weights", 0.5),
         (mix, "weights", {0: 1, 1: 1}),
         (prioritized, "alpha", -1),
-        (lambda data: rs.Prioritized(rs.Windows(data, steps=2)), "gamma", 0.5),
     ],
 )
 def test_a_bad_value_changes_nothing(data, build, name, value):
@@ -170,7 +171,7 @@ def test_a_bad_value_changes_nothing(data, build, name, value):
     assert sampler.state_dict() == before
 
 
-def test_every_public_attribute_takes_effect_or_is_refused(data):
+def test_every_public_attribute_takes_effect_or_says_that_it_does_not(data):
     normalizer = rs.Normalizer(data.stats())
     values = {"gamma": 0.5, "n_step": 3, "weights": (1, 1), "alpha": 1, "beta": 1, "normalizer": normalizer}
 
@@ -199,6 +200,11 @@ def test_every_public_attribute_takes_effect_or_is_refused(data):
         for name in sorted(own | arguments):
             thing = make()
             if callable(getattr(thing, name, None)):
+                continue
+            if name not in own:
+                with pytest.warns(UserWarning, match=f"no setting '{name}'.*make a new object"):
+                    setattr(thing, name, 7)
+                assert getattr(thing, name) == 7
                 continue
             try:
                 setattr(thing, name, values.get(name, 1))
@@ -232,6 +238,77 @@ def test_a_subclass_has_attributes_of_its_own():
     assert (replay.take([0])["discounts"], replay.seed, replay.name) == (0.5, 1, "replay")
     replay.gamma = 0.25
     assert replay.take([0])["discounts"] == replay.gamma == 0.25
+
+
+@pytest.mark.parametrize("wrap", [rs.Prioritized, lambda inner: rs.Mix([inner], [1])])
+def test_gamma_on_wrapped_windows_is_stored_with_a_warning(data, wrap):
+    sampler = wrap(rs.Windows(data, steps=2))
+    assert not hasattr(sampler, "gamma")
+    with pytest.warns(UserWarning, match="no setting 'gamma'") as caught:
+        sampler.gamma = 0.5
+    assert sampler.gamma == 0.5
+    assert "n_step" not in str(caught[0].message)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_subclass_keeps_values_that_it_does_not_pass_on(data):
+    class Replay(rs.Prioritized):
+        def __init__(self, inner):
+            self.alpha, self.gamma = 0.5, 0.25
+            super().__init__(inner, alpha=self.alpha)
+            self._lock = threading.Lock()
+
+    replay, other = Replay(transitions(data)), prioritized(data, alpha=0.5)
+    assert replay.gamma == 0.25
+    assert_same(replay.sample(4), other.sample(4))
+    other.alpha = 1
+    replay.load_state_dict(other.state_dict())
+    assert replay.alpha == 1
+
+
+def test_a_subclass_can_have_other_bases(data):
+    assigned = []
+
+    class Watched:
+        def __setattr__(self, name, value):
+            assigned.append(name)
+            super().__setattr__(name, value)
+
+    kind = TypeVar("kind")
+
+    class Replay(rs.Transitions, Watched, Generic[kind]):
+        pass
+
+    Replay[int](data).note = 1
+    assert "note" in assigned
+
+
+def test_a_new_gamma_does_not_request_the_pool_again(data, monkeypatch):
+    requested = []
+    monkeypatch.setattr(pools, "_request_runs", lambda batcher, runs: requested.append(runs))
+    sampler = transitions(data)
+    batches = sampler.batches(4, shuffle="blocks")
+    for gamma in (0.25, 0.5, 0.75):
+        sampler.gamma = gamma
+        assert (next(batches)["discounts"] <= gamma).all()
+    assert len(requested) == 1
+
+
+@pytest.mark.parametrize("alpha", [0, 0.5, 2])
+def test_a_new_alpha_weighs_only_the_items_of_a_ring_that_has_turned(alpha):
+    writer = rs.create(None, keep_steps=30)
+    writer.add_episodes([counting(10)] * 3)
+    sampler = prioritized(writer.dataset())
+    for _ in range(6):
+        writer.add_episode(**counting(10))
+        sampler.refresh()
+        errors = np.arange(1.0, len(sampler) + 1)
+        sampler.update(sampler.take(range(len(sampler))), errors)
+        sampler.alpha = alpha
+        np.testing.assert_allclose(sampler.state_dict()["priorities"], (errors + 1e-6) ** alpha)
+        rebuilt = pickle.loads(pickle.dumps(sampler))
+        assert_same(sampler.sample(200), rebuilt.sample(200))
+        sampler.alpha = 1
 
 
 @pytest.mark.parametrize("wrap", [lambda inner: inner, rs.Prioritized, lambda inner: rs.Mix([inner], [1])])

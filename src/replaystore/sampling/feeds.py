@@ -101,7 +101,7 @@ class ItemFeed(Feed):
             as_built = batcher.with_items(batcher.recipe.first_items)  # so that a new n_step does not change the order
             self._order = orders.Blocks(*shared, *pools.default_sizes(as_built, way.block_items, way.pool_blocks))
             stop = None if way.epoch is None else len(batcher) // way.world_size
-            self._pools, self._reader = pools.PoolReader(batcher, self._order, stop), Reader(watch=False)
+            self._pools, self._reader = pools.reader_for(batcher, self._order, stop), Reader(watch=False)
         elif not way.shuffle:
             self._order = orders.Stored(*shared)
         else:

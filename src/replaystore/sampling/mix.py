@@ -49,7 +49,7 @@ class Mix(Drawing):
             seed = draws.stream(*(sampler._seed for sampler in self._samplers)) % 2**53
         super().__init__(seed)
         self._warned_stale: set[int] = set()
-        self._constructed = True
+        self._end_construction()
 
     def _checked_weights(self, weights: Any) -> tuple[float, ...]:
         if not isinstance(weights, Iterable) or isinstance(weights, Mapping):

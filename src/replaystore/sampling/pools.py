@@ -6,6 +6,7 @@ The system's page cache is the shuffle buffer, so a pool takes none of the proce
 import os
 import weakref
 from contextlib import suppress
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
@@ -67,6 +68,15 @@ class PoolReader:
             task = self._workers.submit(_read, weakref.ref(self), self._batcher, self._order.runs(lap, pool))
             self._requests = dict([*self._requests.items(), (key, task)][-_REQUESTS:])
         return task
+
+
+_in_use: "weakref.WeakValueDictionary[object, PoolReader]" = weakref.WeakValueDictionary()
+
+
+def reader_for(batcher: Batcher, order: Blocks, stop: int | None) -> PoolReader:
+    """One that reads the same rows is shared, so a new gamma or normalizer does not request the whole pool again."""
+    key = (batcher.numbering, batcher.recipe.items.horizon, astuple(order), stop)
+    return _in_use.setdefault(key, PoolReader(batcher, order, stop))
 
 
 def _read(owner: weakref.ref[PoolReader], batcher: Batcher, runs: list[tuple[int, int]]) -> None:

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from replaystore._jit import kernel
 from replaystore.sampling.batcher import Batcher
 from replaystore.sampling.numbering import Numbering
 from replaystore.sampling.sum_tree import Floats, SumTree
@@ -65,23 +66,31 @@ class Priorities:
         """Doing this twice does no harm."""
         change = self._unfinished
         if change is not None:
-            self._priorities[change.leaves] = change.values.priorities
+            _scatter(self._priorities, change.leaves, change.values.priorities)
             self._tree.set(change.leaves, change.values.weights)
             self.batcher, self.first_leaf, self.largest = change.batcher, change.first_leaf, change.largest
             self._unfinished = None
 
     def _leaves(self, items: Ints) -> Ints:
-        return (items + self.first_leaf) % self.capacity
+        return _turned(items, self.first_leaf, self.capacity)
 
     def values(self) -> Weighted:
         leaves = self._leaves(np.arange(len(self.batcher)))
         return Weighted(self._priorities[leaves], self._tree.leaves[leaves])
 
     def with_alpha(self, alpha: float) -> "Priorities":
-        priorities = self.values().priorities
-        weights = priorities**alpha
-        largest = Largest(self.largest.priority, max(self.largest.priority**alpha, float(weights.max())))
-        return Priorities(self.batcher, alpha, Weighted(priorities, weights), largest, self.capacity, self.first_leaf)
+        """A replacement for this object, with which it shares the priorities."""
+        new = object.__new__(Priorities)
+        vars(new).update(vars(self))
+        new.alpha = alpha
+        new._tree = self._tree.emptied()
+        weights = new._tree.leaves
+        stop = self.first_leaf + len(self.batcher)
+        for run in (slice(self.first_leaf, stop), slice(max(stop - self.capacity, 0))):
+            np.power(self._priorities[run], alpha, out=weights[run])
+        new._tree.sum_anew()
+        new.largest = Largest(self.largest.priority, max(self.largest.priority**alpha, float(weights.max())))
+        return new
 
     def following(self, batcher: Batcher) -> "Priorities":
         """These priorities, for a refreshed sampler. New items get the largest so far."""
@@ -119,9 +128,7 @@ class Priorities:
             there = self._are(indices, ids, times)
             indices, priorities = indices[there], priorities[there]
         weights = priorities**self.alpha
-        largest = Largest(
-            float(priorities.max(initial=self.largest.priority)), float(weights.max(initial=self.largest.weight))
-        )
+        largest = Largest(_largest(priorities, self.largest.priority), _largest(weights, self.largest.weight))
         values = Weighted(priorities, weights)
         self._change(_Change(self._leaves(indices), values, self.batcher, self.first_leaf, largest))
 
@@ -148,3 +155,25 @@ class Priorities:
 
 def _items_of(numbering: Numbering, spans: Ints) -> Ints:
     return run_rows(numbering.totals[spans] - numbering.dropped, np.diff(numbering.totals)[spans])
+
+
+@kernel
+def _turned(items: Ints, first_leaf: int, capacity: int) -> Ints:
+    leaves = np.empty(len(items), np.int64)
+    for i in range(len(items)):
+        leaves[i] = (items[i] + first_leaf) % capacity
+    return leaves
+
+
+@kernel
+def _largest(values: Floats, least: float) -> float:
+    for value in values:
+        least = max(least, value)
+    return least
+
+
+@kernel
+def _scatter(target: Floats, places: Ints, values: Floats) -> None:
+    """Where a place is named twice, the last value stands, as in the tree."""
+    for i in range(len(places)):
+        target[places[i]] = values[i]

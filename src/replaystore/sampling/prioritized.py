@@ -42,10 +42,10 @@ class Prioritized(Guarded):
         batcher, largest = sampler._batcher, Largest(1 + _FLOOR, (1 + _FLOOR) ** alpha)
         values = Weighted(*(np.full(len(batcher), value) for value in largest))
         self._priorities = Priorities(batcher, alpha, values, largest)
-        self._constructed = True
+        self._end_construction()
 
-    def _lock(self) -> RLock:
-        """The sampler's, which also guards the priorities."""
+    def _sampler_lock(self) -> RLock:
+        """It also guards the priorities."""
         refuse_reentry(self._sampler._lock, "This sampler")
         return self._sampler._lock
 
@@ -64,7 +64,7 @@ class Prioritized(Guarded):
     @alpha.setter
     def alpha(self, alpha: float) -> None:
         alpha = check.real("alpha", alpha, 0, 10)
-        with self._lock():
+        with self._sampler_lock():
             if alpha != self._priorities.alpha:
                 self._priorities = self._current().with_alpha(alpha)
 
@@ -100,7 +100,7 @@ class Prioritized(Guarded):
 
     def _sample(self, size: int, rank: int) -> Batch:
         keys = self._sampler._next_keys(size, rank)
-        with self._lock():
+        with self._sampler_lock():
             priorities = self._current()
             batcher, (indices, weights) = priorities.batcher, priorities.draw(draws.units(keys))
         batch = batcher.make(indices, keys, self._sampler._reader)
@@ -129,7 +129,7 @@ class Prioritized(Guarded):
         sizes = np.abs(values.reshape(-1))
         if not sizes.max(initial=0) < _LIMIT:
             raise InvalidValueError("Priorities must be finite, and below 1e28. Has training diverged?")
-        with self._lock():
+        with self._sampler_lock():
             self._current().set(where[0], where[1], where[2], sizes + _FLOOR)
 
     def __len__(self) -> int:
@@ -153,7 +153,7 @@ class Prioritized(Guarded):
     def refresh(self, renormalize: bool = False) -> None:
         self._sampler.refresh(renormalize)
         if not held_here(self._sampler._lock):  # in a signal handler, it is left to the next call
-            with self._lock():
+            with self._sampler_lock():
                 self._current()  # which lets the old snapshot go
 
     def take(self, indices: Iterable[int]) -> Batch:
@@ -197,11 +197,11 @@ class Prioritized(Guarded):
             first_leaf = check.whole("first_leaf", state["first_leaf"], 0, capacity - 1)
         except (KeyError, TypeError, ValueError) as error:
             raise InvalidValueError(f"This is not what state_dict of a Prioritized returns: {error!r}.") from error
-        if {first_alpha, alpha}.isdisjoint([self._first_alpha, self.alpha]):
+        if {first_alpha, alpha}.isdisjoint([self._first_alpha, self._priorities.alpha]):
             raise InvalidValueError(
-                f"The state was saved with alpha={first_alpha}, but this sampler has alpha={self.alpha}."
+                f"The state was saved with alpha={first_alpha}, but this sampler has alpha={self._priorities.alpha}."
             )
-        with self._lock():
+        with self._sampler_lock():
             batcher = self._sampler._batcher
             load_inner = self._sampler._checked_state(inner)  # first, since other episodes explain another count
             for part, most in zip(values, largest, strict=True):
@@ -215,7 +215,7 @@ class Prioritized(Guarded):
                 self._first_alpha, self._beta, self._priorities = first_alpha, beta, priorities
 
     def __repr__(self) -> str:
-        return f"<Prioritized, alpha={self.alpha}, beta={self._beta}, of {self._sampler!r}>"
+        return f"<Prioritized, alpha={self._priorities.alpha}, beta={self._beta}, of {self._sampler!r}>"
 
 
 def _saved_priorities(state: Mapping[str, Any], alpha: float) -> tuple[Weighted, Largest]:

@@ -73,7 +73,7 @@ class Sampler(Drawing):
         self._batcher = batcher.normalized(normalizing.normalizer_for(normalize, data, hindsight))
         self._uses_store_statistics = self.normalizer is not None and not isinstance(normalize, Stats | Normalizer)
         self._reader = Reader()
-        self._constructed = True
+        self._end_construction()
         self._warn_if_most_is_unused()
         normalizing.warn_if_idle(self.normalizer, batcher.sources.values())
 

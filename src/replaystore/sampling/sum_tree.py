@@ -1,5 +1,7 @@
 """Weights that can be changed, and drawn from in proportion, in logarithmic time."""
 
+import copy
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,12 +16,23 @@ class SumTree:
     """Levels lie end to end, leaves first. Each node is summed anew from its children, so errors never build up."""
 
     def __init__(self, leaves: Floats) -> None:
-        levels = [np.pad(leaves, (0, -len(leaves) % _WIDTH))]
-        while len(levels[-1]) > _WIDTH:
-            sums = _sums(levels[-1])
-            levels.append(np.pad(sums, (0, -len(sums) % _WIDTH)))
-        self._starts, self._nodes = np.cumsum([0, *map(len, levels[:-1])]), np.concatenate(levels)
+        sizes = [_whole_nodes(len(leaves))]
+        while sizes[-1] > _WIDTH:
+            sizes.append(_whole_nodes(sizes[-1] // _WIDTH))
+        self._starts = np.cumsum([0, *sizes[:-1]])
+        self._nodes = np.zeros(sum(sizes))
         self.capacity = len(leaves)
+        self.leaves[:] = leaves
+        self.sum_anew()
+
+    def emptied(self) -> "SumTree":
+        """A tree of this size with no weight. Write to its `leaves`, then call `sum_anew`."""
+        tree = copy.copy(self)
+        tree._nodes = np.zeros(len(self._nodes))
+        return tree
+
+    def sum_anew(self) -> None:
+        _sum_levels(self._nodes, self._starts)
 
     @property
     def leaves(self) -> Floats:
@@ -34,17 +47,24 @@ class SumTree:
         return _draw(self._nodes, self._starts, units)
 
 
+def _whole_nodes(count: int) -> int:
+    return count + -count % _WIDTH
+
+
 @kernel
 def _sum(nodes: Floats, first: int) -> float:
     total = 0.0
     for child in range(_WIDTH):
-        total += nodes[first + child]
+        total += nodes[np.uint64(first + child)]  # unsigned, which saves the test for a negative index
     return total
 
 
 @kernel
-def _sums(level: Floats) -> Floats:
-    return np.array([_sum(level, first) for first in range(0, len(level), _WIDTH)])
+def _sum_levels(nodes: Floats, starts: Ints) -> None:
+    for level in range(1, len(starts)):
+        below, here = starts[level - 1], starts[level]
+        for node in range((here - below) // _WIDTH):
+            nodes[here + node] = _sum(nodes, below + node * _WIDTH)
 
 
 @kernel
