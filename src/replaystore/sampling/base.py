@@ -255,7 +255,7 @@ class Drawing(Guarded, ABC):
         return {key: value for key, value in vars(self).items() if not key.startswith(("_ready", "_lock"))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _constructed=True)
         self._forget_ready()
 
 

@@ -212,6 +212,11 @@ class Mix(Drawing):
         checked = tuple(check.whole("An offset", offsets[k], -(2**62)) for k in range(len(self._samplers)))
         return Mixing(self._checked_weights(weights), checked)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The first release's pickles have only the weights."""
+        weights = tuple(state["_weights"])
+        super().__setstate__({"_first_weights": weights, "_warned_stale": set()} | state | {"_weights": weights})
+
     def __repr__(self) -> str:
         return (
             "<Mix of " + ", ".join(f"{w:g} x {s!r}" for s, w in zip(self._samplers, self._weights, strict=True)) + ">"

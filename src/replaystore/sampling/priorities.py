@@ -31,7 +31,17 @@ class _Change(NamedTuple):
     largest: Largest
 
 
-class Priorities:
+class Priorities(NamedTuple):
+    """What the first release's pickles hold in place of a `PriorityTree`."""
+
+    batcher: Batcher
+    weights: Floats
+    largest: float
+    capacity: int
+    first_leaf: int
+
+
+class PriorityTree:
     """Item k of `batcher` is at leaf (first_leaf + k) % capacity, so a refresh touches only what came and went.
 
     It is not safe in two threads at once, and its item numbers hold for its own `batcher` alone. A change is noted
@@ -53,10 +63,10 @@ class Priorities:
         return self.batcher, self.alpha, self.values(), self.largest, self.capacity, self.first_leaf
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Priorities, self._arguments()
+        return PriorityTree, self._arguments()
 
-    def copy(self) -> "Priorities":
-        return Priorities(*self._arguments())
+    def copy(self) -> "PriorityTree":
+        return PriorityTree(*self._arguments())
 
     def _change(self, change: _Change) -> None:
         self._unfinished = change
@@ -78,9 +88,9 @@ class Priorities:
         leaves = self._leaves(np.arange(len(self.batcher)))
         return Weighted(self._priorities[leaves], self._tree.leaves[leaves])
 
-    def with_alpha(self, alpha: float) -> "Priorities":
+    def with_alpha(self, alpha: float) -> "PriorityTree":
         """A replacement for this object, with which it shares the priorities."""
-        new = object.__new__(Priorities)
+        new = object.__new__(PriorityTree)
         vars(new).update(vars(self))
         new.alpha = alpha
         new._tree = self._tree.emptied()
@@ -92,7 +102,7 @@ class Priorities:
         new.largest = Largest(self.largest.priority, max(self.largest.priority**alpha, float(weights.max())))
         return new
 
-    def following(self, batcher: Batcher) -> "Priorities":
+    def following(self, batcher: Batcher) -> "PriorityTree":
         """These priorities, for a refreshed sampler. New items get the largest so far."""
         self._finish()
         old, new = self.batcher.numbering, batcher.numbering
@@ -106,7 +116,7 @@ class Priorities:
             values = Weighted(*(np.full(len(new), largest) for largest in self.largest))
             for part, kept in zip(values, self.values(), strict=True):
                 part[targets] = kept[sources]
-            return Priorities(batcher, self.alpha, values, self.largest)
+            return PriorityTree(batcher, self.alpha, values, self.largest)
         added = np.arange(len(old), gone + len(new))
         leaves = self._leaves(np.concatenate([np.arange(gone), added]))
         values = Weighted(*(np.repeat([0.0, largest], [gone, len(added)]) for largest in self.largest))

@@ -16,7 +16,7 @@ from replaystore.sampling import draws
 from replaystore.sampling.base import MAX_BATCH, Drawing
 from replaystore.sampling.conflicts import refusal
 from replaystore.sampling.feeds import Batch
-from replaystore.sampling.priorities import Largest, Priorities, Weighted
+from replaystore.sampling.priorities import Largest, Priorities, PriorityTree, Weighted
 from replaystore.sampling.sampler import Sampler
 from replaystore.stats import Normalizer, Stats
 from replaystore.storage.columns import Array
@@ -41,7 +41,7 @@ class Prioritized(Guarded):
         self._first_alpha = alpha = check.real("alpha", alpha, 0, 10)
         batcher, largest = sampler._batcher, Largest(1 + _FLOOR, (1 + _FLOOR) ** alpha)
         values = Weighted(*(np.full(len(batcher), value) for value in largest))
-        self._priorities = Priorities(batcher, alpha, values, largest)
+        self._priorities = PriorityTree(batcher, alpha, values, largest)
         self._end_construction()
 
     def _sampler_lock(self) -> RLock:
@@ -49,7 +49,7 @@ class Prioritized(Guarded):
         refuse_reentry(self._sampler._lock, "This sampler")
         return self._sampler._lock
 
-    def _current(self) -> Priorities:
+    def _current(self) -> PriorityTree:
         """The caller holds the sampler's lock. The sampler itself may be refreshed at any time, by any thread."""
         current = self._priorities.following(self._sampler._batcher)
         if current is not self._priorities:
@@ -209,10 +209,18 @@ class Prioritized(Guarded):
                     raise InvalidValueError(
                         f"The state is damaged: it needs a priority above 0 for each of {len(batcher)} items."
                     )
-            priorities = Priorities(batcher, alpha, values, largest, capacity, first_leaf)
+            priorities = PriorityTree(batcher, alpha, values, largest, capacity, first_leaf)
             with deferred():
                 load_inner()
                 self._first_alpha, self._beta, self._priorities = first_alpha, beta, priorities
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _constructed=True)
+        old = state["_priorities"]
+        if isinstance(old, Priorities):
+            self._first_alpha = alpha = vars(self).pop("_alpha")
+            values, largest = _saved_priorities({"priorities": old.weights, "largest": old.largest}, alpha)
+            self._priorities = PriorityTree(old.batcher, alpha, values, largest, old.capacity, old.first_leaf)
 
     def __repr__(self) -> str:
         return f"<Prioritized, alpha={self._priorities.alpha}, beta={self._beta}, of {self._sampler!r}>"
