@@ -1,4 +1,5 @@
 import itertools
+import warnings
 
 import pytest
 
@@ -25,3 +26,9 @@ def refused(tmp_path):
         return caught.value
 
     return check
+
+
+@pytest.fixture
+def no_other_warnings():
+    """Our warnings are errors, except those that a test's own marks ignore. A module's mark would override those."""
+    warnings.filterwarnings("error", category=UserWarning, module="replaystore|tests", append=True)

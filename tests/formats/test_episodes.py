@@ -13,7 +13,7 @@ from replaystore.formats.options import Options
 from replaystore.formats.source import Rows
 from tests.formats.makers import column, ends, said
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Assumed|Left out|.* are shorter than")
+pytestmark = pytest.mark.usefixtures("no_other_warnings")
 
 
 def flat(count, **more):
@@ -49,6 +49,7 @@ def test_done_with_truncated_tells_both_ends(convert):
     assert ends(convert(flat(4, done=[0, 1, 0, 1], truncated=[0, 1, 0, 0]))) == [False, True]
 
 
+@pytest.mark.filterwarnings("ignore:.*Episodes end only where")
 def test_flags_at_a_fixed_period_are_doubted(convert):
     source = flat(9, terminals=[0, 0, 1] * 3)
     with pytest.warns(UserWarning, match="3 of 3 episodes terminate after exactly 3 steps.*--episode-steps 3"):
@@ -73,12 +74,14 @@ def test_flags_that_mark_success_are_doubted(convert):
         ("late-rewards", [[10, 11], [13]], [[2, 0], [0]]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*Episodes end only where")
 def test_alignments(convert, alignment, actions, rewards):
     data = convert(flat(5, rewards=[1, 2, 0, 4, 0], terminals=[0, 0, 1, 0, 0], qpos=np.arange(5)), alignment=alignment)
     assert column(data, "observations") == column(data, "qpos") == [[0, 1, 2], [3, 4]]
     assert (column(data, "actions"), column(data, "rewards"), ends(data)) == (actions, rewards, [True, False])
 
 
+@pytest.mark.filterwarnings("ignore:.*Nothing marks an episode's end")
 def test_a_dropped_reward_is_a_warning(convert):
     with pytest.warns(UserWarning, match="has a reward, which was left out"):
         convert(flat(3), alignment="closing-row")
@@ -94,6 +97,7 @@ def test_interleaved_environments(convert):
     assert (column(data, "observations"), ends(data)) == ([[0, 2], [4, 6], [1, 3, 5]], [True, False, True])
 
 
+@pytest.mark.filterwarnings("ignore:.*shorter than the longest")
 def test_ids_that_start_again(convert):
     source = flat(6, run=[0, 0, 0, 1, 1, 1], episode=[0, 0, 1, 0, 0, 1])
     with pytest.warns(UserWarning, match="ids come back"):
@@ -102,6 +106,7 @@ def test_ids_that_start_again(convert):
     assert [episode["metadata"]["episode"] for episode in data] == [[0, 0], [0, 1], [1, 0], [1, 1]]
 
 
+@pytest.mark.filterwarnings("ignore:.*Episodes without a step")
 def test_observations_alone(convert):
     data = convert({"obs": np.arange(6.0), "clock": np.arange(6), "episode": [0, 0, 0, 1, 2, 2]})
     assert (data.lengths.tolist(), column(data, "clock")) == ([2, 1], [[0, 1, 2], [4, 5]])
@@ -113,6 +118,9 @@ def test_one_episode_with_its_last_observation(convert, refused):
     refused(flat(2, observations=[0.0, 1, 2], done=[1, 1]), "one row more than the 2 steps")
 
 
+@pytest.mark.filterwarnings(
+    "ignore:.*does not have a row per step", "ignore:.*Nothing marks an episode's end", "ignore:.*not one text"
+)
 def test_further_keys(convert):
     more = {"infos": {"goal": np.eye(2)}, "costs": [[1], [2]], "index": [5, 6], "task": ["a", "a"], "note": ["a", "b"]}
     data = convert(flat(2, version=3, objects=[{}, {}], **more))
@@ -122,6 +130,7 @@ def test_further_keys(convert):
     assert "'version'" in said(data, "left_out")
 
 
+@pytest.mark.filterwarnings("ignore:.*Nothing marks an episode's end")
 def test_columns_choose_rename_and_drop(convert):
     source = {"a": [1, 2], "b": [[3, 4], [5, 6]], "g": {"x": [7, 8]}, "rewards": [0, 1], "junk": [0, 0]}
     data = convert(source, columns={"observations": {"both": ["a", "b"], "goal": "g"}, "junk": None})

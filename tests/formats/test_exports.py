@@ -16,7 +16,7 @@ from replaystore._nesting import flatten
 from replaystore.formats.exports import flat
 from tests.formats.makers import column, ends, said
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Assumed|Left out|.* are shorter than")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 NAMES = {"minari": "rich-v0", "d4rl": "a.hdf5", "npz": "a.npz", "parquet": "a.parquet", "csv": "a.csv"}
 
 
@@ -136,7 +136,8 @@ def test_some_episodes_without_their_last_observation(tmp_path, convert):
     assert "next_observations" in " ".join(rs.export(data, tmp_path / "a.npz").left_out)
     assert "next_observations/grid" not in np.load(tmp_path / "a.npz")
     rs.export(data, tmp_path / "a.csv")
-    back = convert(tmp_path / "a.csv")
+    with pytest.warns(UserWarning, match="'values' beside a last observation"):
+        back = convert(tmp_path / "a.csv")
     assert (column(back, "observations/grid"), ends(back)) == (column(data, "observations/grid"), ends(data))
     assert "'values' beside a last observation" in said(back, "left_out")
 

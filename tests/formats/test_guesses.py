@@ -195,13 +195,18 @@ def test_arrays_of_episodes_and_steps_are_doubted(convert):
 
 def test_padded_jpeg_bytes_are_no_vector(tmp_path, convert):
     file = io.BytesIO()
-    Image.new("RGB", (16, 16)).save(file, "JPEG")
+    Image.new("RGB", (16, 16), (250, 120, 10)).save(file, "JPEG")
     padded = np.tile(np.frombuffer(file.getvalue() + bytes(20), np.uint8), (4, 1))
     arrays = {"observations/qpos": np.zeros((4, 2)), "observations/images/top": padded, "action": np.zeros((4, 2))}
     path = makers.hdf5(tmp_path / "episode_0.hdf5", arrays)
+    frames = convert(path)[0]["observations"]["images"]["top"]
+    np.testing.assert_allclose(frames, np.broadcast_to([250, 120, 10], (4, 16, 16, 3)), atol=3)
+    aloha = makers.hdf5(tmp_path / "episode_1.hdf5", arrays | {"compress_len": np.full((1, 4), file.tell())})
+    with pytest.warns(UserWarning, match="cv2.imdecode"):
+        np.testing.assert_equal(convert(aloha)[0]["observations"]["images"]["top"], frames[..., ::-1])
     with pytest.warns(UserWarning, match="'observations/images/top', which holds JPEG.*--no-videos"):
-        data = convert(path)
-    assert set(data.fields) == set(convert(path, videos=False).fields) == {"observations/qpos", "actions"}
+        data = convert(arrays)
+    assert set(data.fields) == set(convert(aloha, videos=False).fields) == {"observations/qpos", "actions"}
 
 
 def test_no_videos_leaves_out_every_kind_of_frame(convert):

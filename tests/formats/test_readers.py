@@ -16,9 +16,7 @@ from replaystore.formats.containers import npz as npz_container
 from tests.formats import makers
 from tests.formats.makers import column, ends, features_dict, said, tensor
 
-pytestmark = pytest.mark.filterwarnings(
-    "error::UserWarning:replaystore", "error::UserWarning:tests", "ignore:Assumed|Left out|.* are shorter than"
-)
+pytestmark = pytest.mark.usefixtures("no_other_warnings")
 N = np.arange(6)
 
 
@@ -146,6 +144,7 @@ def test_raw_robomimic_has_only_states(tmp_path, convert):
     assert "'states' are the observations" in said(data, "assumed")
 
 
+@pytest.mark.filterwarnings("ignore:.*after an episode's last action")
 def test_isaac_lab_states_are_moved_in_line_with_observations(tmp_path, convert):
     demo = {"actions": N[:3], "obs/joint": N[:3], "states/robot/joint": N[1:4], "initial_state/robot/joint": N[:1]}
     arrays = {f"data/demo_0/{key}": value for key, value in demo.items()}
@@ -154,6 +153,7 @@ def test_isaac_lab_states_are_moved_in_line_with_observations(tmp_path, convert)
     assert data[0]["metadata"] == {"demo": "demo_0", "seed": 4, "success": True}
 
 
+@pytest.mark.filterwarnings("ignore:.*Episodes without a step")
 def test_old_d3rlpy_ends_only_at_episode_terminals(tmp_path, convert):
     arrays = {"observations": N[:, None], "actions": N * 1.0, "rewards": N, "discrete_action": True, "version": "1.0"}
     arrays |= {"terminals": [0.0, 1, 1, 0, 0, 0], "episode_terminals": [0.0, 0, 1, 0, 1, 0]}
@@ -174,6 +174,7 @@ def test_new_d3rlpy(tmp_path, convert):
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.filterwarnings("ignore:.*What follows the last episode")
 def test_diffusion_policy_trusts_episode_ends(tmp_path, convert, zarr_format):
     arrays = {"state": N[:, None] * 1.0, "action": N + 1, "img": np.ones((6, 16, 16, 3), np.float32)}
     path = makers.replay_buffer(tmp_path / "buffer.zarr", arrays, [2, 5], zarr_format)
@@ -213,6 +214,7 @@ def test_diffusion_policy_with_jpeg_2000(tmp_path, convert, refused):
 @pytest.mark.parametrize(
     ("version", "task_column"), [("v2.0", ""), ("v2.1", ""), ("v3.0", "task"), ("v3.0", "__index_level_0__")]
 )
+@pytest.mark.filterwarnings("ignore:.*where it ends nothing")
 def test_lerobot(tmp_path, convert, version, task_column):
     splits = {"train": "0:2", "validation": "2:3"}
     data = convert(makers.lerobot(tmp_path / "robot", version, task_column=task_column, splits=splits))
@@ -229,6 +231,7 @@ def test_lerobot(tmp_path, convert, version, task_column):
     assert (data.attrs["fps"], data.attrs["column_names"]) == (10, {"observations/state": ["x", "y"]})
 
 
+@pytest.mark.filterwarnings("ignore:.*where it ends nothing")
 def test_lerobot_that_is_incomplete(tmp_path, convert, refused):
     folder = makers.lerobot(tmp_path / "robot", "v2.1")
     video = folder / "videos/chunk-000/observation.images.top/episode_000001.mp4"
@@ -275,12 +278,14 @@ def test_dreamer(tmp_path, convert, refused):
     refused(makers.npz(tmp_path / "chunk.npz", **arrays, is_first=N % 3 == 0), "DreamerV3")
 
 
+@pytest.mark.filterwarnings("ignore:.*shorter than the longest")
 def test_stable_baselines(tmp_path, convert, refused):
     arrays = {"actions": N[:, None], "rewards": N, "episode_starts": N % 4 == 0, "episode_returns": [6, 9]}
     assert column(convert(makers.npz(tmp_path / "a.npz", obs=N, **arrays)), "actions") == [[0, 1, 2, 3], [4, 5]]
     refused(makers.npz(tmp_path / "b.npz", obs=["a.jpg"] * 6, **arrays), "names of image files")
 
 
+@pytest.mark.filterwarnings("ignore:.*is a pickle", "ignore:.*shorter than the longest")
 def test_imitation(tmp_path, convert, refused):
     arrays = {"obs": np.arange(9), "acts": N, "rews": N, "terminal": [True, False, True], "infos": [{}] * 6}
     data = convert(path := makers.npz(tmp_path / "a.npz", **arrays, indices=[1, 4]))
@@ -329,6 +334,7 @@ def rlds(folder):
     return makers.rlds(folder, steps, splits, episode_metadata=features_dict(path={"text": {}})), depth
 
 
+@pytest.mark.filterwarnings("ignore:.*no fixed shape", "ignore:.*has an action or a reward")
 def test_rlds(tmp_path, convert):
     folder, depth = rlds(tmp_path / "toy")
     data = convert(folder)
@@ -342,6 +348,7 @@ def test_rlds(tmp_path, convert):
     assert "points" in said(data, "left_out")
 
 
+@pytest.mark.filterwarnings("ignore:.*no fixed shape", "ignore:.*has an action or a reward")
 def test_rlds_that_is_damaged(tmp_path, convert, refused):
     folder, _ = rlds(tmp_path / "toy")
     shard = folder / "toy-train.tfrecord-00000-of-00002"

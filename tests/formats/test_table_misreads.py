@@ -1,6 +1,7 @@
 """Tables that are easy to misread. Each gives the right values, a warning or a refusal."""
 
 import csv
+import re
 import tracemalloc
 import warnings
 from decimal import Decimal
@@ -12,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import replaystore as rs
-from replaystore.formats.containers import arrow
+from replaystore.formats.containers import arrow, files
 from replaystore.formats.exports import tables as table_exports
 from replaystore.formats.notes import Notes
 from tests.formats.makers import column, lerobot, said
@@ -116,9 +117,11 @@ def test_large_integers(tmp_path, read):
 
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
+@pytest.mark.filterwarnings("ignore:'done' is stored like any field")
 def test_field_names_come_back(tmp_path, read, suffix):
     names = ["a", "a[0]", "b[", " c", "c ", "d  e", "f\ng", "%5B", "x", "next_x", "1", "g/[1]", "..", '"q";', "\0"]
-    attrs = {"column_names": {"observations": ["left  [m]", "1"]}}
+    names += ["episode", "done", "first", "source_done"]
+    attrs = {"column_names": {"observations": ["left  [m]", "1"], "episode": ["score"], "first": ["joint"]}}
     with rs.create(None, attrs=attrs) as writer:
         fields = {name: np.full((2, *[1] * (n % 2)), n) for n, name in enumerate(names)}
         writer.add_episode(observations=np.ones((3, 2)), actions=[1, 2], split="01", **fields)
@@ -179,6 +182,84 @@ def test_text_repeated_by_a_dictionary_stays_small(tmp_path, read):
     pq.write_table(table, path := tmp_path / "small.parquet", compression="zstd", store_schema=False)
     assert arrow.parquet(path).nbytes < 2**23
     assert peak_bytes(lambda: read(path)) < 2**26
+
+
+@pytest.mark.parametrize("encoding", ["delta", "mixed"])
+def test_text_repeated_outside_a_dictionary_is_refused_in_bounded_memory(tmp_path, refused, monkeypatch, encoding):
+    monkeypatch.setattr(files, "MOST_BYTES", 2**20)
+    monkeypatch.setattr(arrow, "MEMORY_BYTES", 2**16)
+    monkeypatch.setattr(arrow, "_MOST_EXPANSION", 100)
+    monkeypatch.setattr(arrow, "_BATCH_EXPANSION", 10)
+    notes = ["x" * 2**15] * 3000
+    options = {"use_dictionary": False, "column_encoding": {"note": "DELTA_BYTE_ARRAY"}}
+    if encoding == "mixed":  # the dictionary overflows, and the last rows are plain
+        notes += [np.random.default_rng(n).bytes(400).hex() for n in range(300)]
+        options = {"dictionary_pagesize_limit": 2**16, "write_batch_size": 50}
+    table = pa.table({"obs": np.zeros(len(notes)), "note": notes})
+    pq.write_table(table, path := tmp_path / "small.parquet", compression="zstd", **options)
+    size = re.search(r"at least ([\d,]+) bytes", str(refused(path, "100 times its own size")))[1]
+    assert int(size.replace(",", "")) < table.nbytes / 5
+
+
+def test_numbers_that_expand_too_far_are_refused(tmp_path, refused, monkeypatch):
+    monkeypatch.setattr(files, "MOST_BYTES", 2**20)
+    monkeypatch.setattr(arrow, "_MOST_EXPANSION", 100)
+    pq.write_table(pa.table({"obs": np.zeros(10**6)}), path := tmp_path / "small.parquet")
+    refused(path, "at least 4,000,000 bytes")
+
+
+@pytest.mark.parametrize("opening", ['500,,"stuck', '500,1,"stuck, badly'])
+def test_a_stray_quote_on_an_unusual_row(read, opening):
+    odd = {500: opening, 700: '700,1,5"'}
+    with pytest.raises(rs.ReplayStoreError, match=r"Line 502 of .* quote"):
+        read("obs,action,note\n" + "".join(odd.get(n, f"{n},1,fine") + "\n" for n in range(1000)))
+
+
+@pytest.mark.parametrize("columns", [{}, {"actions/arm": "action_0", "actions/hand": "action_1"}])
+def test_a_half_blank_row_keeps_its_other_cells(read, columns):
+    data, warned = read("obs_0,obs_1,action_0,action_1\n1,2,3,4\n,6,7,8\n9,10,,12\n", columns=columns)
+    actions = np.column_stack([*data[0]["actions"].values()]) if columns else data[0]["actions"]
+    np.testing.assert_equal(actions, [[3, 4], [7, 8], [np.nan, 12]])
+    np.testing.assert_equal(data[0]["observations"], [[1, 2], [np.nan, 6], [9, 10]])
+    assert warned.count("They are NaN") == 2
+
+
+def test_a_blank_split_is_not_split_0(read):
+    assert read("episode,obs,action,split\n0,1,1,\n1,1,1,1\n")[0].table()["split"].tolist() == ["train", "1"]
+
+
+@pytest.mark.parametrize("cells", [[[1], [1, 2]], [["a"], ["b"]], [[{"x": 1}], []]], ids=str)
+def test_lists_that_are_no_array_are_named_as_left_out(read, cells):
+    table = pa.table({"obs": [1, 2], "action": [3, 4], "contacts": cells})
+    assert "Left out: 'contacts'" in read(table)[1]
+    with pytest.raises(rs.ReplayStoreError, match="'contacts' cannot label episodes"):
+        read(table, columns={"episode": "contacts"})
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_exported_nan_is_a_value_and_no_blank(tmp_path, read, suffix):
+    with rs.create(None) as writer:
+        writer.add_episode(observations=[1, 2, 3], actions=[np.nan, 1], rewards=[np.nan, 2])
+        writer.add_episode(observations=[1, 2], actions=[np.nan, np.nan], rewards=[1.0, 2])
+        rs.export(data := writer.dataset(), tmp_path / f"a.{suffix}")
+    np.testing.assert_equal(list(read(tmp_path / f"a.{suffix}")[0]), list(data))
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_folder_of_exports_from_two_stores(tmp_path, read, suffix):
+    (folder := tmp_path / "exports").mkdir()
+    for first in (1, 3):
+        with rs.create(None) as writer:
+            writer.add_episodes({"observations": range(n + 1), "actions": range(n)} for n in (first, first + 1))
+            rs.export(writer.dataset(), folder / f"{first}.{suffix}")
+    data, warned = read(folder)
+    assert (data.lengths.tolist(), warned) == ([1, 2, 3, 4], "")
+
+
+def test_nested_text_in_several_row_groups(tmp_path, read):
+    table = pa.table({"episode": [0, 1], "obs": [1, 2], "action": [3, 4], "info": [{"who": "a"}, {"who": "b"}]})
+    pq.write_table(table, path := tmp_path / "groups.parquet", row_group_size=1)
+    assert [episode["metadata"]["info/who"] for episode in read(path)[0]] == ["a", "b"]
 
 
 def test_files_with_and_without_dictionaries(tmp_path, read):

@@ -10,7 +10,7 @@ import pytest
 from replaystore.formats.containers import arrow, delimited
 from tests.formats.makers import column, ends, said
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Assumed|Left out|.* are shorter than")
+pytestmark = pytest.mark.usefixtures("no_other_warnings")
 
 HEADER = "episode,obs_0,obs_1,action,reward,done,operator\n"
 BODY = """\
@@ -70,6 +70,7 @@ def test_ways_of_saving(saved, convert, name):
     check_clean(convert(saved(SAME[name])))
 
 
+@pytest.mark.filterwarnings("ignore:.*not one text")
 def test_frames_and_parquet(tmp_path, convert):
     frame = pd.read_csv(io.StringIO(CLEAN)).astype({"operator": "category"})
     frame["when"] = pd.date_range("2024-01-01", periods=4)
@@ -100,6 +101,7 @@ def test_closing_rows(saved, convert, columns):
         assert data.fields["actions"].dtype == np.int64
 
 
+@pytest.mark.filterwarnings("ignore:.*shorter than the longest")
 def test_opening_rows(saved, convert, refused):
     text = "episode,obs,action,reward\n0,1,,\n0,2,5,1\n1,3,,\n1,4,6,2\n1,5,7,3\n"
     data = convert(saved(text))
@@ -124,6 +126,7 @@ def test_no_header(saved, convert):
     assert "no header" in said(data, "assumed")
 
 
+@pytest.mark.filterwarnings("ignore:.*keeps a key as a field")
 def test_names_with_brackets_and_commas(saved, convert):
     path = saved('t [s],x [m],y [m],"u, left"\n0,1,2,3\n1,4,5,6\n')
     data = convert(path, columns={"observations": "* [m]", "actions": "u, left"})

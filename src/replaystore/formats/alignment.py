@@ -9,15 +9,16 @@ For an episode with observations o, actions a and rewards r, where "-" means not
 """
 
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 from numpy.typing import NDArray
 
 from replaystore._nesting import is_under
 from replaystore.errors import InvalidValueError
+from replaystore.formats import lazy
 from replaystore.formats.borders import Positions
 from replaystore.formats.columns import Columns
-from replaystore.formats.lazy import Array, Lazy
 from replaystore.formats.notes import Notes
 from replaystore.formats.options import Options
 from replaystore.formats.source import Rows
@@ -35,7 +36,7 @@ class Alignment:
         """What the user says, or else the format, or else the blank cells."""
         actions = [columns.blanks.get(path, _NONE) for path in columns.fields if is_under(path, "actions")]
         no_reward = columns.blanks.get("rewards", _NONE)
-        no_action = actions[0] if actions else no_reward
+        no_action = reduce(np.intersect1d, actions) if actions else no_reward
         name = options.alignment or rows.alignment
         if name is None and 0 in no_action[:1]:
             name = "opening-row"
@@ -83,18 +84,6 @@ def state_fields(rows: Rows, columns: Columns, alignment: Alignment, stops: list
                 notes.left_out(text, episodes=lost)
             blank = np.setdiff1d(blank, spare) if len(blank) else blank
         if len(blank):
-            notes.warn(
-                f"{path} has cells without a number, the first in row {blank[0]:,} of the data. They are NaN",
-                rows=len(blank),
-            )
-            columns.fields[path] = array if array.dtype.kind == "f" else _with_nan(array, blank)
+            notes.warn_of_blanks(path, blank)
+            columns.fields[path] = lazy.with_nan(array, blank)
     return states
-
-
-def _with_nan(array: Array, blank: Positions) -> Array:
-    def read(start: int, stop: int) -> NDArray[np.float64]:
-        values = np.array(array[start:stop], np.float64)
-        values[blank[(blank >= start) & (blank < stop)] - start] = np.nan
-        return values
-
-    return Lazy(array.shape, np.float64, read)

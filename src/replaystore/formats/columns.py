@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from replaystore._nesting import is_under
 from replaystore.errors import InvalidValueError
 from replaystore.formats import clocks, lazy, names
+from replaystore.formats.containers import media
 from replaystore.formats.lazy import Array
 from replaystore.formats.meaning import (
     FLAGS,
@@ -34,7 +35,6 @@ __all__ = ["LABELS", "ROLES", "Columns", "described", "drop_flags", "resolve"]
 
 _CORE = ("observations", "actions", "rewards")
 _INDEX_NAMES = ("", "index", "Unnamed: 0")
-_PICTURE_STARTS = (b"\xff\xd8\xff", b"\x89PNG")
 
 
 @dataclass
@@ -87,8 +87,8 @@ def resolve(rows: Rows, options: Options, notes: Notes) -> Columns:
                 )
             columns.labels[target] = {key: _label(key, rows, columns.count) for key in as_list(keys)}
         elif target in FLAGS:
-            columns.flags[target] = _one_per_row(target, _array(target, keys, rows), columns.count)
-        elif isinstance(keys, str) and _holds_encoded_pictures(arrays[keys]):
+            columns.flags[target] = _one_per_row(target, _array(target, keys, rows, notes), columns.count)
+        elif isinstance(keys, str) and media.holds_encoded_pictures(arrays[keys]):
             text = f"{keys!r:.80}, which holds JPEG or PNG files, and those are not decoded in this format"
             advice = "--no-videos leaves them out without a warning. To keep them, decode them and convert a dict."
             pictures = [keys, *as_list(successors.get(target, []))]
@@ -134,6 +134,8 @@ def _sort_spare_keys(spare: list[str], unwanted: set[str], columns: Columns, row
     for key in spare:
         if key in unwanted:
             as_asked.append(key)
+        elif len(rows.blanks.get(key, ())) == columns.count:  # as a separator at the end of each line makes
+            notes.left_out(f"{key!r:.80}, which is blank in every row", keys=[key], quiet=True)
         elif _is_label(key, rows, columns.count):
             _add_text(columns, key, key, rows)
         elif _is_row_counter(key, rows.arrays[key]):
@@ -163,16 +165,6 @@ def _is_row_counter(key: str, array: Array) -> bool:
     return all(
         (np.diff(block.astype(np.int64)) <= 1).all() and block.min() < 2 + start for start, block in lazy.blocks(array)
     )
-
-
-def _holds_encoded_pictures(array: Array) -> bool:
-    """Whether each row is a picture file: bytes padded to one length, as ALOHA stores them, or of their own length."""
-    is_padded = array.dtype == np.uint8 and len(array.shape) == 2 and array.shape[1] >= 64
-    if not (is_padded or (array.dtype.kind in "OSV" and len(array.shape) == 1)) or not array.shape[0]:
-        return False
-    first = np.asarray(array[:1])[0]
-    content = first.tobytes() if isinstance(first, np.ndarray | np.void) else first
-    return isinstance(content, bytes) and content.startswith(_PICTURE_STARTS)
 
 
 def _holds_pictures(target: str, array: Array) -> bool:
@@ -224,7 +216,7 @@ def _add_field(columns: Columns, target: str, meaning: Meaning, successors: Mean
         notes.found(f"{target!r:.80} is stored as {path!r:.80}, since batches use that name")
     if any(other.startswith(target + "/") for other in meaning):  # a name is a field or a group, never both
         path += "/value"
-    array = _array(target, keys, rows)
+    array = _array(target, keys, rows, notes)
     if target == "rewards":
         array = _one_per_row(target, array, columns.count)
     elif array.shape[:1] not in ((columns.count,), (columns.count + 1,)):
@@ -233,23 +225,30 @@ def _add_field(columns: Columns, target: str, meaning: Meaning, successors: Mean
         array = lazy.squeezed(array)
     columns.fields[path] = array
     if target in successors:
-        columns.successors[path] = later = _array(f"next_{target}", successors[target], rows)
+        columns.successors[path] = later = _array(f"next_{target}", successors[target], rows, notes)
         columns.successor_keys[path] = as_list(successors[target])
-        if blanks := [rows.blanks[key] for key in as_list(successors[target]) if key in rows.blanks]:
-            columns.successor_blanks[path] = functools.reduce(np.union1d, blanks)
+        if len(blank := _blank_rows(successors[target], rows)):
+            columns.successor_blanks[path] = blank
         if later.shape != array.shape:
             raise InvalidValueError(
                 f"{target} has the shape {array.shape}, but next_{target} has {later.shape}. They must be the same. "
                 f"To leave it out, use {drop_flags([f'next_{target}'])}"
             )
-    if blanks := [rows.blanks[key] for key in as_list(keys) if key in rows.blanks]:
-        columns.blanks[path] = functools.reduce(np.union1d, blanks)
+    if len(blank := _blank_rows(keys, rows)):
+        columns.blanks[path] = blank
     if len(array.shape) == 2 and (features := _feature_names(keys, rows)) and len(features) == array.shape[1]:
-        notes.column_names[path] = features
+        notes.column_names[rows.stored_as.get(path, path)] = features
     return path
 
 
-def _array(target: str, keys: str | list[str], rows: Rows) -> Array:
+def _blank_rows(keys: str | list[str], rows: Rows) -> NDArray[np.int64]:
+    """The rows in which all of `keys` are blank."""
+    each = [rows.blanks.get(key, np.empty(0, np.int64)) for key in as_list(keys)]
+    blank: NDArray[np.int64] = functools.reduce(np.intersect1d, each)
+    return blank
+
+
+def _array(target: str, keys: str | list[str], rows: Rows, notes: Notes) -> Array:
     for key in as_list(keys):
         if not lazy.is_numeric(rows.arrays[key]):
             complaint = rows.complaints.get(key, "it holds text or other objects")
@@ -265,7 +264,13 @@ def _array(target: str, keys: str | list[str], rows: Rows) -> Array:
             f"Only numbers and vectors with equally many rows go side by side, but {target} is made of {listed(keys)}, "
             f"of shapes {listed(shapes)}. Give each a field of its own, as in --column {target}/NAME=KEY."
         )
-    return lazy.side_by_side([rows.arrays[key] for key in keys])
+    parts = {key: rows.arrays[key] for key in keys}
+    blank = _blank_rows(keys, rows)
+    gaps = {key: np.setdiff1d(rows.blanks[key], blank) for key in keys if len(rows.blanks.get(key, ())) > len(blank)}
+    if gaps:
+        notes.warn_of_blanks(target, functools.reduce(np.union1d, gaps.values()))
+        parts |= {key: lazy.with_nan(part, rows.blanks[key]) for key, part in parts.items() if key in rows.blanks}
+    return lazy.side_by_side([parts[key] for key in keys])
 
 
 def _feature_names(keys: str | list[str], rows: Rows) -> list[str]:
@@ -285,6 +290,8 @@ def _one_per_row(target: str, array: Array, count: int) -> Array:
 
 
 def _label(key: str, rows: Rows, count: int) -> Array:
+    if key in rows.complaints and not lazy.is_text(rows.arrays[key]):
+        raise InvalidValueError(f"{key!r:.80} cannot label episodes: {rows.complaints[key]}. Choose another key.")
     if rows.arrays[key].shape[:1] != (count,):
         raise _uneven(key, rows.arrays[key], count)
     return lazy.squeezed(rows.arrays[key])

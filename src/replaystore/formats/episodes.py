@@ -92,7 +92,7 @@ class _Cutter:
             self.notes.found(text, episodes=1)
         self.notes.lengths[steps] += 1
         return {
-            **nest(fields),
+            **nest({self.rows.stored_as.get(path, path): array for path, array in fields.items()}),
             "terminated": self._terminated(start, stop, steps),
             "resumed": self.rows.resumed or start in self.borders.flagged.get("resumed", ()),
             "split": self._split(start),
@@ -154,7 +154,8 @@ class _Cutter:
         for target, keys in columns.keys.items():
             if target in columns.fields:
                 later = columns.successor_keys[target] if target in columns.successors else []
-                self.notes.ledger.keys_of_fields.setdefault(target, set()).update(keys, later)
+                path = self.rows.stored_as.get(target, target)
+                self.notes.ledger.keys_of_fields.setdefault(path, set()).update(keys, later)
             elif target in columns.flags or target in columns.labels:
                 self.notes.used(keys)
 

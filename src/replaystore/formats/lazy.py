@@ -122,6 +122,17 @@ def reshaped(array: Array, row_shape: Sequence[int], dtype: DTypeLike | None = N
     return Lazy((array.shape[0], *row_shape), dtype or array.dtype, read)
 
 
+def with_nan(array: Array, rows: NDArray[np.int64]) -> Array:
+    """`array` with NaN in its blank `rows`. An array of floats has NaN there already."""
+
+    def read(start: int, stop: int) -> NDArray[np.float64]:
+        values = exactly(np.asarray(array[start:stop]), np.float64)
+        values[rows[(rows >= start) & (rows < stop)] - start] = np.nan
+        return values
+
+    return array if array.dtype.kind == "f" or not len(rows) else Lazy(array.shape, np.float64, read)
+
+
 def squeezed(array: Array, dtype: DTypeLike | None = None) -> Array:
     """`array` without its last axis, if it has the shape (rows, 1)."""
     return reshaped(array, () if array.shape[1:] == (1,) else array.shape[1:], dtype)

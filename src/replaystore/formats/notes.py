@@ -80,6 +80,11 @@ class Notes:
         """The data contradicts what was assumed, or itself."""
         self._say(_Note("warnings", text, advice, True), counts)
 
+    def warn_of_blanks(self, field: str, rows: Any) -> None:
+        """A field has NaN in these rows, which are in order."""
+        text = f"{field} has cells without a number, the first in row {rows[0]:,} of the data. They are NaN"
+        self.warn(text, rows=len(rows))
+
     def merge(self, other: "Notes") -> None:
         for note, counts in other._said.items():
             self._say(note, counts)

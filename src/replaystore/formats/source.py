@@ -35,6 +35,7 @@ class Rows:
     blanks:     key -> the rows in which it has no value, and holds 0 or NaN.
     complaints: key -> why it cannot be a field, for the user who asks for it.
     names:      key -> a name for each of its features.
+    stored_as:  field -> its name in the store, where `meaning` would take that name for a role.
     """
 
     arrays: dict[str, Array]
@@ -50,6 +51,7 @@ class Rows:
     blanks: dict[str, Any] = field(default_factory=dict)
     complaints: dict[str, str] = field(default_factory=dict)
     names: dict[str, list[str]] = field(default_factory=dict)
+    stored_as: dict[str, str] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
     split: str | None = None
     resumed: bool = False

@@ -19,6 +19,7 @@ from replaystore.formats.notes import Notes
 
 MEMORY_BYTES = 32 << 20
 _MOST_EXPANSION = 20_000  # of a Parquet file's size, once its values take over `files.MOST_BYTES`
+_BATCH_EXPANSION = 500  # the same for one batch of rows, once it could take over `MEMORY_BYTES`
 _NO_ROWS = np.empty(0, np.int64)
 
 
@@ -62,6 +63,7 @@ def parquet(path: Path, where: tuple[str, Sequence[int]] | None = None) -> Any:
         metadata = pq.read_metadata(stream)
         groups = [metadata.row_group(group) for group in range(metadata.num_row_groups)]
         size = 0
+        repeatable = 0  # the most that a row can take by repeating other rows' text
         encoded = []
         for column in range(metadata.num_columns):
             chunks = [group.column(column) for group in groups]
@@ -70,17 +72,44 @@ def parquet(path: Path, where: tuple[str, Sequence[int]] | None = None) -> Any:
             size += sum(max(chunk.total_uncompressed_size, chunk.num_values * width) for chunk in chunks)
             if described.physical_type == "BYTE_ARRAY" and all(map(_fits_dictionary, chunks)):
                 encoded.append(column)
-        if size > max(files.MOST_BYTES, _MOST_EXPANSION * path.stat().st_size):
-            raise InvalidValueError(
-                f"{path} declares {size:,} bytes of values, over {_MOST_EXPANSION:,} times its own size. "
-                "If you trust it, read it with pandas, and pass the frame to convert."
-            )
+            elif described.physical_type == "BYTE_ARRAY":
+                repeatable += max((chunk.total_uncompressed_size for chunk in chunks if _may_repeat(chunk)), default=0)
+        _check_expansion(path, size)
+        batch_rows = min(
+            BLOCK_BYTES * metadata.num_rows // max(size, 1),
+            max(MEMORY_BYTES, _BATCH_EXPANSION * path.stat().st_size) // max(repeatable, 1),
+            8192,
+        )
         file = pq.ParquetFile(stream, metadata=metadata, read_dictionary=encoded, buffer_size=1 << 20, pre_buffer=False)
-        schema = file.schema_arrow
-        batches = file.iter_batches(min(max(BLOCK_BYTES * metadata.num_rows // max(size, 1), 1), 8192))
+        batches = _batches(path, file, max(batch_rows, 1))
         if where is not None:
             batches = (batch.filter(pc.is_in(batch[where[0]], pa.array(where[1]))) for batch in batches)
-        return gathered(schema, (pa.record_batch([*map(_compacted, batch.columns)], schema) for batch in batches))
+        return gathered(file.schema_arrow, batches)
+
+
+def _batches(path: Path, file: Any, rows: int) -> Iterator[Any]:
+    """A Parquet file's rows. Their bytes are counted as they come, since the footer does not count repeated text."""
+    pa = require("pyarrow", "convert")
+    schema = file.schema_arrow
+    size = 0
+    for group in range(file.num_row_groups):  # pyarrow 18 cannot read a nested dictionary across row groups
+        for batch in file.iter_batches(rows, row_groups=[group]):
+            batch = pa.record_batch([*map(_compacted, batch.columns)], schema)
+            size += batch.nbytes
+            _check_expansion(path, size)
+            yield batch
+
+
+def _check_expansion(path: Path, size: int) -> None:
+    if size > files.MOST_BYTES and size > _MOST_EXPANSION * path.stat().st_size:
+        raise InvalidValueError(
+            f"{path} holds at least {size:,} bytes of values, over {_MOST_EXPANSION:,} times its own size. "
+            "If you trust it, read it with pandas, and pass the frame to convert."
+        )
+
+
+def _may_repeat(chunk: Any) -> bool:
+    return bool(chunk.has_dictionary_page or "DELTA_BYTE_ARRAY" in chunk.encodings)
 
 
 def parquet_row_count(path: Path) -> int:
@@ -132,7 +161,7 @@ def arrays(table: Any, notes: Notes, *, blank_rows: bool = False) -> Arrays:
         try:
             found.arrays[key], blanks, nulls = _array(column, shape, blank_rows)
         except _NoArrayError as error:
-            found.arrays[key] = Lazy((len(column),), object, lambda start, stop: [None] * (stop - start))
+            found.arrays[key] = np.broadcast_to(np.void(1), len(column))  # neither numbers nor text
             found.complaints[key] = str(error)
             continue
         if len(blanks):

@@ -106,7 +106,9 @@ def _rows(path: Path, lines: Iterable[str], separator: str, notes: Notes) -> Ite
 def _check_quotes(lines: list[str], separator: str, width: int) -> None:
     """Raise `csv.Error` if a record has several lines only because of a stray quote."""
     first, *later = ([is_value(cell) for cell in line.split(separator)] for line in lines if line.strip())
-    if len(first) == width > 1 and any(first) and first in later and "[" not in lines[0].rpartition('"')[2]:
+    numbers = [column for column, is_number in enumerate(first[:width]) if is_number]
+    has_whole_row = any(len(row) == width and all(row[column] for column in numbers) for row in later)
+    if len(first) >= width > 1 and numbers and has_whole_row and "[" not in lines[0].rpartition('"')[2]:
         raise csv.Error("the lines are whole rows, and a second stray quote closes the first")
     if later:
         unpadded = lines if separator == " " else [re.sub(r'" +', '"', line) for line in lines]

@@ -15,6 +15,7 @@ from replaystore.formats.containers import files
 from replaystore.formats.lazy import Array
 
 _PICTURES = ("JPEG", "PNG", "JPEG2000", "WEBP", "BMP", "TIFF", "GIF")  # Pillow runs other programs for some others
+_PICTURE_STARTS = (b"\xff\xd8\xff", b"\x89PNG")
 _DEMUXERS = {".mp4": "mp4", ".mov": "mp4", ".mkv": "matroska", ".webm": "matroska", ".avi": "avi"}
 _PNG_CHANNELS = {2: 3, 4: 2, 6: 4}  # by colour type. Pillow cuts these to 8 bits
 _TIFF_BITS_PER_SAMPLE = 258
@@ -24,6 +25,16 @@ def unsupported(path: Path | str, what: str) -> InvalidValueError:
     return InvalidValueError(
         f"{path} holds {what}, which cannot be stored without loss. --no-videos leaves out all pictures and videos."
     )
+
+
+def holds_encoded_pictures(array: Array) -> bool:
+    """Whether each row is a picture file: bytes padded to one length, as ALOHA stores them, or of their own length."""
+    is_padded = array.dtype == np.uint8 and len(array.shape) == 2 and array.shape[1] >= 64
+    if not (is_padded or (array.dtype.kind in "OSV" and len(array.shape) == 1)) or not array.shape[0]:
+        return False
+    first = np.asarray(array[:1])[0]
+    content = first.tobytes() if isinstance(first, np.ndarray | np.void) else first
+    return isinstance(content, bytes) and content.startswith(_PICTURE_STARTS)
 
 
 def picture(encoded: Any, path: Path | str = "The source") -> NDArray[Any]:

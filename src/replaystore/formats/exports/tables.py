@@ -25,7 +25,7 @@ from replaystore.formats.exports.flat import Block, in_blocks
 from replaystore.formats.exports.target import Target, note_attrs
 from replaystore.formats.lazy import BLOCK_BYTES
 from replaystore.formats.notes import Notes, listed
-from replaystore.formats.readers.exported_tables import LEADING, NAMES, TRAILING
+from replaystore.formats.readers.exported_tables import ALIASES, LEADING, NAMES, TRAILING
 from replaystore.storage import records
 from replaystore.storage.schema import row_bytes
 
@@ -39,7 +39,7 @@ _ESCAPED = re.compile(r"[\[\]\0]|%(?=[0-9a-fA-F]{2})|[^\S ]|(?<= ) |^ | \Z")
 def write_parquet(data: Dataset, target: Target, notes: Notes) -> None:
     pa, pq = require("pyarrow", "convert"), require("pyarrow.parquet", "convert")
     blank = _blank_when_closing(data)
-    names = {NAMES: json.dumps(data.attrs.get("column_names", {}))}
+    names = {NAMES: json.dumps({_name(path): features for path, features in _column_names(data).items()})}
     tables = (
         pa.table(
             {key: _column(rows, block[_CLOSING] & (key in blank)) for key, rows in block.items() if key}, metadata=names
@@ -80,12 +80,23 @@ def write_csv(data: Dataset, target: Target, notes: Notes) -> None:
             writer.writerows(np.hstack(cells).tolist())
 
 
+def _name(path: str) -> str:
+    """A field's name in the table, whose first column is "episode" already."""
+    return ALIASES[path] if path == "episode" else path
+
+
+def _column_names(data: Dataset) -> dict[str, list[Any]]:
+    known = data.attrs.get("column_names")
+    return {path: names for path, names in known.items() if isinstance(names, list)} if isinstance(known, dict) else {}
+
+
 def _headings(data: Dataset, path: str) -> list[str]:
-    shape, known = data.fields[path].shape, data.attrs.get("column_names")
-    names = known.get(path) if isinstance(known, dict) else None
-    if isinstance(names, list) and shape == (len(names),) == (len(set(map(str, names))),):
-        return [f"{_escaped(path)}[{_escaped(str(name))}]" for name in names]
-    return [_escaped(path) + "".join(f"[{index}]" for index in place) for place in np.ndindex(shape)]
+    shape = data.fields[path].shape
+    names = _column_names(data).get(path)
+    heading = _escaped(_name(path))
+    if names and shape == (len(names),) == (len(set(map(str, names))),):
+        return [f"{heading}[{_escaped(str(name))}]" for name in names]
+    return [heading + "".join(f"[{index}]" for index in place) for place in np.ndindex(shape)]
 
 
 def _escaped(name: str) -> str:
@@ -106,7 +117,7 @@ def _cells(rows: NDArray[Any], blank: NDArray[np.bool_]) -> NDArray[Any]:
 
 
 def _blank_when_closing(data: Dataset) -> set[str]:
-    return {"terminated", "truncated", *(path for path, field in data.fields.items() if field.kind == "step")}
+    return {"terminated", "truncated", *(_name(path) for path, field in data.fields.items() if field.kind == "step")}
 
 
 def _ordered(paths: list[str]) -> list[str]:
@@ -121,8 +132,8 @@ def _block_rows(data: Dataset) -> int:
 
 def _blocks(data: Dataset, paths: list[str], size: int, notes: Notes) -> Iterator[Block]:
     """The table's rows, at most `size` at a time, whatever the lengths of the episodes."""
-    if "episode" in paths:
-        raise InvalidValueError("This format cannot have a field named 'episode'. Rename it with rs.transform.")
+    if taken := [path for path in paths if path in ALIASES.values()]:
+        raise InvalidValueError(f"This format cannot have a field named {taken[0]!r}. Rename it with rs.transform.")
     note_attrs(data, notes, kept=("column_names",))
     for _, block in in_blocks(_episode_blocks(data, _ordered(paths), notes)):
         for start in range(0, len(block[_CLOSING]), size):
@@ -145,7 +156,7 @@ def _episode_blocks(data: Dataset, paths: list[str], notes: Notes) -> Iterator[B
                 yield {
                     "episode": np.full(len(t), episode_id),
                     "t": t,
-                    **{path: _with_length(next(blocks), len(t)) for path, blocks in fields.items()},
+                    **{_name(path): _with_length(next(blocks), len(t)) for path, blocks in fields.items()},
                     "terminated": is_last & terminated,
                     "truncated": is_last & (not terminated),
                     "resumed": np.full(len(t), bool(episode.flags & records.RESUMED)),

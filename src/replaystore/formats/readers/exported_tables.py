@@ -9,7 +9,6 @@ import numpy as np
 
 from replaystore.errors import InvalidValueError
 from replaystore.formats import lazy
-from replaystore.formats.columns import ROLES
 from replaystore.formats.notes import Notes
 from replaystore.formats.source import Rows
 
@@ -17,6 +16,8 @@ from replaystore.formats.source import Rows
 LEADING = ("episode", "t")
 TRAILING = ("terminated", "truncated", "resumed", "split", "metadata")
 NAMES = b"replaystore.column_names"  # in a Parquet file's metadata
+# Other names for fields that are called like a role. Of these, only "episode" is a column of the table too.
+ALIASES = {name: f"{name} (field)" for name in ("episode", "done", "first")}
 
 
 def is_export(keys: list[str]) -> bool:
@@ -29,13 +30,22 @@ def restore_fields(rows: Rows, whole_fields: bool, notes: Notes) -> None:
     fields = keys[len(LEADING) : -len(TRAILING)]
     if not whole_fields:
         fields = _join_exported(rows, fields, notes)
-    rows.meaning = {key: key for key in ("episode", *fields, *TRAILING) if key not in fields or key not in ROLES}
-    for key in set(fields).intersection(ROLES):
-        rows.meaning[f"source_{key}"] = key
-        notes.warn(f"The field {key!r} is stored as 'source_{key}', since that name marks episode borders")
+    rows.meaning = {"episode": "episode"} | {ALIASES.get(key, key): key for key in (*fields, *TRAILING)}
+    rows.stored_as = {alias: name for name, alias in ALIASES.items()}
+    _keep_nan_as_values(rows, fields, notes)
     rows.successors = dict.fromkeys(fields, "")  # a field named "next_x" is not "x" a step later
     notes.left_out("'t', which only counts rows", keys=["t"], quiet=True)
     del rows.arrays["t"]
+
+
+def _keep_nan_as_values(rows: Rows, fields: list[str], notes: Notes) -> None:
+    """A closing row has no end flags. NaN in any other row is a value, and says nothing about the alignment."""
+    closing = rows.blanks.get("terminated", np.empty(0, np.int64))
+    for key in fields:
+        if key in rows.blanks and rows.arrays[key].dtype.kind == "f":
+            if len(values := np.setdiff1d(rows.blanks[key], closing)):
+                notes.warn_of_blanks(key, values)
+            rows.blanks[key] = np.intersect1d(rows.blanks[key], closing)
 
 
 def keep_integers_exact(rows: Rows, keys: list[str]) -> None:

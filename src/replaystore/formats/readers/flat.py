@@ -13,8 +13,8 @@ import numpy as np
 
 from replaystore._nesting import flatten, is_under
 from replaystore.errors import InvalidValueError
-from replaystore.formats.containers import hdf5, npz
-from replaystore.formats.lazy import Array
+from replaystore.formats.containers import hdf5, media, npz
+from replaystore.formats.lazy import Array, Lazy
 from replaystore.formats.names import usual_meaning, usual_successors
 from replaystore.formats.notes import Notes, listed
 from replaystore.formats.options import Options
@@ -29,7 +29,26 @@ def d4rl(path: Path, options: Options, notes: Notes) -> Iterator[Rows]:
             notes.left_out("'metadata', which describes the policy and not the steps", keys=described, quiet=True)
         if len(file.attrs):
             notes.left_out(f"The file's attributes {listed(file.attrs)}, which describe no step", quiet=True)
-        yield from _split({key: array for key, array in arrays.items() if key not in described}, options, notes)
+        arrays = {key: array for key, array in arrays.items() if key not in described}
+        is_aloha = "compress" in file.attrs or "compress_len" in arrays
+        if "compress_len" in arrays and any(map(media.holds_encoded_pictures, arrays.values())):
+            notes.left_out("'compress_len', which only gives the pictures' sizes", keys=["compress_len"], quiet=True)
+            del arrays["compress_len"]
+        if options.videos:
+            encoded = [key for key, array in arrays.items() if media.holds_encoded_pictures(array)]
+            arrays |= {key: _decoded(path, key, arrays[key], is_aloha, notes) for key in encoded}
+        yield from _split(arrays, options, notes)
+
+
+def _decoded(path: Path, key: str, encoded: Array, is_aloha: bool, notes: Notes) -> Array:
+    """ALOHA hands its RGB frames to OpenCV, which takes them for BGR. So red and blue are swapped in the JPEG files."""
+    pictures = media.pictures(path, encoded)
+    notes.found(f"{key!r:.80} was stored as JPEG or PNG, and is decoded")
+    if not (is_aloha and pictures.shape[3:] == (3,)):
+        return pictures
+    text = "As in ALOHA, the pictures were encoded with OpenCV, and have the channel order that cv2.imdecode gives"
+    notes.assumed(text, "If red and blue look swapped, reverse the last axis with rs.transform.")
+    return Lazy(pictures.shape, pictures.dtype, lambda start, stop: pictures[start:stop][..., ::-1])
 
 
 def plain_npz(path: Path, options: Options, notes: Notes) -> Iterator[Rows]:

@@ -94,7 +94,7 @@ def _parquet_rows(paths: Sequence[Path], options: Options, notes: Notes) -> Iter
         del found.arrays[index[0]]
     ids = [found.arrays[key] for key in _label_keys(list(found.arrays), options, ["episode"])]
     first_ids = {str([array[start : start + 1].tolist() for array in ids]) for start in {0, *stops} - {len(table)}}
-    is_sharded = len(first_ids) > 1 or NAMES in metadata  # files that all start with one id may each be a run
+    is_sharded = len(first_ids) > 1  # files that all start with one id may each be a run
     rows = _rows(found, {} if is_sharded else _files(paths, stops), options, notes, whole_fields=NAMES in metadata)
     rows.names |= {path: [str(name) for name in features] for path, features in names.items()}
     yield rows
@@ -122,7 +122,9 @@ def _arrays(table: Any, options: Options, notes: Notes) -> arrow.Arrays:
     notes.read(keys=[column.name for column in table.schema if not pa.types.is_struct(column.type)])
     labels = _label_keys(table.column_names, options)
     for position, column in enumerate(table.schema):
-        if column.name in labels and pa.types.is_decimal(column.type):  # float64 would merge long ids
+        has_blank_numbers = pa.types.is_primitive(column.type) and table.column(position).null_count
+        # As numbers, long decimal ids would merge, and a blank would read as 0.
+        if column.name in labels and (pa.types.is_decimal(column.type) or has_blank_numbers):
             table = table.set_column(position, column.name, table.column(position).cast(pa.string()))
     found = arrow.arrays(table, notes, blank_rows=True)
     for key in labels.intersection(found.arrays):
