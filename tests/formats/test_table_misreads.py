@@ -328,7 +328,7 @@ def test_every_row_is_stored_or_named_as_left_out(tmp_path, read, seed):
     with (tmp_path / "a.csv").open("w", newline="") as file:
         csv.writer(file, delimiter=str(random.choice(list(",;\t|")))).writerows([["Robot log"], [], header, *lines])
     frame = pd.DataFrame(rows, columns=header)
-    for source, left_out in ((tmp_path / "a.csv", 5), (frame, 0), (pa.Table.from_pandas(frame), 0)):
+    for source, left_out in ((tmp_path / "a.csv", 4), (frame, 0), (pa.Table.from_pandas(frame), 0)):
         data, _ = read(source)
         assert {episode["metadata"]["episode"]: episode["observations"].tolist() for episode in data} == episodes
         assert data.attrs["source"]["rows"] == {"read": len(rows) + left_out, "stored": len(rows), "left_out": left_out}

@@ -40,8 +40,10 @@ def header(path: Path, head: list[Row], options: Options, notes: Notes) -> tuple
         raise InvalidValueError(f"The header should be on line {options.header} of {path}, but nothing is there.")
     else:
         first = position + 1
-    if first:
-        notes.left_out("The header, with any titles and units", quiet=True, rows=first)
+    header_rows = int(position is not None)
+    notes.read(rows=-header_rows)  # every line was counted, but the header is no row of the table
+    if first > header_rows:
+        notes.left_out("Titles or units around the header", quiet=True, rows=first - header_rows)
     if position is None:
         if options.header is None:
             text = "There is no header, so columns go by their positions"
