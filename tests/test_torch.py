@@ -154,19 +154,25 @@ def test_resumes_exactly_with_other_workers(data, options, stop):
     assert_equal(found, [{key: value.numpy() for key, value in flatten(batch).items()} for batch in expected])
 
 
-def test_a_workers_error_reaches_the_caller_and_skips_no_batch(data):
+@pytest.mark.parametrize("error", [ZeroDivisionError, StaleSnapshotError])
+def test_a_workers_error_reaches_the_caller_and_skips_no_batch(data, error):
     parent = os.getpid()
 
     def fails_in_workers(rewards):
         if os.getpid() != parent:
-            raise StaleSnapshotError("gone")
+            raise error("gone")
         return rewards
 
     batches = iter(forked(rs.Transitions(data, reward_transform=fails_in_workers, seed=0), 8, 1))
     found = [next(batches)]
-    with pytest.raises(StaleSnapshotError, match="gone"):
-        next(batches)
-    assert_equal([*found, next(batches)], islice(rs.Transitions(data, seed=0).batches(8), 2))
+    if error is StaleSnapshotError:  # the parent still has the rows
+        with pytest.warns(UserWarning, match="makes the same batches instead"):
+            found.append(next(batches))
+    else:
+        with pytest.raises(error, match="gone"):
+            next(batches)
+    found.append(next(batches))
+    assert_equal(found, islice(rs.Transitions(data, seed=0).batches(8), len(found)))
 
 
 def test_tensors_on_the_cpu_are_the_samplers_own_arrays(data, monkeypatch):
