@@ -19,6 +19,8 @@ def kernel(function: F) -> F:
         compiled: Any = numba.njit(nogil=True, cache=True, error_model="numpy")(function)
     except RuntimeError:  # no folder is writable: compile in each process
         compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    if compiled is function:  # NUMBA_DISABLE_JIT is set
+        return function
 
     @wraps(function)
     def call(*args: Any) -> Any:
