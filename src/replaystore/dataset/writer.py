@@ -162,9 +162,10 @@ class Writer:
         try:
             self._commit_whole(group, fields)
         except _REFUSALS:
-            before = list(itertools.takewhile(lambda pair: not pair[0].receipt.refused, group))
-            if len(before) < len(group):
-                self._commit(before, fields)
+            offers = [offered for offered, _ in group]
+            before = list(itertools.takewhile(lambda offered: not offered.receipt.refused, offers))
+            if len(before) < len(group):  # conform them again: the blocks of a large array can be read only once
+                self._commit([(offered, offered.conform(fields, self._rounded())) for offered in before], fields)
             raise
 
     def _commit_whole(self, group: Group, fields: dict[str, Field]) -> None:

@@ -34,7 +34,7 @@ def widened(writer: Writer, episodes: list[dict[str, Any]]) -> dict[str, Any]:
     seen = {(name, values.dtype) for episode in episodes for name, values in episode.items()}
     for reference in list(_starters.values()):
         recorder = reference()
-        if recorder is not None and recorder._writer.path == writer.path:
+        if recorder is not None and recorder._writer._store.root.id == writer._store.root.id:
             seen |= {(name, value.dtype) for name, value in recorder._waiting_values() if isinstance(value, np.ndarray)}
     first = dict(episodes[0])
     for name, values in first.items():

@@ -25,6 +25,8 @@ class Finished:
     rows: list[Row]
     labels: dict[str, Any]
     receipt: Receipt
+    refusal: ReplayStoreError | None = None
+    aside: str = ""  # the store that holds it instead, if it was refused
 
     def columns(self) -> dict[str, Any]:
         return self.layout.columns(self.start, self.rows)
@@ -48,37 +50,37 @@ class Outbox:
         refuse_reentry(self.lock, "The recorder")
         if error is None or self.writer._store.usable:
             self.commit()
-        elif self._uncommitted() and _NOT_STORED not in getattr(error, "__notes__", ()):
+        elif any(episode.receipt.id is None for episode in self.waiting) and _NOT_STORED not in getattr(
+            error, "__notes__", ()
+        ):
             error.add_note(_NOT_STORED)
         if not self.waiting:
             self.writer._unfinished.pop(self.finish, None)
 
     def _uncommitted(self) -> list[Finished]:
-        return [episode for episode in self.waiting if episode.receipt.id is None]
+        return [episode for episode in self.waiting if episode.receipt.id is None and episode.refusal is None]
 
     def commit(self) -> None:
         """Empty the outbox. An episode that is refused goes into a store of its own, and the error says where."""
         if self.holding or not self.waiting:
             return
         with self.lock:
-            refusals = []
             while todo := self._uncommitted():
                 try:
                     self._add(todo)
                 except ReplayStoreError as error:
-                    refused = next((episode for episode in todo if episode.receipt.refused), None)
-                    if refused is None:
+                    culprit = next((episode for episode in todo if episode.receipt.refused), None)
+                    if culprit is None:
                         raise
-                    refusals.append((error, self._set_aside(refused)))
-                    self.waiting.remove(refused)
-            if self.waiting:
-                self._committed(self.waiting)
+                    culprit.aside = f"{self.writer.path}.refused-{os.urandom(4).hex()}"
+                    culprit.refusal = error
+            if stored := [episode for episode in self.waiting if episode.refusal is None]:
+                self._committed(stored)
+            refusal = self._set_aside()
             self.waiting = []
             self.writer._unfinished.pop(self.finish, None)
-        if refusals:
-            first = refusals[0][0]
-            places = ", ".join(path for _, path in refusals)
-            raise type(first)(f"{first} What was refused is not lost: open it with rs.open, at {places}.") from first
+        if refusal is not None:
+            raise refusal
 
     def _committed(self, episodes: list[Finished]) -> None:
         """For subclasses. After an interrupt it may be called again with the same episodes."""
@@ -93,8 +95,20 @@ class Outbox:
             offers.append(Offered(nest(arrays) | episode.labels, copy=False, receipt=episode.receipt))
         self.writer._add(offers)
 
-    def _set_aside(self, episode: Finished) -> str:
-        path = f"{self.writer.path}.refused-{os.urandom(4).hex()}"
-        with building(path) as writer:
-            writer.add_episodes([nest(episode.columns()) | episode.labels])
-        return path
+    def _set_aside(self) -> ReplayStoreError | None:
+        """Write each refused episode to its own store, and return the error that says so."""
+        refused = [episode for episode in self.waiting if episode.refusal is not None]
+        if not refused:
+            return None
+        for episode in refused:
+            if not os.path.exists(episode.aside):  # else an earlier, interrupted call wrote it
+                run = episode.receipt.run
+                split = run.split if run and episode.labels.get("resumed") else episode.labels["split"]
+                with building(episode.aside) as writer:
+                    writer.add_episodes([nest(episode.columns()) | episode.labels | {"split": split}])
+        first = refused[0].refusal
+        assert first is not None
+        places = ", ".join(episode.aside for episode in refused)
+        error = type(first)(f"{first} What was refused is not lost: open it with rs.open, at {places}.")
+        error.__cause__ = first
+        return error
