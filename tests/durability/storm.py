@@ -116,8 +116,9 @@ def recorder(storm, folder):
         recorder.reset(10 * run)
         for now in range(10 * run + 1, 10 * run + 6):
             step = partial(recorder.step, now, 0, now, terminated=now % 10 == 5)
-            returned = storm.hit(step)[0] if now % 10 in (3 + 2 * (run % 2), 5) else (step(), True)
-            if not returned:
+            if now % 10 not in (3 + 2 * (run % 2), 5):
+                step()
+            elif not storm.hit(step)[0]:
                 break
             taken.add(now)
         while not storm.hit(recorder.close)[0]:

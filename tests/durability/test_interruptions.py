@@ -1,6 +1,7 @@
 """Ctrl-C at any point of a writer's work, and signal handlers that call the writer."""
 
 import contextlib
+import os
 import signal
 import subprocess
 import sys
@@ -303,3 +304,18 @@ def test_deferred_handlers_all_run_when_the_block_ends():
         for number, old in zip(numbers, before, strict=True):
             signal.signal(number, old)
     assert calls == ["end", *numbers]
+
+
+def test_ctrl_c_in_the_removal_of_a_partial_folder_still_removes_it(tmp_path):
+    def interrupt(frame, event, function):
+        if event == "c_return" and function is os.unlink:
+            raise KeyboardInterrupt
+
+    try:
+        with pytest.raises(KeyboardInterrupt), store.staged(str(tmp_path / "target")) as path:
+            Path(path).write_text("half")
+            sys.setprofile(interrupt)
+            raise RuntimeError
+    finally:
+        sys.setprofile(None)
+    assert os.listdir(tmp_path) == []

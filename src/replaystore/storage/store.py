@@ -140,4 +140,8 @@ def staged(path: str) -> Iterator[str]:
             os.rename(new, path)
             disk.sync_path(parent)
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        try:
+            shutil.rmtree(scratch, ignore_errors=True)
+        except BaseException:  # an interrupt: finish the removal, unless yet another one comes
+            shutil.rmtree(scratch, ignore_errors=True)
+            raise
