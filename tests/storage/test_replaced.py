@@ -8,6 +8,7 @@ import pytest
 
 import replaystore as rs
 from replaystore.errors import DamagedStoreError, StaleSnapshotError
+from tests.durability.episodes import shrink_shards
 
 
 def add(path, *episodes, **options):
@@ -103,3 +104,26 @@ def test_a_store_that_is_gone_is_not_called_damaged(store, remove):
             use()
         assert not isinstance(caught.value, DamagedStoreError)
     assert sampler.take([10])["observations"].tolist() == [2]
+
+
+@pytest.mark.parametrize("later", [[(20, 10), (3, 10)], [(20, 4), (30, 16), (40, 10)]])
+def test_cached_statistics_of_the_lost_commits_are_not_used(store, later):
+    shutil.rmtree(store.with_name("backup") / "_cache")  # as in a backup made before the first writer was closed
+    in_place(store.with_name("backup"), store)
+    add(store, *later)
+    data = rs.open(store)
+    assert data.stored_stats()["actions"].mean == pytest.approx(data.split("train").stats()["actions"].mean)
+
+
+def test_a_restored_ring_that_has_turned_over_is_refused(tmp_path, monkeypatch):
+    shrink_shards(monkeypatch)
+    store = tmp_path / "store"
+    add(store, (1, 1), keep_episodes=2)
+    shutil.copytree(store, tmp_path / "backup")
+    add(store, (2, 500))
+    data = rs.open(store)
+    by_rename(tmp_path / "backup", store)
+    add(store, *[(3, 1)] * 40, (4, 600))
+    for use in (data.refresh, lambda: data[1]):
+        with pytest.raises(StaleSnapshotError, match="restored from a backup"):
+            use()

@@ -2,17 +2,19 @@
 
 import weakref
 from collections.abc import Iterable
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from replaystore import _arguments as check
 from replaystore.dataset.selections import Following, InSplit
 from replaystore.dataset.summaries import Tally, tally
 from replaystore.dataset.view import View
-from replaystore.errors import DamagedStoreError, InvalidValueError
+from replaystore.errors import DamagedStoreError, InvalidValueError, StaleSnapshotError
 from replaystore.stats import FieldStats, Moments, Stats, feature_shape
-from replaystore.storage import documents
+from replaystore.storage import documents, records
+from replaystore.storage.history import NEWEST_ROWS
 from replaystore.storage.root import Root
-from replaystore.storage.snapshot import Snapshot
+from replaystore.storage.snapshot import EPISODES, Snapshot
 from replaystore.storage.source import Source
 from replaystore.storage.store import Store
 
@@ -52,7 +54,8 @@ def train_statistics(snapshot: Snapshot, names: Iterable[str]) -> Stats:
 def update_cache(store: Store, snapshot: Snapshot) -> None:
     entries = _up_to_date(snapshot, list(snapshot.root.fields)) if snapshot.root.fields else None
     if entries and entries != _read_cache(snapshot):
-        plain = {name: _to_plain(entry) for name, entry in entries.items()}
+        history = {"history": _history(snapshot, snapshot.root.end.episodes)}
+        plain = {name: _to_plain(entry) | history for name, entry in entries.items()}
         data = documents.seal({"attributes": {"train": plain}, "zarr_format": 3, "node_type": "group"})
         if len(data) <= MAX_CACHE_BYTES:
             store.write_document(CACHE_KEY, data)
@@ -80,6 +83,12 @@ def _up_to_date(snapshot: Snapshot, names: list[str]) -> dict[str, _Entry] | Non
     return result if root.fields else None
 
 
+def _history(snapshot: Snapshot, end: int) -> int:
+    """A checksum of the deletions and the table rows just before `end`. A restored backup may leave a foreign cache."""
+    start = max(snapshot.root.first.episodes, end - NEWEST_ROWS)
+    return records.checksum([snapshot.columns[EPISODES].read(start, end), snapshot.deletions.tobytes()])
+
+
 def _to_plain(entry: _Entry) -> dict[str, Any]:
     moments = {part: getattr(entry.tally, part).to_dict() for part in ("closed", "open", "total")}
     return {**dict(zip(_Entry._fields[:4], entry[:4], strict=True)), "pieces": entry.tally.pieces, **moments}
@@ -88,6 +97,7 @@ def _to_plain(entry: _Entry) -> dict[str, Any]:
 def _read_cache(snapshot: Snapshot) -> dict[str, _Entry]:
     """What the store has cached, or nothing if that is missing or damaged in any way."""
     entries = {}
+    history = cache(partial(_history, snapshot))
     try:
         data = snapshot.source.document(CACHE_KEY, MAX_CACHE_BYTES) or b""
         document = documents.parse_object(data) if documents.is_sealed(data) else None
@@ -97,7 +107,11 @@ def _read_cache(snapshot: Snapshot) -> dict[str, _Entry]:
             if any(part.shape != feature_shape(field.shape, field.dtype) for part in moments):
                 return {}
             first, deleted, end, pieces = (check.whole(key, plain[key], 0) for key in (*_Entry._fields[1:4], "pieces"))
-            entries[name] = _Entry(plain["id"], first, deleted, end, Tally(pieces, *moments))
-    except (DamagedStoreError, InvalidValueError, KeyError, TypeError, AttributeError):
+            entry = _Entry(plain["id"], first, deleted, end, Tally(pieces, *moments))
+            can_check = "history" in plain and entry.leads_to(snapshot.root)
+            if can_check and (end <= first or plain["history"] != history(end)):
+                return {}
+            entries[name] = entry
+    except (DamagedStoreError, StaleSnapshotError, InvalidValueError, KeyError, TypeError, AttributeError):
         return {}
     return entries

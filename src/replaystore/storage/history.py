@@ -15,7 +15,7 @@ from replaystore.storage.source import DamagedFileError, Source
 from replaystore.storage.table import checked_rows
 
 _ARRAYS = ("/" + roots.EPISODES, "/" + roots.DELETED)
-_ROWS = 256  # comparing all rows would make a refresh cost as much as opening the store
+NEWEST_ROWS = 256  # comparing all rows would make a refresh cost as much as opening the store
 
 
 class Mark(NamedTuple):
@@ -30,11 +30,16 @@ class Mark(NamedTuple):
 class History:
     """Checksums of a snapshot's newest table rows. Each row covers its episode's place, commit number and data."""
 
-    def __init__(self, source: Source, root: Root, marks: list[Mark] | None = None) -> None:
+    def __init__(
+        self, source: Source, root: Root, marks: list[Mark] | None = None, older: "History | None" = None
+    ) -> None:
         self._source = source
         self._root = root
         arrays = [array for array in _ARRAYS if source.live and root.extent(array)[1]]
         self._columns = {array: RawColumn(source, root, array) for array in arrays}
+        if older is not None:
+            for array, column in older._columns.items():
+                self._columns[array].inherit(column)
         self._confirmed: object = None  # the revision of the root file at which the marks last matched
         if marks is None:
             self._confirmed = source.confirm(root.id)
@@ -43,14 +48,13 @@ class History:
 
     def _newest(self, array: str) -> list[Mark]:
         column = self._columns[array]
-        first = max(column.first, column.end - _ROWS)
+        first = max(column.first, column.end - NEWEST_ROWS)
         size = column.layout.shard_rows
         shards = column.layout.shards(first, column.end)[-2:] if first < column.end else ()
         return [self._mark(array, max(first, shard * size), min(column.end, (shard + 1) * size)) for shard in shards]
 
     def _mark(self, array: str, start: int, stop: int) -> Mark:
-        blocks = checked_rows(self._columns[array], start, stop)
-        return Mark(array, start, stop, records.checksum(rows for _, rows in blocks))
+        return Mark(array, start, stop, records.checksum([self._columns[array].read(start, stop)]))
 
     def confirm(self) -> None:
         """Raise `StaleSnapshotError` unless the store still has these commits."""
@@ -65,9 +69,12 @@ class History:
 
     def _still_holds(self, mark: Mark) -> bool:
         try:
-            return self._mark(mark.array, mark.start, mark.stop) == mark
-        except StaleSnapshotError:  # a ring buffer freed these rows, so they cannot be misread
-            return True
+            if self._mark(mark.array, mark.start, mark.stop) == mark:
+                return True
+            list(checked_rows(self._columns[mark.array], mark.start, mark.stop))  # raises if the cause is damage
+            return False
+        except StaleSnapshotError:  # a ring buffer freed these rows
+            return follows(read_root(self._source), self._root)
         except DamagedFileError:
             if follows(read_root(self._source), self._root):
                 raise
@@ -77,6 +84,8 @@ class History:
 def follows(root: Root, older: Root) -> bool:
     """Whether `root` can be a later commit of the same store, as far as the two roots show."""
     grown = all(a >= b for a, b in zip(root.first + root.end, older.first + older.end, strict=True))
+    if root.first.episodes >= older.end.episodes:  # a ring buffer let all those episodes go, and so all their rows
+        grown = grown and root.first.steps >= older.end.steps and root.first.metadata >= older.end.metadata
     same_splits = root.splits[: len(older.splits)] == older.splits
     return root.id == older.id and grown and same_splits and (not older.fields or root.layouts == older.layouts)
 

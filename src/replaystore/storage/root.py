@@ -1,8 +1,10 @@
 """The root `zarr.json`: one commit of a store. Replacing this file is what makes a change visible."""
 
+import json
 import re
 import uuid
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -200,7 +202,7 @@ def _checked(state: dict[str, Any], attrs: Any) -> Root:
         )
         for name, (start, size, checksum) in state["statistics"].items()
     }
-    fields, layouts = checked_arrays(state["fields"], state["rows"])
+    fields, layouts = _arrays_of(json.dumps([state["fields"], state["rows"]]))
     root = Root(
         options=Options.checked(state["options"]),
         attrs=attrs,
@@ -213,14 +215,20 @@ def _checked(state: dict[str, Any], attrs: Any) -> Root:
         end=end,
         splits=splits,
         statistics=statistics,
-        fields=fields,
-        layouts=layouts,
+        fields=dict(fields),
+        layouts=dict(layouts),
     )
     for array, layout in layouts.items():
         start, stop = root.extent(array)
         if len(layout.shards(start, stop)) > MAX_SHARDS or (stop - start) * layout.row_bytes > MAX_ARRAY_BYTES:
             raise ValueError(f"{layout.name} would have more than {MAX_SHARDS:,} shards, or more than 256 TiB")
     return root
+
+
+@lru_cache(maxsize=8)
+def _arrays_of(text: str) -> tuple[dict[str, Field], dict[str, Layout]]:
+    """Every commit of a store lists the same arrays, and checking them is most of the cost of reading a root."""
+    return checked_arrays(*json.loads(text))
 
 
 def checked_arrays(entries: list[Any], rows: dict[str, Any]) -> tuple[dict[str, Field], dict[str, Layout]]:

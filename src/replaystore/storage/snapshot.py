@@ -34,7 +34,7 @@ def open_column(source: Source, root: Root, array: str) -> StoredColumn:
 class Snapshot:
     def __init__(self, source: Source, root: Root, older: "Snapshot | None" = None) -> None:
         self.source, self.root = source, root
-        self._history = History(source, root)
+        self._history = History(source, root, older=older._history if older else None)
         confirming = source.also_confirming(self._history.confirm_at)  # columns confirm after each read from disk
         self.columns = {array: open_column(confirming, root, array) for array in root.layouts}
         for array, column in older.columns.items() if older else ():
