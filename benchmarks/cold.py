@@ -13,7 +13,7 @@ import numpy as np
 import replaystore as rs
 from benchmarks import recordings
 from benchmarks.timing import timed
-from replaystore.storage.schema import row_bytes
+from replaystore.schema import row_bytes
 
 ROUNDS = 3
 

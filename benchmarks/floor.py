@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from replaystore.storage import kernels
+from replaystore.storage.columns import kernels
 
 
 def copying(arrays_and_rows, size):

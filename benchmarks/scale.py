@@ -15,8 +15,8 @@ import numpy as np
 import replaystore as rs
 from benchmarks import recordings
 from benchmarks.timing import microseconds, timed
-from replaystore.dataset.saving import add_stored
-from replaystore.dataset.splits import split_of
+from replaystore.transfer.copying import add_stored
+from replaystore.views.splits import split_of
 
 
 def short_episode(episode, t):

@@ -10,10 +10,10 @@ from replaystore.errors import ReplayStoreError
 
 if TYPE_CHECKING:
     from replaystore import gym, torch
-    from replaystore.cluster import merge, transform
     from replaystore.dataset import Dataset, Writer, append, create, open, verify
     from replaystore.formats import convert, export
-    from replaystore.record import Recorder
+    from replaystore.jobs import merge, transform
+    from replaystore.recording import Recorder
     from replaystore.returns import gae, lambda_returns, returns_to_go
     from replaystore.sampling import Goals, Hindsight, Mix, Prioritized, Transitions, Windows
     from replaystore.stats import Normalizer, Stats
@@ -49,10 +49,10 @@ __all__ = [
 ]
 
 _HOMES = {
-    "cluster": ("merge", "transform"),
+    "jobs": ("merge", "transform"),
     "dataset": ("Dataset", "Writer", "append", "create", "open", "verify"),
     "formats": ("convert", "export"),
-    "record": ("Recorder",),
+    "recording": ("Recorder",),
     "returns": ("gae", "lambda_returns", "returns_to_go"),
     "sampling": ("Goals", "Hindsight", "Mix", "Prioritized", "Transitions", "Windows"),
     "stats": ("Normalizer", "Stats"),

@@ -16,12 +16,12 @@ from replaystore import _progress
 from replaystore._jit import kernel
 from replaystore._nesting import expand, nest
 from replaystore.dataset import Dataset
-from replaystore.dataset.spans import Rows
-from replaystore.dataset.view import View
 from replaystore.errors import InvalidTypeError, InvalidValueError, UnknownNameError
 from replaystore.stats import Moments
 from replaystore.stats.features import numbers
-from replaystore.storage.columns import BLOCK_BYTES, Ints
+from replaystore.storage.columns.base import BLOCK_BYTES, Ints
+from replaystore.views.spans import Rows
+from replaystore.views.view import View
 
 Floats = NDArray[np.float64]
 Critic = Callable[[Any], ArrayLike]

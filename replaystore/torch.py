@@ -17,10 +17,10 @@ from replaystore.errors import InvalidTypeError, InvalidValueError, StaleSnapsho
 from replaystore.sampling import Mix, Prioritized
 from replaystore.sampling.base import MAX_BATCH, Shuffle, runner
 from replaystore.sampling.conflicts import refusal
-from replaystore.sampling.feeds import Batch, Feed, Way
-from replaystore.sampling.read_ahead import DEFAULT_BYTES
+from replaystore.sampling.iteration.batch_sources import Batch, Feed, Way
+from replaystore.sampling.iteration.iterators import Runner
+from replaystore.sampling.iteration.read_ahead import DEFAULT_BYTES
 from replaystore.sampling.sampler import Sampler
-from replaystore.sampling.streams import Runner
 
 __all__ = ["loader"]
 

@@ -13,7 +13,7 @@ import zarr
 
 import replaystore as rs
 from replaystore._nesting import flatten
-from replaystore.storage.schema import DTYPES
+from replaystore.schema import DTYPES
 from tests.helpers import assert_same
 
 STORE = Path(__file__).with_name("format_1.zarr")

@@ -12,7 +12,7 @@ import torch
 import replaystore as rs
 from replaystore._nesting import flatten
 from replaystore.errors import StaleSnapshotError
-from replaystore.sampling import feeds
+from replaystore.sampling.iteration import batch_sources as feeds
 from tests.helpers import assert_same, counting, dataset_of, random_episode
 
 pytestmark = [

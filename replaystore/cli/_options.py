@@ -15,7 +15,7 @@ _CONNECT_SECONDS = 10
 
 def store_folder(context: click.Context, parameter: click.Parameter, text: str | None) -> Path | None:
     """The callback for a store to be written. It checks the text first: a `Path` makes a folder name of a URL."""
-    from replaystore.storage.locations import writable_path
+    from replaystore.storage.sources.locations import writable_path
 
     return None if text is None else Path(writable_path(text))
 

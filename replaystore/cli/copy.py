@@ -26,7 +26,7 @@ def command(
     interrupted, the same command goes on with it.
     """
     from replaystore.dataset import open
-    from replaystore.dataset.rescuing import rescue
+    from replaystore.transfer.rescue import rescue
 
     found, attrs = None, {key: text for key, text in described.items() if text is not None}
     if skip_damaged:

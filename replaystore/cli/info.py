@@ -8,7 +8,7 @@ import click
 
 if TYPE_CHECKING:
     from replaystore.report.health import Health
-    from replaystore.report.overview import Overview, Spread
+    from replaystore.views.overview import Overview, Spread
 
 _LONGEST = 600  # characters of a store's own text; --json has all of it
 
@@ -22,9 +22,9 @@ _LONGEST = 600  # characters of a store's own text; --json has all of it
 def command(store: str, scan: bool | None, as_card: bool, check: bool, as_json: bool) -> None:
     """Show what a store holds: episodes, splits and fields."""
     import replaystore as rs
-    from replaystore.dataset.card import card
     from replaystore.report import health
-    from replaystore.report.overview import overview
+    from replaystore.transfer.card import card
+    from replaystore.views.overview import overview
 
     if as_card and as_json:
         raise click.UsageError("--card prints Markdown, and --json prints JSON. Give only one.")

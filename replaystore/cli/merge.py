@@ -31,7 +31,7 @@ def command(stores: Sequence[str], target: str, duplicates: str, as_json: bool) 
     Example:
       replaystore merge monday.zarr tuesday.zarr week.zarr
     """
-    from replaystore.cluster.merging import MergeWarning, merge
+    from replaystore.jobs.merging import MergeWarning, merge
 
     with warnings.catch_warnings(action="ignore", category=MergeWarning):
         data = merge(stores, target, duplicates=duplicates)

@@ -43,7 +43,7 @@ def command(store: str, output: Path, episodes: Sequence[str], as_json: bool) ->
     from rich.filesize import decimal
 
     import replaystore as rs
-    from replaystore.report.page import page
+    from replaystore.report.html.page import page
 
     data = rs.open(store)
     with replacing(output) as scratch:

@@ -111,7 +111,7 @@ def _labels(data: "Dataset", name: str, shape: tuple[int, ...]) -> Iterator[str]
     """A name for each of a field's features."""
     import numpy as np
 
-    from replaystore.report.overview import column_names
+    from replaystore.views.overview import column_names
 
     field = data.fields[name]
     if shape != field.shape:

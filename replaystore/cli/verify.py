@@ -10,7 +10,7 @@ import click
 from replaystore.cli import _options
 
 if TYPE_CHECKING:
-    from replaystore.dataset.verifying import Verification
+    from replaystore.transfer.verification import Verification
 
 _MOST_LISTED = 20
 

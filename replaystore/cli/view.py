@@ -27,7 +27,7 @@ def command(store: str, episode: int | None, save: Path | None) -> None:
     if save is not None and save.suffix.lower() != ".rrd":
         raise click.BadParameter(f"{save} must end in .rrd, so that Rerun opens it.", param_hint="--save")
     import replaystore as rs
-    from replaystore.report.viewer import play
+    from replaystore.report.rerun import play
 
     data = rs.open(store)
     if not len(data):

@@ -10,19 +10,21 @@ import numpy as np
 
 from replaystore import _arguments as check
 from replaystore._nesting import expand, flatten
-from replaystore.dataset import describing, intake, selections, splits
-from replaystore.dataset.selections import Following, InSplit, Latest, Rule
-from replaystore.dataset.spans import Spans
-from replaystore.dataset.summaries import summarize
-from replaystore.dataset.train_statistics import train_statistics
-from replaystore.dataset.view import View
+from replaystore.dataset import validation as intake
 from replaystore.errors import InvalidValueError, UnknownNameError
+from replaystore.schema import Field, check_field, check_names, storable_dtype
 from replaystore.stats import Stats
-from replaystore.storage.columns import Ints, MemoryColumn
-from replaystore.storage.documents import parse_object
-from replaystore.storage.locations import Location, open_source
-from replaystore.storage.schema import Field, check_field, check_names, storable_dtype
+from replaystore.storage.columns.base import Ints, MemoryColumn
+from replaystore.storage.format.documents import parse_object
 from replaystore.storage.snapshot import Snapshot
+from replaystore.storage.sources.locations import Location, open_source
+from replaystore.views import display as describing
+from replaystore.views import selections, splits
+from replaystore.views.selections import Following, InSplit, Latest, Rule
+from replaystore.views.spans import Spans
+from replaystore.views.statistics import summarize
+from replaystore.views.train_statistics import train_statistics
+from replaystore.views.view import View
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -202,7 +204,7 @@ class Dataset:
 
         Steps have the coordinates `episode_id` and `t`, and states `state_episode_id` and `state_t`.
         """
-        from replaystore.dataset.xarray_view import to_xarray
+        from replaystore.views.xarray import to_xarray
 
         return to_xarray(self._view)
 
@@ -216,7 +218,7 @@ class Dataset:
         again. `attrs` are set in the copy, such as its "description", "license" and "citation". The copy of a ring
         buffer is an ordinary store. A new repository on the Hub is public unless `private=True`.
         """
-        from replaystore.dataset.saving import save
+        from replaystore.transfer.copying import save
 
         save(self._view, path_or_url, attrs, private)
 

@@ -11,10 +11,9 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from replaystore.dataset import selections, train_statistics
 from replaystore.dataset.dataset import Dataset
-from replaystore.dataset.intake import Offered
-from replaystore.dataset.placing import OpenRuns, Receipt, Run, choose_split
+from replaystore.dataset.runs import OpenRuns, Receipt, Run, choose_split
+from replaystore.dataset.validation import Offered
 from replaystore.errors import (
     InvalidTypeError,
     InvalidValueError,
@@ -22,14 +21,15 @@ from replaystore.errors import (
     StaleSnapshotError,
     UnknownNameError,
 )
+from replaystore.schema import Field
 from replaystore.stats import Stats
 from replaystore.storage.commit import Episode
-from replaystore.storage.documents import encode_user_json
-from replaystore.storage.options import Options
-from replaystore.storage.root import check_label
-from replaystore.storage.schema import Field
+from replaystore.storage.format.documents import encode_user_json
+from replaystore.storage.format.options import Options
+from replaystore.storage.format.root import check_label
 from replaystore.storage.snapshot import Snapshot
 from replaystore.storage.store import Store
+from replaystore.views import selections, train_statistics
 
 _GROUP_BYTES = 32 << 20
 _GROUP_EPISODES = 4096

@@ -11,20 +11,20 @@ from typing import Any
 
 from replaystore._arguments import one_of
 from replaystore._nesting import flatten
-from replaystore.cluster import build
 from replaystore.dataset import Dataset, Writer, building
 from replaystore.dataset import open as open_store
 from replaystore.errors import InvalidTypeError, InvalidValueError, NotFoundError
+from replaystore.formats.builtin import READERS, flat, tables
 from replaystore.formats.containers import files, lost_interrupts
-from replaystore.formats.doubts import check_end_causes, check_file_ends
-from replaystore.formats.episodes import episodes
-from replaystore.formats.notes import Notes, listed
+from replaystore.formats.detection import recognise, unread_files
+from replaystore.formats.log import Notes, listed
 from replaystore.formats.options import Options
-from replaystore.formats.readers import READERS, flat, tables
-from replaystore.formats.recognise import recognise, unread_files
+from replaystore.formats.segmenting.episodes import episodes
+from replaystore.formats.segmenting.sanity_checks import check_end_causes, check_file_ends
+from replaystore.formats.segmenting.successors import FalseSuccessors
 from replaystore.formats.source import Reading, Source
-from replaystore.formats.successors import FalseSuccessors
-from replaystore.storage.locations import Location, as_text, is_url, writable_path
+from replaystore.jobs import build
+from replaystore.storage.sources.locations import Location, as_text, is_url, writable_path
 from replaystore.storage.store import refuse_occupied
 
 _STORE_OPTIONS = ("val_fraction", "split_seed", "dtypes", "compression")

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from replaystore._spaces import packed
-from replaystore.storage.schema import Field
+from replaystore.schema import Field
 
 
 def from_minari(form: dict[str, Any]) -> dict[str, Any] | None:

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from replaystore import _progress
-from replaystore.formats.lazy import Array
-from replaystore.formats.notes import Notes
+from replaystore.formats.containers.lazy import Array
+from replaystore.formats.log import Notes
 from replaystore.formats.options import Options
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from typing import Any
 
 from replaystore._nesting import flatten
 from replaystore.errors import InvalidTypeError, UnknownNameError
-from replaystore.record.slots import numbers
+from replaystore.recording.slots import numbers
 
 Choice = str | Iterable[str] | Mapping[str, Any]
 

@@ -11,9 +11,9 @@ from replaystore.errors import InvalidValueError
 from replaystore.gym import _facts, _values
 from replaystore.gym._infos import Choice, Infos
 from replaystore.gym._making import AnyEnv
-from replaystore.record import Recorder
-from replaystore.record.outbox import Finished, Outbox
-from replaystore.record.slots import numbers
+from replaystore.recording import Recorder
+from replaystore.recording.outbox import Finished, Outbox
+from replaystore.recording.slots import numbers
 
 _TAKEN = ("self", "action", "reward", "observation", "terminated", "truncated")
 

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from replaystore.errors import InvalidValueError
-from replaystore.record.slots import numbers
+from replaystore.recording.slots import numbers
 
 
 def dtypes(space: Space[Any], path: str) -> dict[str, str]:

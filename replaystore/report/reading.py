@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from replaystore.dataset.spans import Rows, Spans
-from replaystore.dataset.view import View
-from replaystore.report.overview import column_names
-from replaystore.storage.columns import Array, Column, Ints
-from replaystore.storage.schema import Field
+from replaystore.schema import Field
+from replaystore.storage.columns.base import Array, Column, Ints
+from replaystore.views.overview import column_names
+from replaystore.views.spans import Rows, Spans
+from replaystore.views.view import View
 
 BLOCK_BYTES = 2 << 20
 _SAMPLE_ROWS = 50_000

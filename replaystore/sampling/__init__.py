@@ -1,7 +1,7 @@
 """Samplers. Each runs the same steps: order, locate, plan, gather, normalise."""
 
-from replaystore.sampling.goals import Goals
-from replaystore.sampling.hindsight import Hindsight
+from replaystore.sampling.batch.goals import Goals
+from replaystore.sampling.batch.hindsight import Hindsight
 from replaystore.sampling.mix import Mix
 from replaystore.sampling.prioritized import Prioritized
 from replaystore.sampling.transitions import Transitions

@@ -14,10 +14,10 @@ from replaystore import _arguments as check
 from replaystore._attributes import Guarded
 from replaystore._interrupts import deferred, held_here, reentry_error, refuse_reentry
 from replaystore.errors import InvalidValueError
-from replaystore.sampling import draws
-from replaystore.sampling.feeds import Batch, Feed, Way
-from replaystore.sampling.read_ahead import DEFAULT_BYTES, read_ahead
-from replaystore.sampling.streams import ENDLESS, Ahead, Cursor, Mixing, Runner, Stream
+from replaystore.sampling import rng as draws
+from replaystore.sampling.iteration.batch_sources import Batch, Feed, Way
+from replaystore.sampling.iteration.iterators import ENDLESS, Ahead, Cursor, Mixing, Runner, Stream
+from replaystore.sampling.iteration.read_ahead import DEFAULT_BYTES, read_ahead
 
 Shuffle = bool | Literal["blocks"]
 Settings = dict[str, Any]  # the arguments that can be changed later, as JSON

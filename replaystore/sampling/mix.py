@@ -10,17 +10,17 @@ from replaystore._caller import warn
 from replaystore._interrupts import deferred
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidTypeError, InvalidValueError, ReplayStoreError
-from replaystore.sampling import draws
+from replaystore.sampling import rng as draws
 from replaystore.sampling.base import Drawing, Settings
-from replaystore.sampling.batcher import Batcher
+from replaystore.sampling.batch.builder import Batcher
 from replaystore.sampling.conflicts import refusal
-from replaystore.sampling.feeds import Feed, Way
-from replaystore.sampling.mixing import MixFeed, check_alike, rebased
+from replaystore.sampling.iteration.batch_sources import Feed, Way
+from replaystore.sampling.iteration.iterators import Cursor, Mixing
+from replaystore.sampling.iteration.mixing import MixFeed, check_alike, rebased
 from replaystore.sampling.prioritized import Prioritized
 from replaystore.sampling.sampler import Sampler
-from replaystore.sampling.streams import Cursor, Mixing
 from replaystore.stats import Normalizer, Stats
-from replaystore.storage.locations import read_root
+from replaystore.storage.sources.locations import read_root
 
 
 class Mix(Drawing):

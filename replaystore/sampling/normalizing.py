@@ -8,11 +8,11 @@ import numpy as np
 from replaystore._caller import warn
 from replaystore._nesting import expand, is_under
 from replaystore.dataset import Dataset
-from replaystore.dataset.train_statistics import train_statistics
 from replaystore.errors import InvalidTypeError, InvalidValueError
-from replaystore.sampling.hindsight import Hindsight
+from replaystore.sampling.batch.hindsight import Hindsight
 from replaystore.stats import Normalizer, Stats
 from replaystore.stats.mixture import MIXING_LEVELS
+from replaystore.views.train_statistics import train_statistics
 
 
 def default_stats(

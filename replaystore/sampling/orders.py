@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from replaystore.sampling import draws
-from replaystore.storage.columns import Ints
+from replaystore.sampling import rng as draws
+from replaystore.storage.columns.base import Ints
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaystore._jit import kernel
-from replaystore.sampling.batcher import Batcher
-from replaystore.sampling.numbering import Numbering
+from replaystore.sampling.batch.builder import Batcher
+from replaystore.sampling.batch.index import Numbering
 from replaystore.sampling.sum_tree import Floats, SumTree
-from replaystore.storage.columns import Array, Ints, run_rows
+from replaystore.storage.columns.base import Array, Ints, run_rows
 
 
 class Weighted(NamedTuple):

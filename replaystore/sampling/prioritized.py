@@ -12,14 +12,14 @@ from replaystore._interrupts import deferred, held_here, refuse_reentry
 from replaystore._nesting import nest
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidTypeError, InvalidValueError
-from replaystore.sampling import draws
+from replaystore.sampling import rng as draws
 from replaystore.sampling.base import MAX_BATCH, Drawing
 from replaystore.sampling.conflicts import refusal
-from replaystore.sampling.feeds import Batch
+from replaystore.sampling.iteration.batch_sources import Batch
 from replaystore.sampling.priorities import Largest, Priorities, PriorityTree, Weighted
 from replaystore.sampling.sampler import Sampler
 from replaystore.stats import Normalizer, Stats
-from replaystore.storage.columns import Array
+from replaystore.storage.columns.base import Array
 
 _FLOOR = 1e-6
 _LIMIT = 1e28  # so that a priority's power, summed over all items, is finite

@@ -9,22 +9,23 @@ from replaystore._caller import warn
 from replaystore._interrupts import refuse_reentry
 from replaystore._nesting import expand, is_under, nest
 from replaystore.dataset import Dataset
-from replaystore.dataset.selections import checked_positions
 from replaystore.errors import InvalidTypeError, InvalidValueError, StaleSnapshotError
-from replaystore.sampling import draws, normalizing
+from replaystore.sampling import normalizing
+from replaystore.sampling import rng as draws
 from replaystore.sampling.base import MAX_BATCH, Drawing, Settings, Shuffle, runner
-from replaystore.sampling.batcher import EMPTY, Batcher, Recipe
-from replaystore.sampling.feeds import Batch, Feed, ItemFeed, Way
-from replaystore.sampling.goals import Goals, checked_goals
-from replaystore.sampling.hindsight import Hindsight
-from replaystore.sampling.items import Items, RewardTransform
-from replaystore.sampling.read_ahead import DEFAULT_BYTES
-from replaystore.sampling.reader import Reader
-from replaystore.sampling.streams import Cursor, Epoch, Runner
+from replaystore.sampling.batch.builder import EMPTY, Batcher, Recipe
+from replaystore.sampling.batch.gather import Reader
+from replaystore.sampling.batch.goals import Goals, checked_goals
+from replaystore.sampling.batch.hindsight import Hindsight
+from replaystore.sampling.batch.plan import Items, RewardTransform
+from replaystore.sampling.iteration.batch_sources import Batch, Feed, ItemFeed, Way
+from replaystore.sampling.iteration.iterators import Cursor, Epoch, Runner
+from replaystore.sampling.iteration.read_ahead import DEFAULT_BYTES
+from replaystore.schema import Field
 from replaystore.stats import Normalizer, Stats
-from replaystore.storage.columns import Ints
-from replaystore.storage.schema import Field
+from replaystore.storage.columns.base import Ints
 from replaystore.storage.snapshot import ATTEMPTS
+from replaystore.views.selections import checked_positions
 
 Normalize = bool | Iterable[str] | Stats | Normalizer | None
 _ALWAYS_THERE = ("discounts", "terminations", "truncations", "valid", "valid_states", "index", "episode_id", "t")

@@ -12,15 +12,15 @@ from replaystore._attributes import setting
 from replaystore._jit import kernel
 from replaystore._nesting import expand
 from replaystore.dataset import Dataset
-from replaystore.dataset.spans import Spans
 from replaystore.errors import InvalidValueError
-from replaystore.sampling.goals import Goals
-from replaystore.sampling.hindsight import Hindsight
-from replaystore.sampling.items import Items, Plan, RewardTransform
-from replaystore.sampling.numbering import Places
+from replaystore.sampling.batch.goals import Goals
+from replaystore.sampling.batch.hindsight import Hindsight
+from replaystore.sampling.batch.index import Places
+from replaystore.sampling.batch.plan import Items, Plan, RewardTransform
 from replaystore.sampling.sampler import Normalize, Sampler, fields_of, paths_named
-from replaystore.storage.columns import Ints
-from replaystore.storage.schema import Field
+from replaystore.schema import Field
+from replaystore.storage.columns.base import Ints
+from replaystore.views.spans import Spans
 
 
 class Transitions(Sampler):

@@ -11,17 +11,17 @@ from replaystore import _arguments as check
 from replaystore._caller import warn
 from replaystore._jit import kernel
 from replaystore.dataset import Dataset
-from replaystore.dataset.selections import checked_positions
-from replaystore.dataset.spans import Spans
 from replaystore.errors import InvalidValueError, OutOfRangeError
+from replaystore.sampling.batch.goals import Goals
+from replaystore.sampling.batch.hindsight import Hindsight
+from replaystore.sampling.batch.index import Places
+from replaystore.sampling.batch.plan import Items, Plan, RewardTransform
 from replaystore.sampling.conflicts import refusal
-from replaystore.sampling.goals import Goals
-from replaystore.sampling.hindsight import Hindsight
-from replaystore.sampling.items import Items, Plan, RewardTransform
-from replaystore.sampling.numbering import Places
 from replaystore.sampling.sampler import Normalize, Sampler, fields_of, paths_named
-from replaystore.storage.columns import Array, Ints
-from replaystore.storage.schema import Field
+from replaystore.schema import Field
+from replaystore.storage.columns.base import Array, Ints
+from replaystore.views.selections import checked_positions
+from replaystore.views.spans import Spans
 
 
 class Windows(Sampler):

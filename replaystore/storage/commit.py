@@ -8,15 +8,17 @@ import numpy as np
 import xxhash
 
 from replaystore.errors import InvalidValueError
-from replaystore.storage import disk, records, recovery
-from replaystore.storage import root as roots
-from replaystore.storage.appenders import Appender, RawAppender, ZstdAppender
-from replaystore.storage.columns import Array, Ints
-from replaystore.storage.folder import Folder
+from replaystore.schema import Field
+from replaystore.storage import recovery
+from replaystore.storage.columns.appenders import Appender, RawAppender, ZstdAppender
+from replaystore.storage.columns.base import Array, Ints
+from replaystore.storage.format import records
+from replaystore.storage.format import root as roots
+from replaystore.storage.format.root import Counts, Root
 from replaystore.storage.ring import evict
-from replaystore.storage.root import Counts, Root
-from replaystore.storage.schema import Field
 from replaystore.storage.snapshot import DELETED, EPISODES, METADATA, STATISTICS
+from replaystore.storage.sources.folder import Folder
+from replaystore.storage.system import disk
 
 
 class Episode(NamedTuple):

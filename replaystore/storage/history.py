@@ -6,13 +6,13 @@ That happens when a backup is put in the store's place, and is then written to.
 from typing import NamedTuple
 
 from replaystore.errors import StaleSnapshotError
-from replaystore.storage import records
-from replaystore.storage import root as roots
-from replaystore.storage.locations import read_root
-from replaystore.storage.raw import RawColumn
-from replaystore.storage.root import Root
-from replaystore.storage.source import DamagedFileError, Source
-from replaystore.storage.table import checked_rows
+from replaystore.storage.columns.raw import RawColumn
+from replaystore.storage.episode_table import checked_rows
+from replaystore.storage.format import records
+from replaystore.storage.format import root as roots
+from replaystore.storage.format.root import Root
+from replaystore.storage.sources.base import DamagedFileError, Source
+from replaystore.storage.sources.locations import read_root
 
 _ARRAYS = ("/" + roots.EPISODES, "/" + roots.DELETED)
 NEWEST_ROWS = 256  # comparing all rows would make a refresh cost as much as opening the store

@@ -8,12 +8,13 @@ import re
 
 import numpy as np
 
-from replaystore.storage import disk, documents
-from replaystore.storage.folder import Folder
-from replaystore.storage.layout import ABSENT, ENTRY_BYTES, Layout
-from replaystore.storage.root import KEY, MAX_BYTES, Root
+from replaystore.storage.format import documents
+from replaystore.storage.format.layout import ABSENT, ENTRY_BYTES, Layout
+from replaystore.storage.format.root import KEY, MAX_BYTES, Root
 from replaystore.storage.snapshot import open_column
-from replaystore.storage.source import DamagedFileError
+from replaystore.storage.sources.base import DamagedFileError
+from replaystore.storage.sources.folder import Folder
+from replaystore.storage.system import disk
 
 SHARD = re.compile(r"c\.([0-9]+)(\.0)*")
 

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from replaystore.storage import records
-from replaystore.storage.folder import Folder
-from replaystore.storage.root import Root
+from replaystore.storage.episode_table import checked_rows
+from replaystore.storage.format import records
+from replaystore.storage.format.root import Root
 from replaystore.storage.snapshot import DELETED, EPISODES, open_column
-from replaystore.storage.table import checked_rows
+from replaystore.storage.sources.folder import Folder
 
 
 def evict(folder: Folder, root: Root) -> Root:

@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 
 from replaystore.errors import StaleSnapshotError, UnknownNameError
-from replaystore.storage import records
-from replaystore.storage import root as roots
-from replaystore.storage.columns import Ints
-from replaystore.storage.compressed import ZstdColumn
-from replaystore.storage.documents import parse_object
+from replaystore.storage.columns.base import Ints
+from replaystore.storage.columns.raw import RawColumn
+from replaystore.storage.columns.stored import StoredColumn
+from replaystore.storage.columns.zstd import ZstdColumn
+from replaystore.storage.episode_table import Table, checked_rows, refuse_rows
+from replaystore.storage.format import records
+from replaystore.storage.format import root as roots
+from replaystore.storage.format.documents import parse_object
+from replaystore.storage.format.root import Root
 from replaystore.storage.history import History, Mark, follows, replaced
-from replaystore.storage.locations import read_root
-from replaystore.storage.raw import RawColumn
-from replaystore.storage.root import Root
-from replaystore.storage.source import DamagedFileError, Source
-from replaystore.storage.stored import StoredColumn
-from replaystore.storage.table import Table, checked_rows, refuse_rows
+from replaystore.storage.sources.base import DamagedFileError, Source
+from replaystore.storage.sources.locations import read_root
 
 EPISODES, METADATA, DELETED, STATISTICS = (
     "/" + name for name in (roots.EPISODES, roots.METADATA, roots.DELETED, roots.STATISTICS)

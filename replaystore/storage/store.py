@@ -9,12 +9,13 @@ from dataclasses import replace
 from replaystore._interrupts import contextmanager
 from replaystore._messages import advice
 from replaystore.errors import AlreadyExistsError, InvalidValueError, ReplayStoreError, StorageError
-from replaystore.storage import disk, recovery
-from replaystore.storage import root as roots
+from replaystore.storage import recovery
 from replaystore.storage.commit import Commit
-from replaystore.storage.folder import Folder, os_error
-from replaystore.storage.locations import read_root_bytes
-from replaystore.storage.root import Root
+from replaystore.storage.format import root as roots
+from replaystore.storage.format.root import Root
+from replaystore.storage.sources.folder import Folder, os_error
+from replaystore.storage.sources.locations import read_root_bytes
+from replaystore.storage.system import disk
 
 
 class Store:

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import replaystore as rs
-from replaystore.dataset.splits import split_of
-from replaystore.storage.schema import DTYPES
+from replaystore.schema import DTYPES
+from replaystore.views.splits import split_of
 from tests.helpers import assert_same, counting, dataset_of, files_in, random_episode
 
 

@@ -12,7 +12,8 @@ import replaystore as rs
 from replaystore.cli import convert as convert_module
 from replaystore.cli import export as export_module
 from replaystore.cli import main
-from replaystore.formats import exports, options, readers, source
+from replaystore.formats import builtin as readers
+from replaystore.formats import exports, options, source
 from tests.formats import makers
 
 

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from replaystore.formats import lazy
-from replaystore.formats.episodes import episodes
-from replaystore.formats.names import usual_meaning
-from replaystore.formats.notes import Notes
+from replaystore.formats.containers import lazy
+from replaystore.formats.log import Notes
 from replaystore.formats.options import Options
+from replaystore.formats.segmenting.episodes import episodes
+from replaystore.formats.segmenting.names import usual_meaning
 from replaystore.formats.source import Rows
 from tests.formats.makers import column, ends, said
 

@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from replaystore.formats import episodes, readers
+from replaystore.formats import builtin as readers
 from replaystore.formats.options import ALIGNMENTS
+from replaystore.formats.segmenting import episodes
 from replaystore.formats.source import Rows, Source
 from tests.formats import makers
 from tests.formats.makers import column, said

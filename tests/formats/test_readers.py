@@ -11,7 +11,7 @@ import pytest
 
 from replaystore._nesting import flatten
 from replaystore._spaces import from_json
-from replaystore.formats import lazy
+from replaystore.formats.containers import lazy
 from replaystore.formats.containers import npz as npz_container
 from tests.formats import makers
 from tests.formats.makers import column, ends, features_dict, said, tensor

@@ -15,7 +15,7 @@ import pytest
 import replaystore as rs
 from replaystore.formats.containers import arrow, files
 from replaystore.formats.exports import tables as table_exports
-from replaystore.formats.notes import Notes
+from replaystore.formats.log import Notes
 from tests.formats.makers import column, lerobot, said
 
 

@@ -8,8 +8,8 @@ from click.testing import CliRunner
 from playwright.sync_api import expect, sync_playwright
 
 from replaystore.cli import main
-from replaystore.report import episodes as shown_episodes
-from replaystore.report.page import page
+from replaystore.report.html import episodes as shown_episodes
+from replaystore.report.html.page import page
 from tests.report.recordings import filmed, recorded, stored
 
 MARKUP = "\"'></script></title><img src=x onerror=alert(1)><i id=planted>{{7*7}}$\\oops$"
@@ -65,7 +65,7 @@ def test_odd_datasets_make_a_page(episodes):
 
 def test_frames_keep_to_their_room_and_the_page_says_so(monkeypatch):
     monkeypatch.setattr(shown_episodes, "_ALL_FRAME_BYTES", 30_000)
-    monkeypatch.setattr("replaystore.report.page._CHECKED_BYTES", 50_000)
+    monkeypatch.setattr("replaystore.report.html.page._CHECKED_BYTES", 50_000)
     html = page(stored([filmed(0, 200)]))
     assert 20_000 < sum(map(len, re.findall(r'data:image/jpeg[^"]*', html)[1:])) <= 30_000
     assert re.search(r"\d+ of 201 frames", html) and "the checks read a sample of" in html

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import replaystore as rs
 from replaystore.sampling import orders
-from replaystore.sampling.feeds import ItemFeed
-from replaystore.storage.raw import RawColumn
+from replaystore.sampling.iteration.batch_sources import ItemFeed
+from replaystore.storage.columns.raw import RawColumn
 from tests.helpers import assert_same, counting, dataset_of, random_episode
 from tests.sampling.test_against_reference import reward_fn
 
@@ -132,7 +132,7 @@ def test_blocks_request_every_row_before_it_is_taken(data, monkeypatch, kind):
         return gather(rows, affine)
 
     checked.calls = 0
-    monkeypatch.setattr("replaystore.sampling.pools._GAP_BYTES", 0)
+    monkeypatch.setattr("replaystore.sampling.iteration.block_reader._GAP_BYTES", 0)
     monkeypatch.setattr(column, "prefetch_runs", lambda a, b: requested.update(*map(range, a, b)))
     monkeypatch.setattr(column, "gather", checked)
     train = data.split("train")

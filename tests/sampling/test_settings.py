@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import replaystore as rs
-from replaystore.sampling import normalizing, pools
+from replaystore.sampling import normalizing
+from replaystore.sampling.iteration import block_reader as pools
 from tests.helpers import assert_same, counting, dataset_of
 from tests.sampling.test_worked_values import goal_episode, sparse
 

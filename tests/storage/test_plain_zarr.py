@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 import replaystore as rs
 from replaystore._nesting import flatten
-from replaystore.storage.schema import DTYPES, array_name
+from replaystore.schema import DTYPES, array_name
 from tests.helpers import random_episode
 
 
@@ -58,7 +58,7 @@ def test_tensorstore(written):
 
 @pytest.mark.parametrize("most_views", [1, 32768])
 def test_columns_against_zarr_python(written, monkeypatch, most_views):
-    monkeypatch.setattr("replaystore.storage.folder.Folder.most_views", most_views)
+    monkeypatch.setattr("replaystore.storage.sources.folder.Folder.most_views", most_views)
     path, rng = written[0], np.random.default_rng(0)
     view, group = rs.open(path)._view, zarr.open_group(path, mode="r")
     for name in ("observations/camera", "observations/joints", "actions", "rewards", "mask"):

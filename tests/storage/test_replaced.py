@@ -8,7 +8,7 @@ import pytest
 
 import replaystore as rs
 from replaystore.errors import DamagedStoreError, StaleSnapshotError
-from tests.durability.episodes import shrink_shards
+from tests.storage.durability.episodes import shrink_shards
 
 
 def add(path, *episodes, **options):

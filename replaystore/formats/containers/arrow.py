@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from replaystore._extras import require
 from replaystore.errors import InvalidValueError, StorageError
 from replaystore.formats.containers import files
-from replaystore.formats.lazy import BLOCK_BYTES, Array, Lazy
-from replaystore.formats.notes import Notes
+from replaystore.formats.containers.lazy import BLOCK_BYTES, Array, Lazy
+from replaystore.formats.log import Notes
 
 MEMORY_BYTES = 32 << 20
 _MOST_EXPANSION = 20_000  # of a Parquet file's size, once its values take over `files.MOST_BYTES`

@@ -8,7 +8,7 @@ from typing import Any
 
 from replaystore._extras import require
 from replaystore.formats.containers import arrow
-from replaystore.formats.notes import Notes
+from replaystore.formats.log import Notes
 
 MISSING = ["", "na", "n/a", "null", "none"]
 _TRUE, _FALSE = ["true", "yes", "1"], ["false", "no", "0"]

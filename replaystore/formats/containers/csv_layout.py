@@ -8,7 +8,7 @@ from pathlib import Path
 
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers.cells import MISSING, unguarded
-from replaystore.formats.notes import Notes, counted
+from replaystore.formats.log import Notes, counted
 from replaystore.formats.options import Options
 
 _VALUE = re.compile(

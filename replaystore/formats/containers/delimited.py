@@ -18,7 +18,7 @@ from replaystore._extras import require
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import arrow, csv_layout, files
 from replaystore.formats.containers.csv_layout import Row, is_value
-from replaystore.formats.notes import Notes
+from replaystore.formats.log import Notes
 from replaystore.formats.options import Options
 
 _SEPARATORS = "\t;|, "  # in order of preference: a file that the first splits evenly may hold the others in its cells

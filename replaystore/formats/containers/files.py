@@ -11,8 +11,8 @@ from numpy.typing import DTypeLike
 
 from replaystore._progress import printable
 from replaystore.errors import AccessDeniedError, InvalidValueError, NotFoundError, ReplayStoreError
-from replaystore.formats.lazy import Lazy, row_bytes
-from replaystore.formats.notes import Notes, counted, listed
+from replaystore.formats.containers.lazy import Lazy, row_bytes
+from replaystore.formats.log import Notes, counted, listed
 from replaystore.formats.options import Options
 
 MOST_BYTES = 1 << 30  # of anything that must be held whole: a row, a chunk, a record

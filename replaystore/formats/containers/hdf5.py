@@ -14,10 +14,9 @@ import numpy as np
 from replaystore._extras import require
 from replaystore._nesting import MAX_DEPTH
 from replaystore.errors import InvalidValueError
-from replaystore.formats import lazy
-from replaystore.formats.containers import files, lost_interrupts
-from replaystore.formats.lazy import Array
-from replaystore.formats.notes import Notes
+from replaystore.formats.containers import files, lazy, lost_interrupts
+from replaystore.formats.containers.lazy import Array
+from replaystore.formats.log import Notes
 from replaystore.formats.source import plain
 
 # Flags that were never set may be left unwritten. A file may have this much of that, plus its own size.

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from replaystore._extras import require
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import files
-from replaystore.formats.lazy import Array
+from replaystore.formats.containers.lazy import Array
 
 _PICTURES = ("JPEG", "PNG", "JPEG2000", "WEBP", "BMP", "TIFF", "GIF")  # Pillow runs other programs for some others
 _PICTURE_STARTS = (b"\xff\xd8\xff", b"\x89PNG")

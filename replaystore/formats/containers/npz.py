@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import files
-from replaystore.formats.lazy import BLOCK_BYTES, Array
-from replaystore.formats.notes import Notes
+from replaystore.formats.containers.lazy import BLOCK_BYTES, Array
+from replaystore.formats.log import Notes
 
 _ESSENTIAL = {"obs", "observations", "observation", "acts", "actions", "action"}
 

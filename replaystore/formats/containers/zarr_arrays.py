@@ -14,9 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaystore.errors import InvalidValueError
-from replaystore.formats import lazy
-from replaystore.formats.containers import files, media
-from replaystore.formats.lazy import Array
+from replaystore.formats.containers import files, lazy, media
+from replaystore.formats.containers.lazy import Array
 
 _CODECS = {  # those that only turn bytes into numbers: "pickle" would run any code
     *("blosc", "zstd", "zlib", "gzip", "lz4", "bz2", "lzma", "shuffle", "delta", "quantize", "bitround"),

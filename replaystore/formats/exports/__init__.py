@@ -11,8 +11,8 @@ from replaystore.dataset import open as open_store
 from replaystore.errors import InvalidValueError, ReplayStoreError, StorageError
 from replaystore.formats.exports import diffusion_policy, flat, minari, tables
 from replaystore.formats.exports.target import Target
-from replaystore.formats.notes import Notes, counted
-from replaystore.storage.locations import Location, as_text, is_url
+from replaystore.formats.log import Notes, counted
+from replaystore.storage.sources.locations import Location, as_text, is_url
 from replaystore.storage.store import staged
 
 WRITERS: dict[str, Callable[[Dataset, Target, Notes], None]] = {

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from replaystore.dataset import Dataset
+from replaystore.formats.builtin.diffusion_policy import FIELDS
+from replaystore.formats.containers.lazy import Array
 from replaystore.formats.exports.flat import check_keys, in_blocks
 from replaystore.formats.exports.target import Target, episodes, lacks_last_observation, note_labels, window
-from replaystore.formats.lazy import Array
-from replaystore.formats.notes import Notes
-from replaystore.formats.readers.diffusion_policy import FIELDS
+from replaystore.formats.log import Notes
 
 _KEYS = {"observations": "obs", "actions": "action", "rewards": "reward"}
 _CHUNK_BYTES = 1 << 20

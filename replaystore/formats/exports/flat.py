@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidValueError
-from replaystore.formats.columns import ROLES
+from replaystore.formats.containers.lazy import BLOCK_BYTES, Array, block_rows
 from replaystore.formats.exports import hdf5_file
 from replaystore.formats.exports.target import Target, episodes, lacks_last_observation, note_labels, window
-from replaystore.formats.lazy import BLOCK_BYTES, Array, block_rows
-from replaystore.formats.names import usual_meaning
-from replaystore.formats.notes import Notes, listed
+from replaystore.formats.log import Notes, listed
+from replaystore.formats.segmenting.columns import ROLES
+from replaystore.formats.segmenting.names import usual_meaning
 
 Block = dict[str, NDArray[Any]]
 

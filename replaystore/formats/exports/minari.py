@@ -16,14 +16,14 @@ import numpy as np
 from replaystore._nesting import is_under, nest
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidValueError
-from replaystore.formats import lazy
+from replaystore.formats.builtin.minari import MAIN, OURS
+from replaystore.formats.containers import lazy
 from replaystore.formats.exports import hdf5_file
 from replaystore.formats.exports.flat import check_keys
 from replaystore.formats.exports.target import Episode, Target, episodes, window
+from replaystore.formats.log import Notes, listed
 from replaystore.formats.minari_spaces import to_minari
-from replaystore.formats.notes import Notes, listed
-from replaystore.formats.readers.minari import MAIN, OURS
-from replaystore.storage.schema import is_image
+from replaystore.schema import is_image
 
 
 def write(data: Dataset, target: Target, notes: Notes) -> None:

@@ -18,16 +18,15 @@ from replaystore import _progress
 from replaystore._extras import require
 from replaystore._nesting import is_under
 from replaystore.dataset import Dataset
-from replaystore.dataset.view import parse_metadata
 from replaystore.errors import InvalidValueError
+from replaystore.formats.builtin.exported_tables import ALIASES, LEADING, NAMES, TRAILING
 from replaystore.formats.containers.cells import guarded
+from replaystore.formats.containers.lazy import BLOCK_BYTES
 from replaystore.formats.exports.flat import Block, in_blocks
 from replaystore.formats.exports.target import Target, note_attrs
-from replaystore.formats.lazy import BLOCK_BYTES
-from replaystore.formats.notes import Notes, listed
-from replaystore.formats.readers.exported_tables import ALIASES, LEADING, NAMES, TRAILING
-from replaystore.storage import records
-from replaystore.storage.schema import row_bytes
+from replaystore.formats.log import Notes, listed
+from replaystore.schema import row_bytes
+from replaystore.storage.format import records
 
 _MOST_COLUMNS = 1023  # of one field in CSV: a picture has more
 _BATCH_CELLS = 1 << 18

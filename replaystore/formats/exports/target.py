@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 
 from replaystore import _progress
 from replaystore.dataset import Dataset
-from replaystore.dataset.view import parse_metadata
-from replaystore.formats import lazy
-from replaystore.formats.lazy import Array
-from replaystore.formats.notes import Notes
-from replaystore.storage.columns import Column
-from replaystore.storage.records import NO_LAST_OBSERVATION, RESUMED, TERMINATED
+from replaystore.formats.containers import lazy
+from replaystore.formats.containers.lazy import Array
+from replaystore.formats.log import Notes
+from replaystore.storage.columns.base import Column
+from replaystore.storage.format.records import NO_LAST_OBSERVATION, RESUMED, TERMINATED
+from replaystore.views.view import parse_metadata
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ import numpy as np
 from replaystore import _progress
 from replaystore._nesting import is_under
 from replaystore.dataset import Dataset
-from replaystore.dataset.view import View
 from replaystore.report.health import actions, endings, repeats, values
 from replaystore.report.health.findings import CHECKS, SEVERITIES, Finding, Health
 from replaystore.report.pictures import is_picture
 from replaystore.report.reading import within
-from replaystore.storage.schema import Field, row_bytes
+from replaystore.schema import Field, row_bytes
+from replaystore.views.view import View
 
 __all__ = ["CHECKS", "Finding", "Health", "check"]
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaystore._nesting import is_under
-from replaystore.dataset.spans import Rows
-from replaystore.dataset.view import View
 from replaystore.report.health.findings import Finding, counted, listed
 from replaystore.report.reading import blocks, feature_names
-from replaystore.storage.columns import Array
-from replaystore.storage.schema import Field
+from replaystore.schema import Field
+from replaystore.storage.columns.base import Array
+from replaystore.views.spans import Rows
+from replaystore.views.view import View
 
 _STUCK_SHARE, _STUCK_STEPS = 0.95, 20
 _ROUNDING = 1e-6

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from replaystore.dataset.spans import Rows
-from replaystore.dataset.view import View
 from replaystore.report.health.findings import Finding, counted
 from replaystore.report.pictures import is_picture
 from replaystore.report.reading import BLOCK_BYTES, sample_numbers, table_at
-from replaystore.storage.columns import Array, Ints
-from replaystore.storage.schema import Field
+from replaystore.schema import Field
+from replaystore.storage.columns.base import Array, Ints
+from replaystore.views.spans import Rows
+from replaystore.views.view import View
 
 _JUMP = 2  # times the largest usual step
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from replaystore.cluster.duplicates import first_copies
-from replaystore.dataset.spans import Rows
-from replaystore.dataset.view import View
+from replaystore.jobs.duplicates import first_copies
 from replaystore.report.health.findings import Finding
 from replaystore.report.reading import blocks
-from replaystore.storage.columns import Ints
-from replaystore.storage.schema import Field
+from replaystore.schema import Field
+from replaystore.storage.columns.base import Ints
+from replaystore.views.spans import Rows
+from replaystore.views.view import View
 
 _FROZEN_STEPS = 8
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from replaystore.dataset.spans import Rows
-from replaystore.dataset.view import View
 from replaystore.report.health.findings import Finding, counted, listed
 from replaystore.report.pictures import is_picture
 from replaystore.report.reading import blocks, feature_names, sample_numbers, table_at
-from replaystore.storage.columns import Array
-from replaystore.storage.schema import Field
+from replaystore.schema import Field
+from replaystore.storage.columns.base import Array
+from replaystore.views.spans import Rows
+from replaystore.views.view import View
 
 _WILD = 50  # times a feature's usual reach
 

@@ -1,0 +1,90 @@
+"""Getting a writer: on a new store, on one that exists, or on one that appears only once it is whole."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from replaystore import _arguments as check
+from replaystore._interrupts import contextmanager
+from replaystore._nesting import expand
+from replaystore.dataset.writer import Writer, checked_attrs
+from replaystore.errors import InvalidValueError
+from replaystore.storage.format.options import Options
+from replaystore.storage.format.root import Root
+from replaystore.storage.sources.folder import Folder
+from replaystore.storage.sources.locations import Location, writable_path
+from replaystore.storage.sources.temporary import temporary_folder
+from replaystore.storage.store import Store, staged
+
+
+def create(
+    path: Location | None,
+    *,
+    val_fraction: float = 0.1,
+    split_seed: int = 0,
+    keep_episodes: int | None = None,
+    keep_steps: int | None = None,
+    state_fields: Iterable[str] = (),
+    dtypes: Mapping[str, Any] | None = None,
+    compression: str | Mapping[str, Any] | None = "auto",
+    attrs: Mapping[str, Any] | None = None,
+    sync: bool = True,
+) -> Writer:
+    """Make a store where nothing is yet. With `path=None` it is temporary: unsynced, and removed when unused.
+
+    Args:
+        val_fraction, split_seed: decide each episode's split from its id.
+        keep_episodes, keep_steps: make a ring buffer, whose oldest episodes go when it holds more than this.
+        state_fields: fields that describe states, where their row count cannot tell.
+        dtypes: by field or group, instead of the first episode's. Floats are rounded only to these.
+        compression: "raw", "zstd", or "auto" for zstd on images alone; or a dict of these by field or group.
+        attrs: a JSON object that describes the dataset.
+        sync: whether commits wait for the disk. Without it they survive a killed process, but not a power cut.
+    """
+    options: dict[str, Any] = {"val_fraction": val_fraction, "split_seed": split_seed}
+    options |= {"compression": compression, "dtypes": dtypes}
+    options |= {"keep_episodes": keep_episodes, "keep_steps": keep_steps, "state_fields": state_fields}
+    root, durable = Root(Options.checked(options), checked_attrs(attrs)), check.flag("sync", sync) and path is not None
+    return Writer(Store(temporary_folder() if path is None else Folder(writable_path(path)), durable, root, False), {})
+
+
+def append(path: Location, *, sync: bool = True, **create_options: Any) -> Writer:
+    """Open a store for writing, or `create` it if there is none. Options that contradict the store are refused."""
+    attrs = checked_attrs(create_options.pop("attrs", None))
+    options = Options.checked(create_options)
+    store = Store(Folder(writable_path(path)), check.flag("sync", sync), Root(options, attrs), exist_ok=True)
+    root = store.root
+    stored = {name: getattr(root.options, name) for name in create_options if not _agrees(root, options, name)}
+    stored |= {f"attrs[{key!r}]": root.attrs[key] for key in attrs if root.attrs.get(key, attrs[key]) != attrs[key]}
+    for name, value in stored.items():
+        raise InvalidValueError(
+            f"The {name} given contradicts {store.folder.location}, which was made with {name}={value!r:.200}. "
+            "Leave it out, or make a new store."
+        )
+    writer = Writer(store, options.dtypes)
+    writer.dataset()  # refuses a damaged store before anything is added to it
+    store.tidy()
+    if attrs:
+        writer.update_attrs(attrs)
+    return writer
+
+
+def _agrees(root: Root, given: Options, name: str) -> bool:
+    """Whether an option is the store's, or describes its fields as they are."""
+    fields = root.fields
+    if getattr(given, name) == getattr(root.options, name):
+        return True
+    if fields and name == "dtypes":
+        return all(given.declared_dtype(path) == fields[path].dtype.name for path in expand(given.dtypes, fields))
+    if fields and name == "state_fields":
+        return all(fields[path].kind == "state" for path in expand(given.state_fields, fields))
+    if fields and name == "compression":
+        return all(given.compression_of(f.name, f.shape, f.dtype) == f.compression for f in fields.values())
+    return False
+
+
+@contextmanager
+def building(path: Location, **create_options: Any) -> Iterator[Writer]:
+    """A writer on a new store that appears at `path`, whole and synced, if the block ends well, and else not at all."""
+    create_options["sync"] = False  # all is synced at once, at the end
+    with staged(writable_path(path)) as scratch, create(scratch, **create_options) as writer:
+        yield writer

@@ -1,0 +1,53 @@
+"""The id and split that a new episode gets, and whether its commit happened."""
+
+from dataclasses import dataclass, field
+
+from replaystore.storage.format.options import Options
+from replaystore.views.splits import split_of
+
+_MOST_OPEN_RUNS = 4096
+
+
+@dataclass(eq=False)
+class Run:
+    """Episodes that go on from one another. They share the first one's split, or val would overlap train."""
+
+    split: str | None = None
+
+
+@dataclass(eq=False)
+class Receipt:
+    """What became of an episode. It is right even if an interrupt took the place of the writer's answer."""
+
+    run: Run | None = None  # if the caller knows it
+    refused: bool = False
+    planned_id: int = -1
+    published: list[None] = field(default_factory=list)  # that of the latest commit that tried to add it
+
+    @property
+    def id(self) -> int | None:
+        """None unless the episode is in the store."""
+        return self.planned_id if self.published else None
+
+
+class OpenRuns:
+    """The latest runs that a writer's truncated episodes left open, by a hash of the observation that they reached."""
+
+    def __init__(self) -> None:
+        self._runs: dict[int, Run] = {}
+
+    def find(self, first_observation: int) -> Run:
+        return self._runs.get(first_observation) or Run()
+
+    def leave_open(self, last_observation: int, run: Run) -> None:
+        runs = self._runs
+        runs.pop(last_observation, None)  # so that it counts as the newest
+        runs[last_observation] = run
+        if len(runs) > 2 * _MOST_OPEN_RUNS:
+            self._runs = dict(list(runs.items())[-_MOST_OPEN_RUNS:])
+
+
+def choose_split(run: Run, given: str | None, resumed: bool, episode_id: int, options: Options) -> str:
+    inherited = run.split if resumed else None
+    run.split = given or inherited or split_of(episode_id, options.val_fraction, options.split_seed)
+    return run.split

@@ -1,0 +1,205 @@
+"""From what a user hands to `add_episode` to an episode that a store can hold, or to a clear refusal."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from replaystore import _arguments as check
+from replaystore._nesting import expand, flatten, is_under
+from replaystore.dataset.runs import Receipt
+from replaystore.errors import InvalidTypeError, InvalidValueError, StorageError, UnknownNameError
+from replaystore.schema import Field, check_field, check_names, storable_dtype
+from replaystore.storage.columns.base import BLOCK_BYTES, Array
+from replaystore.storage.commit import Episode
+from replaystore.storage.format import records
+from replaystore.storage.format.options import Options
+from replaystore.storage.format.root import check_label
+from replaystore.views.view import encode_metadata
+
+
+class Rows:
+    """A field's values, time first. A large array-like stays where it is, and is read a block at a time."""
+
+    def __init__(self, name: str, value: Any, copy: bool) -> None:
+        dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", None)
+        if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
+            raise InvalidTypeError(f"Field {name!r} has masked values. Fill them, and store the mask as a field.")
+        self.large = (
+            isinstance(dtype, np.dtype) and bool(shape) and math.prod(shape or ()) * dtype.itemsize > BLOCK_BYTES
+        )
+        if not self.large:
+            value = as_array(name, value[0 : shape[0]] if shape and not hasattr(value, "__array__") else value)
+            value = value.copy() if copy else value
+        if not value.shape:
+            raise InvalidValueError(
+                f"Field {name!r} needs a row for each step, but is the single value {value!s:.40}. "
+                "Put what holds for the whole episode in metadata."
+            )
+        self._value, self.count, self.shape = value, int(value.shape[0]), tuple(map(int, value.shape[1:]))
+        self._name = name
+        self._last_read = b""
+        self.dtype = storable_dtype(name, value.dtype)
+        if name == "rewards" and self.shape == (1,):
+            self.shape = ()
+        self.nbytes = self.count * math.prod(self.shape) * self.dtype.itemsize
+
+    def last_row(self) -> bytes:
+        """A large source is not asked for it again, since a video may have to be decoded from its start."""
+        return self._last_read if self.large else self.read(self.count - 1, 1).tobytes()
+
+    def read(self, start: int, count: int) -> Array:
+        try:
+            return np.asarray(self._value[start : start + count])
+        except OSError as error:  # of the source, and so no reason for the writer to stop
+            raise StorageError(f"Could not read row {start} on of the given {self._name!r}: {error}") from error
+
+    def blocks(self, field: Field, rounding: bool, repeat_last: bool) -> Iterator[Array]:
+        size = max(BLOCK_BYTES * self.count // self.nbytes, 1) if self.large else self.count
+        for start in range(0, self.count, size):
+            count = min(size, self.count - start)
+            block = self.read(start, count)
+            if block.shape != (count, *self._value.shape[1:]):
+                raise InvalidValueError(f"Field {field.name!r} gave shape {block.shape} for {count} of its rows.")
+            if self.large:
+                self._last_read = block[-1:].tobytes()
+            block = cast(field.name, block, field.dtype, rounding).reshape(count, *self.shape)
+            yield block
+        if repeat_last:
+            yield block[-1:]
+
+
+def as_array(name: str, value: Any) -> Array:
+    if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
+        raise InvalidTypeError(f"Field {name!r} is a list of dicts. Give a dict of arrays, or use rs.Recorder.")
+    try:
+        return np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InvalidValueError(f"Field {name!r} must be an array with rows of one shape: {error}") from error
+
+
+def cast(name: str, values: Array, dtype: np.dtype[Any], rounding: bool) -> Array:
+    """`values`, contiguous and in `dtype`, if that changes none of them or, with `rounding`, only rounds them."""
+    if values.dtype == dtype:
+        return np.ascontiguousarray(values.view(np.uint8) != 0 if dtype.kind == "b" else values)  # bools are 0 or 1
+    with np.errstate(all="ignore"):
+        result = values.astype(dtype, order="C")
+        if rounding and dtype.kind == "f":
+            kept = np.isfinite(result) | ~np.isfinite(values)
+        else:
+            kept = (result == values) & (result.astype(values.dtype) == values) | (result != result) & (
+                values != values
+            )
+    if not kept.all():
+        advice = "Convert it first"
+        if dtype.kind == "f" and not rounding:
+            advice += f", or allow rounding with dtypes={{{name!r}: {dtype.name!r}}}"
+        raise InvalidTypeError(
+            f"Field {name!r} is stored as {dtype}, which cannot hold the {values.dtype} value "
+            f"{values[~kept].flat[0].item()!r} without loss. {advice}."
+        )
+    return result
+
+
+class Offered:
+    """An episode as it was given, with all checked that can be without knowing the store."""
+
+    def __init__(self, given: Any, copy: bool, receipt: Receipt | None = None) -> None:
+        if not isinstance(given, Mapping):
+            raise InvalidTypeError(f"An episode is a dict of add_episode's arguments, not {type(given).__name__}.")
+        given = {key: value for key, value in given.items() if value is not None}
+        self.receipt = receipt or Receipt()
+        self.terminated = check.flag("terminated", given.pop("terminated", False))
+        self.resumed = check.flag("resumed", given.pop("resumed", False))
+        self._flags = records.TERMINATED * self.terminated | records.RESUMED * self.resumed
+        self.split = check_label("split", given.pop("split")) if "split" in given else None
+        self._metadata = encode_metadata(given.pop("metadata", None))
+        self.names = given.keys()
+        self._values = flatten(given)
+        self._copy = copy
+        if not any(is_under(name, "observations") for name in self._values):
+            raise InvalidValueError(f"An episode needs observations, but has only: {', '.join(given) or 'nothing'}.")
+        self.rows: dict[str, Rows] = {}
+
+    def _load(self) -> dict[str, Rows]:
+        self.rows = self.rows or {name: Rows(name, self._values[name], self._copy) for name in sorted(self._values)}
+        return self.rows
+
+    def observation_hash(self, last: bool) -> int:
+        """Of the first observation, or of the last, which is known once the episode's blocks have been read."""
+        hasher = xxhash.xxh3_64()
+        for name, rows in self.rows.items():
+            if is_under(name, "observations"):
+                hasher.update(rows.last_row() if last else rows.read(0, 1).tobytes())
+        return hasher.intdigest()
+
+    def fields(self, options: Options, declared: Options) -> dict[str, Field]:
+        """The fields of a store that starts with this episode. `declared` may name fields that are not there."""
+        check_names(self._values)
+        rows = self._load()
+        by_field = options.compression if isinstance(options.compression, dict) else ()
+        for option, names in {
+            "state_fields": options.state_fields,
+            "dtypes": options.dtypes,
+            "compression": by_field,
+        }.items():
+            try:
+                expand(names, rows)
+            except UnknownNameError as error:
+                raise UnknownNameError(f"In {option}: {error}") from None
+        states = next(value.count for name, value in rows.items() if is_under(name, "observations"))
+        steps = next(
+            (v.count for name, v in rows.items() if name.partition("/")[0] in ("actions", "rewards")), states - 1
+        )
+        fields = {}
+        for name, value in rows.items():
+            group = name.partition("/")[0]
+            named = group == "observations" or any(is_under(name, state) for state in options.state_fields)
+            kind = "state" if named or (value.count == steps + 1 and group not in ("actions", "rewards")) else "step"
+            chosen = options.declared_dtype(name) or declared.declared_dtype(name) or value.dtype
+            dtype = np.dtype(np.float64 if name == "rewards" else chosen)
+            fields[name] = Field(name, kind, value.shape, dtype, options.compression_of(name, value.shape, dtype))
+            check_field(fields[name])
+        return fields
+
+    def conform(self, fields: dict[str, Field], rounded: Options) -> Episode:
+        """The episode in the store's dtypes. A loss in a large array shows only when its block is read."""
+        if self._values.keys() != fields.keys():
+            check_names(self._values)
+            faults = {"lacks": fields.keys() - self._values.keys(), "adds": self._values.keys() - fields.keys()}
+            raise InvalidValueError(
+                f"Every episode of this store has the fields {', '.join(fields)}, but this one "
+                + " and ".join(f"{verb} {', '.join(sorted(names))}" for verb, names in faults.items() if names)
+                + "."
+            )
+        rows = self._load()
+        for name, field in fields.items():
+            if rows[name].shape != field.shape:
+                raise InvalidValueError(
+                    f"Rows of {name!r} have shape {field.shape} in this store, not {rows[name].shape}."
+                )
+        steps, lacks_last = _length({name: value.count for name, value in rows.items()}, fields)
+        blocks: dict[str, Iterable[Array]] = {}
+        for name, field in fields.items():
+            rounding = name == "rewards" or rounded.declared_dtype(name) is not None
+            blocks[name] = rows[name].blocks(field, rounding, lacks_last and field.kind == "state")
+            if not rows[name].large:
+                blocks[name] = list(blocks[name])
+        return Episode(blocks, steps, self._flags | records.NO_LAST_OBSERVATION * lacks_last, self._metadata)
+
+
+def _length(counts: dict[str, int], fields: dict[str, Field]) -> tuple[int, bool]:
+    """The episode's steps, and whether it lacks its last observation."""
+    states, steps = ({counts[name] for name, f in fields.items() if f.kind == kind} for kind in ("state", "step"))
+    length = min(steps) if steps else min(states) - 1
+    if len(steps) <= 1 and states in ({length + 1}, {length}) and length >= 1:
+        return length, states == {length}
+    found = ", ".join(f"{name} has {count}" for name, count in counts.items())
+    if length < 1 and max(counts.values()) <= 1:
+        raise InvalidValueError(f"An episode needs at least one step, and so two observations or one action; {found}.")
+    raise InvalidValueError(
+        "An episode of T steps has T rows of each step field, and T+1 of each state field such as observations "
+        f"(or T of all, if the last observation was never seen). Here {found}."
+    )

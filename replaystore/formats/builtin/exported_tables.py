@@ -1,0 +1,107 @@
+"""Recognises the CSV and Parquet tables that `export` writes, and turns their columns back into fields."""
+
+import math
+from collections import defaultdict
+from functools import reduce
+from urllib.parse import unquote
+
+import numpy as np
+
+from replaystore.errors import InvalidValueError
+from replaystore.formats.containers import lazy
+from replaystore.formats.log import Notes
+from replaystore.formats.source import Rows
+
+# The columns of our own exports, around those of the fields.
+LEADING = ("episode", "t")
+TRAILING = ("terminated", "truncated", "resumed", "split", "metadata")
+NAMES = b"replaystore.column_names"  # in a Parquet file's metadata
+# Other names for fields that are called like a role. Of these, only "episode" is a column of the table too.
+ALIASES = {name: f"{name} (field)" for name in ("episode", "done", "first")}
+
+
+def is_export(keys: list[str]) -> bool:
+    return tuple(keys[: len(LEADING)]) == LEADING and tuple(keys[-len(TRAILING) :]) == TRAILING
+
+
+def restore_fields(rows: Rows, whole_fields: bool, notes: Notes) -> None:
+    """Give `rows` the exported fields. With `whole_fields`, each is one column already, as in Parquet."""
+    keys = list(rows.arrays)
+    fields = keys[len(LEADING) : -len(TRAILING)]
+    if not whole_fields:
+        fields = _join_exported(rows, fields, notes)
+    rows.meaning = {"episode": "episode"} | {ALIASES.get(key, key): key for key in (*fields, *TRAILING)}
+    rows.stored_as = {alias: name for name, alias in ALIASES.items()}
+    _keep_nan_as_values(rows, fields, notes)
+    rows.successors = dict.fromkeys(fields, "")  # a field named "next_x" is not "x" a step later
+    notes.left_out("'t', which only counts rows", keys=["t"], quiet=True)
+    del rows.arrays["t"]
+
+
+def _keep_nan_as_values(rows: Rows, fields: list[str], notes: Notes) -> None:
+    """A closing row has no end flags. NaN in any other row is a value, and says nothing about the alignment."""
+    closing = rows.blanks.get("terminated", np.empty(0, np.int64))
+    for key in fields:
+        if key in rows.blanks and rows.arrays[key].dtype.kind == "f":
+            if len(values := np.setdiff1d(rows.blanks[key], closing)):
+                notes.warn_of_blanks(key, values)
+            rows.blanks[key] = np.intersect1d(rows.blanks[key], closing)
+
+
+def keep_integers_exact(rows: Rows, keys: list[str]) -> None:
+    """Make all these columns uint64 if one is and the others fit. NumPy would join int64 and uint64 as float64."""
+    arrays = {key: rows.arrays[key] for key in keys}
+    kinds = {array.dtype.kind for array in arrays.values()}
+    if kinds != {"i", "u"} or not any(array.dtype == np.uint64 for array in arrays.values()):
+        return
+    if all((block >= 0).all() for array in arrays.values() for _, block in lazy.blocks(array)):
+        rows.arrays |= {key: lazy.reshaped(array, array.shape[1:], np.uint64) for key, array in arrays.items()}
+
+
+def _join_exported(rows: Rows, keys: list[str], notes: Notes) -> list[str]:
+    """Join the columns `field[name]` and `field[row][column]` of one of our CSV exports, and list the fields."""
+    groups = defaultdict(list)
+    for key in keys:
+        groups[key.partition("[")[0]].append(key)
+    joined = {}
+    for heading, members in groups.items():
+        path = unquote(heading)
+        keep_integers_exact(rows, members)
+        parts = [rows.arrays.pop(key) for key in members]
+        joined[path] = parts[0]
+        if members != [heading]:
+            labels = [key[len(heading) + 1 : -1] for key in members]
+            joined[path] = lazy.side_by_side(parts)
+            if shape := _indexed_shape(labels):
+                joined[path] = lazy.reshaped(joined[path], shape)
+            else:
+                rows.names[path] = [unquote(label) for label in labels]
+        notes.used(members)
+        blanks = [rows.blanks.pop(key, np.empty(0, np.int64)) for key in members]
+        blank_rows = reduce(np.intersect1d, blanks)
+        for key, part, own in zip(members, parts, blanks, strict=True):
+            if part.dtype.kind != "f" and len(odd := np.setdiff1d(own, blank_rows)):
+                raise InvalidValueError(
+                    f"{key!r:.80} is blank in row {odd[0]:,} of the data, counted from 0, but the rest of "
+                    f"{path!r:.80} is not. Fill it in."
+                )
+        if len(blank_rows):
+            rows.blanks[path] = blank_rows
+        if any(len(own) > len(blank_rows) for own in blanks):
+            notes.warn(f"{path} has cells without a number. They are NaN")
+        if text := next((key for key in members if key in rows.complaints), None):
+            rows.complaints[path] = rows.complaints[text]
+    rows.arrays |= joined
+    return list(joined)
+
+
+def _indexed_shape(labels: list[str]) -> list[int]:
+    """The shape whose indices `labels` are, in order, or [] if they are names.
+
+    >>> _indexed_shape(["0][0", "0][1"]), _indexed_shape(["hip", "1"])
+    ([1, 2], [])
+    """
+    shape = [int(index) + 1 for index in labels[-1].split("][") if index.isdecimal()]
+    if not shape or math.prod(shape) != len(labels):
+        return []
+    return shape if labels == ["][".join(map(str, place)) for place in np.ndindex(*shape)] else []

@@ -1,0 +1,54 @@
+"""Sources that are one file, or a folder of like files."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+from replaystore.errors import NotFoundError
+from replaystore.formats.containers import files
+from replaystore.formats.log import Notes, counted
+from replaystore.formats.options import Options
+from replaystore.formats.source import Rows, Source, counting, in_parts, naturally
+
+SUFFIXES = {
+    "hdf5": (".hdf5", ".h5", ".hdf"),
+    "npz": (".npz",),
+    "parquet": (".parquet", ".pq"),
+    "csv": (".csv", ".tsv"),
+}
+
+FileReader = Callable[[Path, Options, Notes], Iterator[Rows]]
+
+
+def members(folder: Path, container: str) -> list[Path]:
+    """The files of one kind in `folder`, in the order of the numbers in their names."""
+    names = [entry.name for entry in folder.iterdir() if entry.suffix.lower() in SUFFIXES[container]]
+    paths = [files.inside(folder, name) for name in sorted(names, key=naturally) if not name.startswith(".")]
+    return [path for path in paths if not path.is_dir()]
+
+
+def listing(path: Path, container: str, notes: Notes) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    if not (paths := members(path, container)):
+        raise NotFoundError(f"{path} holds no file that ends in {' or '.join(SUFFIXES[container])}.")
+    notes.found(f"{counted(len(paths), 'files')}, taken in the order of their names")
+    return paths
+
+
+def file_by_file(read: FileReader, container: str) -> Callable[[Path, Options, Notes], Source]:
+    def source(path: Path, options: Options, notes: Notes) -> Source:
+        paths = listing(path, container, notes)
+        if len(paths) == 1:
+            return Source([partial(read, paths[0])])
+        size = sum(path.stat().st_size for path in paths)
+        return Source([partial(_each, read, run) for run in in_parts(paths, size)])
+
+    return source
+
+
+def _each(read: FileReader, paths: Sequence[Path], options: Options, notes: Notes) -> Iterator[Rows]:
+    for path in counting(paths):
+        for rows in read(path, options, notes):
+            rows.metadata["file"] = path.name
+            yield rows

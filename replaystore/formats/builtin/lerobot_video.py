@@ -1,0 +1,91 @@
+"""The frames that belong to a LeRobot episode's rows, and what a depth camera's codes mean."""
+
+import math
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaystore.formats.containers import files, media
+from replaystore.formats.containers.lazy import Array
+from replaystore.formats.log import Notes
+
+_DEPTH_BITS = 12
+_DEPTH_DEFAULTS = {"video.depth_min": 0.01, "video.depth_max": 10.0, "video.shift": 3.5, "video.use_log": True}
+_PER_METRE = {"m": 1, "mm": 1000}
+
+
+@dataclass
+class Clip:
+    """An episode's part of a video file, in seconds. Without a `stop` it has the whole file."""
+
+    file: str
+    start: float = 0.0
+    stop: float | None = None
+
+
+class FrameCountError(Exception):
+    """An episode's video does not fit its rows."""
+
+
+class Camera:
+    def __init__(self, folder: Path, key: str, feature: dict[str, Any], fps: float) -> None:
+        self._folder = folder
+        self._key = key
+        self._fps = fps
+        self._info = (feature.get("video_info") or {}) | (feature.get("info") or {})
+
+    def frames(self, clip: Clip, times: NDArray[np.float64], opened: ExitStack, notes: Notes) -> Array:
+        """The frame for each of an episode's `times`. The file stays open until `opened` is closed."""
+        path = self._folder / clip.file
+        video = opened.enter_context(media.video(path, self._fps))
+        self._check_count(clip, video.end, times, notes)
+        is_depth = self._info.get("is_depth_map") or self._info.get("video.is_depth_map")
+        if is_depth and video.bits == _DEPTH_BITS:
+            codes = video.frames(clip.start + times, luma_only=True)
+            depths = self._depths(path, notes)
+            return files.on_demand(path, codes.shape, np.float32, lambda start, stop: depths[codes[start:stop]])
+        if is_depth:
+            text = f"{self._key!r:.80} is marked as depth, but is {video.pixel_format} and not LeRobot's 12-bit codes"
+            notes.warn(text, "Its pixels are stored as they are, and have no unit.")
+        elif video.bits > 8:
+            notes.warn(f"{self._key!r:.80} has {video.bits} bits a channel, so it is stored as uint16 and not uint8")
+        return video.frames(clip.start + times)
+
+    def _check_count(self, clip: Clip, file_end: float | None, times: NDArray[np.float64], notes: Notes) -> None:
+        if not (np.isfinite(times).all() and times.min() > -0.5 / self._fps):
+            raise FrameCountError("some of its timestamps are missing or negative, so their frames cannot be found")
+        numbers = np.rint(times * self._fps)
+        needed = int(numbers.max()) + 1
+        if clip.stop is not None and (span := round((clip.stop - clip.start) * self._fps)) != max(needed, len(times)):
+            raise FrameCountError(
+                f"its rows need {max(needed, len(times)):,} frames, but the from_timestamp and to_timestamp of "
+                f"{self._key!r:.80} span {span:,}"
+            )
+        available = needed if file_end is None else round((file_end - clip.start) * self._fps)
+        if available < needed:
+            raise FrameCountError(f"{clip.file} has no frame at {clip.start + max(available, 0) / self._fps:.3f} s")
+        if clip.stop is None and available > needed:
+            notes.left_out(f"Frames of {self._key!r:.80} after an episode's last row", frames=available - needed)
+        if not np.array_equal(numbers, np.arange(len(times))):
+            text = f"Timestamps do not count up from 0 by 1/fps, so frames of {self._key!r:.80} are skipped or repeated"
+            notes.warn(text, episodes=1)
+
+    def _depths(self, path: Path, notes: Notes) -> NDArray[np.float32]:
+        """The depth for each code. Codes are evenly spaced in depth, or in log(depth + shift), all in metres."""
+        if lacking := [name for name in _DEPTH_DEFAULTS if name not in self._info]:
+            notes.assumed(f"{self._key!r:.80} does not state {', '.join(lacking)}, so LeRobot's defaults apply")
+        info = _DEPTH_DEFAULTS | self._info
+        low, high, shift = (float(info[f"video.{name}"]) for name in ("depth_min", "depth_max", "shift"))
+        unit = self._info.get("depth_unit") or "mm"
+        if unit not in _PER_METRE or not low < high < math.inf or (info["video.use_log"] and not low + shift > 0):
+            raise media.unsupported(path, f"depth with the unit {unit!r:.20}, range {low} to {high} and shift {shift}")
+        if info["video.use_log"]:
+            metres = np.geomspace(low + shift, high + shift, 1 << _DEPTH_BITS) - shift
+        else:
+            metres = np.linspace(low, high, 1 << _DEPTH_BITS)
+        notes.found(f"{self._key!r:.80} is depth, and is stored as float32 in {unit}")
+        return (metres * _PER_METRE[unit]).astype(np.float32)

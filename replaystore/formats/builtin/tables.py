@@ -1,0 +1,206 @@
+"""Logs with a row per step: CSV and Parquet files, folders of them, and pandas frames.
+
+Columns are found by their usual names, or by `columns=`. Numbered ones such as `obs_0` and `obs_1`, or `actions[0]`
+and `actions[1]`, make one vector.
+"""
+
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from replaystore._extras import require
+from replaystore.errors import InvalidValueError, ReplayStoreError
+from replaystore.formats.builtin import exported_tables
+from replaystore.formats.builtin.exported_tables import NAMES, keep_integers_exact
+from replaystore.formats.builtin.folders import listing
+from replaystore.formats.containers import arrow, cells, delimited, files, lazy
+from replaystore.formats.log import Notes, listed
+from replaystore.formats.options import Options
+from replaystore.formats.segmenting.columns import LABELS
+from replaystore.formats.segmenting.names import USUAL, as_list, folded, select, usual_meaning, usual_successors
+from replaystore.formats.source import Rows, Source, naturally
+
+
+def read_csv(path: Path, options: Options, notes: Notes) -> Source:
+    return Source([partial(_csv_rows, listing(path, "csv", notes))])  # one part, so that all files agree on types
+
+
+def read_parquet(path: Path, options: Options, notes: Notes) -> Source:
+    return Source([partial(_parquet_rows, listing(path, "parquet", notes))])
+
+
+def frame_rows(frame: Any, options: Options, notes: Notes) -> Iterator[Rows]:
+    pa = require("pyarrow", "convert")
+    notes.read(rows=len(frame))
+    if None in frame.index.names and frame.index.dtype.kind not in "iu":
+        notes.left_out("The frame's index, which has no name", "frame.reset_index() makes it a column.")
+    frame = frame.reset_index([name for name in frame.index.names if name is not None and name not in frame.columns])
+    columns = {}
+    for position, name in enumerate(frame.columns):
+        key = "/".join(str(part) for part in name if part != "") if isinstance(name, tuple) else str(name).strip()
+        if key in columns:
+            raise InvalidValueError(f"The frame has several columns named {key!r}. Rename them.")
+        columns[key] = _frame_column(key, frame.iloc[:, position], notes)
+    yield _rows(_arrays(pa.table(columns), options, notes), {}, options, notes)
+
+
+def _frame_column(key: str, series: Any, notes: Notes) -> Any:
+    pa = require("pyarrow", "convert")
+    is_widened = series.dtype == np.float64 and series.hasnans  # pandas makes floats of integers when some are missing
+    if is_widened and folded(key) in USUAL["actions"] and (series.dropna() % 1 == 0).all():
+        notes.assumed(f"{key!r} holds whole numbers and blanks, so it is integers", quiet=True)
+        series = series.astype("Int64")
+    if series.dtype == object:
+        series = series.map(lambda cell: cell.tolist() if isinstance(cell, np.ndarray) and cell.ndim > 1 else cell)
+    for kind in (None, pa.uint64()):  # Arrow takes Python's integers for int64 unless it is told
+        with suppress(TypeError, ValueError, OverflowError, pa.ArrowException):
+            if kind is None or all(type(cell) is int for cell in series.dropna()):
+                return pa.array(series, kind, from_pandas=True)
+    return pa.array(series.astype(str), mask=series.isna().to_numpy())  # cells of mixed types
+
+
+def _csv_rows(paths: Sequence[Path], options: Options, notes: Notes) -> Iterator[Rows]:
+    texts = [delimited.read(path, options, notes) for path in paths]
+    table, stops = _joined(paths, [text.table for text in texts])
+
+    def place(row: int) -> str:
+        file = int(np.searchsorted(stops, row, "right"))
+        return f"line {texts[file].lines[row - [0, *stops][file]].as_py():,} of {paths[file].name}"
+
+    table, complaints = cells.typed(table, _label_keys(table.column_names, options), options.decimal, place, notes)
+    found = _arrays(table, options, notes)
+    found.complaints |= complaints
+    yield _rows(found, _files(paths, stops), options, notes)
+
+
+def _parquet_rows(paths: Sequence[Path], options: Options, notes: Notes) -> Iterator[Rows]:
+    notes.read(rows=sum(map(arrow.parquet_row_count, paths)))
+    table, stops = _joined(paths, [arrow.parquet(path) for path in paths])
+    metadata = table.schema.metadata or {}
+    with files.reading(paths[0]):
+        found = _arrays(table, options, notes)
+        names = json.loads(metadata.get(NAMES, "{}"))
+    index = [key for key in found.arrays if key.startswith("__index_level_")]
+    if len(index) == 1 and NAMES not in metadata and found.arrays[index[0]].dtype.kind in "iu":
+        notes.left_out("The row numbers that pandas saved", keys=index, quiet=True)
+        del found.arrays[index[0]]
+    ids = [found.arrays[key] for key in _label_keys(list(found.arrays), options, ["episode"])]
+    first_ids = {str([array[start : start + 1].tolist() for array in ids]) for start in {0, *stops} - {len(table)}}
+    is_sharded = len(first_ids) > 1  # files that all start with one id may each be a run
+    rows = _rows(found, {} if is_sharded else _files(paths, stops), options, notes, whole_fields=NAMES in metadata)
+    rows.names |= {path: [str(name) for name in features] for path, features in names.items()}
+    yield rows
+
+
+def _chosen(target: str, keys: list[str], options: Options) -> list[str]:
+    """The keys that the user gave for `target`. A wrong choice is reported later, with the table's other columns."""
+    with suppress(ReplayStoreError):
+        return [key for some in select(target, options.columns.get(target), keys).values() for key in as_list(some)]
+    return []
+
+
+def _label_keys(keys: list[str], options: Options, roles: Sequence[str] = ("episode", "split")) -> set[str]:
+    """The columns of episode ids and of splits, whose cells are names even if they look like numbers."""
+    usual = {} if exported_tables.is_export(keys) else usual_meaning(keys)
+    labels = set()
+    for role in roles:
+        labels.update(_chosen(role, keys, options) if role in options.columns else [usual.get(role, role)])
+    return labels.intersection(keys)
+
+
+def _arrays(table: Any, options: Options, notes: Notes) -> arrow.Arrays:
+    """The table's columns, with ids kept exact, and an empty id counted as blank."""
+    pa = require("pyarrow", "convert")
+    notes.read(keys=[column.name for column in table.schema if not pa.types.is_struct(column.type)])
+    labels = _label_keys(table.column_names, options)
+    for position, column in enumerate(table.schema):
+        has_blank_numbers = pa.types.is_primitive(column.type) and table.column(position).null_count
+        # As numbers, long decimal ids would merge, and a blank would read as 0.
+        if column.name in labels and (pa.types.is_decimal(column.type) or has_blank_numbers):
+            table = table.set_column(position, column.name, table.column(position).cast(pa.string()))
+    found = arrow.arrays(table, notes, blank_rows=True)
+    for key in labels.intersection(found.arrays):
+        if lazy.is_text(found.arrays[key]) and len(table):
+            empty = [start + np.flatnonzero(~block.astype(bool)) for start, block in lazy.blocks(found.arrays[key])]
+            if len(blanks := np.concatenate(empty)):
+                found.blanks[key] = blanks
+    return found
+
+
+def _joined(paths: Sequence[Path], tables: list[Any]) -> tuple[Any, list[int]]:
+    """One table, and where each file's rows stop in it."""
+    for path, table in zip(paths, tables, strict=True):
+        if twice := [name for name, count in Counter(table.column_names).items() if count > 1]:
+            raise InvalidValueError(f"{path} has several columns named {twice[0]!r:.80}. Rename them.")
+        if odd := set(table.column_names) ^ set(tables[0].column_names):
+            raise InvalidValueError(
+                f"{path} and {paths[0].name} differ in their columns: only one has {listed(sorted(odd))}. "
+                "Files that make one dataset need the same; convert the others separately."
+            )
+    pa = require("pyarrow", "convert")
+    if any(table.schema != tables[0].schema for table in tables):
+        tables = _with_same_encoding(tables)
+    table = pa.concat_tables(tables, promote_options="permissive")
+    if not len(table):
+        raise InvalidValueError(f"{paths[0]} has no rows of data.")
+    return table, np.cumsum([len(table) for table in tables]).tolist()
+
+
+def _with_same_encoding(tables: list[Any]) -> list[Any]:
+    """Arrow cannot join text in a dictionary with plain text, so a column that is in one anywhere is put in one."""
+    pa = require("pyarrow", "convert")
+    flat = []
+    for table in tables:
+        while structs := [column.name for column in table.schema if pa.types.is_struct(column.type)]:
+            position = table.column_names.index(structs[0])
+            column = table.column(position)
+            table = table.remove_column(position)
+            for child, values in zip(column.type, column.flatten(), strict=True):
+                table = table.add_column(position, child.with_name(f"{structs[0]}/{child.name}"), values)
+                position += 1
+        flat.append(table)
+    encoded = {column.name for table in flat for column in table.schema if pa.types.is_dictionary(column.type)}
+    for number, table in enumerate(flat):
+        for position, column in enumerate(table.schema):
+            if column.name in encoded and not pa.types.is_null(column.type):
+                flat[number] = flat[number].set_column(position, column.name, table[position].dictionary_encode())
+    return flat
+
+
+def _files(paths: Sequence[Path], stops: list[int]) -> dict[str, int]:
+    return dict(zip((path.name for path in paths), stops, strict=True)) if len(paths) > 1 else {}
+
+
+def _rows(
+    found: arrow.Arrays, file_stops: dict[str, int], options: Options, notes: Notes, whole_fields: bool = False
+) -> Rows:
+    """With `whole_fields`, an export has a column for each field, and so a name such as "a[0]" means just that."""
+    keys = list(found.arrays)
+    rows = Rows(
+        found.arrays, {}, None, files=file_stops, alignment=None, blanks=found.blanks, complaints=found.complaints
+    )
+    if exported_tables.is_export(keys):
+        exported_tables.restore_fields(rows, whole_fields, notes)
+        return rows
+    vectors = defaultdict(list)
+    for key in keys:
+        if numbered := re.fullmatch(r"(.*?)[\s_.\[-]*\d+\]?", key):
+            vectors[numbered[1]].append(key)
+    usual = usual_meaning(keys)
+    rows.successors = usual_successors(keys)
+    rows.meaning = {
+        target: sorted(vectors[stem], key=naturally)
+        for target, stem in usual_meaning(vectors).items()
+        if target in ("observations", "actions") and not any(other.startswith(target) for other in usual)
+    } | usual
+    chosen = [_chosen(target, keys, options) for target in options.columns if target not in LABELS]
+    for members in (*map(as_list, rows.meaning.values()), *chosen):
+        keep_integers_exact(rows, members)
+    return rows

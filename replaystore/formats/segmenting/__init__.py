@@ -1,0 +1,1 @@
+"""From a source's flat rows to episodes."""

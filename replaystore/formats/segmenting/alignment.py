@@ -1,0 +1,89 @@
+"""Which of an episode's rows belong to each field.
+
+For an episode with observations o, actions a and rewards r, where "-" means nothing:
+
+    steps        closing-row     opening-row     late-rewards
+    o0 a0 r0     o0 a0 r0        o0 -  -         o0 a0 -
+    o1 a1 r1     o1 a1 r1        o1 a0 r0        o1 a1 r0
+                 o2 -  -         o2 a1 r1        o2 -  r1
+"""
+
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaystore._nesting import is_under
+from replaystore.errors import InvalidValueError
+from replaystore.formats.containers import lazy
+from replaystore.formats.log import Notes
+from replaystore.formats.options import Options
+from replaystore.formats.segmenting.boundaries import Positions
+from replaystore.formats.segmenting.columns import Columns
+from replaystore.formats.source import Rows
+
+_NONE = np.empty(0, np.int64)
+
+
+@dataclass
+class Alignment:
+    name: str
+    closing: Positions  # under "steps", the rows that are closing rows if an episode ends on them
+
+    @classmethod
+    def of(cls, rows: Rows, columns: Columns, options: Options) -> "Alignment":
+        """What the user says, or else the format, or else the blank cells."""
+        actions = [columns.blanks.get(path, _NONE) for path in columns.fields if is_under(path, "actions")]
+        no_reward = columns.blanks.get("rewards", _NONE)
+        no_action = reduce(np.intersect1d, actions) if actions else no_reward
+        name = options.alignment or rows.alignment
+        if name is None and 0 in no_action[:1]:
+            name = "opening-row"
+        elif name is None and 0 in no_reward[:1] and columns.count - 1 in no_action[-1:]:
+            name = "late-rewards"
+        if name not in (None, "steps") and columns.successors:
+            raise InvalidValueError(
+                f"The alignment {name!r} takes an episode's last observation from a row of its own, but the source "
+                "has next observations. Leave --alignment out, or add --column next_observations="
+            )
+        return cls(name or "steps", no_action if name in (None, "closing-row") and not columns.successors else _NONE)
+
+    def confirm(self, columns: Columns, stops: list[int]) -> None:
+        """What the first row's blanks suggested must hold for every episode, or they may be missing values."""
+        path = next((p for p in columns.blanks if self.skips_first(p) and p.startswith(("actions", "rewards"))), None)
+        if path is not None and not np.isin([0, *stops[:-1]], columns.blanks[path]).all():
+            raise InvalidValueError(
+                f"{path} is blank in the first row, but not in that of every episode. If the value is just missing, "
+                f"use --alignment steps or --alignment closing-row. Otherwise, use --alignment {self.name}."
+            )
+
+    def extra_rows(self, stops: list[int]) -> NDArray[np.bool_]:
+        """For each episode, whether it has a row more than it has steps."""
+        return np.isin(np.array(stops, np.int64) - 1, self.closing) | (self.name != "steps")
+
+    def skips_first(self, path: str) -> bool:
+        """Whether the row that a step field leaves out is its episode's first, and not its last."""
+        return self.name == "opening-row" or (self.name == "late-rewards" and path == "rewards")
+
+
+def state_fields(rows: Rows, columns: Columns, alignment: Alignment, stops: list[int], notes: Notes) -> set[str]:
+    """The fields that have a value for every state. Blank cells that remain within fields become NaN."""
+    extra = alignment.extra_rows(stops)
+    bounds = np.array([0, *stops], np.int64)
+    states = set()
+    for path, array in columns.fields.items():
+        spare = (bounds[:-1] if alignment.skips_first(path) else bounds[1:] - 1)[extra]
+        blank = columns.blanks.get(path, _NONE)
+        further = not (is_under(path, "actions") or path == "rewards" or rows.step_fields)
+        if is_under(path, "observations") or (further and extra.all() and not np.isin(spare, blank).all()):
+            states.add(path)
+        else:
+            if further and (lost := len(np.setdiff1d(spare, blank))):
+                text = f"The value of {path!r:.80} beside a last observation, since other episodes have none there"
+                notes.left_out(text, episodes=lost)
+            blank = np.setdiff1d(blank, spare) if len(blank) else blank
+        if len(blank):
+            notes.warn_of_blanks(path, blank)
+            columns.fields[path] = lazy.with_nan(array, blank)
+    return states

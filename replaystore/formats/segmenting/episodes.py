@@ -1,0 +1,299 @@
+"""Turns the rows of any source into episodes, as `add_episode` takes them."""
+
+import json
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import numpy as np
+
+from replaystore import _progress
+from replaystore._nesting import is_under, nest
+from replaystore.errors import InvalidValueError
+from replaystore.formats.containers import lazy
+from replaystore.formats.containers.lazy import Array
+from replaystore.formats.log import Notes, listed
+from replaystore.formats.options import Options
+from replaystore.formats.segmenting import boundaries as borders
+from replaystore.formats.segmenting import successors
+from replaystore.formats.segmenting.alignment import Alignment, state_fields
+from replaystore.formats.segmenting.columns import described, drop_flags, resolve
+from replaystore.formats.segmenting.interleaving import grouped
+from replaystore.formats.segmenting.sanity_checks import Doubts, check_order
+from replaystore.formats.source import Rows, plain, split_name
+
+_METADATA_BYTES = 1 << 19  # of one value, so that an episode's stays within the store's limit
+
+
+def episodes(rows: Rows, options: Options, notes: Notes) -> Iterator[dict[str, Any]]:
+    """The episodes in `rows`. Large fields are read on demand, so each must be used before the next is asked for.
+
+    >>> arrays = {"x": np.arange(3), "u": np.zeros(3), "end": np.array([0, 1, 0])}
+    >>> rows = Rows(arrays, {"observations": "x", "actions": "u", "terminated": "end"})
+    >>> [(episode["observations"], episode["terminated"]) for episode in episodes(rows, Options(), Notes())]
+    [(array([0, 1]), True), (array([2]), False)]
+    """
+    cutter = _Cutter(rows, options, notes)
+    doubts = Doubts(cutter.columns, cutter.alignment.name, options)
+    stops = cutter.borders.stops
+    check_order(cutter.columns, stops, notes)
+    bar = _progress.task("Reading", stops[-1]) if len(stops) > 1 else nullcontext(lambda rows: None)
+    with bar as advance:
+        for start, stop, extra in zip([0, *stops], stops, cutter.extra_rows.tolist(), strict=False):
+            if episode := cutter.episode(start, stop, extra):
+                doubts.see(episode)
+                yield episode
+            advance(stop - start)
+    doubts.tell(notes)
+    cutter.record_ids()
+
+
+class _Cutter:
+    def __init__(self, rows: Rows, options: Options, notes: Notes) -> None:
+        self.rows, self.options, self.notes = rows, options, notes
+        self.file_names = list(rows.files)
+        notes.read(keys=rows.arrays)
+        self.columns = columns = grouped(rows, resolve(rows, options, notes), notes)
+        notes.ledger.rows_received += columns.count
+        if mapping := described(columns, is_table=rows.alignment is None):
+            notes.found(f"Took {mapping}")
+        if (options.alignment or rows.alignment) not in (None, "steps"):
+            self._reject_successors([path for path in columns.successors if path not in columns.stated_successors])
+        self.alignment = alignment = Alignment.of(rows, columns, options)
+        extra_row = alignment.name != "steps" or columns.count - 1 in alignment.closing[-1:]
+        self.borders = borders.find(rows, columns, alignment.closing, extra_row, options, notes)
+        self.blank_successors = {path: set(blank.tolist()) for path, blank in columns.successor_blanks.items()}
+        self._check_successors()
+        self._check_splits()
+        self.extra_rows = alignment.extra_rows(self.borders.stops)
+        self.states = state_fields(rows, columns, alignment, self.borders.stops, notes)
+        self.has_steps = any(is_under(path, "actions") or path == "rewards" for path in columns.fields)
+        self._check_state_rows()
+        self._record_keys()
+        if rows.alignment is None and options.alignment is None and self.has_steps:
+            self._state_alignment()
+        if len(self.borders.stops) > 1:
+            for arrays in (columns.fields, columns.successors, columns.texts, *columns.labels.values()):
+                arrays.update({name: lazy.read_ahead(array) for name, array in arrays.items()})
+
+    def episode(self, start: int, stop: int, extra_row: bool) -> dict[str, Any] | None:
+        """The episode on these rows, unless it has no step."""
+        columns = self.columns
+        has_successor = self._has_successor(stop - 1)
+        has_last_observation = has_successor or any(a.shape[0] > columns.count for a in columns.fields.values())
+        has_observation_row = extra_row or not (self.has_steps or has_last_observation)
+        steps = stop - start - has_observation_row
+        if steps < 1:
+            self.notes.left_out("Episodes without a step", quiet=stop == start, episodes=1, rows=stop - start)
+            self.notes.ledger.rows_without_step += stop - start
+            return None
+        self.notes.ledger.observation_rows += has_observation_row
+        fields = {path: self._field(path, start, stop, extra_row, has_successor) for path in columns.fields}
+        if next(array for path, array in fields.items() if is_under(path, "observations")).shape[0] == steps:
+            text = "No observation after an episode's last action, which samplers allow for"
+            self.notes.found(text, episodes=1)
+        self.notes.lengths[steps] += 1
+        return {
+            **nest({self.rows.stored_as.get(path, path): array for path, array in fields.items()}),
+            "terminated": self._terminated(start, stop, steps),
+            "resumed": self.rows.resumed or start in self.borders.flagged.get("resumed", ()),
+            "split": self._split(start),
+            "metadata": self._metadata(start, stop),
+        }
+
+    def record_ids(self) -> None:
+        """Note the episode ids at both ends of a file that is read by itself, for `check_file_ends`."""
+        labels = self.columns.labels.get("episode", {}).values()
+        if labels and "file" in self.rows.metadata and self.columns.count:
+            last_row = self.columns.count - 1
+            flagged = self.borders.flagged
+            has_ended = any(last_row in flagged.get(role, ()) for role in ("terminated", "truncated", "done"))
+            last = None if has_ended else [_value(label, last_row) for label in labels]
+            self.notes.file_ids.append(([_value(label, 0) for label in labels], last))
+
+    def _check_successors(self) -> None:
+        """Compare each field with its successor, unless the search for borders has done so."""
+        columns = self.columns
+        checked = borders.deciding_paths(columns)
+        false = []
+        for path, later in columns.successors.items():
+            if path in checked:
+                continue
+            is_stated = path in columns.stated_successors
+            jumps = successors.jumps(columns.fields[path], later, exact=not is_stated)
+            differing = successors.count_within(jumps, self.borders.stops)
+            if differing and is_stated:
+                text = (
+                    f"{listed(columns.successor_keys[path])} differs from the next row's {path!r:.80}, which was stored"
+                )
+                self.notes.warn(text, "--column NAME=KEY keeps it as a field too.", rows=differing)
+            elif differing:
+                false.append(path)
+        self._reject_successors(false)
+
+    def _reject_successors(self, paths: list[str]) -> None:
+        if paths:
+            raise successors.FalseSuccessors(*(key for path in paths for key in self.columns.successor_keys[path]))
+
+    def _has_successor(self, row: int) -> bool:
+        """Whether the values one step after `row` are there. A table may leave them blank on an episode's last row."""
+        blank = [path for path, rows in self.blank_successors.items() if row in rows]
+        if blank and self.columns.successors.keys() - set(blank):
+            text = f"The observation after an episode's last action, since the next {blank[0]!r:.80} is blank"
+            self.notes.left_out(text, episodes=1)
+        return bool(self.columns.successors) and not blank
+
+    def _check_splits(self) -> None:
+        for key, array in self.columns.labels.get("split", {}).items():
+            changes = np.setdiff1d(borders.changes(array), self.borders.stops).tolist()
+            if count := sum(_value(array, row) not in ("", None) for row in changes):
+                text = f"{key!r:.80} changes within episodes, and each is in the split of its first row"
+                self.notes.warn(text, "If it does not name splits, use --column split=", rows=count)
+
+    def _record_keys(self) -> None:
+        """Tell the ledger which keys the episodes are made of. Text is recorded once it is in the metadata."""
+        columns = self.columns
+        for target, keys in columns.keys.items():
+            if target in columns.fields:
+                later = columns.successor_keys[target] if target in columns.successors else []
+                path = self.rows.stored_as.get(target, target)
+                self.notes.ledger.keys_of_fields.setdefault(path, set()).update(keys, later)
+            elif target in columns.flags or target in columns.labels:
+                self.notes.used(keys)
+
+    def _check_state_rows(self) -> None:
+        columns = self.columns
+        longer = [path for path, array in columns.fields.items() if array.shape[0] > columns.count]
+        if longer and (len(self.borders.stops) > 1 or self.extra_rows.any()):
+            raise InvalidValueError(
+                f"{longer[0]} has one row more than the {columns.count:,} steps, which fits a single episode with a "
+                "row per step, but not these. Give the last observations as next_observations, or leave that row out."
+            )
+        observed = [path for path in columns.fields if is_under(path, "observations")]
+        lacking = [path for path in observed if path not in columns.successors and path not in longer]
+        if lacking and (having := [*longer, *columns.successors]):
+            text = f"The value of {listed(having, 3)} after an episode's last action, since {lacking[0]!r:.80} has none"
+            self.notes.left_out(text, keys=[key for keys in columns.successor_keys.values() for key in keys])
+            columns.successors.clear()
+            columns.fields.update({path: lazy.piece(columns.fields[path], 0, columns.count) for path in longer})
+
+    def _state_alignment(self) -> None:
+        if self.alignment.name != "steps":
+            self.alignment.confirm(self.columns, self.borders.stops)
+            text = f"The blanks in an episode's first row mean the alignment {self.alignment.name!r}"
+            advice = "If values are just missing there, use --alignment steps."
+            self.notes.assumed(text, advice, quiet=len(self.borders.stops) > 1)  # several episodes agree on it
+        elif closed := int(self.extra_rows.sum()):
+            self.notes.found("A last row without an action holds the last observation", episodes=closed)
+        elif not self.columns.successors:
+            text = "A row holds an observation, the action taken there and the reward that followed"
+            self.notes.assumed(text, "If it holds the action that led there, use --alignment opening-row.", quiet=True)
+
+    def _field(self, path: str, start: int, stop: int, extra_row: bool, has_successor: bool) -> Array:
+        array = self.columns.fields[path]
+        if has_successor and (later := self.columns.successors.get(path)) is not None:
+            return lazy.chained(lazy.piece(array, start, stop), np.asarray(later[stop - 1 : stop]))
+        if array.shape[0] > self.columns.count:
+            return lazy.piece(array, start, stop + 1)
+        if path in self.states or not extra_row:
+            return lazy.piece(array, start, stop)
+        if self.alignment.skips_first(path):
+            return lazy.piece(array, start + 1, stop)
+        if path == "rewards":
+            rewards = np.asarray(array[start:stop])
+            if abs(rewards[-1]) > 0:
+                text = "The row with an episode's last observation has a reward, which was left out"
+                self.notes.warn(text, "If it belongs to the action before, use --alignment late-rewards.", episodes=1)
+            return rewards[:-1]
+        return lazy.piece(array, start, stop - 1)
+
+    def _terminated(self, start: int, stop: int, steps: int) -> bool:
+        """Whether the task ended. A flag counts on the last step, and on the row of the last observation.
+
+        Guesses are quiet here. `check_end_causes` warns about them once the lengths of all episodes are known.
+        """
+        flagged, stated = self.borders.flagged, self.options.terminals
+        last = {start + steps - 1, stop - 1} if self.alignment.name in ("steps", "closing-row") else {stop - 1}
+        ended = {role for role, positions in flagged.items() if not positions.isdisjoint(last)}
+        if stated == "truncated":
+            return False
+        if "terminated" in flagged and (self.rows.sure or "truncated" in flagged or "done" in flagged):
+            return "terminated" in ended
+        role = next((role for role in ("terminated", "done") if role in flagged), None)
+        if (role and role not in ended) or "truncated" in ended or stop in self.borders.unmarked:
+            return False
+        if steps == self.options.episode_steps:
+            self.notes.assumed(f"An end after exactly {steps:,} steps is the time limit", quiet=True, episodes=1)
+            return False
+        if stated or (role and "truncated" in flagged):
+            return True
+        if role is None or self.rows.terminals == "truncated":
+            text = "The source does not say why an episode ends, so it is truncated"
+            self.notes.assumed(text, "If the task was over, use --terminals terminated.", quiet=True, episodes=1)
+            if "rewards" in self.columns.fields:  # without rewards, the cause changes no training target
+                self.notes.assumed_truncated[steps] += 1
+            return False
+        text = f"{self.columns.keys[role][0]!r:.80} means that the task was over"
+        self.notes.assumed(text, "If it marks a time limit, use --terminals truncated.", quiet=True, episodes=1)
+        if self.options.episode_steps is None:
+            self.notes.assumed_terminated[steps] += 1
+        return True
+
+    def _split(self, start: int) -> str | None:
+        for array in self.columns.labels.get("split", {}).values():
+            if (name := _value(array, start)) not in ("", None):
+                return split_name(str(name))
+        return self.rows.split
+
+    def _metadata(self, start: int, stop: int) -> dict[str, Any]:
+        metadata: dict[str, Any] = plain(self.rows.metadata)
+        labels = self.columns.labels
+        if self.file_names:
+            metadata["file"] = self.file_names[_value(labels["file"]["file"], start)]
+        for key, array in (labels.get("metadata") or {}).items():
+            metadata |= _entries(key, _value(array, start))
+        if list(labels.get("metadata", ())) != ["metadata"]:  # which is an episode's own, whole
+            ids = [_value(array, start) for array in labels.get("episode", {}).values()]
+            metadata |= {"episode": ids[0] if len(ids) == 1 else ids} if ids else {}
+        for key, array in self.columns.texts.items():
+            source_keys = [self.columns.text_keys[key]]
+            if (text := _constant_text(lazy.piece(array, start, stop))) is None:
+                advice = f"{drop_flags(source_keys)} leaves it out without a warning."
+                self.notes.left_out(
+                    f"{key!r:.80}, where it is not one text for the whole episode", advice, keys=source_keys
+                )
+                continue
+            self.notes.used(source_keys)
+            if text:
+                self.notes.found(f"The text in {key!r:.80} is in each episode's metadata")
+                metadata[key] = text
+        for key in [key for key, value in metadata.items() if len(json.dumps(value)) > _METADATA_BYTES]:
+            self.notes.left_out(f"The metadata {key!r:.80}, where it is over {_METADATA_BYTES >> 10} KiB", episodes=1)
+            del metadata[key]
+        return metadata
+
+
+def _value(array: Array, row: int) -> Any:
+    return plain(np.asarray(array[row : row + 1])[0])
+
+
+def _constant_text(array: Array) -> str | None:
+    """The text that every row holds, unless it is blank. None if rows differ, or hold something else."""
+    found = ""
+    for _, block in lazy.blocks(array):
+        for cell in block.tolist():
+            if not isinstance(cell, str | bytes | None):
+                return None
+            text = cell.decode(errors="replace") if isinstance(cell, bytes) else cell or found
+            if (found and text and text != found) or "\0" in text:
+                return None
+            found = found or text
+    return found
+
+
+def _entries(key: str, value: Any) -> dict[str, Any]:
+    """A column named "metadata" may hold a JSON object. Any other is one entry."""
+    if key == "metadata":
+        with suppress(ValueError, TypeError, RecursionError):
+            return dict(plain(json.loads(value or "{}")))
+    return {key: value}

@@ -1,0 +1,78 @@
+"""Which keys each field and role is made of: what the format says, overridden by the user's `columns`."""
+
+import fnmatch
+from collections.abc import Collection, Iterable
+
+from replaystore._nesting import is_under
+from replaystore.errors import InvalidValueError
+from replaystore.formats.segmenting import successors
+from replaystore.formats.segmenting.names import as_list
+from replaystore.formats.segmenting.successors import Meaning
+from replaystore.formats.source import Rows
+
+FLAGS = ("terminated", "truncated", "done", "first", "resumed")
+LABELS = ("episode", "split", "metadata")
+ROLES = FLAGS + LABELS
+
+
+def overridden(rows: Rows, asked: Meaning, targets: Iterable[str], unpaired: Collection[str]) -> Meaning:
+    """The format's meaning, where the user has named neither the field nor its keys, and then the user's."""
+    default: Meaning = dict(rows.meaning)
+    if rows.others is not None:
+        meant = keys_of(default, take_successors(rows, dict(default), unpaired))
+        rest: Meaning = {key: key for key in rows.arrays if key not in meant}
+        later = keys_of(successors.by_name(rows, rest, unpaired))
+        for key in rest:
+            if key not in later:
+                path = f"{rows.others}/{key}".lstrip("/")
+                is_taken = path in ROLES or path in default or is_under(path, "next_observations")
+                default[f"source_{path}" if is_taken else path] = key
+    taken = keys_of(asked)
+    kept = {
+        target: keys
+        for target, keys in default.items()
+        if taken.isdisjoint(as_list(keys)) and not any(is_under(target, name) for name in targets)
+    }
+    return kept | asked
+
+
+def take_successors(rows: Rows, meaning: Meaning, unpaired: Collection[str]) -> Meaning:
+    """For each field, the keys of its value one step later. Those named as `next_observations` leave `meaning`."""
+    found = {t.removeprefix("next_"): meaning.pop(t) for t in list(meaning) if is_under(t, "next_observations")}
+    if stray := [path for path in found if path not in meaning]:
+        raise InvalidValueError(f"next_{stray[0]} is given, but there is no field {stray[0]!r} for it to follow.")
+    fields = {target: keys for target, keys in meaning.items() if target not in found and target not in ROLES}
+    observed = {target: keys for target, keys in fields.items() if is_under(target, "observations")}
+    others = {target: keys for target, keys in fields.items() if target not in observed}
+    found |= successors.by_name(rows, observed, {*unpaired, *keys_of(observed)})
+    found |= successors.by_name(rows, others, {*unpaired, *keys_of(meaning)})  # a field of its own is no successor
+    return found
+
+
+def keys_named(wanted: list[str], rows: Rows, asked: Meaning, by_key: bool = True) -> set[str]:
+    """The keys of the fields with these names, with their successors. With `by_key`, a name may be that of keys."""
+    if not wanted:
+        return set()
+    fields = overridden(rows, asked, [], ())
+    later = take_successors(rows, fields, ())
+    fields |= {f"next_{target}": keys for target, keys in later.items()}
+    found: set[str] = set()
+    for name in wanted:
+        found |= keys_of({t: keys for t, keys in fields.items() if is_under(t, name) or is_under(t, f"next_{name}")})
+        if by_key:
+            found.update(key for key in rows.arrays if _matches(key, name))
+    return found
+
+
+def is_dropped(keys: str | list[str], dropped: list[str], rows: Rows) -> bool:
+    """Whether the user left these keys out by their own names, and not by that of a field."""
+    patterns = [name for name in dropped if name not in rows.meaning]
+    return all(any(_matches(key, name) for name in patterns) for key in as_list(keys))
+
+
+def _matches(key: str, name: str) -> bool:
+    return is_under(key, name) or fnmatch.fnmatchcase(key, name.replace("[", "[[]"))
+
+
+def keys_of(*meanings: Meaning) -> set[str]:
+    return {key for meaning in meanings for keys in meaning.values() for key in as_list(keys)}

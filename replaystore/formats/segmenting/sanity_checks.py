@@ -1,0 +1,103 @@
+"""Signs in the data that what was assumed about it is wrong."""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from replaystore._nesting import flatten
+from replaystore.formats.log import Notes
+from replaystore.formats.options import Options
+from replaystore.formats.segmenting import clocks
+from replaystore.formats.segmenting.columns import Columns
+
+_ENOUGH = 3  # episodes, for a pattern not to be chance
+_ROUND_LIMIT = 50  # a length that is a multiple of this looks like a time limit, even in one episode
+
+
+class Doubts:
+    """Watches the consecutive episodes of one flat source."""
+
+    def __init__(self, columns: Columns, alignment: str, options: Options) -> None:
+        self._rewards_matter = alignment == "steps" and options.alignment is None and not columns.successors
+        self._flag = next((columns.keys[role][0] for role in ("terminated", "done") if role in columns.flags), "")
+        self._end: bytes | None = None  # the last observation of the episode before, if that terminated
+        self._terminations = self._unbroken = self._repeats = self._episodes = self._late = 0
+
+    def see(self, episode: dict[str, Any]) -> None:
+        observed = list(flatten({"observations": episode["observations"]}).values())
+        vectors = [array for array in observed if isinstance(array, np.ndarray) and array.dtype.kind == "f"]
+        rewards = episode.get("rewards", np.empty(0))
+        if self._end is not None:
+            self._terminations += 1
+            self._unbroken += bool(vectors) and self._end == b"".join(array[0].tobytes() for array in vectors)
+            self._repeats += episode["terminated"] and len(rewards) == 1
+        self._end = b"".join(array[-1].tobytes() for array in vectors) if episode["terminated"] else None
+        if len(rewards) > 1:
+            self._episodes += 1
+            self._late += bool(rewards[:2][0] == 0 and rewards[:2][1] != 0)
+
+    def tell(self, notes: Notes) -> None:
+        if self._unbroken >= max(_ENOUGH, 0.9 * self._terminations):
+            notes.warn(
+                f"The observation after {self._flag!r:.80} is the same as before it, so nothing was reset",
+                "If the flag only marks a new goal or a cut, use --terminals truncated.",
+                flags=self._unbroken,
+            )
+        elif self._flag and self._repeats >= max(_ENOUGH, 0.5 * self._terminations):
+            notes.warn(
+                f"{self._flag!r:.80} is set on rows in succession, which made episodes of one step",
+                "If it marks success and not an end, keep it as a field: --column success=KEY.",
+                episodes=self._repeats,
+            )
+        if self._rewards_matter and self._late == self._episodes >= _ENOUGH:
+            notes.warn(
+                "Every episode's first reward is 0 and its second is not, as if rewards were stored a row late",
+                "If so, use --alignment late-rewards, or opening-row if the actions are late too.",
+            )
+
+
+def check_order(columns: Columns, stops: list[int], notes: Notes) -> None:
+    """Warn if a count of steps or time runs backwards within an episode, as in a log that was sorted or shuffled."""
+    for key, clock in columns.labels.get("clock", {}).items():
+        if within := len(set(clocks.backwards(clock)).difference(stops)):
+            notes.warn(
+                f"{key!r:.80} goes backwards within an episode, but rows were taken in the order of the source",
+                "Sort the source by it. If it starts again with each episode, mark those with --column episode=KEY, "
+                "--column first=KEY or --episode-steps N.",
+                rows=within,
+            )
+            return
+
+
+def check_file_ends(notes: Notes) -> None:
+    """Warn where files that are read one by one seem to share an episode."""
+    if len({repr(first) for first, _ in notes.file_ids}) < 2:  # ids start again in each file
+        return
+    if cuts := sum(last == first for (_, last), (first, _) in pairwise(notes.file_ids)):
+        text = "A file's end cuts an episode whose id goes on in the next file. Each piece is stored as an episode"
+        notes.warn(text, "To keep them whole, join the files' arrays, and convert those as a dict.", cuts=cuts)
+
+
+def check_end_causes(notes: Notes) -> None:
+    """Warn where the episodes' lengths do not support the assumed cause of their ends.
+
+    A time limit ends episodes at the greatest length. So an end there may be no termination, and an earlier end is not
+    the time limit.
+    """
+    longest = max(notes.lengths, default=0)
+    total = notes.lengths.total()
+    at_longest = notes.assumed_terminated[longest]
+    if longest > 1 and (at_longest > 1 or (at_longest and longest % _ROUND_LIMIT == 0)):
+        notes.warn(
+            f"{at_longest:,} of {total:,} episodes terminate after exactly {longest:,} steps and none is longer, which "
+            "looks like a time limit",
+            f"If it is, use --episode-steps {longest}. If not, use --terminals terminated.",
+        )
+    if early := notes.assumed_truncated.total() - notes.assumed_truncated[longest]:
+        notes.warn(
+            f"{early:,} of {total:,} episodes are shorter than the longest, and the source does not say why they end. "
+            "They are stored as truncated",
+            "If that is right, use --terminals truncated. If the task was over, use --terminals terminated, with "
+            "--episode-steps N if there is a time limit too.",
+        )

@@ -1,0 +1,96 @@
+"""A new store from independent parts: written side by side, and joined in order."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any
+
+from replaystore import _progress
+from replaystore.dataset import Dataset, Writer, append, open
+from replaystore.dataset.writer import checked_attrs
+from replaystore.jobs.parts import Job, Part, Written, require_totals
+from replaystore.jobs.runs import RunSplits
+from replaystore.schema import Field
+from replaystore.storage.format.options import Options
+from replaystore.storage.sources.locations import Location, writable_path
+from replaystore.storage.store import staged
+from replaystore.storage.tasks import run_task, run_tasks
+
+
+def build(
+    path: Location,
+    parts: Sequence[Part],
+    *,
+    description: str,
+    finish: Callable[[Writer, list[Any]], None] | None = None,
+    numbered: bool = False,
+    like: dict[str, Field] | None = None,
+    **create_options: Any,
+) -> tuple[Dataset, list[Any]]:
+    """The store that one writer would make of the episodes of all parts in turn, and what each part returned.
+
+    It appears whole or not at all. Each part is deleted once it is joined, so few are on the disk at a time.
+
+    Args:
+        parts: picklable functions that yield episode dicts. One may be called more than once.
+        description: for the progress bar.
+        finish: called here with a writer and the results before the store appears, to set attrs or to refuse it.
+            It must add no episodes.
+        numbered: whether parts yield `Numbered` episodes, which keep their ids.
+        like: fields to take kinds and compressions from, where the first episode and the options leave them open.
+        create_options: those of `rs.create`.
+    """
+    create_options.pop("sync", None)  # the store is synced once, when it is whole
+    attrs = checked_attrs(create_options.pop("attrs", None))
+    options, path = Options.checked(create_options), writable_path(path)
+    with staged(path) as target:
+        with _scratch_beside(target) as scratch, _progress.task(description, len(parts)) as advance:
+            job = Job(scratch, target, options, attrs, numbered, like or {})
+            joined = []
+            for written in _write_and_join(job, list(parts) or [tuple]):
+                joined.append(written)
+                advance(1)
+        results = [written.result for written in joined[: len(parts)]]
+        totals = sum(written.episodes for written in joined), sum(written.steps for written in joined)
+        require_totals(target, *totals)
+        with append(target, sync=False) as writer:
+            if finish is not None:
+                finish(writer, results)
+        require_totals(target, *totals)  # again, since that writer may have started from an old root
+    return open(path), results
+
+
+def _write_and_join(job: Job, parts: list[Part]) -> Iterator[Written]:
+    """The first episode of all fixes the fields. A part that began before then, and guessed others, is run again."""
+    fields: dict[str, Field] = {}
+    count = 0
+    runs = RunSplits(job.options)
+    attempts = (partial(job.attempt, part, k == 0, dict(fields)) for k, part in enumerate(parts))
+    with closing(run_tasks(attempts)) as outcomes:
+        for k, written in enumerate(outcomes):
+            if written is None or (fields and written.episodes and written.fields != fields):
+                written = run_task(partial(job.write, parts[k], False, fields))
+            inherited = runs.inherited(written.links, 0 if job.numbered else count)
+            written = written._replace(links=[])
+            if k == 0:
+                os.rename(written.path, job.target)
+            else:
+                if written.episodes:
+                    run_task(partial(job.join, written._replace(result=None), count, inherited))
+                shutil.rmtree(written.path)
+            fields.update(written.fields)
+            count += written.episodes
+            yield written
+
+
+@contextmanager
+def _scratch_beside(target: str) -> Iterator[str]:
+    scratch = target + ".parts"
+    os.mkdir(scratch)
+    try:
+        yield scratch
+    finally:
+        os.rename(scratch, scratch + ".done")  # tasks that still run lose their folder at once, and so end
+        shutil.rmtree(scratch + ".done")

@@ -1,0 +1,131 @@
+"""Column names through `transform`: a name follows its values, wherever the user's function puts them."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaystore._nesting import flatten
+from replaystore.schema import Field
+from replaystore.storage.columns.base import Array
+from replaystore.storage.format import records
+
+_MAX_COLUMNS = 2048  # wider fields, such as images, are not compared
+
+
+def named_columns(attrs: dict[str, Any], fields: dict[str, Field]) -> dict[str, list[Any]]:
+    """The entries of `attrs["column_names"]` that give one name to each column of a field."""
+    names = attrs.get("column_names")
+    return {
+        path: labels
+        for path, labels in (names.items() if isinstance(names, dict) else ())
+        if path in fields and isinstance(labels, list) and len(labels) == math.prod(fields[path].shape) <= _MAX_COLUMNS
+    }
+
+
+class ColumnTrace:
+    """Which columns of the function's results held the values of which named columns, in every episode so far."""
+
+    def __init__(self) -> None:
+        self.matches: dict[tuple[str, str], NDArray[np.bool_]] = {}  # (new field, old field) -> [new, old column]
+
+    @staticmethod
+    def copy_columns(episode: dict[str, Any], paths: list[str]) -> dict[str, Array]:
+        """Copy these fields before the function can change them in place."""
+        arrays = _arrays(episode) if paths else {}
+        return {path: _columns(arrays[path]) for path in paths}
+
+    def compare(self, before: dict[str, Array], result: Mapping[str, Any]) -> None:
+        for path, value in (_arrays(result) if before else {}).items():
+            pairs = [(path, old) for old in before if (path, old) not in self.matches or self.matches[path, old].any()]
+            if not pairs or math.prod(np.shape(value)[1:]) > _MAX_COLUMNS:
+                continue
+            after = _columns(value)
+            for pair in pairs:
+                old = before[pair[1]]
+                possible = self.matches.setdefault(pair, np.ones((len(after), len(old)), bool))
+                _rule_out(possible, after, old)
+
+
+def _arrays(episode: Mapping[str, Any]) -> dict[str, Any]:
+    labels = ("terminated", "resumed", "split", "metadata")
+    return flatten({key: value for key, value in episode.items() if key not in labels and value is not None})
+
+
+def _columns(value: Any) -> Array:
+    """A copy with one row for each column. It is float32, so that a cast does not count as a change."""
+    rows = np.asarray(value[0 : value.shape[0]] if hasattr(value, "shape") else value)
+    with np.errstate(over="ignore"):
+        columns = rows.reshape(len(rows), -1).T.astype(np.float32, order="C")
+    columns[~np.isfinite(columns)] = np.inf  # NaN would not equal itself
+    return columns
+
+
+def _rule_out(possible: NDArray[np.bool_], new: Array, old: Array) -> None:
+    """Clear the pairs of columns that differ. If steps were cut or repeated, the values must still all be old ones."""
+    if new.shape[1] == old.shape[1]:
+        possible &= np.equal.outer(*([records.checksum([column.data]) for column in side] for side in (new, old)))
+        return
+    for source in np.flatnonzero(possible.any(axis=0)):
+        targets = np.flatnonzero(possible[:, source])
+        possible[targets, source] = np.isin(new[targets], old[source]).all(axis=1)
+
+
+class CarriedNames(NamedTuple):
+    kept: dict[str, Any]  # the new `attrs["column_names"]`
+    lost: list[str]  # old fields that seem to be in the new store, but without their names
+    reordered: list[str]  # fields that kept their path and shape, while columns moved
+
+
+def carried_names(
+    attrs: dict[str, Any], old: dict[str, Field], new: dict[str, Field], traces: Iterable[ColumnTrace]
+) -> CarriedNames:
+    """The names that are true of the new fields, given the traces of all parts."""
+    matches: dict[tuple[str, str], NDArray[np.bool_]] = {}
+    for trace in traces:
+        for pair, possible in trace.matches.items():
+            matches[pair] = possible & matches.get(pair, True)
+    named = named_columns(attrs, old)
+    given = attrs["column_names"] if isinstance(attrs.get("column_names"), dict) else {}
+    kept: dict[str, Any] = {}
+    reordered = []
+    for path, field in new.items():
+        in_place = path in given and path in old and old[path].shape == field.shape
+        if in_place and path not in named:
+            kept[path] = given[path]
+            continue
+        found = {source: matches[path, source] for source in named if (path, source) in matches}
+        labels = _labels(found, named, path if in_place else None)
+        if labels is not None:
+            kept[path] = labels
+        if in_place and labels != named[path]:
+            reordered.append(path)
+    unnamed_shapes = {field.shape for path, field in new.items() if path not in kept and path not in old}
+    lost = [
+        path
+        for path, labels in named.items()
+        if path not in kept and (path in new or (old[path].shape in unnamed_shapes and labels not in kept.values()))
+    ]
+    return CarriedNames(kept, lost, reordered)
+
+
+def _labels(found: dict[str, NDArray[np.bool_]], named: dict[str, list[Any]], own: str | None) -> list[Any] | None:
+    """The names of one new field's columns, or None if any is in doubt. `own` is the old field in the same place."""
+    copied = [path for path, match in found.items() if len(match) == len(named[path]) and match.diagonal().all()]
+    if own in copied:
+        return named[own]
+    if copied:
+        return named[copied[0]] if all(named[path] == named[copied[0]] for path in copied) else None
+    if not found:
+        return None
+    sources = []
+    for column in range(len(next(iter(found.values())))):
+        options = [(path, int(k)) for path, match in found.items() for k in np.flatnonzero(match[column])]
+        if own is not None and (not options or (own, column) in options):
+            options = [(own, column)]  # unchanged, or changed where it is, as by scaling or clipping
+        if not options or any(named[path][k] != named[options[0][0]][options[0][1]] for path, k in options):
+            return None
+        sources.append(options[0])
+    return [named[path][k] for path, k in sources] if len(set(sources)) == len(sources) else None

@@ -1,0 +1,101 @@
+"""What `merge` says about episodes whose arrays equal those of an earlier one."""
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaystore.dataset import Dataset
+from replaystore.storage.columns.base import Ints
+from replaystore.storage.format import records
+
+_MOST_LISTED = 1000  # in attrs, whose size is limited
+_MOST_SHOWN = 5
+_FLAGS = {
+    "terminated": records.TERMINATED,
+    "resumed": records.RESUMED,
+    "lacks its last observation": records.NO_LAST_OBSERVATION,
+}
+
+
+class DuplicateReport(NamedTuple):
+    summary: dict[str, Any]
+    warnings: list[str]
+
+
+def describe_duplicates(sources: list[tuple[str, Dataset]], first: Ints, kept: NDArray[np.bool_]) -> DuplicateReport:
+    """`first` is the result of `first_copies`, and `kept` says which of those episodes go into the new store."""
+    views = [data._view for _, data in sources]
+    owners = np.repeat(np.arange(len(sources)), [len(data) for _, data in sources])
+    ids = np.concatenate([view.spans.ids for view in views])
+    splits = np.concatenate([np.array(view.snapshot.root.splits, object)[view.spans.splits] for view in views])
+    copies = np.flatnonzero(first != np.arange(len(first)))
+    new_ids = np.cumsum(kept) - 1
+
+    def origin(position: int) -> str:
+        return f"episode {ids[position]} of {sources[owners[position]][0]!r}"
+
+    labels = _labels(sources, np.union1d(copies, first[copies]))
+    differences = {k: found for k in copies.tolist() if (found := _differences(labels[k], labels[first[k]]))}
+    across_splits = int(np.count_nonzero(splits[copies] != splits[first[copies]]))
+    summary = {
+        "count": len(copies),
+        "across_splits": across_splits,
+        "differing": len(differences),
+        "dropped": not kept.all(),
+        "episodes": [
+            {"origin_store": sources[owners[k]][0], "origin_id": int(ids[k]), "copy_of": int(new_ids[first[k]])}
+            | ({"id": int(new_ids[k])} if kept[k] else {})
+            | ({"differs_in": [f"{key:.80}" for key in differences[k]][:20]} if k in differences else {})
+            for k in copies[:_MOST_LISTED].tolist()
+        ],
+    }
+    if not len(copies):
+        return DuplicateReport(summary, [])
+    text = (
+        f"{len(copies):,} {'episode repeats' if len(copies) == 1 else 'episodes repeat'} an earlier one, such as "
+        f"{origin(copies[0])}, which is a copy of episode {new_ids[first[copies[0]]]} of the new store. "
+    )
+    if across_splits:
+        text += f"In {across_splits:,} of these the splits differ. "
+    text += 'Leave them out with duplicates="drop" (--duplicates drop).' if kept.all() else "They were left out."
+    if differences:
+        counts = Counter(key for found in differences.values() for key in found)
+        rarest_first = sorted(differences, key=lambda k: min(counts[key] for key in differences[k]))
+        text += f" In {len(differences):,} of them only the arrays are equal, and the metadata or the ending differs:"
+        for k in rarest_first[:_MOST_SHOWN]:
+            details = "; ".join(f"{key:.80} is {values}" for key, values in list(differences[k].items())[:_MOST_SHOWN])
+            text += f" {origin(k)} against {origin(first[k])} ({details}),"
+        text += ' as listed in attrs["merged"]["duplicates"].'
+        if not kept.all():
+            text += ' To keep both, merge with duplicates="keep" (--duplicates keep).'
+    return DuplicateReport(summary, [text])
+
+
+def _labels(sources: list[tuple[str, Dataset]], positions: Ints) -> dict[int, dict[str, Any]]:
+    """The flags and metadata of these episodes, by their position in all the datasets end to end."""
+    labels = {}
+    start = 0
+    for _, data in sources:
+        own = positions[(positions >= start) & (positions < start + len(data))]
+        view = data[own - start]._view
+        for position, flags, metadata in zip(own.tolist(), view.spans.flags.tolist(), view.metadata(), strict=True):
+            labels[position] = {name: bool(flags & bit) for name, bit in _FLAGS.items()} | {
+                f"metadata/{key}": value for key, value in metadata.items() if key not in ("origin_store", "origin_id")
+            }
+        start += len(data)
+    return labels
+
+
+def _differences(copy: dict[str, Any], original: dict[str, Any]) -> dict[str, str]:
+    """
+    >>> _differences({"task": "pour", "score": float("nan")}, {"task": "stir", "score": float("nan"), "seed": 1})
+    {'task': "'pour', not 'stir'", 'seed': 'unset, not 1'}
+    """
+    found = {}
+    for key in copy | original:
+        ours, theirs = (repr(labels[key]) if key in labels else "unset" for labels in (copy, original))
+        if ours != theirs and not (key in copy and key in original and copy[key] == original[key]):
+            found[key] = f"{ours:.80}, not {theirs:.80}"
+    return found

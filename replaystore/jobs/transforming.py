@@ -1,0 +1,116 @@
+"""A new store from a function of each episode."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Generator, Mapping
+from functools import partial
+from typing import Any
+
+from replaystore import _arguments as check
+from replaystore._nesting import is_under
+from replaystore.dataset import Dataset, Writer
+from replaystore.errors import InvalidTypeError, InvalidValueError
+from replaystore.jobs.building import build
+from replaystore.jobs.column_names import ColumnTrace, carried_names, named_columns
+from replaystore.jobs.parts import Numbered
+from replaystore.jobs.pieces import in_runs
+from replaystore.schema import Field
+from replaystore.storage.sources.locations import Location
+from replaystore.storage.tasks import thread_count
+
+EpisodeFunction = Callable[..., Mapping[str, Any] | None]
+_INHERITED = ("terminated", "resumed", "split", "metadata")
+_RUNS_PER_THREAD = 4
+
+
+def transform(
+    data: Dataset, fn: EpisodeFunction, path: Location, *, with_id: bool = False, **create_options: Any
+) -> Dataset:
+    """Write `fn(episode)` for each episode to a new store, which appears whole or not at all.
+
+    `fn` gets a dict such as `data[i]`, which it may change, and returns one, or None to leave the episode out. It runs
+    on the current `distributed.Client`, or else on local threads, and may be called more than once for an episode.
+
+    Episodes keep their order and ids. They also keep `terminated`, `resumed`, `split` and `metadata`, unless `fn`
+    returns those keys. `attrs` carry over, less the spaces of fields whose shape, dtype or column order has changed.
+    Column names follow their values to a renamed field or another position. Saved statistics do not carry over.
+
+    Args:
+        with_id: call `fn(episode, id)`, with the episode's id.
+        create_options: those of `rs.create`, such as `dtypes` or `compression`. `attrs` are set over those of `data`.
+    """
+    if not isinstance(data, Dataset):
+        raise InvalidTypeError(f"transform takes a dataset, such as rs.open(path), not {data!r:.80}.")
+    if not callable(fn):
+        raise InvalidTypeError(f"transform takes a function from an episode to an episode or None, not {fn!r:.80}.")
+    _check_parameters(fn, check.flag("with_id", with_id))
+    root = data._view.snapshot.root
+    remarks: list[str] = []
+
+    def finish(writer: Writer, traces: list[ColumnTrace]) -> None:
+        new = writer.dataset()
+        if len(data) and not len(new):
+            raise InvalidValueError("The function returned None for every episode. Return each that is to be kept.")
+        attrs = data.attrs
+        names = carried_names(attrs, data.fields, new.fields, traces)
+        if isinstance(attrs.get("column_names"), dict):
+            attrs["column_names"] = names.kept
+        _drop_outdated_spaces(attrs, data.fields, new.fields, names.reordered)
+        if names.lost and "column_names" not in new.attrs:
+            remarks.append(
+                f"The column names of {names.lost!r:.300} were left out, because the function changed these fields and "
+                'the names may no longer be true. To name the new columns, pass attrs={"column_names": {FIELD: NAMES}}.'
+            )
+        with writer._open_store().commit() as commit:
+            commit.next_id = root.next_id  # the id of an episode that was left out is not given to another
+            commit.set_attrs(attrs | new.attrs)
+
+    parts = [partial(_transformed, run, fn, with_id) for run in in_runs(data, _RUNS_PER_THREAD * thread_count())]
+    options = {"val_fraction": root.options.val_fraction, "split_seed": root.options.split_seed} | create_options
+    made, _ = build(path, parts, description="Transforming", finish=finish, numbered=True, like=data.fields, **options)
+    for remark in remarks:
+        warnings.warn(remark, stacklevel=2)
+    return made
+
+
+def _check_parameters(fn: EpisodeFunction, with_id: bool) -> None:
+    try:
+        signature = inspect.signature(fn, follow_wrapped=False)
+    except (TypeError, ValueError):  # some built-in functions have none
+        return
+    try:
+        signature.bind(*[None] * (1 + with_id))
+    except TypeError as error:
+        raise InvalidTypeError(
+            f"transform calls fn(episode), or fn(episode, id) if you pass with_id=True. Here with_id={with_id}, "
+            f"which does not fit the function: {error}."
+        ) from None
+
+
+def _transformed(data: Dataset, fn: EpisodeFunction, with_id: bool) -> Generator[Numbered, None, ColumnTrace]:
+    named = list(named_columns(data._view.snapshot.root.attrs, data.fields))
+    trace = ColumnTrace()
+    for number, episode in zip(data.ids.tolist(), data, strict=True):
+        inherited = {key: episode[key] for key in _INHERITED}
+        before = trace.copy_columns(episode, named)
+        try:
+            result = fn(episode, number) if with_id else fn(episode)
+        except Exception as error:
+            error.add_note(f"The function raised this for the episode with id {number}.")
+            raise
+        if result is not None:
+            yield Numbered(number, {**inherited, **result} if isinstance(result, Mapping) else result)
+            trace.compare(before, result)  # after the writer has accepted the result
+    return trace
+
+
+def _drop_outdated_spaces(
+    attrs: dict[str, Any], old: dict[str, Field], new: dict[str, Field], reordered: list[str]
+) -> None:
+    def form(fields: dict[str, Field], group: str) -> dict[str, Any]:
+        return {name: (field.shape, field.dtype) for name, field in fields.items() if is_under(name, group)}
+
+    if isinstance(attrs.get("env"), dict):
+        for group, space in (("observations", "observation_space"), ("actions", "action_space")):
+            if form(old, group) != form(new, group) or any(is_under(name, group) for name in reordered):
+                attrs["env"].pop(space, None)

@@ -1,0 +1,91 @@
+"""One field's value at one step: checked and copied at once, since an episode is written long after."""
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaystore.dataset.validation import cast
+from replaystore.errors import InvalidValueError
+from replaystore.stats import features
+
+_FLOAT64 = np.dtype(np.float64)
+_SHORT_ROW = 128  # values; NumPy rounds longer rows faster than `struct` does
+
+
+def numbers(name: str, value: Any) -> NDArray[Any]:
+    """A copy of `value`, as an array of bools, integers or floats."""
+    return features.numbers(name, value).copy()
+
+
+class LooseSlot:
+    """A field whose dtype is not fixed yet. It accepts any numbers of its shape, and they decide the dtype together."""
+
+    def __init__(self, name: str, shape: tuple[int, ...]) -> None:
+        self.name, self.shape = name, shape
+
+    def checked(self, value: Any) -> NDArray[Any]:
+        """A copy of `value`, if the field accepts it."""
+        array = numbers(self.name, value)
+        if array.shape != self.shape and (self.name, array.shape) != ("rewards", (1,)):
+            raise InvalidValueError(f"{self.name} must have the shape {self.shape} at every step, not {array.shape}.")
+        return array.reshape(self.shape)
+
+    def take(self, value: Any) -> Any:
+        """As `checked`, in the form that `stack` wants."""
+        return self.checked(value)
+
+    def stack(self, taken: Sequence[Any]) -> NDArray[Any]:
+        return np.array(taken)
+
+
+class Slot(LooseSlot):
+    """A field of one dtype. Its values wait as bytes, which are the quickest to copy and to join."""
+
+    def __init__(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any], rounding: bool) -> None:
+        super().__init__(name, shape)
+        self._dtype = np.dtype(dtype.type)  # NumPy's one instance, so that `is` can compare it
+        self._rounding = rounding
+        self._scalars = frozenset() if shape else _packable_scalars(dtype, rounding)
+        self._rounds_rows = rounding and dtype.kind == "f" and len(shape) == 1 and shape[0] <= _SHORT_ROW
+        code = {"int64": "q", "uint64": "Q"}.get(dtype.name, dtype.char)
+        self._pack = struct.Struct(f"={math.prod(shape)}{code}").pack
+
+    def checked(self, value: Any) -> NDArray[Any]:
+        array = super().checked(value)
+        if array.dtype == self._dtype:
+            return array
+        return cast(self.name, array.ravel(), self._dtype, self._rounding).reshape(self.shape)
+
+    def take(self, value: Any) -> bytes:
+        """`checked(value).tobytes()`, with shortcuts for the usual values. `struct` refuses what is out of range."""
+        kind = type(value)
+        try:
+            if kind in self._scalars:
+                return self._pack(value)
+            if kind is np.ndarray and value.shape == self.shape:
+                if value.dtype is self._dtype:
+                    return value.tobytes()  # type: ignore[no-any-return]
+                if self._rounds_rows and value.dtype is _FLOAT64:
+                    return self._pack(*value.tolist())
+            elif kind is int and self._scalars and self._dtype is _FLOAT64 and abs(value) <= 2**53:
+                return self._pack(value)
+        except (struct.error, OverflowError):
+            pass
+        return self.checked(value).tobytes()
+
+    def stack(self, taken: Sequence[Any]) -> NDArray[Any]:
+        return np.frombuffer(b"".join(taken), self._dtype).reshape(len(taken), *self.shape)
+
+
+def _packable_scalars(dtype: np.dtype[Any], rounding: bool) -> frozenset[type]:
+    """The types that `struct` packs into `dtype` just as `cast` would convert them."""
+    kinds: set[type] = {bool, dtype.type}
+    if dtype.kind in "iu":
+        kinds |= {int, np.int64}
+    elif dtype.kind == "f" and (rounding or dtype == _FLOAT64):
+        kinds |= {float, np.float64, np.float32}
+    return frozenset(kinds)

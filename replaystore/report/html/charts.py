@@ -1,0 +1,156 @@
+"""Plots as inline SVG. They hold numbers alone: every name from a dataset goes around them, in the template."""
+
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from replaystore._extras import require
+from replaystore.storage.columns.base import Array
+
+COLORS = ("#2f6fde", "#ee8a1d", "#16a085", "#d6455d", "#8659d6", "#8c6d52", "#d96bb8", "#64748b", "#9aa820", "#1fb0d0")
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "replaystore",
+    "font.size": 11,
+    "axes.edgecolor": "#cbd2dc",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.spines.left": False,
+    "grid.color": "#e9edf2",
+    "axes.axisbelow": True,
+    "xtick.color": "#cbd2dc",
+    "xtick.labelcolor": "#667085",
+    "ytick.labelcolor": "#667085",
+    "ytick.left": False,
+}
+_LARGEST = 1e150  # Matplotlib overflows near the end of float64
+_BINS = 32
+LEFT, RIGHT = 52, 20  # the margins of a plot over time, in the units of its width
+
+
+def style() -> Any:
+    """The context in which to draw. It sets aside the user's own Matplotlib settings."""
+    return require("matplotlib.style", "report").context(_STYLE, after_reset=True)
+
+
+def histogram(groups: Mapping[int, Array], *, counts: bool = False) -> str | None:
+    """Groups of values, by colour. With `counts`, stacked. Otherwise as shares, over the central 99.8% of values."""
+    groups = {color: _drawable(values[np.isfinite(values)]) for color, values in groups.items()}
+    pooled = np.concatenate([np.empty(0), *groups.values()])
+    if not len(pooled):
+        return None
+    low, high = (pooled.min(), pooled.max()) if counts else np.quantile(pooled, [0.001, 0.999], method="nearest")
+    low, high = (low, high) if high > low else (pooled.min(), pooled.max())
+    whole = bool((pooled == pooled.round()).all()) and max(abs(low), abs(high)) < 1e12
+    bins = int(np.clip(2 * np.sqrt(len(pooled)), 8, _BINS))
+    if whole:
+        size = np.ceil((high - low + 1) / bins)
+        edges = np.arange(low - 0.5, high + size, size)
+    else:
+        pad = 0 if high - low > 1e-9 * abs(high) + 1e-200 else max(abs(high), 1) * 0.01
+        edges = np.linspace(low - pad, high + pad, bins + 1)
+    axes = _axes(340, 190) if counts else _axes(180, 95, left=16, right=16, x_ticks=3)
+    base = np.zeros(len(edges) - 1)
+    for place, (color, values) in enumerate(groups.items()):
+        heights = np.histogram(values, edges)[0]
+        if counts:
+            axes.stairs(base + heights, edges, baseline=base, fill=True, color=COLORS[color], alpha=0.85, linewidth=0)
+            base = base + heights
+        elif len(values):
+            look = {"linewidth": 1.1} if place else {"fill": True, "alpha": 0.45, "linewidth": 0}
+            axes.stairs(heights / len(values), edges, color=COLORS[color], **look)
+    if whole:
+        axes.xaxis.get_major_locator().set_params(integer=True)
+        axes.set_xlim(*((low - 3, high + 3) if low == high else (edges[0] - 0.5, edges[-1] + 0.5)))
+    axes.set_ylim(bottom=0)
+    if counts:
+        axes.yaxis.get_major_locator().set_params(integer=True)
+    else:
+        axes.set_yticks([])
+    return _svg(axes)
+
+
+def over_order(values: Array, colors: Array) -> str | None:
+    """A value for each episode in turn: up to 1,000 of them as dots, and the mean of each stretch as a line."""
+    places = np.flatnonzero(np.isfinite(values))
+    if not len(places):
+        return None
+    axes, values = _axes(340, 190), _drawable(values)
+    shown = places if len(places) <= 1000 else np.random.default_rng(0).choice(places, 1000, replace=False)
+    for color in np.unique(colors[shown]):
+        dots, size = shown[colors[shown] == color], 5 if len(shown) < 100 else 3
+        axes.plot(dots, values[dots], "o", color=COLORS[color], markersize=size, markeredgewidth=0, alpha=0.65)
+    if len(places) >= 20:
+        stretches = np.array_split(places, min(len(places) // 5, 40))
+        axes.plot([s.mean() for s in stretches], [values[s].mean() for s in stretches], color="#1d2939", linewidth=1.4)
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    return _svg(axes)
+
+
+def lines(t: Array, table: Array, span: tuple[int, int], width: int, dashed: Array | None = None) -> str:
+    """Each column of `table` over time, and of `dashed` in the same colours."""
+    axes = _axes(width, 130, x_ticks=width // 80)
+    look = {"linewidth": 1.3 if len(t) <= 300 else 0.8, "marker": "o" if len(t) < 12 else "", "markersize": 3}
+    for k in range(table.shape[1]):
+        axes.plot(t, _drawable(table[:, k]), color=COLORS[k], **look)
+        if dashed is not None:
+            axes.plot(t, _drawable(dashed[:, k]), color=COLORS[k], linestyle=(0, (4, 3)), linewidth=1.1)
+    return _over_time(axes, span)
+
+
+def heatmap(t: Array, table: Array, span: tuple[int, int], width: int) -> str:
+    """A stripe for each column of `table`, coloured from its least value to its greatest."""
+    table = _drawable(table)
+    low, high = np.fmin.reduce(table), np.fmax.reduce(table)
+    shades = (table - (low + high) / 2) / np.where(high > low, high - low, 1)
+    axes = _axes(width, int(np.clip(8 * table.shape[1], 130, 240)), x_ticks=width // 80)
+    extent = (t[0], max(t[-1], t[0] + 1), table.shape[1] - 0.5, -0.5)
+    axes.imshow(shades.T, aspect="auto", interpolation="none", cmap="RdBu_r", vmin=-0.6, vmax=0.6, extent=extent)
+    axes.grid(False)
+    axes.yaxis.get_major_locator().set_params(integer=True)
+    return _over_time(axes, span)
+
+
+def _drawable(values: Array) -> Array:
+    values = values.astype(np.float64)
+    return np.where(np.isfinite(values), values.clip(-_LARGEST, _LARGEST), np.nan)
+
+
+def _axes(width: int, height: int, left: int = LEFT, right: int = RIGHT, x_ticks: int = 5) -> Any:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    figure = Figure(figsize=(width / 72, height / 72), dpi=72)
+    axes = figure.add_axes((left / width, 22 / height, 1 - (left + right) / width, 1 - 30 / height))
+    for axis, ticks in ((axes.xaxis, x_ticks), (axes.yaxis, 4)):
+        axis.set_major_locator(MaxNLocator(ticks, steps=[1, 2, 5, 10], min_n_ticks=2))
+        axis.set_major_formatter(lambda value, _: _tick(value))
+    axes.grid(axis="y")
+    return axes
+
+
+def _tick(value: float) -> str:
+    """
+    >>> [_tick(value) for value in (0.30000000000000004, -2500, 20_000, 3e6, 1e-5, -0.0)]
+    ['0.3', '-2500', '20k', '3M', '1e-05', '0']
+    """
+    for unit, least, letter in ((1e6, 1e6, "M"), (1e3, 1e4, "k")):
+        if least <= abs(value) < 1000 * unit:
+            return f"{value / unit:.6g}{letter}"
+    return f"{value + 0.0:.6g}"
+
+
+def _over_time(axes: Any, span: tuple[int, int]) -> str:
+    axes.set_xlim(*span)
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    return _svg(axes)
+
+
+def _svg(axes: Any) -> str:
+    text = io.StringIO()
+    blank = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    axes.figure.savefig(text, format="svg", transparent=True, metadata=blank)
+    svg = text.getvalue()
+    return " ".join(svg[svg.index("<svg") :].split())

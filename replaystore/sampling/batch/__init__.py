@@ -1,0 +1,1 @@
+"""From item numbers to one batch."""

@@ -1,0 +1,70 @@
+"""Rewards, and fields that are summed like them: from each step's stored value to the batch's."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaystore._jit import kernel
+from replaystore.errors import InvalidValueError
+from replaystore.sampling.batch.hindsight import Relabelled
+from replaystore.sampling.batch.plan import RewardTransform
+from replaystore.stats import Affine
+from replaystore.storage.columns.base import Array, Ints
+
+
+class Sums(NamedTuple):
+    """All has been read. What is left may call the user's functions, and so can be done for one batch at a time."""
+
+    values: Array  # [batch, ..., terms, *row]
+    rows: Ints  # [batch, ..., terms], with -1 for a term that does not count
+    weights: NDArray[np.float64]
+    affine: Affine | None
+    relabelled: Relabelled | None = None
+    transform: RewardTransform | None = None
+
+    def of(self, start: int, stop: int) -> Array:
+        """The sums of these rows of the batch, as float32. Call it once for each."""
+        values, rows = self.values[start:stop].astype(np.float64, copy=False), self.rows[start:stop]
+        if self.relabelled is not None:
+            self.relabelled.write_rewards(start, stop, values.reshape(len(values), -1))
+        if self.affine is not None:  # its statistics are of single stored steps, so it goes first
+            values = self.affine(values).astype(np.float64)
+        if self.transform is not None:
+            values[rows >= 0] = _transformed(self.transform, values[rows >= 0])
+        if values.ndim == 2 and values.shape[1] == 1:  # the one step of a transition always counts
+            return values[:, 0].astype(np.float32)
+        flat = rows.reshape(-1, rows.shape[-1])
+        sums = _weighted_sums(values.reshape(*flat.shape, -1), flat, self.weights)
+        return sums.reshape(rows.shape[:-1] + values.shape[rows.ndim :])
+
+
+def _transformed(transform: RewardTransform, rewards: Array) -> Array:
+    result = np.asarray(transform(rewards))
+    if result.shape != rewards.shape:
+        raise InvalidValueError(
+            f"reward_transform was given rewards of shape {rewards.shape}, and must return that shape, not "
+            f"{result.shape}. Use a function of arrays, such as np.sign."
+        )
+    return result
+
+
+@kernel
+def _weighted_sums(values: NDArray[np.float64], rows: Ints, weights: NDArray[np.float64]) -> NDArray[np.float32]:
+    """[batch, features] from [batch, terms, features], leaving out the terms whose row is -1. `weights[0]` is 1."""
+    count, terms, features = values.shape
+    out = np.empty((count, features), np.float32)
+    if terms == features == 1:  # the usual case, in a form that vectorises
+        sums, single, counted = out.reshape(count), values.reshape(count), rows.reshape(count)
+        for i in range(count):
+            value = single[i]
+            sums[i] = value if counted[i] >= 0 else 0.0
+        return out
+    for feature in range(features):
+        for i in range(count):
+            total = 0.0
+            for j in range(terms):
+                term = weights[j] * values[i, j, feature]
+                total += term if rows[i, j] >= 0 else 0.0
+            out[i, feature] = total
+    return out

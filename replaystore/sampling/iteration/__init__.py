@@ -1,0 +1,1 @@
+"""From positions in an order to a stream of batches."""

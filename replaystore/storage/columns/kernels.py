@@ -1,0 +1,221 @@
+"""The compiled gather: from row numbers to addresses, and from addresses into a batch."""
+
+import mmap
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from replaystore._jit import kernel
+from replaystore.storage.system.memory import MOST_REQUESTED
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+_TILE = 512  # values normalised at a time: they, their shifts and their gains stay in the first cache
+_AHEAD = 24  # rows are requested from memory this many before they are copied, so that the misses overlap
+_PAGE, _WILLNEED, _MOST_REQUESTED = mmap.PAGESIZE, mmap.MADV_WILLNEED, MOST_REQUESTED
+_POINTER, _INT32, _INT64 = ir.IntType(8).as_pointer(), ir.IntType(32), ir.IntType(64)
+_intrinsic: Callable[[Any], Callable[..., Any]] = intrinsic  # callers leave out the first argument
+
+
+@_intrinsic
+def _memcpy(typing: Any, target: Any, source: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        target, source = (builder.inttoptr(address, _POINTER) for address in args[:2])
+        cgutils.raw_memcpy(builder, target, source, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+@_intrinsic
+def _zero(typing: Any, target: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        cgutils.memset(builder, builder.inttoptr(args[0], _POINTER), args[1], 0)
+
+    return types.void(types.int64, types.int64), generate
+
+
+@_intrinsic
+def _prefetch(typing: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [_POINTER, _INT32, _INT32, _INT32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(args[0], _POINTER), _INT32(0), _INT32(3), _INT32(1)])
+
+    return types.void(types.int64), generate
+
+
+@_intrinsic
+def _will_need(typing: Any, address: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind = ir.FunctionType(_INT32, [_INT64, _INT64, _INT32])
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, "madvise"), [*args, _INT32(_WILLNEED)])
+
+    return types.void(types.int64, types.int64), generate
+
+
+@kernel
+def _find(rows: Ints, pages: Ints, bounds: Ints) -> Ints:
+    """The address of each row, or 0 for row -1; none at all if a row is out of bounds or its page is not in view.
+
+    `bounds` is (shift, first, end, the bytes of a row). Rows [first, end) may be read, a page is 2^shift rows, and
+    `pages` holds the address of each from the one that holds row `first`.
+    """
+    shift, first, end, size = bounds[0], bounds[1], bounds[2], bounds[3]
+    base, mask, sources = first >> shift, (1 << shift) - 1, np.empty_like(rows)
+    for i in range(len(rows)):
+        row = rows[i]
+        if first <= row < end:
+            page = pages[np.uint64((row >> shift) - base)]
+            if page == 0:
+                return sources[:0]
+            sources[i] = page + (row & mask) * size
+        elif row == -1:
+            sources[i] = 0
+        else:
+            return sources[:0]
+    return sources
+
+
+@kernel
+def _request(address: int, size: int) -> None:
+    for offset in range(0, min(size, 384), 64):
+        _prefetch(address + offset)
+    _prefetch(address + min(size, 384) - 1)
+
+
+@kernel
+def _copy_row(target: int, source: int, size: int) -> None:
+    if source == 0:
+        _zero(target, size)
+    elif size == 8:  # a constant size compiles to one move
+        _memcpy(target, source, 8)
+    elif size == 4:
+        _memcpy(target, source, 4)
+    else:
+        _memcpy(target, source, size)
+
+
+@kernel
+def _copy_part(sources: Ints, low: int, high: int, size: int, target: int, pitch: int) -> None:
+    """Copy the row at `sources[group, i]`, for i in [low, high), to row `group * pitch + i` of `target`.
+
+    Groups are walked side by side: an observation and the next one lie together, and so cost one miss.
+    """
+    groups, count = sources.shape
+    for i in range(low, high):
+        for group in range(groups):
+            _request(sources[group, np.uint64(min(i + _AHEAD, count - 1))], size)
+            _copy_row(target + (group * pitch + i) * size, sources[group, np.uint64(i)], size)
+
+
+@kernel
+def copy(sources: Ints, size: int, target: int) -> None:
+    """Copy the rows at `sources`, [groups, n], to `target` in that order."""
+    _copy_part(sources, 0, sources.shape[1], size, target, sources.shape[1])
+
+
+@kernel
+def gather(rows: Ints, pages: Ints, bounds: Ints, groups: int, out: NDArray[np.uint8]) -> bool:
+    """Copy rows into `out`. They come in `groups` of equal size."""
+    sources = _find(rows, pages, bounds)
+    if len(sources):
+        copy(sources.reshape(groups, -1), bounds[3], np.int64(out.ctypes.data))  # type: ignore[arg-type]
+    return len(sources) > 0
+
+
+@kernel
+def gather_runs(rows: Ints, pages: Ints, bounds: Ints, length: int, out: NDArray[np.uint8]) -> bool:
+    """`gather` for windows of `length` rows. One whose rows follow each other in a page moves in one piece."""
+    windows, span, target = rows.reshape(-1, length), length * bounds[3], np.int64(out.ctypes.data)
+    firsts = np.empty(len(windows), np.int64)
+    for i in range(len(windows)):
+        window, strays = windows[i], 0
+        for j in range(length):
+            strays |= window[j] - j - window[0]
+        whole = strays == 0 and window[0] >> bounds[0] == window[-1] >> bounds[0] and window[-1] < bounds[2]
+        firsts[i] = window[0] if whole else -1
+    sources = _find(firsts, pages, bounds)
+    for i in range(len(sources)):
+        ahead = sources[min(i + 6, len(sources) - 1)]
+        _prefetch(ahead)  # its two ends, for their pages' addresses: the processor fetches what is between by itself
+        _prefetch(ahead + span - 1)
+        if sources[i]:
+            _memcpy(target + i * span, sources[i], span)
+        elif not gather(windows[i], pages, bounds, 1, out[i * span :]):
+            return False
+    return len(sources) > 0
+
+
+@kernel
+def gather_normalized(
+    rows: Ints,
+    pages: Ints,
+    bounds: Ints,
+    groups: int,
+    like: NDArray[Any],
+    steps: Floats,
+    limits: tuple[float, float],
+    out: NDArray[np.float32],
+) -> bool:
+    """`gather` of float rows through a normalizer's affine map. Row -1 stays zero.
+
+    `steps` is each feature's shift and gain, and `limits` are the clips before and after.
+    """
+    found = _find(rows, pages, bounds)
+    if not len(found):
+        return False
+    sources, features, size = found.reshape(groups, -1), steps.shape[1], bounds[3]
+    count, tile = sources.shape[1], max(_TILE // features, 1)
+    raw, (clip_raw, clip) = np.empty(groups * tile * features, like.dtype), limits
+    shift, gain = np.empty(tile * features), np.empty(tile * features)
+    for row in range(tile):
+        for j in range(features):
+            shift[row * features + j], gain[row * features + j] = steps[0, j], steps[1, j]
+    for low in range(0, count, tile):
+        high = min(low + tile, count)
+        _copy_part(sources, low, high, size, np.int64(raw.ctypes.data) - low * size, tile)
+        for group in range(groups):  # many rows end to end: a loop over the few features of one would not vectorise
+            source, at = np.uint64(group * tile * features), np.uint64((group * count + low) * features)
+            if clip_raw == clip == np.inf:
+                for j in range(np.uint64((high - low) * features)):
+                    out[at + j] = (np.float64(raw[source + j]) - shift[j]) * gain[j]
+                continue
+            for j in range(np.uint64((high - low) * features)):
+                x: Any = np.float64(raw[source + j])
+                x = ((clip_raw if x > clip_raw else -clip_raw if x < -clip_raw else x) - shift[j]) * gain[j]
+                out[at + j] = clip if x > clip else -clip if x < -clip else x
+    for row in range(len(found)):
+        if found[row] == 0:
+            out[row * features : (row + 1) * features] = 0
+    return True
+
+
+@kernel
+def scatter(sources: Ints, targets: Ints, size: int) -> None:
+    """Copy each row from its source address to its target address."""
+    for i in range(len(sources)):
+        _memcpy(targets[i], sources[i], size)
+
+
+@kernel
+def request_from_disk(rows: Ints, pages: Ints, bounds: Ints) -> bool:
+    """Have the kernel start reading all these rows, so that the disk works on many at once. Neighbours go together."""
+    sources = _find(rows, pages, bounds)
+    start = stop = 0
+    for source in sources:
+        low, high = source // _PAGE * _PAGE, (source + bounds[3] + _PAGE - 1) // _PAGE * _PAGE
+        if source and start <= low <= stop and high - start <= _MOST_REQUESTED:
+            stop = max(stop, high)
+        elif source:
+            for at in range(start, stop, _MOST_REQUESTED):
+                _will_need(at, min(stop - at, _MOST_REQUESTED))
+            start, stop = low, high
+    for at in range(start, stop, _MOST_REQUESTED):
+        _will_need(at, min(stop - at, _MOST_REQUESTED))
+    return len(sources) > 0

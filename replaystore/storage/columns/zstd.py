@@ -1,0 +1,152 @@
+"""Columns of zstd chunks. Each chunk that a batch needs is decoded once, on all cores."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+
+from replaystore.storage.columns import zstd_codec as codec
+from replaystore.storage.columns.base import Array, Ints
+from replaystore.storage.columns.stored import Page, Resident, StoredColumn, compiled
+from replaystore.storage.format.root import Root
+from replaystore.storage.sources.base import Bytes, DamagedFileError, Extent, Source
+from replaystore.storage.system import buffers as recycling
+from replaystore.storage.system.memory import address_of, will_need
+from replaystore.storage.system.threads import on_all_cores
+
+T = TypeVar("T")
+_TASK_BYTES = 1 << 20  # decoded by one thread at a time: enough to hide the hand-off, and still in its cache
+
+
+class ZstdColumn(StoredColumn):
+    def __init__(self, source: Source, root: Root, array: str) -> None:
+        super().__init__(source, root, array)
+        self._indexes: dict[int, Ints] = {}
+        self._task_chunks = max(_TASK_BYTES // self.layout.chunk_bytes, 1)
+
+    def _index(self, shard: int) -> Ints:
+        index = self._indexes.get(shard)
+        if index is None:
+            index = codec.read_index(self.source, self.layout, shard, self.layout.chunks_in(shard, self.end))
+            if len(self._indexes) >= 64:
+                self._indexes = {}
+            self._indexes[shard] = index
+        return index
+
+    def check_shard(self, shard: int) -> None:
+        self._twice(lambda: self._index(shard))
+
+    def _twice(self, attempt: Callable[[], T], *, uses_pages: bool = False) -> T:
+        """A writer moves the last chunk when it adds rows to it, and an index read just then may be torn."""
+        try:
+            return attempt()
+        except DamagedFileError:
+            if not self.source.live:
+                raise
+        self._indexes = {}
+        if uses_pages:
+            self._reload_last_page()
+        return attempt()
+
+    def _reload_last_page(self) -> None:
+        """The old view stays unless a new one can be had: it may be all that is left of rows that a ring freed."""
+        last = self._all_pages[-1]
+        if last in self._resident.pages:
+            with self._explained():
+                (page,) = self._load([last])
+                self.source.confirm(self._root.id)
+            self._publish(self._resident.pages | {last: page})
+
+    def _decode(self, frames: list[Bytes], chunks: Ints) -> list[Bytes]:
+        size = self.layout.chunk_bytes
+        decoded = codec.decompress(frames, size)
+        if decoded is None:
+            bad = next((i for i, frame in enumerate(frames) if codec.decompress([frame], size) is None), 0)
+            row = int(chunks[bad]) * self.layout.chunk_rows
+            key = self.layout.key(row // self.layout.shard_rows)
+            raise self.source.damaged(key, f"holds a damaged chunk, at row {row}")
+        return decoded
+
+    def _read_shard(self, shard: int, start: int, out: Array) -> None:
+        layout, flat = self.layout, out.reshape(-1).view(np.uint8)
+        low, high = start // layout.chunk_rows, -(-(start + len(out)) // layout.chunk_rows)
+
+        def task(first: int) -> None:
+            entries = self._index(shard)[first : min(first + self._task_chunks, high)].tolist()
+            origin, size = entries[0][0], sum(entries[-1]) - entries[0][0]
+            if size <= 64 * _TASK_BYTES:
+                data = self.source.read(layout.key(shard), origin, size)
+                frames = [data[offset - origin : offset - origin + length] for offset, length in entries]
+            else:  # superseded copies of chunks lie between them
+                frames = [self.source.read(layout.key(shard), *entry) for entry in entries]
+            numbers = shard * (layout.shard_rows // layout.chunk_rows) + first + np.arange(len(frames))
+            for number, chunk in enumerate(self._decode(frames, numbers), first):
+                at = number * layout.chunk_bytes - start * self.row_bytes
+                flat[max(at, 0) : at + len(chunk)] = chunk[max(-at, 0) : len(flat) - at]
+
+        self.check_shard(shard)
+        self._twice(lambda: on_all_cores(task, range(low, high, self._task_chunks)))
+
+    def _load(self, pages: list[int]) -> list[Page]:
+        extents, indexes = [], []
+        for page in pages:
+            shard, row = divmod(page * self.page_rows, self.layout.shard_rows)
+            self.check_shard(shard)
+            entries = self._index(shard)[row // self.layout.chunk_rows :][: self.page_rows // self.layout.chunk_rows]
+            origin = int(entries[0, 0])
+            extents.append(Extent(self.layout.key(shard), origin, int(entries[-1].sum()) - origin))
+            indexes.append(entries - (origin, 0))
+        return [Page(view, entries) for view, entries in zip(self.source.views(extents), indexes, strict=True)]
+
+    def _frames(self, chunks: Ints, resident: Resident) -> list[Bytes]:
+        """The stored bytes of these chunks, which are sorted."""
+        pages, within = np.divmod(chunks, self.page_rows // self.layout.chunk_rows)
+        frames = []
+        for part in np.split(np.arange(len(chunks)), np.flatnonzero(np.diff(pages)) + 1):
+            view, entries = resident.pages[int(pages[part[0]])]
+            assert entries is not None
+            frames += [view[offset : offset + size] for offset, size in entries[within[part]].tolist()]
+        return frames
+
+    def take(self, rows: Ints) -> Array:
+        out = recycling.empty(rows.shape + self.shape, self.dtype)
+        out[rows == -1] = 0
+        flat = rows.ravel()
+        order = np.argsort(flat)[np.count_nonzero(flat == -1) :]
+        pages = self._pages_of(flat)
+        if not pages:
+            return out
+        chunk_of, within = np.divmod(flat[order], self.layout.chunk_rows)
+        chunks, starts, slots = np.unique(chunk_of, return_index=True, return_inverse=True)
+        starts, places = np.append(starts, len(order)), slots * self.layout.chunk_bytes + within * self.row_bytes
+        targets = address_of(out) + order * self.row_bytes
+
+        def attempt() -> None:
+            frames = self._frames(chunks, self._view(pages))
+
+            def task(low: int) -> None:
+                high = min(low + self._task_chunks, len(chunks))
+                decoded = codec.decompress_together(frames[low:high], self.layout.chunk_bytes)
+                if decoded is None:
+                    decoded = np.concatenate(self._decode(frames[low:high], chunks[low:high]))  # which names the chunk
+                part = slice(starts[low], starts[high])
+                sources = places[part] + (address_of(decoded) - low * self.layout.chunk_bytes)
+                compiled().scatter(sources, targets[part], self.row_bytes)
+                codec.recycle(decoded)
+                assert out is not None  # a task that outlives an interrupted batch keeps its target alive
+
+            on_all_cores(task, range(0, len(chunks), self._task_chunks))
+
+        self._twice(attempt, uses_pages=True)
+        return out
+
+    def prefetch(self, rows: Ints) -> None:
+        if pages := self._pages_of(rows.ravel()):
+            chunks = np.unique(rows[rows != -1] // self.layout.chunk_rows)
+            for frame in self._frames(chunks, self._view(pages)):
+                will_need(address_of(frame), len(frame))
+
+    def _bytes_of(self, page: Page, start: int, stop: int) -> Bytes:
+        assert page.entries is not None
+        chunks = page.entries[start // self.layout.chunk_rows : -(-stop // self.layout.chunk_rows)]
+        return page.view[chunks[0, 0] : chunks[-1].sum()]

@@ -1,0 +1,108 @@
+"""The part of the episode table that stays in memory, checked row by row before any kernel sees it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaystore._arrays import Growing
+from replaystore.errors import StorageError
+from replaystore.storage.columns.base import Ints
+from replaystore.storage.columns.stored import StoredColumn
+from replaystore.storage.format import records
+from replaystore.storage.format.documents import MAX_JSON_BYTES
+from replaystore.storage.format.root import Root
+
+_KEPT = ((records.ID, np.int64), (records.FIRST_STEP, np.int64), (records.FLAGS, np.uint8), (records.SPLIT, np.uint16))
+
+
+class Table:
+    """Entry k describes table row `first + k`. `step_starts` has one more entry: where the last episode ends."""
+
+    def __init__(self, first: int, arrays: list[Growing], ascending: bool, metadata_end: int) -> None:
+        self.first, self._arrays, self._metadata_end = first, arrays, metadata_end
+        self.ascending = ascending  # whether ids rise with the rows, as they do unless a selection was saved
+        self.ids: Ints = arrays[0].values
+        self.step_starts: Ints = arrays[1].values
+        self.flags: NDArray[np.uint8] = arrays[2].values
+        self.splits: NDArray[np.uint16] = arrays[3].values
+
+    @classmethod
+    def read(cls, root: Root, column: StoredColumn | None, older: "Table | None" = None) -> "Table":
+        """The table at `root`. Only the rows that `older` lacks are read."""
+        if older is not None and older.first + len(older.ids) <= root.first.episodes:
+            older = None
+        start = older.first + len(older.ids) if older else root.first.episodes
+        step = int(older.step_starts[-1]) if older else root.first.steps
+        new = _read_rows(root, column, start, step, older._metadata_end if older else root.first.metadata)
+        ids = new[0].values
+        ascending = bool((ids[1:] > ids[:-1]).all())
+        if older is not None:
+            ascending = ascending and older.ascending and (not len(ids) or ids[0] > older.ids[-1])
+            parts = [ids, new[1].values[1:], new[2].values, new[3].values]
+            drop = root.first.episodes - older.first
+            new = [array.advanced(drop, part) for array, part in zip(older._arrays, parts, strict=True)]
+        table = cls(root.first.episodes, new, ascending, root.end.metadata)
+        if column is not None and not ascending and older is None and (np.diff(np.sort(ids)) == 0).any():
+            raise column.source.damaged(column.layout.name, "lists an episode id twice")
+        return table
+
+
+def checked_rows(column: StoredColumn, start: int, stop: int) -> Iterator[tuple[int, Ints]]:
+    """Blocks of a self-checking array, each with the number of its first row."""
+    size = max((1 << 20) // column.row_bytes, 1)
+    for at in range(start, stop, size):
+        rows = column.read(at, min(at + size, stop))
+        refuse_rows(column, at, rows[:, records.CHECK] == records.row_checks(rows, at))
+        yield at, rows
+
+
+def refuse_rows(column: StoredColumn, first: int, good: NDArray[np.bool_]) -> None:
+    if not good.all():
+        row = first + int(good.argmin())
+        raise column.source.damaged(column.layout.key(row // column.layout.shard_rows), f"is damaged at row {row}")
+
+
+def plausible(root: Root, columns: Ints) -> NDArray[np.bool_]:
+    """Which rows of the episode table, given transposed, stay inside the store."""
+    limits = (
+        (records.ID, 0, root.next_id - 1),
+        (records.FIRST_STEP, root.first.steps, root.end.steps),
+        (records.STEPS, 1, root.end.steps),
+        (records.FLAGS, 0, 7),
+        (records.SPLIT, 0, len(root.splits) - 1),
+        (records.COMMIT, 0, root.commit),
+        (records.FIRST_BYTE, root.first.metadata, root.end.metadata),
+        (records.BYTES, 0, MAX_JSON_BYTES),
+    )
+    good: NDArray[np.bool_] = columns[records.FIRST_STEP] + columns[records.STEPS] <= root.end.steps
+    good &= columns[records.FIRST_BYTE] + columns[records.BYTES] <= root.end.metadata
+    for index, least, most in limits:
+        good &= (columns[index] >= least) & (columns[index] <= most)
+    return good
+
+
+def _read_rows(root: Root, column: StoredColumn | None, start: int, step: int, byte: int) -> list[Growing]:
+    """Rows from `start` on, whose steps and metadata must run without a gap from `step` and `byte` to the end."""
+    count = root.end.episodes - start
+    for shard in column.layout.shards(start, root.end.episodes) if column else ():
+        assert column is not None
+        column.check_shard(shard)  # before allocating what the root merely claims
+    try:
+        arrays = [Growing.empty(count + (index == records.FIRST_STEP), dtype) for index, dtype in _KEPT]
+    except MemoryError as error:
+        raise StorageError(f"The store lists {count:,} episodes, more than fit in memory at 19 bytes each.") from error
+    if column is not None:
+        for at, rows in checked_rows(column, start, root.end.episodes):
+            columns = np.ascontiguousarray(rows[:, : records.METADATA_CHECKSUM].T)
+            ends = columns[records.FIRST_STEP] + columns[records.STEPS]
+            byte_ends = columns[records.FIRST_BYTE] + columns[records.BYTES]
+            good = plausible(root, columns) & (columns[records.FIRST_STEP] == np.append(step, ends[:-1]))
+            refuse_rows(column, at, good & (columns[records.FIRST_BYTE] == np.append(byte, byte_ends[:-1])))
+            step, byte = int(ends[-1]), int(byte_ends[-1])
+            for array, (index, _) in zip(arrays, _KEPT, strict=True):
+                array.values[at - start : at - start + len(rows)] = columns[index]
+        if (step, byte) != (root.end.steps, root.end.metadata):
+            raise column.source.damaged(column.layout.name, "lists fewer steps, or less metadata, than the root has")
+    arrays[1].values[-1] = step
+    return arrays

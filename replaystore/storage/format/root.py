@@ -1,0 +1,251 @@
+"""The root `zarr.json`: one commit of a store. Replacing this file is what makes a change visible."""
+
+import json
+import re
+import uuid
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replaystore import _arguments as check
+from replaystore.errors import InvalidValueError
+from replaystore.schema import DTYPES, MAX_ROW_BYTES, Field, array_name, check_field, check_names, dtype_name, row_bytes
+from replaystore.storage.format import documents, records
+from replaystore.storage.format.layout import MAX_CHUNKS_PER_SHARD, MAX_SHARDS, Layout, choose_layout
+from replaystore.storage.format.options import Options
+from replaystore.storage.sources.base import DamagedFileError
+
+FORMAT = 1
+KEY = "zarr.json"
+MAX_BYTES = 16 << 20
+MAX_COUNT = 1 << 56
+MAX_ARRAY_BYTES = 1 << 48
+MAX_SPLITS = 4096
+MAX_SAVED_STATISTICS = 1024
+MAX_STATISTICS_BYTES = 1 << 30
+EPISODES, METADATA, DELETED, STATISTICS = "_episodes", "_metadata", "_deleted", "_statistics"
+_ADVICE = "Restore it from a copy, or rescue the episodes with `replaystore copy --skip-damaged`."
+
+
+class Counts(NamedTuple):
+    """A row number in each kind of array. A state array's is `steps + episodes`: one more row an episode."""
+
+    episodes: int = 0
+    steps: int = 0
+    metadata: int = 0
+    deleted: int = 0
+    statistics: int = 0
+
+
+@dataclass(frozen=True)
+class Root:
+    """Rows [first, end) are the store. `first` stays at zero unless a ring buffer has let episodes go."""
+
+    options: Options
+    attrs: dict[str, Any]
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    commit: int = 0
+    synced: bool = True
+    last_eviction: int = 0
+    next_id: int = 0
+    first: Counts = Counts()  # noqa: RUF009
+    end: Counts = Counts()  # noqa: RUF009
+    splits: tuple[str, ...] = ("train", "val")
+    statistics: dict[str, tuple[int, int, int]] = field(default_factory=dict)  # start, size and checksum
+    fields: dict[str, Field] = field(default_factory=dict)
+    layouts: dict[str, Layout] = field(default_factory=dict)  # by field path, and by "/" + name for the store's own
+
+    def with_fields(self, fields: list[Field]) -> "Root":
+        """This root with the arrays for its first episode laid out."""
+        layouts, most = {}, self.options.most_shard_rows
+        for new in fields:
+            compressed = new.compression == "zstd"
+            layouts[new.name] = choose_layout(
+                array_name(new.name), new.dtype, new.shape, compressed, most(row_bytes(new))
+            )
+        for name, (dtype, shape) in _own_arrays(len(fields)).items():
+            row = dtype.itemsize * int(np.prod(shape))
+            ring = np.inf if name == STATISTICS else most(row, per_episode=32 if name == METADATA else 1)
+            layouts["/" + name] = choose_layout(name, dtype, shape, False, min(ring, (32 << 20) / row))
+        return replace(self, fields={new.name: new for new in fields}, layouts=layouts)
+
+    def extent(self, array: str) -> tuple[int, int]:
+        """The first row of an array that is still kept, and how many rows it has."""
+        if array.startswith("/"):
+            return getattr(self.first, array[2:]), getattr(self.end, array[2:])
+        if self.fields[array].kind == "step":
+            return self.first.steps, self.end.steps
+        return self.first.steps + self.first.episodes, self.end.steps + self.end.episodes
+
+    def zarr_metadata(self, array: str) -> dict[str, Any]:
+        layout, known = self.layouts[array], self.fields.get(array)
+        dimension = known.kind if known else f"{layout.name}:0"
+        return layout.zarr_metadata(self.extent(array)[1], dimension, {"name": array.lstrip("/")})
+
+    def encode(self) -> bytes:
+        state = {
+            "format": FORMAT,
+            "id": self.id,
+            "commit": self.commit,
+            "synced": self.synced,
+            "last_eviction": self.last_eviction,
+            "next_id": self.next_id,
+            "first": self.first._asdict(),
+            "end": self.end._asdict(),
+            "splits": self.splits,
+            "statistics": self.statistics,
+            "options": vars(self.options),
+            "fields": [
+                {
+                    "name": f.name,
+                    "kind": f.kind,
+                    "shape": f.shape,
+                    "dtype": dtype_name(f.dtype),
+                    "compression": f.compression,
+                }
+                for f in self.fields.values()
+            ],
+            "rows": {layout.name: [layout.chunk_rows, layout.shard_rows] for layout in self.layouts.values()},
+        }
+        arrays = {layout.name: self.zarr_metadata(array) for array, layout in self.layouts.items()}
+        data = documents.seal(
+            {
+                "attributes": {"replaystore": state, "attrs": self.attrs},
+                "zarr_format": 3,
+                "node_type": "group",
+                "consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": arrays},
+            }
+        )
+        if len(data) > MAX_BYTES or max(self.commit, self.next_id, self.last_eviction, *self.end) > MAX_COUNT:
+            raise InvalidValueError(
+                "A store counts up to 2^56 ids, rows and commits, and has 16 MiB for its names, options and attrs. "
+                "This change goes past that, and was not made."
+            )
+        return data
+
+
+def decode(data: bytes, location: str) -> Root:
+    """Read a root that anyone may have written. All that later code relies on is checked here."""
+    document = documents.parse_object(data)
+    attributes = (document or {}).get("attributes")
+    state = attributes.get("replaystore") if isinstance(attributes, dict) else None
+    if document and state is None and b'"checksum":' not in data[:64] and b"replaystore" not in data:
+        raise foreign_store(location)
+    version = state.get("format") if isinstance(state, dict) else None
+    if isinstance(version, int) and version > FORMAT and not documents.has_broken_seal(data):
+        raise InvalidValueError(
+            f"{location} has format version {version}, and this replaystore reads up to {FORMAT}. Upgrade replaystore."
+        )
+    try:
+        if not documents.is_sealed(data) or version != FORMAT or not isinstance(attributes, dict):
+            raise ValueError("it is cut short, or was changed by another program")
+        return _checked(attributes["replaystore"], attributes["attrs"])
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
+        reason = f"it lacks {error}" if type(error) is KeyError else str(error).rstrip(".")
+        damaged = DamagedFileError(f"{location}/{KEY} is damaged: {reason:.300}. {_ADVICE}")
+        damaged.key, damaged.fault = KEY, f"is damaged: {reason:.300}"
+        raise damaged from error
+
+
+def foreign_store(location: str) -> InvalidValueError:
+    return InvalidValueError(
+        f"{location} is a Zarr store, but not one that replaystore wrote. "
+        "Import it with: replaystore convert SOURCE NEW_STORE"
+    )
+
+
+def check_label(what: str, name: Any) -> str:
+    """The name of a split, or of saved statistics."""
+    if not isinstance(name, str) or not 0 < len(name) <= 200:
+        raise InvalidValueError(f"{what} must be text of 1 to 200 characters, not {name!r:.80}.")
+    return str(name)
+
+
+def _own_arrays(field_count: int) -> dict[str, tuple[np.dtype[Any], tuple[int, ...]]]:
+    return {
+        EPISODES: (np.dtype(np.int64), (records.FIELD_CHECKSUMS + field_count,)),
+        METADATA: (np.dtype(np.uint8), ()),
+        DELETED: (np.dtype(np.int64), (records.DELETION_COLUMNS,)),
+        STATISTICS: (np.dtype(np.uint8), ()),
+    }
+
+
+def _checked(state: dict[str, Any], attrs: Any) -> Root:
+    def count(name: str, value: Any) -> int:
+        return check.whole(name, value, 0, MAX_COUNT)
+
+    documents.encode_user_json("attrs", attrs, finite=True)
+    first, end = (Counts(*(count(name, state[part][name]) for name in Counts._fields)) for part in ("first", "end"))
+    splits = tuple(check_label("A split", name) for name in state["splits"])
+    if not re.fullmatch("[0-9a-f]{32}", state["id"]):
+        raise ValueError("its id is not 32 hexadecimal digits")
+    if any(a > b for a, b in zip(first, end, strict=True)) or (any(end) and not state["fields"]):
+        raise ValueError("its counts contradict each other")
+    if len(set(splits)) != len(splits) or len(splits) > MAX_SPLITS or splits[:2] != ("train", "val"):
+        raise ValueError(f"it must list up to {MAX_SPLITS} distinct splits, train and val first")
+    statistics = {
+        check_label("A name of statistics", name): (
+            check.whole("the start of statistics", start, first.statistics),
+            check.whole("the size of statistics", size, 1, min(MAX_STATISTICS_BYTES, end.statistics - start)),
+            check.whole("a checksum", checksum, -(2**63), 2**63),
+        )
+        for name, (start, size, checksum) in state["statistics"].items()
+    }
+    fields, layouts = _arrays_of(json.dumps([state["fields"], state["rows"]]))
+    root = Root(
+        options=Options.checked(state["options"]),
+        attrs=attrs,
+        id=state["id"],
+        commit=count("commit", state["commit"]),
+        synced=check.flag("synced", state["synced"]),
+        last_eviction=count("last_eviction", state["last_eviction"]),
+        next_id=count("next_id", state["next_id"]),
+        first=first,
+        end=end,
+        splits=splits,
+        statistics=statistics,
+        fields=dict(fields),
+        layouts=dict(layouts),
+    )
+    for array, layout in layouts.items():
+        start, stop = root.extent(array)
+        if len(layout.shards(start, stop)) > MAX_SHARDS or (stop - start) * layout.row_bytes > MAX_ARRAY_BYTES:
+            raise ValueError(f"{layout.name} would have more than {MAX_SHARDS:,} shards, or more than 256 TiB")
+    return root
+
+
+@lru_cache(maxsize=8)
+def _arrays_of(text: str) -> tuple[dict[str, Field], dict[str, Layout]]:
+    """Every commit of a store lists the same arrays, and checking them is most of the cost of reading a root."""
+    return checked_arrays(*json.loads(text))
+
+
+def checked_arrays(entries: list[Any], rows: dict[str, Any]) -> tuple[dict[str, Field], dict[str, Layout]]:
+    def layout(name: str, dtype: np.dtype[Any], shape: tuple[int, ...], compressed: bool) -> Layout:
+        chunk_rows, shard_rows = (check.whole(f"The rows of {name}", number) for number in rows[name])
+        result = Layout(name, dtype, shape, compressed, chunk_rows, shard_rows)
+        if chunk_rows.bit_count() != 1 or shard_rows.bit_count() != 1 or result.chunk_bytes > MAX_ROW_BYTES:
+            raise ValueError(f"{name} needs chunks of up to 256 MiB, and a power of two rows in chunks and shards")
+        if not 1 <= shard_rows // chunk_rows <= MAX_CHUNKS_PER_SHARD:
+            raise ValueError(f"{name} needs 1 to {MAX_CHUNKS_PER_SHARD} chunks in a shard")
+        return result
+
+    check_names([entry["name"] for entry in entries])
+    fields, layouts = {}, {}
+    for entry in entries:
+        new = fields[entry["name"]] = Field(
+            entry["name"],
+            check.one_of("kind", entry["kind"], ("state", "step")),
+            tuple(check.whole("An axis", size, 1, MAX_ROW_BYTES) for size in entry["shape"][:64]),
+            np.dtype(check.one_of("dtype", entry["dtype"], DTYPES)),
+            check.one_of("compression", entry["compression"], ("raw", "zstd")),
+        )
+        check_field(new)
+        layouts[new.name] = layout(array_name(new.name), new.dtype, new.shape, new.compression == "zstd")
+    if fields:
+        if list(fields) != sorted(fields) or not any(name.partition("/")[0] == "observations" for name in fields):
+            raise ValueError("its fields must be sorted by name, and include observations")
+        layouts |= {"/" + name: layout(name, *array, False) for name, array in _own_arrays(len(fields)).items()}
+    return fields, layouts

@@ -1,0 +1,112 @@
+"""A stand-in for a lost root, from the arrays' own documents and the self-checking rows of the episode table.
+
+It serves to verify and rescue, and is never written. What only the root held is gone: attrs, options, saved statistics
+and the names of further splits. Nor is it known where the last commit ended, so a whole episode that a killed writer
+had not yet committed counts too.
+"""
+
+import os
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from replaystore.storage.format import documents, records
+from replaystore.storage.format import root as roots
+from replaystore.storage.format.options import Options
+from replaystore.storage.format.root import Counts, Root
+from replaystore.storage.integrity.salvage import Faults, intact_rows
+from replaystore.storage.recovery import SHARD
+from replaystore.storage.snapshot import DELETED, EPISODES, open_column
+from replaystore.storage.sources.base import DamagedFileError
+from replaystore.storage.sources.folder import Folder
+
+LOSSES = "attrs, saved statistics and the names of splits other than train and val are lost with it"
+
+
+class Rootless(Folder):
+    """A folder that is read without ever consulting its root. No writer can open it."""
+
+    live = False
+
+    def confirm(self, store_id: str) -> None:
+        pass
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Rootless, (self.location,)
+
+
+def rebuilt_root(folder: Rootless) -> Root | None:
+    """None if more than the root is missing that this needs."""
+    try:
+        arrays = _array_documents(folder)
+        root = _with_arrays(arrays)
+        root = _with_episodes(folder, root, arrays[roots.EPISODES]["shape"][0])
+        root = _with_deletions(folder, root, arrays[roots.DELETED]["shape"][0])
+        return roots.decode(root.encode(), folder.location)
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError):  # all of it is untrusted
+        return None
+
+
+def _array_documents(folder: Folder) -> dict[str, Any]:
+    arrays = {}
+    for name in os.listdir(folder.location):
+        with suppress(DamagedFileError):
+            data = folder.document(f"{name}/{roots.KEY}", 1 << 16) or b""
+            if documents.is_sealed(data) and "shape" in (document := documents.parse_object(data) or {}):
+                arrays[name] = document
+    return arrays
+
+
+def _with_arrays(arrays: dict[str, Any]) -> Root:
+    entries, rows = [], {}
+    for name, array in arrays.items():
+        sharding = array["codecs"][0]["configuration"]
+        rows[name] = [sharding["chunk_shape"][0], array["chunk_grid"]["configuration"]["chunk_shape"][0]]
+        if not name.startswith("_"):
+            entry = {"name": array["attributes"]["name"], "kind": array["dimension_names"][0]}
+            compression = "zstd" if len(sharding["codecs"]) > 1 else "raw"
+            entries.append(
+                entry | {"shape": array["shape"][1:], "dtype": array["data_type"], "compression": compression}
+            )
+    fields, layouts = roots.checked_arrays(sorted(entries, key=lambda entry: entry["name"]), rows)
+    if list(layouts[EPISODES].shape) != arrays[roots.EPISODES]["shape"][1:]:
+        raise ValueError("a field is missing, so the table's checksums cannot be matched to the others")
+    return Root(Options(), {}, fields=fields, layouts=layouts)
+
+
+def _all_rows(folder: Folder, root: Root, array: str) -> Root:
+    """`root` with every row that the shard files of a self-checking array have room for."""
+    layout = root.layouts[array]
+    names = os.listdir(os.path.dirname(folder.path(layout.key(0))))
+    shards = [int(match[1]) for name in names if (match := SHARD.fullmatch(name))]
+    first, end = min(shards, default=0) * layout.shard_rows, (max(shards, default=-1) + 1) * layout.shard_rows
+    if max(shards, default=0) - min(shards, default=0) > 2 * len(shards) + 1000:
+        raise ValueError("hardly any of the shards are there")
+    return replace(root, first=root.first._replace(**{array[2:]: first}), end=root.end._replace(**{array[2:]: end}))
+
+
+def _with_episodes(folder: Folder, root: Root, at_least: int) -> Root:
+    everything, first, end = _all_rows(folder, root, EPISODES), None, Counts()
+    most = np.zeros(records.FIELD_CHECKSUMS, np.int64)
+    for numbers, rows in intact_rows(open_column(folder, everything, EPISODES), Faults()):
+        if len(rows):
+            starts = rows[:, [records.FIRST_STEP, records.FIRST_BYTE]]
+            ends = (starts + rows[:, [records.STEPS, records.BYTES]]).max(axis=0).tolist()
+            first = first or Counts(everything.first.episodes, *starts[0].tolist())
+            end = Counts(max(int(numbers[-1]) + 1, at_least), max(end.steps, ends[0]), max(end.metadata, ends[1]))
+            most = np.maximum(most, rows[:, : records.FIELD_CHECKSUMS].max(axis=0))
+    if first is None:
+        raise ValueError("no episode is listed")
+    further = (f"split {code}" for code in range(2, min(int(most[records.SPLIT]) + 1, roots.MAX_SPLITS)))
+    next_id, commit = max(int(most[records.ID]) + 1, end.episodes), int(most[records.COMMIT])
+    return replace(root, first=first, end=end, next_id=next_id, commit=commit, splits=(*root.splits, *further))
+
+
+def _with_deletions(folder: Folder, root: Root, at_least: int) -> Root:
+    everything = _all_rows(folder, root, DELETED)
+    blocks = intact_rows(open_column(folder, everything, DELETED), Faults())
+    end = max([at_least, *(int(numbers[-1]) + 1 for numbers, _ in blocks if len(numbers))])
+    first = min(everything.first.deleted, end) if root.first.episodes else 0  # only a ring frees deletions
+    return replace(root, first=root.first._replace(deleted=first), end=root.end._replace(deleted=end))

@@ -1,0 +1,98 @@
+"""Where a store's bytes come from. Columns and snapshots read a folder, a zip and a URL through this alone."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaystore.errors import DamagedStoreError
+
+if TYPE_CHECKING:
+    from replaystore.storage.format.root import Root
+
+Bytes = NDArray[np.uint8]
+
+
+class Extent(NamedTuple):
+    """`size` bytes of the file `key`, a path under the store's root with "/" between its parts."""
+
+    key: str
+    start: int
+    size: int
+
+
+class DamagedFileError(DamagedStoreError):
+    """One file of a store is missing or wrong."""
+
+    key = ""
+    fault = ""  # what is wrong with it, as the rest of a sentence that starts with `key`
+
+
+def damaged_file(location: str, key: str, fault: str) -> DamagedFileError:
+    error = DamagedFileError(
+        f"{location}{'/' * bool(key)}{key} {fault}. `replaystore verify` lists the damage, "
+        "and `replaystore copy --skip-damaged` rescues the other episodes."
+    )
+    error.key, error.fault = key, fault
+    return error
+
+
+class Source(ABC):
+    """Reads files by key. A file that is missing, or too short for what is asked, raises `self.damaged(...)`.
+
+    A source is safe to use from several threads and after `fork`, and pickles as its address.
+    """
+
+    location: str  # for messages, so it holds no credentials
+    live = False  # whether a writer may be adding commits
+    remote = False  # whether bytes are dear: nothing is then read before it is needed
+    page_bytes: int | None = None  # about how much one view should cover; None for a whole shard
+    most_views = 32768  # how many views a snapshot may keep; Linux allows a process about 65,000 maps
+
+    @abstractmethod
+    def document(self, key: str, limit: int) -> bytes | None:
+        """A whole small file, or None if there is none. One of more than `limit` bytes is damaged."""
+
+    @abstractmethod
+    def read_into(self, key: str, start: int, out: Bytes) -> None:
+        """Fill `out` from byte `start` on, keeping nothing in this process's memory."""
+
+    @abstractmethod
+    def views(self, extents: Sequence[Extent]) -> list[Bytes]:
+        """Each extent, mapped into memory. A view stays valid for as long as it is referenced."""
+
+    @abstractmethod
+    def require(self, key: str, size: int) -> None:
+        """Check that the file has at least `size` bytes."""
+
+    def confirm(self, store_id: str) -> object:
+        """Raise `StaleSnapshotError` if another store has taken this one's place.
+
+        A live source returns the revision of its root file: a value that changes whenever that file does.
+        """
+        return None
+
+    def also_confirming(self, check: Callable[[object], None]) -> "Source":
+        """This source, with a `confirm` that also calls `check` on the revision. Only a live source needs it."""
+        return self
+
+    def paging(self, root: "Root", array: str) -> tuple[int | None, int]:
+        """About how many bytes a view of this array should cover, and how many views its column may keep."""
+        return self.page_bytes, max(self.most_views // len(root.layouts), 1)
+
+    def prefetch(self, extents: Sequence[Extent]) -> None:  # noqa: B027
+        """Where bytes are dear, fetch these all at once: they are about to be read one by one."""
+
+    def to_release(self, views: Iterable[Bytes]) -> Collection[int]:
+        """The positions of those among a column's views, in the order they came, that it should no longer keep."""
+        return ()
+
+    def read(self, key: str, start: int, size: int) -> Bytes:
+        out = np.empty(size, np.uint8)
+        self.read_into(key, start, out)
+        return out
+
+    def damaged(self, key: str, fault: str) -> DamagedFileError:
+        return damaged_file(self.location, key, fault)

@@ -1,0 +1,79 @@
+"""From what a user names to a source of bytes, and the root in it."""
+
+import os
+import re
+import zipfile
+from typing import Any
+from urllib.parse import unquote
+
+from replaystore._messages import advice
+from replaystore.errors import InvalidTypeError, InvalidValueError, NotFoundError
+from replaystore.storage.format import root
+from replaystore.storage.sources.base import Source
+from replaystore.storage.sources.folder import Folder
+
+Location = str | os.PathLike[str]
+
+
+def as_text(location: Any) -> str:
+    text = os.fspath(location) if isinstance(location, str | os.PathLike) else None
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise InvalidTypeError(f"Expected the path of a store, not {location!r:.80}.")
+    if text.lower().startswith("file:///"):
+        return unquote(text[len("file://") :])
+    return text.strip() if is_url(text.strip()) else os.path.expanduser(text)
+
+
+def is_url(text: str) -> bool:
+    return re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", text) is not None
+
+
+def is_zip(text: str) -> bool:
+    """
+    >>> is_zip("a.ZIP"), is_zip("https://host/a.zip?download=1"), is_zip("https://host/a?from=b.zip")
+    (True, True, False)
+    """
+    return (re.split("[?#]", text)[0] if is_url(text) else text).lower().endswith(".zip")
+
+
+def writable_path(location: Location) -> str:
+    """The path of a folder that a writer may use."""
+    text = as_text(location)
+    if is_url(text) or is_zip(text):
+        then = advice(python="use data.save(...)", command="run `replaystore copy FOLDER TARGET`")
+        raise InvalidValueError(
+            f"Episodes are written to a local folder, not to a zip or a URL. Write them there, then {then}."
+        )
+    return text
+
+
+def open_source(location: Location) -> Source:
+    text = as_text(location)
+    if not is_url(text) and not (os.path.isfile(text) and (is_zip(text) or zipfile.is_zipfile(text))):
+        return Folder(text)
+    from replaystore.storage.sources.remote.source import Remote
+    from replaystore.storage.sources.zip import File, Zipped
+
+    if is_url(text) and not is_zip(text):
+        return Remote(text.removesuffix("/" + root.KEY), root.KEY)
+    file = Remote(text, "") if is_url(text) else File(text)
+    return Zipped(file, file.size(""))
+
+
+def read_root_bytes(source: Source) -> bytes:
+    data = source.document(root.KEY, root.MAX_BYTES)
+    if data is not None:
+        return data
+    if source.document(".zgroup", root.MAX_BYTES) is not None:
+        raise root.foreign_store(source.location)
+    if isinstance(source, Folder) and os.path.isdir(source.path(root.EPISODES)):
+        raise source.damaged(root.KEY, "is missing, so the store was copied only in part, or has lost its root")
+    maker = advice(python="rs.create", command="`replaystore record`")
+    what_to_do = f"Make one with {maker}, or import a dataset of another format with `replaystore convert`."
+    if isinstance(source, Folder) and not os.path.lexists(source.location):
+        raise NotFoundError(f"There is no store at {source.location}: nothing is there.")
+    raise NotFoundError(f"There is no store at {source.location}: it holds no {root.KEY}. {what_to_do}")
+
+
+def read_root(source: Source) -> root.Root:
+    return root.decode(read_root_bytes(source), source.location)

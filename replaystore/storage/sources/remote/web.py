@@ -1,0 +1,89 @@
+"""Files on any static web server."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote, urlsplit
+
+from replaystore._extras import require
+from replaystore._interrupts import contextmanager
+from replaystore.errors import StorageError
+from replaystore.storage.sources.remote import backend as origin
+from replaystore.storage.sources.remote import sessions
+from replaystore.storage.sources.remote.backend import Origin, Reply
+
+if TYPE_CHECKING:
+    from requests import Response
+
+
+class Web(Origin):
+    access_advice = "If it needs a password, put that in ~/.netrc or in the URL; a signed URL may have expired."
+
+    def __init__(self, url: str) -> None:
+        self._parts = parts = urlsplit(url)._replace(fragment="")
+        self.location = parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl().rstrip("/")
+        self.identity = f"{self.location} {parts.username} {parts.query}"
+
+    def url(self, key: str) -> str:
+        path = self._parts.path.rstrip("/")
+        return self._parts._replace(path=f"{path}/{quote(key)}" if key else path).geturl()
+
+    def authorization(self) -> Any:
+        """For requests' `auth`. None leaves it to the URL and ~/.netrc."""
+        return None
+
+    @contextmanager
+    def get(self, key: str, start: int, stop: int) -> Iterator[Reply]:
+        requests = require("requests", "remote")
+        try:
+            with sessions.session().get(
+                self.url(key),
+                headers={"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"},
+                auth=self.authorization(),
+                timeout=(origin.CONNECT_SECONDS, origin.READ_SECONDS),
+                stream=True,
+            ) as response:
+                yield self._reply(key, start, response)
+        except requests.RequestException as error:
+            if isinstance(error, requests.exceptions.SSLError) and "CERTIFICATE" in str(error):
+                raise StorageError(
+                    f"The certificate of {self.location} is not trusted. "
+                    "If your organisation has its own authority, set REQUESTS_CA_BUNDLE to its file."
+                ) from None
+            if isinstance(error, ValueError | requests.TooManyRedirects):
+                raise StorageError(f"{self.name(key)} cannot be fetched: {type(error).__name__}.") from None
+            raise self.silence(key) from None
+
+    def refusal_in(self, key: str, response: Any) -> Exception:
+        return self.refusal(key, response.status_code, wait=asked_wait(response.headers))
+
+    def _reply(self, key: str, start: int, response: "Response") -> Reply:
+        headers, status = response.headers, response.status_code
+        if status not in (200, 206):
+            raise self.refusal_in(key, response)
+        chunks, version = response.iter_content(1 << 20), headers.get("ETag") or headers.get("Last-Modified", "")
+        plain = headers.get("Content-Encoding", "identity") == "identity"
+        if status == 200:
+            length = headers.get("Content-Length", "")
+            return Reply(chunks, int(length) if plain and length.isdecimal() else None, False, version)
+        given = re.fullmatch(r"bytes (\d{1,18})-\d+/(\d{1,18})", headers.get("Content-Range", ""))
+        if not plain or given is None or int(given[1]) != start:
+            raise StorageError(
+                f"{self.name(key)} answered with other bytes than were asked for. "
+                "The server, or a proxy, must not compress or change the files."
+            )
+        return Reply(chunks, int(given[2]), True, version)
+
+
+def asked_wait(headers: Any) -> float:
+    """The seconds until a server will take requests again.
+
+    >>> [asked_wait(headers) for headers in ({"Retry-After": "7"}, {"RateLimit": '"api";r=0;t=55'}, {})]
+    [7.0, 55.0, 0.0]
+    """
+    urllib3 = require("urllib3", "remote")
+    with suppress(urllib3.exceptions.InvalidHeader):
+        return float(urllib3.Retry().parse_retry_after(headers.get("Retry-After", "")))
+    exhausted = re.search(r"\br=0\s*;\s*t=(\d+)", headers.get("RateLimit", ""))
+    return float(exhausted[1]) if exhausted else 0.0

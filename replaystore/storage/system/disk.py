@@ -1,0 +1,131 @@
+"""Every call by which a writer changes the file system. Crash tests replace these and nothing else."""
+
+import errno
+import fcntl
+import os
+import stat
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from replaystore._interrupts import contextmanager, reentry_error
+from replaystore.storage.system.threads import side_by_side
+
+_UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL, errno.ENOSYS)
+
+_locks: dict[tuple[str, int, int], int] = {}  # the descriptor, by folder, process and thread
+_forking = threading.RLock()
+
+
+def _drop_locks() -> None:
+    """A child shares its parent's locks through these descriptors, and would keep them if the parent were killed."""
+    while _locks:
+        os.close(_locks.popitem()[1])
+
+
+os.register_at_fork(before=_forking.acquire, after_in_parent=_forking.release, after_in_child=_forking.release)
+os.register_at_fork(after_in_child=_drop_locks)
+
+
+@contextmanager
+def locked(folder: str) -> Iterator[None]:
+    """The writers' lock. It is on the folder itself, and the system frees it however its holder ends."""
+    holder = (folder, os.getpid(), threading.get_ident())
+    if holder in _locks:
+        raise reentry_error(f"A writer of {folder}")
+    try:
+        with _forking:
+            descriptor = _locks[holder] = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:  # only C functions are called here, so no interrupt can come before them
+        if holder in _locks:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if C code has forked
+            except OSError:  # locking failed too
+                pass
+            finally:
+                del _locks[holder]
+                os.close(descriptor)
+
+
+def create(path: str) -> int:
+    """A new, empty file in the place of whatever an unfinished commit left there."""
+    remove(path)
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+
+
+def reopen(path: str) -> int:
+    return os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+
+
+def write(descriptor: int, data: Any, offset: int) -> None:
+    view = memoryview(data).cast("B")
+    while view:
+        written = os.pwrite(descriptor, view, offset)
+        view, offset = view[written:], offset + written
+
+
+def sync(descriptor: int) -> None:
+    if sys.platform == "darwin":
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # fsync stops at the drive's cache there
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:  # a second try after a real failure could report a false success
+                raise
+            os.fsync(descriptor)  # SMB and some other file systems offer no more
+    elif stat.S_ISDIR(os.fstat(descriptor).st_mode):
+        os.fsync(descriptor)
+    else:
+        os.fdatasync(descriptor)
+
+
+def sync_path(path: str) -> None:
+    """Sync a closed file, or the names in a folder."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        sync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sync_tree(folder: str) -> None:
+    for parent, _, files in os.walk(folder, topdown=False):
+        for name in files:
+            if stat.S_ISREG(os.lstat(path := os.path.join(parent, name)).st_mode):
+                sync_path(path)
+        sync_path(parent)
+
+
+def make_folder(path: str) -> None:
+    with suppress(FileExistsError):
+        os.mkdir(path)
+
+
+def remove(path: str) -> bool:
+    try:
+        os.unlink(path)
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def replace(path: str, data: bytes, durable: bool, after: Sequence[str] = (), done: list[None] | None = None) -> None:
+    """Give a file new contents, all at once. The caller holds the lock.
+
+    If `durable`, the files and folders in `after` are safe first. The disk takes several syncs in the time of one.
+    `done` gains an item at the moment when the new contents become visible.
+    """
+    descriptor = create(path + ".new")
+    try:
+        write(descriptor, data, 0)
+    finally:
+        os.close(descriptor)
+    if durable:
+        side_by_side(sync_path, [*after, path + ".new"])
+    done = [] if done is None else done
+    done.extend(map(os.rename, [path + ".new"], [path]))  # one C call, so no interrupt comes between rename and note
+    if durable:
+        sync_path(os.path.dirname(path))

@@ -1,0 +1,62 @@
+"""Read-only memory maps that keep no file descriptor, unlike Python's `mmap`, and advice to the kernel about them."""
+
+import ctypes
+import mmap
+import os
+import weakref
+from typing import Any
+
+import numpy as np
+
+from replaystore.storage.sources.base import Bytes
+
+PAGE = mmap.PAGESIZE
+MOST_REQUESTED = 128 << 10  # Linux reads no more than its read-ahead size for one request, and this is the usual one
+_MAP_FIXED = 0x10  # on Linux and macOS alike
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+class _Map:
+    def __init__(self, descriptor: int, start: int, size: int) -> None:
+        skip = start % PAGE
+        address = _libc.mmap(None, skip + size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, start - skip)
+        if address == ctypes.c_void_p(-1).value:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        weakref.finalize(self, _libc.munmap, address, skip + size).atexit = False  # threads may still be reading
+        _libc.madvise(address, skip + size, mmap.MADV_RANDOM)  # or each miss reads hundreds of KiB around it
+        self.__array_interface__ = {"data": (address + skip, True), "shape": (size,), "typestr": "|u1", "version": 3}
+
+
+def map_file(descriptor: int, start: int, size: int) -> Bytes:
+    """Map bytes of an open file. Touching any past the file's end kills the process, so check its size first."""
+    return np.asarray(_Map(descriptor, start, size))
+
+
+def reserve(start: int, size: int) -> Bytes:
+    """Room for `map_over` to join stretches of several files, lying within its pages as byte `start` of one would."""
+    room = mmap.mmap(-1, start % PAGE + size, mmap.MAP_PRIVATE, mmap.PROT_READ)
+    return np.frombuffer(room, np.uint8)[start % PAGE :]
+
+
+def map_over(part: Bytes, descriptor: int, start: int) -> None:
+    """Show an open file in a part of what `reserve` gave. Neighbouring parts must meet at the border of a page."""
+    skip = start % PAGE
+    address, size = address_of(part) - skip, skip + len(part)
+    if _libc.mmap(address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, descriptor, start - skip) != address:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    _libc.madvise(address, size, mmap.MADV_RANDOM)
+
+
+def address_of(array: np.ndarray[Any, Any]) -> int:
+    return int(array.ctypes.data)
+
+
+def will_need(address: int, size: int) -> None:
+    """Start reading mapped bytes from disk, without waiting for them."""
+    step = MOST_REQUESTED
+    for start in range(address - address % PAGE, address + size, step):
+        _libc.madvise(start, min(step, address + size - start), mmap.MADV_WILLNEED)

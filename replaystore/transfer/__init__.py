@@ -1,0 +1,1 @@
+"""Copying, uploading, verifying and rescuing whole stores."""

@@ -1,0 +1,136 @@
+"""Choosing episodes: by a rule that can be applied again to a newer snapshot, or once, by position or id."""
+
+from collections.abc import Iterator, Set, ValuesView
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from replaystore._arrays import Growing
+from replaystore._messages import advice
+from replaystore.errors import InvalidTypeError, InvalidValueError, OutOfRangeError, UnknownNameError
+from replaystore.storage.columns.base import Ints
+from replaystore.storage.snapshot import Snapshot
+from replaystore.views.spans import Spans
+
+
+@dataclass(frozen=True)
+class InSplit:
+    code: int
+
+    def __call__(self, spans: Spans) -> Spans:
+        keep = [block.splits == self.code for block in spans.blocks()]
+        return spans[np.concatenate(keep)] if keep else spans
+
+
+@dataclass(frozen=True)
+class Latest:
+    """The last whole episodes within both limits, and never fewer than one."""
+
+    episodes: int | None
+    steps: int | None
+
+    def __call__(self, spans: Spans) -> Spans:
+        spans = spans[-min(limit for limit in (self.episodes, self.steps) if limit is not None) :]
+        if self.steps is None:
+            return spans
+        size = 64
+        while size < len(spans) and spans[-size:].steps.sum() <= self.steps:
+            size *= 4
+        fitting = int(np.searchsorted(np.cumsum(spans[-size:].steps[::-1]), self.steps, side="right"))
+        return spans[-max(fitting, 1) :]
+
+
+Rule = InSplit | Latest
+
+
+class Following:
+    """The episodes that some rules choose from a snapshot. Given `older`, it costs only what the store has gained."""
+
+    def __init__(self, snapshot: Snapshot, rules: tuple[Rule, ...] = (), older: "Following | None" = None) -> None:
+        self.rules, self.end = rules, snapshot.root.end
+        if older is not None and older.end.deleted != self.end.deleted:
+            older = None
+        spans = Spans(snapshot.table, snapshot.live_rows(older.end.episodes if older else 0))
+        later = list(rules)
+        while later and isinstance(later[0], InSplit):  # these judge each episode alone
+            spans = later.pop(0)(spans)
+        if older is None:
+            self._rows = Growing(spans.rows)
+        else:
+            evicted = int(np.searchsorted(older._rows.values, snapshot.table.first))
+            self._rows = older._rows.advanced(evicted, spans.rows)
+        self.spans = Spans(snapshot.table, self._rows.values)
+        for rule in later:
+            self.spans = rule(self.spans)
+
+
+def _integers(what: str, given: Any) -> Ints:
+    try:
+        values = np.asarray(list(given) if isinstance(given, Set | Iterator | ValuesView) else given)
+    except ValueError:
+        values = np.asarray(None)
+    if values.ndim > 1 or (values.size and values.dtype.kind not in "iu"):
+        raise InvalidTypeError(f"{what} must be a list of whole numbers, not {given!r:.80}.")
+    return (np.minimum(values, np.uint64(2**62)) if values.dtype == np.uint64 else values).astype(np.int64).reshape(-1)
+
+
+def checked_positions(what: str, given: Any, count: int, *, negative: bool) -> Ints:
+    """`given` as positions in [0, count). With `negative`, those below zero count from the end."""
+    values = _integers(f"Positions of {what}s", given)
+    outside = (values >= count) | (values < (-count if negative else 0))
+    if outside.any():
+        raise OutOfRangeError(f"There is no {what} at position {values[outside][0]}: there are {count:,}, from 0 on.")
+    return np.where(values < 0, values + count, values)
+
+
+def by_position(spans: Spans, index: Any) -> Spans:
+    if isinstance(index, slice):
+        try:
+            return spans[index]
+        except (TypeError, ValueError) as error:
+            raise InvalidValueError(f"Cannot select episodes by {index}: {error}.") from error
+    if isinstance(index, str | tuple | bool | np.bool_):
+        raise InvalidTypeError(
+            f"Index a dataset by a position, a slice, a list of positions or a mask, not {index!r:.80}. "
+            "A field of one episode is data[0][name], and a split is data.split(name)."
+        )
+    if np.asarray(index, dtype=object if isinstance(index, list) else None).ndim and _is_mask(index):
+        if np.shape(index) != (len(spans),):
+            raise OutOfRangeError(f"A mask needs one bool for each of {len(spans)} episodes, not {np.shape(index)}.")
+        if not getattr(getattr(index, "index", None), "is_monotonic_increasing", True):
+            raise InvalidValueError("This mask is from a reordered table. Put it back in order with .sort_index().")
+        return spans[np.asarray(index)]
+    return _each_once(spans, checked_positions("episode", index, len(spans), negative=True))
+
+
+def _is_mask(index: Any) -> bool:
+    if isinstance(index, list):
+        return bool(index) and all(isinstance(item, bool | np.bool_) for item in index)
+    return bool(np.asarray(index).dtype == bool)
+
+
+def positions_of_ids(spans: Spans, ids: Any) -> Ints:
+    wanted, known = _integers("ids", ids), spans.ids
+    order = np.argsort(known, kind="stable")
+    places = np.searchsorted(known, wanted, sorter=order)
+    found = np.append(known[order], -1)[places] == wanted
+    if not (found := found & (wanted >= 0)).all():
+        held = f"The ids go from {known.min()} to {known.max()}." if len(known) else "There are no episodes."
+        what_to_do = advice(python="data.ids lists them.", command="Give one of those, or leave the option out.")
+        raise UnknownNameError(
+            f"There is no episode with id {wanted[~found][0]} here. It may be deleted, evicted or in another split. "
+            f"{held} {what_to_do}"
+        )
+    return order[places]
+
+
+def by_id(spans: Spans, ids: Any) -> Spans:
+    return _each_once(spans, positions_of_ids(spans, ids))
+
+
+def _each_once(spans: Spans, positions: Ints) -> Spans:
+    ordered = np.sort(positions)
+    if len(twice := ordered[1:][np.diff(ordered) == 0]):
+        raise InvalidValueError(f"The episode with id {spans[twice[:1]].ids[0]} is selected twice. Name each once.")
+    return spans[positions]

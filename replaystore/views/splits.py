@@ -1,0 +1,79 @@
+"""Which episodes are for training and which for validation."""
+
+import itertools
+import json
+import math
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from functools import cache
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from replaystore import _arguments as check
+from replaystore.errors import InvalidValueError, UnknownNameError
+from replaystore.views.spans import Spans
+
+
+@cache
+def _ratio(fraction: float) -> tuple[int, int]:
+    return Fraction(repr(fraction)).as_integer_ratio()  # 0.1 as one tenth, not as the nearest double
+
+
+def split_of(episode_id: int, val_fraction: float, seed: int) -> str:
+    """Ids fall into consecutive blocks of 1 / `val_fraction`, and a hash picks one id of each block for "val".
+
+    So after any number of episodes the count in "val" is within one of the fraction, yet follows no period.
+    """
+    top, bottom = _ratio(val_fraction)
+    if top == 0:
+        return "train"
+    block = episode_id * top // bottom
+    start, stop = max(-(-block * bottom // top), 1), -(-(block + 1) * bottom // top)  # episode 0 is always train
+    chosen = start + xxhash.xxh3_64_intdigest(block.to_bytes(8, "little"), seed) % (stop - start)
+    return "val" if episode_id == chosen else "train"
+
+
+def cumulative_shares(fractions: Any) -> NDArray[np.float64]:
+    if not isinstance(fractions, Mapping) or not fractions:
+        raise InvalidValueError(f'partition takes fractions such as {{"train": 0.8, "val": 0.2}}, not {fractions!r}.')
+    shares = [check.real(f"The fraction of {name!r}", share, 0, 1) for name, share in fractions.items()]
+    if not math.isclose(sum(shares), 1, abs_tol=1e-6):
+        raise InvalidValueError(f"The fractions must add up to 1, not {sum(shares):g}.")
+    edges = np.cumsum([0, *shares])
+    return np.asarray(edges / edges[-1])
+
+
+def along_time(spans: Spans, edges: NDArray[np.float64]) -> list[Spans]:
+    """Cut every span at the same shares of its steps. Neighbouring pieces meet in one state."""
+    parts = []
+    for low, high in itertools.pairwise(np.floor(edges[:, None] * spans.steps + 0.5).astype(np.int64)):
+        parts.append(Spans(spans.table, spans.rows, np.stack([spans.first_t + low, high - low], axis=1))[high > low])
+    return parts
+
+
+def group_labels(spans: Spans, metadata: Sequence[dict[str, Any]], key: str) -> list[str]:
+    for episode_id, values in zip(spans.ids.tolist(), metadata, strict=True):
+        if not isinstance(key, str) or key not in values:
+            raise UnknownNameError(
+                f"Episode {episode_id} has no metadata {key!r} to partition by. It has: {list(values)}."
+            )
+    plain = (values[key] for values in metadata)
+    return [json.dumps(int(v) if isinstance(v, float) and v.is_integer() else v, sort_keys=True) for v in plain]
+
+
+def along_episodes(spans: Spans, edges: NDArray[np.float64], seed: int, labels: Sequence[str]) -> list[Spans]:
+    """Shuffle the groups of equal label, and cut where the count of episodes comes nearest to each share.
+
+    A part with a share above zero gets at least one group, if there are enough.
+    """
+    keys = np.array([xxhash.xxh3_64_intdigest(label.encode(), seed) for label in labels], np.uint64)
+    _, group_of, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+    before, wanting = np.concatenate([[0], np.cumsum(sizes)]), np.diff(edges) > 0
+    cuts = [0]
+    for part, edge in enumerate(edges[1:]):
+        nearest = min(int(np.abs(before - edge * len(spans)).argmin()), len(sizes) - int(wanting[part + 1 :].sum()))
+        cuts.append(min(max(nearest, cuts[-1] + 1), len(sizes)) if wanting[part] else cuts[-1])
+    return [spans[(group_of >= low) & (group_of < high)] for low, high in itertools.pairwise(cuts)]

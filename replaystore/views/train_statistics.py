@@ -1,0 +1,117 @@
+"""The statistics of a store's train split. The store keeps them as a cache, which is never needed to be right."""
+
+import weakref
+from collections.abc import Iterable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+from replaystore import _arguments as check
+from replaystore.errors import DamagedStoreError, InvalidValueError, StaleSnapshotError
+from replaystore.stats import FieldStats, Moments, Stats, feature_shape
+from replaystore.storage.format import documents, records
+from replaystore.storage.format.root import Root
+from replaystore.storage.history import NEWEST_ROWS
+from replaystore.storage.snapshot import EPISODES, Snapshot
+from replaystore.storage.sources.base import Source
+from replaystore.storage.store import Store
+from replaystore.views.selections import Following, InSplit
+from replaystore.views.statistics import Tally, tally
+from replaystore.views.view import View
+
+CACHE_KEY = "_cache/zarr.json"
+MAX_CACHE_BYTES = 64 << 20
+
+
+class _Entry(NamedTuple):
+    """A tally of the train episodes in table rows [first, end) of store `id`, after `deleted` deletions."""
+
+    id: str
+    first: int
+    deleted: int
+    end: int
+    tally: Tally
+
+    def leads_to(self, root: Root) -> bool:
+        """Whether `root` only added episodes since. Moments cannot be subtracted safely."""
+        return self[:3] == (root.id, root.first.episodes, root.end.deleted) and self.end <= root.end.episodes
+
+
+_known: weakref.WeakKeyDictionary[Source, dict[str, _Entry]] = weakref.WeakKeyDictionary()
+
+
+def train_statistics(snapshot: Snapshot, names: Iterable[str]) -> Stats:
+    entries = _up_to_date(snapshot, list(names))
+    if entries is None:
+        raise InvalidValueError(
+            f"{snapshot.source.location} has no episodes in its train split, and so no train statistics. "
+            "Use data.stats() for those of the episodes at hand."
+        )
+    return Stats(
+        {name: FieldStats(entry.tally.total, snapshot.root.fields[name].dtype) for name, entry in entries.items()}
+    )
+
+
+def update_cache(store: Store, snapshot: Snapshot) -> None:
+    entries = _up_to_date(snapshot, list(snapshot.root.fields)) if snapshot.root.fields else None
+    if entries and entries != _read_cache(snapshot):
+        history = {"history": _history(snapshot, snapshot.root.end.episodes)}
+        plain = {name: _to_plain(entry) | history for name, entry in entries.items()}
+        data = documents.seal({"attributes": {"train": plain}, "zarr_format": 3, "node_type": "group"})
+        if len(data) <= MAX_CACHE_BYTES:
+            store.write_document(CACHE_KEY, data)
+
+
+def _up_to_date(snapshot: Snapshot, names: list[str]) -> dict[str, _Entry] | None:
+    root, known = snapshot.root, _known.setdefault(snapshot.source, {})
+
+    def reach(entry: _Entry | None) -> int:
+        return entry.end if entry is not None and entry.leads_to(root) else -1
+
+    entries = {name: known.get(name) for name in names}
+    if any(reach(entry) < root.end.episodes for entry in entries.values()):
+        cached = _read_cache(snapshot)
+        entries = {name: max(entry, cached.get(name), key=reach) for name, entry in entries.items()}
+    result, train = {}, None
+    for name, entry in entries.items():
+        if entry is None or reach(entry) < root.end.episodes:
+            train = train or View(snapshot, Following(snapshot, (InSplit(0),)).spans)
+            if not len(train.spans):
+                return None
+            new = tally(train, name, entry.tally if entry is not None and entry.leads_to(root) else None)
+            entry = _Entry(root.id, root.first.episodes, root.end.deleted, root.end.episodes, new)
+        result[name] = known[name] = entry
+    return result if root.fields else None
+
+
+def _history(snapshot: Snapshot, end: int) -> int:
+    """A checksum of the deletions and the table rows just before `end`. A restored backup may leave a foreign cache."""
+    start = max(snapshot.root.first.episodes, end - NEWEST_ROWS)
+    return records.checksum([snapshot.columns[EPISODES].read(start, end), snapshot.deletions.tobytes()])
+
+
+def _to_plain(entry: _Entry) -> dict[str, Any]:
+    moments = {part: getattr(entry.tally, part).to_dict() for part in ("closed", "open", "total")}
+    return {**dict(zip(_Entry._fields[:4], entry[:4], strict=True)), "pieces": entry.tally.pieces, **moments}
+
+
+def _read_cache(snapshot: Snapshot) -> dict[str, _Entry]:
+    """What the store has cached, or nothing if that is missing or damaged in any way."""
+    entries = {}
+    history = cache(partial(_history, snapshot))
+    try:
+        data = snapshot.source.document(CACHE_KEY, MAX_CACHE_BYTES) or b""
+        document = documents.parse_object(data) if documents.is_sealed(data) else None
+        for name, plain in document["attributes"]["train"].items() if document else ():
+            field = snapshot.root.fields[name]
+            moments = [Moments.from_dict(plain[part]) for part in ("closed", "open", "total")]
+            if any(part.shape != feature_shape(field.shape, field.dtype) for part in moments):
+                return {}
+            first, deleted, end, pieces = (check.whole(key, plain[key], 0) for key in (*_Entry._fields[1:4], "pieces"))
+            entry = _Entry(plain["id"], first, deleted, end, Tally(pieces, *moments))
+            can_check = "history" in plain and entry.leads_to(snapshot.root)
+            if can_check and (end <= first or plain["history"] != history(end)):
+                return {}
+            entries[name] = entry
+    except (DamagedStoreError, StaleSnapshotError, InvalidValueError, KeyError, TypeError, AttributeError):
+        return {}
+    return entries

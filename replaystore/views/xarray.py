@@ -1,0 +1,62 @@
+"""A dataset as an xarray Dataset that reads nothing until it is computed."""
+
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+from dask.delayed import delayed
+from xarray.backends import BackendArray
+from xarray.core import indexing
+
+from replaystore.schema import array_name
+from replaystore.storage.columns.base import Column, Ints
+from replaystore.views.spans import Rows
+from replaystore.views.view import View
+
+_CHUNK_BYTES = 64 << 20
+
+
+class _Coordinate(BackendArray):
+    """A value per span, plus the row's place in its span if `counts`. It is not on dask, since groupby refuses that."""
+
+    def __init__(self, rows: Rows, values: Ints, counts: bool) -> None:
+        self._rows, self._values, self._counts = rows, values, counts
+        self.shape, self.dtype = (rows.total,), values.dtype
+
+    def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
+        return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._at)
+
+    def _at(self, key: tuple[Any, ...]) -> Any:
+        numbers = np.arange(*key[0].indices(self.shape[0])) if isinstance(key[0], slice) else np.asarray(key[0])
+        spans = self._rows.spans_of(numbers)
+        return np.asarray(self._values[spans] + (numbers - self._rows.offsets[spans]) * self._counts)
+
+
+def to_xarray(view: View) -> xr.Dataset:
+    rows = {kind: Rows(view.spans, kind) for kind in ("step", "state")}
+    column_names = view.snapshot.root.attrs.get("column_names")
+    variables: dict[str, Any] = {}
+    coordinates: dict[str, Any] = {}
+    for path, field in view.fields.items():
+        name = array_name(path)
+        axes = [f"{name}:{axis + 1}" for axis in range(len(field.shape))]
+        variables[name] = ([field.kind, *axes], _lazy(view.column(path), rows[field.kind]), {"name": path})
+        labels = column_names.get(path) if isinstance(column_names, dict) else None
+        if isinstance(labels, list) and field.shape == (len(labels),):
+            coordinates[axes[0]] = [str(label) for label in labels]
+    for kind, prefix in (("step", ""), ("state", "state_")):
+        for name, values in (("episode_id", view.spans.ids), ("t", view.spans.first_t)):
+            lazy = indexing.LazilyIndexedArray(_Coordinate(rows[kind], values, counts=name == "t"))
+            coordinates[prefix + name + "=" * (prefix + name in variables)] = xr.Variable([kind], lazy)
+    return xr.Dataset(variables, coordinates, attrs=dict(view.snapshot.root.attrs))
+
+
+def _lazy(column: Column, rows: Rows) -> Any:
+    size, chunks = max(_CHUNK_BYTES // column.row_bytes, 1), []
+    for start in range(0, max(rows.total, 1), size):
+        stop = min(start + size, rows.total)
+        task = delayed(partial(column.read_runs, *rows.runs(start, stop)), pure=False, traverse=False)()
+        chunks.append(da.from_delayed(task, (stop - start, *column.shape), column.dtype))
+    return da.concatenate(chunks)

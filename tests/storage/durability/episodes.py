@@ -1,0 +1,84 @@
+"""Episodes whose every byte follows from a tag, and what a store of them must read as."""
+
+from dataclasses import replace
+
+import numpy as np
+import zarr
+
+import replaystore as rs
+from replaystore.storage.format import root
+
+OPTIONS = {"compression": {"observations/image": "zstd"}}
+
+
+def shrink_shards(monkeypatch):
+    """New stores get chunks of 4 rows in shards of 16, so that a few steps cross every kind of border."""
+    choose = root.choose_layout
+
+    def small(name, *arguments):
+        scale = {root.METADATA: 4, root.STATISTICS: 64}.get(name, 1)
+        chunk, shard = (2, 4) if name in (root.EPISODES, root.DELETED) else (4 * scale, 16 * scale)
+        return replace(choose(name, *arguments), chunk_rows=chunk, shard_rows=shard)
+
+    monkeypatch.setattr(root, "choose_layout", small)
+
+
+def episode(tag, steps=None):
+    """No value is zero, so a hole in a file never passes for data."""
+    steps = steps or 1 + tag * 3 % 7
+    t = np.arange(steps + 1)
+    image = (1 + (tag * 31 + t[:, None] * 7 + np.arange(24)) % 255).astype(np.uint8).reshape(-1, 4, 6)
+    return {
+        "observations": {"image": image, "state": np.stack([np.full(steps + 1, tag + 1), t + 1], axis=1).astype("f4")},
+        "rewards": tag + 1 + t[:-1] / 64,
+        "terminated": tag % 2 == 1,
+        "metadata": {"tag": tag},
+    }
+
+
+def tag_of(found):
+    """The tag of an episode that was read, having checked all of it."""
+    tag = found["metadata"]["tag"]
+    expected = episode(tag, len(found["rewards"]))
+    for name in ("image", "state"):
+        assert np.array_equal(found["observations"][name], expected["observations"][name]), (tag, name)
+    assert np.array_equal(found["rewards"], expected["rewards"])
+    assert found["terminated"] == expected["terminated"]
+    return tag
+
+
+def contents(data):
+    """{id: tag} of a dataset, or of the store at a path."""
+    data = data if isinstance(data, rs.Dataset) else rs.open(data)
+    return dict(zip(data.ids.tolist(), map(tag_of, data), strict=True))
+
+
+def check_batch(batch, tags):
+    """A batch of one-step transitions holds just what the episodes `tags`, by id, hold."""
+    tag, t = np.array([tags[i] for i in batch["episode_id"].tolist()]), batch["t"]
+    for key, at in (("observations", t), ("next_observations", t + 1)):
+        assert np.array_equal(batch[key]["state"], np.stack([tag + 1, at + 1], axis=1))
+        image = 1 + (tag[:, None] * 31 + at[:, None] * 7 + np.arange(24)) % 255
+        assert np.array_equal(batch[key]["image"].reshape(-1, 24), image)
+    assert np.array_equal(batch["rewards"], (tag + 1 + t / 64).astype("f4"))
+
+
+def check_with_zarr(path, tags):
+    """zarr-python finds these episodes, by id, in the store."""
+    group = zarr.open_group(path, mode="r")
+    if not tags:
+        return
+    names = ("_episodes", "observations.image", "observations.state", "rewards")
+    table, image, state, rewards = (group[name][:] for name in names)
+    listed = {row[1]: (number, row[2], row[3]) for number, row in enumerate(table.tolist()) if row[3]}
+    assert len(rewards) == table[-1, 2] + table[-1, 3]
+    for episode_id, tag in tags.items():
+        number, start, steps = listed[episode_id]
+        expected, states = episode(tag, steps), slice(start + number, start + number + steps + 1)
+        assert np.array_equal(image[states], expected["observations"]["image"])
+        assert np.array_equal(state[states], expected["observations"]["state"])
+        assert np.array_equal(rewards[start : start + steps], expected["rewards"])
+
+
+def files_of(path):
+    return sorted(str(file.relative_to(path)) for file in path.rglob("*") if file.is_file())

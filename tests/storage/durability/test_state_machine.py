@@ -1,0 +1,152 @@
+"""Two writers, a reader and an unreliable disk, against a list of episodes."""
+
+import shutil
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+import replaystore as rs
+from replaystore.errors import StaleSnapshotError
+from tests.storage.durability.disk_model import Disk, Killed, write_tree
+from tests.storage.durability.episodes import OPTIONS, check_batch, check_with_zarr, contents, episode
+
+who = st.integers(0, 1)
+lengths = st.lists(st.integers(1, 9), min_size=1, max_size=3)
+
+
+class Life(RuleBasedStateMachine):
+    def __init__(self, folder):
+        super().__init__()
+        self.folder, self.path, self.stack = folder, folder / "store", ExitStack()
+        self.added, self.deleted, self.tags = [], set(), 0  # added[id] is (tag, steps)
+
+    @initialize(ring=st.sampled_from([{}, {}, {"keep_episodes": 3}, {"keep_steps": 15}]))
+    def create(self, ring):
+        self.ring = ring
+        rs.create(self.path, **OPTIONS, **ring)
+        self.boot()
+
+    def boot(self):
+        self.disk = self.stack.enter_context(Disk(self.path).attached())
+        self.writers = [rs.append(self.path), rs.append(self.path)]
+        self.sampler, self.versions = None, {}
+
+    def teardown(self):
+        self.stack.close()
+        if self.path.exists():
+            check_with_zarr(self.path, self.held(self.added, self.deleted))
+            assert rs.verify(self.path).damaged_files == {}
+            shutil.rmtree(self.path)
+
+    def held(self, added, deleted):
+        ids = list(range(len(added)))[-self.ring.get("keep_episodes", len(added)) :]
+        while len(ids) > 1 and sum(added[i][1] for i in ids) > self.ring.get("keep_steps", 1e9):
+            ids.pop(0)
+        return {i: added[i][0] for i in ids if i not in deleted}
+
+    def new(self, steps):
+        self.tags += len(steps)
+        return list(enumerate(steps, self.tags - len(steps)))
+
+    @rule(k=who, steps=lengths)
+    def append(self, k, steps):
+        new = self.new(steps)
+        ids = self.writers[k].add_episodes(episode(*item) for item in new)
+        assert ids == list(range(len(self.added), len(self.added) + len(new)))
+        self.added += new
+
+    @precondition(lambda self: self.held(self.added, self.deleted))
+    @rule(k=who, data=st.data())
+    def delete(self, k, data):
+        doomed = data.draw(st.sampled_from(list(self.held(self.added, self.deleted))))
+        self.writers[k].delete(doomed)
+        self.deleted.add(doomed)
+
+    @rule(
+        k=who,
+        steps=lengths,
+        how=st.sampled_from(["kill", "error", "full"]),
+        after=st.sampled_from(range(36)),
+        power_cut=st.none() | st.integers(0, 99),
+    )
+    def crash(self, k, steps, how, after, power_cut):
+        """The other writer goes on without having recovered, unless the power fails too."""
+        new, returned = self.new(steps), False
+        self.disk.fail(how, after)
+        try:
+            self.writers[k].add_episodes(episode(*item) for item in new)
+            returned = True
+        except (Killed, OSError):
+            pass
+        self.disk.mend()
+        if power_cut is not None:
+            self.cut_power(power_cut)
+        if returned or contents(self.path) != self.held(self.added, self.deleted):
+            self.added += new
+        if power_cut is None:
+            other = self.writers[1 - k]
+            if other is self.writers[k]:
+                other = rs.append(self.path)
+            self.writers = [other, other]
+            if rs.open(self.path).version not in self.versions:  # seen by readers, but safe only once it is synced
+                self.writers[k] = rs.append(self.path)
+
+    @rule(seed=st.integers(0, 99))
+    def cut_power(self, seed):
+        image = self.disk.torn_image(self.disk.now, seed)
+        self.stack.close()
+        shutil.rmtree(self.path)
+        write_tree(self.path, image)
+        self.boot()
+
+    @rule(k=who)
+    def reopen(self, k):
+        closed = self.writers[k]
+        closed.close()
+        self.writers = [rs.append(self.path) if writer is closed else writer for writer in self.writers]
+
+    @precondition(lambda self: self.held(self.added, self.deleted))
+    @rule()
+    def refresh(self):
+        if self.sampler is None:
+            self.sampler = rs.Transitions(rs.open(self.path), seed=0)
+        self.sampler.refresh()
+        self.seen = self.held(self.added, self.deleted)
+
+    @precondition(lambda self: self.versions)
+    @rule(data=st.data())
+    def open_a_version(self, data):
+        version = data.draw(st.sampled_from(sorted(self.versions)))
+        try:
+            assert contents(rs.open(self.path, version=version)) == self.versions[version]
+        except StaleSnapshotError:
+            assert 0 not in self.held(self.added, ())
+
+    @invariant()
+    def the_store_holds_the_list(self):
+        data, held = rs.open(self.path), self.held(self.added, self.deleted)
+        assert contents(data) == held == self.versions.setdefault(data.version, held)
+        assert data.lengths.tolist() == [self.added[i][1] for i in held]
+
+    @invariant()
+    def the_sampler_keeps_its_snapshot(self):
+        if self.sampler is not None:
+            assert len(self.sampler) == sum(self.added[i][1] for i in self.seen)
+            check_batch(self.sampler.take(range(len(self.sampler))), self.seen)
+            check_batch(self.sampler.sample(8), self.seen)
+
+
+@pytest.mark.usefixtures("small_shards")
+def test_a_store_is_a_list_of_episodes(tmp_path, thorough):
+    chosen = settings(max_examples=300 if thorough else 12, stateful_step_count=20)
+    run_state_machine_as_test(lambda: Life(tmp_path), settings=chosen)
