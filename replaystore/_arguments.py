@@ -12,7 +12,7 @@ from replaystore.errors import InvalidTypeError, InvalidValueError
 T = TypeVar("T")
 
 
-def whole(name: str, value: Any, least: int = 1, most: int = 2**62) -> int:
+def integer(name: str, value: Any, least: int = 1, most: int = 2**62) -> int:
     """`value` as an int in [least, most]."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise InvalidTypeError(f"{name} must be a whole number, not {value!r}.")

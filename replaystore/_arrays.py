@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-class Growing:
+class AppendOnlyArray:
     """An immutable array. Its successors share its buffer for as long as they only write past its end."""
 
     def __init__(self, values: NDArray[Any]) -> None:
@@ -16,17 +16,17 @@ class Growing:
         self._room = threading.Lock()  # never released: whoever takes it owns the buffer past `_stop`
 
     @classmethod
-    def empty(cls, size: int, dtype: Any) -> "Growing":
+    def empty(cls, size: int, dtype: Any) -> "AppendOnlyArray":
         """`size` values for the caller to fill, with room after them that costs nothing until it is used."""
         return cls._within(np.empty(size + size // 4 + 64, dtype), 0, size)
 
     @classmethod
-    def _within(cls, buffer: NDArray[Any], start: int, stop: int) -> "Growing":
+    def _within(cls, buffer: NDArray[Any], start: int, stop: int) -> "AppendOnlyArray":
         result = cls(buffer[start:stop])
         result._buffer, result._stop = buffer, stop
         return result
 
-    def advanced(self, drop: int, new: NDArray[Any]) -> "Growing":
+    def advanced(self, drop: int, new: NDArray[Any]) -> "AppendOnlyArray":
         """This array without its first `drop` values, and with `new` after the rest."""
         kept = self.values[drop:]
         if not len(new) and not drop:

@@ -20,7 +20,7 @@ from replaystore.errors import InvalidTypeError, InvalidValueError, UnknownNameE
 from replaystore.stats import Moments
 from replaystore.stats.features import numbers
 from replaystore.storage.columns.base import BLOCK_BYTES, Ints
-from replaystore.views.spans import Rows
+from replaystore.views.spans import RowIndex
 from replaystore.views.view import View
 
 Floats = NDArray[np.float64]
@@ -195,7 +195,7 @@ def _values(view: View, values: Any, last_values: Any) -> tuple[Floats, Floats]:
     spans = view.spans
     steps, observed, truncated = spans.steps, spans.counts("state"), ~spans.terminated
     if callable(values):
-        rows = Rows(spans, "state")
+        rows = RowIndex(spans, "state")
         given = _evaluate(view, "values", values, rows.stored(np.arange(rows.total)))
     else:
         given = _field_or_array(view, "values", values)

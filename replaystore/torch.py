@@ -17,7 +17,7 @@ from replaystore.errors import InvalidTypeError, InvalidValueError, StaleSnapsho
 from replaystore.sampling import Mix, Prioritized
 from replaystore.sampling.base import MAX_BATCH, Shuffle, runner
 from replaystore.sampling.conflicts import refusal
-from replaystore.sampling.iteration.batch_sources import Batch, Feed, Way
+from replaystore.sampling.iteration.batch_sources import Batch, BatchSource, IterationSpec
 from replaystore.sampling.iteration.iterators import Runner
 from replaystore.sampling.iteration.read_ahead import DEFAULT_BYTES
 from replaystore.sampling.sampler import Sampler
@@ -57,7 +57,7 @@ def loader(
     """
     if not isinstance(sampler, Sampler | Mix | Prioritized):
         raise InvalidTypeError(f"loader takes a sampler, such as rs.Transitions(data), not {sampler!r:.80}.")
-    size, workers = check.whole("batch_size", batch_size, 1, MAX_BATCH), check.whole("num_workers", num_workers, 0)
+    size, workers = check.integer("batch_size", batch_size, 1, MAX_BATCH), check.integer("num_workers", num_workers, 0)
     epoch, drop_last = check.flag("epoch", epoch), check.flag("drop_last", drop_last)
     if epoch and not isinstance(sampler, Sampler):
         raise refusal("Mix" if isinstance(sampler, Mix) else "Prioritized", "epoch")
@@ -86,7 +86,7 @@ class _Order(NamedTuple):
     block_items: int | None
     pool_blocks: int | None
 
-    def way(self, sampler: Sampler | Mix, epoch: int | None = None) -> Way:
+    def way(self, sampler: Sampler | Mix, epoch: int | None = None) -> IterationSpec:
         """Ranks are looked up at each loop, so a loader may be made before the process group."""
         return sampler._way(self.shuffle, epoch, *_ranks(), self.block_items, self.pool_blocks)
 
@@ -164,7 +164,7 @@ class _EpochLoader(_Loader):
 class _Stretches:
     """A feed as a torch dataset, whose items are stretches of positions. A hand-over is dear at any size."""
 
-    def __init__(self, feed: Feed | bytes, size: int, step: int, stop: int) -> None:
+    def __init__(self, feed: BatchSource | bytes, size: int, step: int, stop: int) -> None:
         self._feed, self._size, self._step, self._stop = feed, size, step, stop
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -172,7 +172,7 @@ class _Stretches:
         return _Stretches, (bytes(ForkingPickler.dumps(self._feed)), self._size, self._step, self._stop)
 
     def __getitem__(self, start: int) -> Batch:
-        feed: Feed = pickle.loads(self._feed) if isinstance(self._feed, bytes) else self._feed
+        feed: BatchSource = pickle.loads(self._feed) if isinstance(self._feed, bytes) else self._feed
         self._feed = feed
         return feed.joined(start, min(start + self._step, self._stop), self._size)
 
@@ -182,7 +182,7 @@ class _Workers:
         self._options = {"num_workers": count, "multiprocessing_context": context, "pin_memory": pins}
         self._threads = threads
 
-    def __call__(self, feed: Feed, start: int, stop: int, size: int) -> Iterator[Batch]:
+    def __call__(self, feed: BatchSource, start: int, stop: int, size: int) -> Iterator[Batch]:
         torch = require("torch", "torch")
         yield from feed.batches(start, min(start + size, stop), size)  # here, so that workers inherit loaded kernels
         step = feed.group_size(size) * size

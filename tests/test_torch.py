@@ -12,7 +12,7 @@ import torch
 import replaystore as rs
 from replaystore._nesting import flatten
 from replaystore.errors import StaleSnapshotError
-from replaystore.sampling.iteration import batch_sources as feeds
+from replaystore.sampling.iteration import batch_sources
 from tests.helpers import assert_same, counting, dataset_of, random_episode
 
 pytestmark = [
@@ -25,7 +25,7 @@ BLOCKS = {"shuffle": "blocks", "block_items": 4, "pool_blocks": 3}
 @pytest.fixture(autouse=True)
 def small_stretches(monkeypatch):
     """So that a short pass goes round all workers."""
-    monkeypatch.setattr(feeds, "_GROUP_ROWS", 20)
+    monkeypatch.setattr(batch_sources, "_GROUP_ROWS", 20)
 
 
 @pytest.fixture(scope="module")
@@ -176,8 +176,10 @@ def test_a_workers_error_reaches_the_caller_and_skips_no_batch(data, error):
 
 
 def test_tensors_on_the_cpu_are_the_samplers_own_arrays(data, monkeypatch):
-    made, rows = [], feeds.ItemFeed.rows
-    monkeypatch.setattr(feeds.ItemFeed, "rows", lambda *arguments: made.append(rows(*arguments)) or made[-1])
+    made, rows = [], batch_sources.ItemBatchSource.rows
+    monkeypatch.setattr(
+        batch_sources.ItemBatchSource, "rows", lambda *arguments: made.append(rows(*arguments)) or made[-1]
+    )
     for batch in islice(rs.torch.loader(SAMPLERS["transitions"](data), 8, device="cpu", ahead_bytes=0), 2):
         for key, tensor in flatten(batch).items():
             assert tensor.data_ptr() == made[-1][key].ctypes.data, key

@@ -10,7 +10,7 @@ import numpy as np
 
 from replaystore import _arguments as check
 from replaystore._nesting import expand, flatten
-from replaystore.dataset import validation as intake
+from replaystore.dataset import validation
 from replaystore.errors import InvalidValueError, UnknownNameError
 from replaystore.schema import Field, check_field, check_names, storable_dtype
 from replaystore.stats import Stats
@@ -18,9 +18,8 @@ from replaystore.storage.columns.base import Ints, MemoryColumn
 from replaystore.storage.format.documents import parse_object
 from replaystore.storage.snapshot import Snapshot
 from replaystore.storage.sources.locations import Location, open_source
-from replaystore.views import display as describing
-from replaystore.views import selections, splits
-from replaystore.views.selections import Following, InSplit, Latest, Rule
+from replaystore.views import display, selections, splits
+from replaystore.views.selections import InSplit, Latest, LiveSelection, Rule
 from replaystore.views.spans import Spans
 from replaystore.views.statistics import summarize
 from replaystore.views.train_statistics import train_statistics
@@ -37,14 +36,14 @@ class Dataset:
     It never changes, and selecting from it copies no rows. It pickles as the store's address and the selection.
     """
 
-    def __init__(self, view: View, following: Following | None, origins: frozenset[str] = frozenset()) -> None:
+    def __init__(self, view: View, following: LiveSelection | None, origins: frozenset[str] = frozenset()) -> None:
         self._view = view
         self._following = following  # None once the episodes were chosen in a way that cannot be repeated
         self._origins = origins  # those ways, for messages
 
     @classmethod
-    def _of(cls, snapshot: Snapshot, rules: tuple[Rule, ...] = (), older: Following | None = None) -> "Dataset":
-        following = Following(snapshot, rules, older)
+    def _of(cls, snapshot: Snapshot, rules: tuple[Rule, ...] = (), older: LiveSelection | None = None) -> "Dataset":
+        following = LiveSelection(snapshot, rules, older)
         return cls(View(snapshot, following.spans), following)
 
     def _with(self, spans: Spans, origin: str) -> "Dataset":
@@ -119,7 +118,7 @@ class Dataset:
             raise InvalidValueError("latest needs a limit: episodes=, steps= or both.")
         limits = {"episodes": episodes, "steps": steps}
         return self._ruled(
-            Latest(*(None if value is None else check.whole(name, value) for name, value in limits.items()))
+            Latest(*(None if value is None else check.integer(name, value) for name, value in limits.items()))
         )
 
     def partition(
@@ -131,7 +130,7 @@ class Dataset:
         episode, in the order of `fractions`; pieces keep their episode's id and `t`.
         """
         edges, spans = splits.cumulative_shares(fractions), self._view.spans
-        seed = check.whole("seed", seed, 0, 2**64 - 1)
+        seed = check.integer("seed", seed, 0, 2**64 - 1)
         if check.one_of("along", along, ("episode", "time")) == "episode":
             labels = (
                 list(map(str, spans.ids.tolist()))
@@ -153,7 +152,7 @@ class Dataset:
         for name, value in given.items():
             if name in view.snapshot.root.fields:
                 raise InvalidValueError(f"The store already has a field {name!r}. Assign to another name.")
-            values = intake.as_array(name, value)
+            values = validation.as_array(name, value)
             if values.shape[:1] != (self.num_steps,):
                 raise InvalidValueError(f"{name!r} needs a row for each of {self.num_steps} steps, not {values.shape}.")
             values = values.astype(np.float64 if name == "rewards" else storable_dtype(name, values.dtype), order="C")
@@ -231,10 +230,10 @@ class Dataset:
         return _restore, (view.snapshot, compact, view.spans.cuts, view.assigned, self._origins)
 
     def __repr__(self) -> str:
-        return describing.as_text(self._view)
+        return display.as_text(self._view)
 
     def _repr_html_(self) -> str:
-        return describing.as_html(self._view)
+        return display.as_html(self._view)
 
 
 def _restore(snapshot: Snapshot, rows: Any, cuts: Ints | None, assigned: Any, origins: frozenset[str]) -> Dataset:
@@ -247,4 +246,4 @@ def _restore(snapshot: Snapshot, rows: Any, cuts: Ints | None, assigned: Any, or
 def open(path_or_url: Location, *, version: int | None = None) -> Dataset:
     """A snapshot of a store: its newest commit, or the episodes that it held at `version`."""
     snapshot = Snapshot.open(open_source(path_or_url))
-    return Dataset._of(snapshot if version is None else snapshot.at_version(check.whole("version", version, 0)))
+    return Dataset._of(snapshot if version is None else snapshot.at_version(check.integer("version", version, 0)))

@@ -8,7 +8,7 @@ from replaystore._interrupts import contextmanager
 from replaystore._nesting import expand
 from replaystore.dataset.writer import Writer, checked_attrs
 from replaystore.errors import InvalidValueError
-from replaystore.storage.format.options import Options
+from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.format.root import Root
 from replaystore.storage.sources.folder import Folder
 from replaystore.storage.sources.locations import Location, writable_path
@@ -43,14 +43,17 @@ def create(
     options: dict[str, Any] = {"val_fraction": val_fraction, "split_seed": split_seed}
     options |= {"compression": compression, "dtypes": dtypes}
     options |= {"keep_episodes": keep_episodes, "keep_steps": keep_steps, "state_fields": state_fields}
-    root, durable = Root(Options.checked(options), checked_attrs(attrs)), check.flag("sync", sync) and path is not None
+    root, durable = (
+        Root(StoreOptions.checked(options), checked_attrs(attrs)),
+        check.flag("sync", sync) and path is not None,
+    )
     return Writer(Store(temporary_folder() if path is None else Folder(writable_path(path)), durable, root, False), {})
 
 
 def append(path: Location, *, sync: bool = True, **create_options: Any) -> Writer:
     """Open a store for writing, or `create` it if there is none. Options that contradict the store are refused."""
     attrs = checked_attrs(create_options.pop("attrs", None))
-    options = Options.checked(create_options)
+    options = StoreOptions.checked(create_options)
     store = Store(Folder(writable_path(path)), check.flag("sync", sync), Root(options, attrs), exist_ok=True)
     root = store.root
     stored = {name: getattr(root.options, name) for name in create_options if not _agrees(root, options, name)}
@@ -68,7 +71,7 @@ def append(path: Location, *, sync: bool = True, **create_options: Any) -> Write
     return writer
 
 
-def _agrees(root: Root, given: Options, name: str) -> bool:
+def _agrees(root: Root, given: StoreOptions, name: str) -> bool:
     """Whether an option is the store's, or describes its fields as they are."""
     fields = root.fields
     if getattr(given, name) == getattr(root.options, name):

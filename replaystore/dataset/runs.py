@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from replaystore.storage.format.options import Options
+from replaystore.storage.format.options import StoreOptions
 from replaystore.views.splits import split_of
 
 _MOST_OPEN_RUNS = 4096
@@ -47,7 +47,7 @@ class OpenRuns:
             self._runs = dict(list(runs.items())[-_MOST_OPEN_RUNS:])
 
 
-def choose_split(run: Run, given: str | None, resumed: bool, episode_id: int, options: Options) -> str:
+def choose_split(run: Run, given: str | None, resumed: bool, episode_id: int, options: StoreOptions) -> str:
     inherited = run.split if resumed else None
     run.split = given or inherited or split_of(episode_id, options.val_fraction, options.split_seed)
     return run.split

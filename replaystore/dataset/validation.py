@@ -13,14 +13,14 @@ from replaystore.dataset.runs import Receipt
 from replaystore.errors import InvalidTypeError, InvalidValueError, StorageError, UnknownNameError
 from replaystore.schema import Field, check_field, check_names, storable_dtype
 from replaystore.storage.columns.base import BLOCK_BYTES, Array
-from replaystore.storage.commit import Episode
+from replaystore.storage.commit import StoredEpisode
 from replaystore.storage.format import records
-from replaystore.storage.format.options import Options
+from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.format.root import check_label
 from replaystore.views.view import encode_metadata
 
 
-class Rows:
+class FieldInput:
     """A field's values, time first. A large array-like stays where it is, and is read a block at a time."""
 
     def __init__(self, name: str, value: Any, copy: bool) -> None:
@@ -103,7 +103,7 @@ def cast(name: str, values: Array, dtype: np.dtype[Any], rounding: bool) -> Arra
     return result
 
 
-class Offered:
+class EpisodeInput:
     """An episode as it was given, with all checked that can be without knowing the store."""
 
     def __init__(self, given: Any, copy: bool, receipt: Receipt | None = None) -> None:
@@ -121,10 +121,12 @@ class Offered:
         self._copy = copy
         if not any(is_under(name, "observations") for name in self._values):
             raise InvalidValueError(f"An episode needs observations, but has only: {', '.join(given) or 'nothing'}.")
-        self.rows: dict[str, Rows] = {}
+        self.rows: dict[str, FieldInput] = {}
 
-    def _load(self) -> dict[str, Rows]:
-        self.rows = self.rows or {name: Rows(name, self._values[name], self._copy) for name in sorted(self._values)}
+    def _load(self) -> dict[str, FieldInput]:
+        self.rows = self.rows or {
+            name: FieldInput(name, self._values[name], self._copy) for name in sorted(self._values)
+        }
         return self.rows
 
     def observation_hash(self, last: bool) -> int:
@@ -135,7 +137,7 @@ class Offered:
                 hasher.update(rows.last_row() if last else rows.read(0, 1).tobytes())
         return hasher.intdigest()
 
-    def fields(self, options: Options, declared: Options) -> dict[str, Field]:
+    def fields(self, options: StoreOptions, declared: StoreOptions) -> dict[str, Field]:
         """The fields of a store that starts with this episode. `declared` may name fields that are not there."""
         check_names(self._values)
         rows = self._load()
@@ -164,7 +166,7 @@ class Offered:
             check_field(fields[name])
         return fields
 
-    def conform(self, fields: dict[str, Field], rounded: Options) -> Episode:
+    def conform(self, fields: dict[str, Field], rounded: StoreOptions) -> StoredEpisode:
         """The episode in the store's dtypes. A loss in a large array shows only when its block is read."""
         if self._values.keys() != fields.keys():
             check_names(self._values)
@@ -187,7 +189,7 @@ class Offered:
             blocks[name] = rows[name].blocks(field, rounding, lacks_last and field.kind == "state")
             if not rows[name].large:
                 blocks[name] = list(blocks[name])
-        return Episode(blocks, steps, self._flags | records.NO_LAST_OBSERVATION * lacks_last, self._metadata)
+        return StoredEpisode(blocks, steps, self._flags | records.NO_LAST_OBSERVATION * lacks_last, self._metadata)
 
 
 def _length(counts: dict[str, int], fields: dict[str, Field]) -> tuple[int, bool]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from replaystore.dataset.dataset import Dataset
 from replaystore.dataset.runs import OpenRuns, Receipt, Run, choose_split
-from replaystore.dataset.validation import Offered
+from replaystore.dataset.validation import EpisodeInput
 from replaystore.errors import (
     InvalidTypeError,
     InvalidValueError,
@@ -23,9 +23,9 @@ from replaystore.errors import (
 )
 from replaystore.schema import Field
 from replaystore.stats import Stats
-from replaystore.storage.commit import Episode
+from replaystore.storage.commit import StoredEpisode
 from replaystore.storage.format.documents import encode_user_json
-from replaystore.storage.format.options import Options
+from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.format.root import check_label
 from replaystore.storage.snapshot import Snapshot
 from replaystore.storage.store import Store
@@ -35,7 +35,7 @@ _GROUP_BYTES = 32 << 20
 _GROUP_EPISODES = 4096
 _REFUSALS = (InvalidValueError, InvalidTypeError, UnknownNameError)
 
-Group = list[tuple[Offered, Episode]]
+Group = list[tuple[EpisodeInput, StoredEpisode]]
 
 
 class Writer:
@@ -47,7 +47,7 @@ class Writer:
 
     def __init__(self, store: Store, dtypes: dict[str, str]) -> None:
         self._store = store
-        self._declared = Options(dtypes=dtypes)  # beyond the store's own: floats may be rounded to these too
+        self._declared = StoreOptions(dtypes=dtypes)  # beyond the store's own: floats may be rounded to these too
         self._latest: Dataset | None = None
         self._closed = False
         self._open_runs = OpenRuns()
@@ -86,7 +86,7 @@ class Writer:
         """
         fields.update(observations=observations, actions=actions, rewards=rewards)
         fields.update(terminated=terminated, resumed=resumed, split=split, metadata=metadata)
-        offered = Offered(fields, copy=False)
+        offered = EpisodeInput(fields, copy=False)
         self._add([offered])
         return offered.receipt.planned_id
 
@@ -106,7 +106,7 @@ class Writer:
         try:
             try:
                 for given in episodes:
-                    offered = Offered(given, copy=True)  # a generator may reuse its buffers
+                    offered = EpisodeInput(given, copy=True)  # a generator may reuse its buffers
                     known = known or offered.fields(options, self._declared)
                     pair = offered, offered.conform(known, self._rounded())
                     receipts.append(offered.receipt)
@@ -128,7 +128,7 @@ class Writer:
             error.add_note(f"add_episodes committed the {count} episodes before this.")
             raise
 
-    def _add(self, offers: list[Offered]) -> None:
+    def _add(self, offers: list[EpisodeInput]) -> None:
         """Commit episodes together. If one is refused, its receipt says so, and those before it are committed."""
         known = self._open_store().root.fields
         if not known:
@@ -191,19 +191,19 @@ class Writer:
                 if receipt.run is None and not offered.terminated:
                     self._open_runs.leave_open(offered.observation_hash(last=True), run)
 
-    def _run_of(self, offered: Offered) -> Run:
+    def _run_of(self, offered: EpisodeInput) -> Run:
         return self._open_runs.find(offered.observation_hash(last=False)) if offered.resumed else Run()
 
-    def _rounded(self) -> Options:
+    def _rounded(self) -> StoreOptions:
         options = self._store.root.options
         return replace(options, dtypes=self._declared.dtypes | options.dtypes) if self._declared.dtypes else options
 
     def _declare(self, dtypes: Mapping[str, Any]) -> None:
         """Declare dtypes for a store that has no episode yet. The user's own `dtypes` go first."""
         if not self._store.root.fields:
-            given = Options.checked({"dtypes": dtypes}).dtypes
+            given = StoreOptions.checked({"dtypes": dtypes}).dtypes
             new = {name: dtype for name, dtype in given.items() if not self._rounded().declared_dtype(name)}
-            self._declared = Options(dtypes=new | self._declared.dtypes)
+            self._declared = StoreOptions(dtypes=new | self._declared.dtypes)
 
     def delete(self, ids: Iterable[int] | int) -> None:
         """Take episodes out of later versions, all or none. Their bytes stay until `save` makes a compact copy."""

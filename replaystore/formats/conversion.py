@@ -17,12 +17,12 @@ from replaystore.errors import InvalidTypeError, InvalidValueError, NotFoundErro
 from replaystore.formats.builtin import READERS, flat, tables
 from replaystore.formats.containers import files, lost_interrupts
 from replaystore.formats.detection import recognise, unread_files
-from replaystore.formats.log import Notes, listed
-from replaystore.formats.options import Options
+from replaystore.formats.log import ConversionLog, listed
+from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting.episodes import episodes
 from replaystore.formats.segmenting.sanity_checks import check_end_causes, check_file_ends
 from replaystore.formats.segmenting.successors import FalseSuccessors
-from replaystore.formats.source import Reading, Source
+from replaystore.formats.source import Reading, SourceDataset
 from replaystore.jobs import build
 from replaystore.storage.sources.locations import Location, as_text, is_url, writable_path
 from replaystore.storage.store import refuse_occupied
@@ -57,12 +57,12 @@ def convert(source: Any, path: Location, *, format: str | None = None, **options
     """
     store_options: dict[str, Any] = {"val_fraction": 0.0}
     store_options |= {name: options.pop(name) for name in _STORE_OPTIONS if name in options}
-    known = [field.name for field in dataclasses.fields(Options) if field.init]
+    known = [field.name for field in dataclasses.fields(ReadOptions) if field.init]
     if unknown := [name for name in options if name not in known]:
         raise InvalidTypeError(
             f"There is no option {unknown[0]!r}. Choose from: {', '.join([*known, *_STORE_OPTIONS])}."
         )
-    reading = Options(**options)
+    reading = ReadOptions(**options)
     refuse_occupied(writable_path(path))
     one_of("format", format, (None, *READERS))
     while True:
@@ -80,14 +80,16 @@ def convert(source: Any, path: Location, *, format: str | None = None, **options
     return data
 
 
-def _write(source: Any, path: Location, format: str | None, reading: Options, store_options: dict[str, Any]) -> None:
-    notes = Notes()
+def _write(
+    source: Any, path: Location, format: str | None, reading: ReadOptions, store_options: dict[str, Any]
+) -> None:
+    notes = ConversionLog()
     format, name, found = _open(source, format, reading, notes)
     if reading.false_successors:
         keys = listed(sorted(reading.false_successors))
         notes.found(f"Despite the name, {keys} is not another key's value one step later")
 
-    def finish(writer: Writer, results: list[Notes]) -> None:
+    def finish(writer: Writer, results: list[ConversionLog]) -> None:
         for result in results:
             notes.merge(result)
         if not notes.lengths:
@@ -105,21 +107,23 @@ def _write(source: Any, path: Location, format: str | None, reading: Options, st
     store_options["state_fields"] = found.state_fields
     if name is None:  # what is in memory here is not sent to a cluster
         with building(path, **store_options) as writer:
-            writer.add_episodes(_episodes(found.parts[0], reading, "The source", own := Notes()))
+            writer.add_episodes(_episodes(found.parts[0], reading, "The source", own := ConversionLog()))
             finish(writer, [own])
     else:
         parts = [partial(_part, read, reading, name) for read in found.parts]
         build(path, parts, description="Converting", finish=finish, **store_options)
 
 
-def _open(source: Any, format: str | None, options: Options, notes: Notes) -> tuple[str, str | None, Source]:
+def _open(
+    source: Any, format: str | None, options: ReadOptions, notes: ConversionLog
+) -> tuple[str, str | None, SourceDataset]:
     """The source's format, its name without the folders above it, and its parts."""
     is_frame = "pandas" in sys.modules and isinstance(source, sys.modules["pandas"].DataFrame)
     if is_frame or isinstance(source, Mapping):
         if format is not None:
             raise InvalidValueError("format is for files. Say what keys mean with columns= and alignment= instead.")
         read = tables.frame_rows if is_frame else flat.in_memory
-        return "frame" if is_frame else "arrays", None, Source([partial(read, source)])
+        return "frame" if is_frame else "arrays", None, SourceDataset([partial(read, source)])
     if not isinstance(source, str | os.PathLike) or not source:
         raise InvalidTypeError(
             f"The source must be a path, a pandas frame or a dict of flat arrays, not {source!r:.80}. "
@@ -136,13 +140,13 @@ def _open(source: Any, format: str | None, options: Options, notes: Notes) -> tu
         return format, os.path.basename(os.path.abspath(text)), READERS[format](place, options, notes)
 
 
-def _part(read: Reading, options: Options, name: str) -> Generator[dict[str, Any], None, Notes]:
+def _part(read: Reading, options: ReadOptions, name: str) -> Generator[dict[str, Any], None, ConversionLog]:
     """The episodes of one part, and then its notes."""
-    yield from _episodes(read, options, name, notes := Notes())
+    yield from _episodes(read, options, name, notes := ConversionLog())
     return notes
 
 
-def _episodes(read: Reading, options: Options, name: str, notes: Notes) -> Iterator[dict[str, Any]]:
+def _episodes(read: Reading, options: ReadOptions, name: str, notes: ConversionLog) -> Iterator[dict[str, Any]]:
     first = None
     with files.reading(name):
         for rows in read(options, notes):

@@ -33,10 +33,10 @@ class _Note(NamedTuple):
     is_warning: bool
 
 
-class Notes:
+class ConversionLog:
     """Sentences for the user. One that is said again is kept once, and its counts add up.
 
-    >>> notes = Notes()
+    >>> notes = ConversionLog()
     >>> notes.left_out("Empty runs", episodes=1); notes.left_out("Empty runs", episodes=2)
     >>> notes.left_out("The videos, as asked", quiet=True)
     >>> notes.to_json()["left_out"], notes.to_json()["warnings"]
@@ -85,7 +85,7 @@ class Notes:
         text = f"{field} has cells without a number, the first in row {rows[0]:,} of the data. They are NaN"
         self.warn(text, rows=len(rows))
 
-    def merge(self, other: "Notes") -> None:
+    def merge(self, other: "ConversionLog") -> None:
         for note, counts in other._said.items():
             self._say(note, counts)
         self.ledger.merge(other.ledger)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from replaystore._arguments import flag, one_of, whole
+from replaystore._arguments import flag, integer, one_of
 from replaystore._nesting import flatten
 from replaystore.errors import InvalidTypeError, InvalidValueError
 
@@ -13,7 +13,7 @@ ALIGNMENTS = ("steps", "closing-row", "opening-row", "late-rewards")
 
 
 @dataclass
-class Options:
+class ReadOptions:
     """See `convert`. None stands for what the format says, or else for a default that the notes state."""
 
     columns: Mapping[str, Any] = field(default_factory=dict)
@@ -36,9 +36,9 @@ class Options:
             )
         self.columns = flatten(self.columns)
         if self.episode_steps is not None:
-            self.episode_steps = whole("episode_steps", self.episode_steps)
+            self.episode_steps = integer("episode_steps", self.episode_steps)
         if self.header is not None:
-            self.header = whole("header", self.header, least=0)
+            self.header = integer("header", self.header, least=0)
         one_of("terminals", self.terminals, (None, "terminated", "truncated"))
         one_of("alignment", self.alignment, (None, *ALIGNMENTS))
         one_of("decimal", self.decimal, (None, ".", ","))

@@ -10,8 +10,8 @@ import numpy as np
 
 from replaystore import _progress
 from replaystore.formats.containers.lazy import Array
-from replaystore.formats.log import Notes
-from replaystore.formats.options import Options
+from replaystore.formats.log import ConversionLog
+from replaystore.formats.options import ReadOptions
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ _MOST_PARTS = 1024
 
 
 @dataclass
-class Rows:
+class SourceRows:
     """Arrays with a row per step, under the source's own keys, of one episode or of many end to end.
 
     meaning:    field or role (see `meaning.ROLES`) -> key, or list of keys. The user's `columns` override it.
@@ -57,11 +57,11 @@ class Rows:
     resumed: bool = False
 
 
-Reading = Callable[[Options, Notes], Iterator[Rows]]
+Reading = Callable[[ReadOptions, ConversionLog], Iterator[SourceRows]]
 
 
 @dataclass
-class Source:
+class SourceDataset:
     """A dataset as its reader understood it, before any rows are read.
 
     parts:   picklable and independent, in the order of their episodes.

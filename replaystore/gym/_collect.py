@@ -9,7 +9,7 @@ from gymnasium import Space, spaces
 from gymnasium.vector import AutoresetMode
 
 from replaystore import _progress
-from replaystore._arguments import whole
+from replaystore._arguments import integer
 from replaystore.dataset import Dataset, Writer
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.gym import _facts, _making
@@ -48,8 +48,8 @@ def collect(
     """
     if (episodes is None) == (steps is None):
         raise InvalidValueError(f"Give either episodes= or steps=, but found episodes={episodes} and steps={steps}.")
-    total = whole("episodes", episodes) if steps is None else whole("steps", steps)
-    seed = None if seed is None else whole("seed", seed, 0, 2**128)
+    total = integer("episodes", episodes) if steps is None else integer("steps", steps)
+    seed = None if seed is None else integer("seed", seed, 0, 2**128)
     if policy is not None and not callable(policy):
         raise InvalidTypeError(f"policy must be a function from observations to actions, not {policy!r:.80}.")
     if isinstance(env, str):

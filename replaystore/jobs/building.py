@@ -13,7 +13,7 @@ from replaystore.dataset.writer import checked_attrs
 from replaystore.jobs.parts import Job, Part, Written, require_totals
 from replaystore.jobs.runs import RunSplits
 from replaystore.schema import Field
-from replaystore.storage.format.options import Options
+from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.sources.locations import Location, writable_path
 from replaystore.storage.store import staged
 from replaystore.storage.tasks import run_task, run_tasks
@@ -44,7 +44,7 @@ def build(
     """
     create_options.pop("sync", None)  # the store is synced once, when it is whole
     attrs = checked_attrs(create_options.pop("attrs", None))
-    options, path = Options.checked(create_options), writable_path(path)
+    options, path = StoreOptions.checked(create_options), writable_path(path)
     with staged(path) as target:
         with _scratch_beside(target) as scratch, _progress.task(description, len(parts)) as advance:
             job = Job(scratch, target, options, attrs, numbered, like or {})

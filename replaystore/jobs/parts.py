@@ -11,19 +11,19 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from replaystore.dataset import Writer, open
-from replaystore.dataset.validation import Offered
+from replaystore.dataset.validation import EpisodeInput
 from replaystore.errors import InvalidValueError, NotFoundError, StorageError
 from replaystore.jobs.runs import Ends, Link, RunSplits
 from replaystore.schema import Field
-from replaystore.storage.commit import Episode
-from replaystore.storage.format.options import Options
+from replaystore.storage.commit import StoredEpisode
+from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.format.root import Root
 from replaystore.storage.sources.folder import Folder
 from replaystore.storage.store import Store
 from replaystore.transfer.copying import add_stored
 from replaystore.views.splits import split_of
 
-Stored = tuple[Episode, int, str]
+Stored = tuple[StoredEpisode, int, str]
 _UNDECIDED = "decided by the final id"  # the split of an episode in a part, if none was given
 
 
@@ -52,7 +52,7 @@ class Job:
 
     scratch: str
     target: str
-    options: Options
+    options: StoreOptions
     attrs: dict[str, Any]
     numbered: bool
     like: dict[str, Field]
@@ -101,7 +101,7 @@ class Job:
             _require_shared(self.scratch)  # ends a part whose job has failed elsewhere
             number, given = given if self.numbered else (position, given)
             try:
-                offered = Offered(given, copy=True)
+                offered = EpisodeInput(given, copy=True)
                 fields.update(fields or self._fields_of(offered))
                 episode = offered.conform(fields, self.options)
             except InvalidValueError as error:
@@ -117,8 +117,8 @@ class Job:
             runs.leave_open(ends.last, run)
             links.append(Link(number, ends.first, ends.last, offered.split))
 
-    def _fields_of(self, offered: Offered) -> dict[str, Field]:
-        fields = offered.fields(self.options, Options())
+    def _fields_of(self, offered: EpisodeInput) -> dict[str, Field]:
+        fields = offered.fields(self.options, StoreOptions())
         states = next(offered.rows[name].count for name, field in fields.items() if field.kind == "state")
         for name in fields.keys() & self.like.keys():
             new, old = fields[name], self.like[name]
@@ -146,7 +146,7 @@ class Job:
 def add_once(target: str, start: int, fields: dict[str, Field], episodes: Iterable[Stored]) -> None:
     """Commit episodes to a store that has `start` so far. If it has more, an earlier attempt has done so."""
     _require_shared(target)
-    with Store(Folder(target), False, Root(Options(), {}), exist_ok=True).commit() as commit:
+    with Store(Folder(target), False, Root(StoreOptions(), {}), exist_ok=True).commit() as commit:
         if commit.root.end.episodes < start:
             raise _out_of_date(f"A worker sees {commit.root.end.episodes:,} episodes where {start:,} were written")
         if commit.root.end.episodes == start:

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from replaystore._nesting import is_under
 from replaystore.dataset.runs import OpenRuns, Run, choose_split
 from replaystore.storage.columns.base import Array
-from replaystore.storage.commit import Episode
+from replaystore.storage.commit import StoredEpisode
 from replaystore.storage.format import records
-from replaystore.storage.format.options import Options
+from replaystore.storage.format.options import StoreOptions
 
 
 class Link(NamedTuple):
@@ -28,7 +28,7 @@ class Link(NamedTuple):
 class Ends:
     """Notes the first and last observations of an episode while its blocks are written. Write `self.episode`."""
 
-    def __init__(self, episode: Episode) -> None:
+    def __init__(self, episode: StoredEpisode) -> None:
         blocks = dict(episode.blocks)
         firsts = []
         self._lasts: dict[str, bytes] = {}
@@ -56,7 +56,7 @@ class Ends:
 class RunSplits:
     """Chooses splits for episodes in their final order, as one writer would."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: StoreOptions) -> None:
         self._options = options
         self._open = OpenRuns()
 

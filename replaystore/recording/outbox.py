@@ -10,17 +10,17 @@ from replaystore._nesting import nest
 from replaystore.dataset import Writer
 from replaystore.dataset.opening import building
 from replaystore.dataset.runs import Receipt
-from replaystore.dataset.validation import Offered
+from replaystore.dataset.validation import EpisodeInput
 from replaystore.errors import ReplayStoreError
 from replaystore.recording.first_dtypes import widened
-from replaystore.recording.step_schema import Layout, Row, State
+from replaystore.recording.step_schema import Row, State, StepSchema
 
 _NOT_STORED = "A finished episode of the recording could not be stored."
 
 
 @dataclass(eq=False)
 class Finished:
-    layout: Layout
+    layout: StepSchema
     start: State
     rows: list[Row]
     labels: dict[str, Any]
@@ -92,7 +92,7 @@ class Outbox:
         offers = []
         for episode, arrays in zip(episodes, columns, strict=True):
             episode.receipt.refused = False
-            offers.append(Offered(nest(arrays) | episode.labels, copy=False, receipt=episode.receipt))
+            offers.append(EpisodeInput(nest(arrays) | episode.labels, copy=False, receipt=episode.receipt))
         self.writer._add(offers)
 
     def _set_aside(self) -> ReplayStoreError | None:

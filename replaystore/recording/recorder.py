@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from replaystore._arguments import flag, whole
+from replaystore._arguments import flag, integer
 from replaystore._interrupts import refuse_reentry
 from replaystore._nesting import is_under
 from replaystore.dataset import Writer
@@ -17,7 +17,7 @@ from replaystore.dataset.runs import Receipt, Run
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.recording import first_dtypes
 from replaystore.recording.outbox import Finished, Outbox
-from replaystore.recording.step_schema import Layout, Row, State, copied, joined
+from replaystore.recording.step_schema import Row, State, StepSchema, copied, joined
 from replaystore.storage.format.root import check_label
 from replaystore.views.view import encode_metadata
 
@@ -42,8 +42,8 @@ class Recorder:
         if not isinstance(writer, Writer):
             raise InvalidTypeError(f"Recording needs a writer, from rs.create or rs.append, not {writer!r:.80}.")
         self._writer = writer
-        self._flush_every = math.inf if flush_every is None else whole("flush_every", flush_every)
-        self._layout = Layout.of_store(writer)
+        self._flush_every = math.inf if flush_every is None else integer("flush_every", flush_every)
+        self._layout = StepSchema.of_store(writer)
         self._start: State | None = None  # the state before the waiting steps; None between episodes
         self._rows: list[Row] = []
         self._labels: dict[str, Any] = {}
@@ -72,7 +72,7 @@ class Recorder:
         if self._layout and (self._layout.settled or self._rows) and self._start:
             self._layout.start(start)  # refuse it before the episode in progress is ended
         self.close()
-        layout = self._layout if self._layout and self._layout.settled else Layout.of_store(self._writer)
+        layout = self._layout if self._layout and self._layout.settled else StepSchema.of_store(self._writer)
         start = layout.start(start) if layout else start
         run = Run()
         self._writer._unfinished[self._finish] = None
@@ -105,7 +105,7 @@ class Recorder:
             row = self._layout.row(action, reward, observation, fields)
         else:
             step = joined({"actions": action, "rewards": reward, "observations": observation}, fields)
-            layout = Layout.of_store(self._writer) or Layout.of_first_step(self._writer, start, step)
+            layout = StepSchema.of_store(self._writer) or StepSchema.of_first_step(self._writer, start, step)
             row = layout.row(action, reward, observation, fields)
             checked = layout.start(start)
             if self._start is start:
@@ -175,7 +175,7 @@ class Recorder:
 
     def _adopt_fields_of_store(self) -> None:
         """After a flush, check further steps against the fields that the store has by now."""
-        if self._start and self._layout and not self._layout.settled and (layout := Layout.of_store(self._writer)):
+        if self._start and self._layout and not self._layout.settled and (layout := StepSchema.of_store(self._writer)):
             with suppress(InvalidValueError, InvalidTypeError):  # the next commit refuses it, and keeps its steps
                 self._start = layout.start(self._start)
                 self._layout = layout

@@ -7,7 +7,7 @@ import numpy as np
 
 from replaystore._nesting import flatten
 from replaystore.dataset import Writer
-from replaystore.dataset.validation import Offered
+from replaystore.dataset.validation import EpisodeInput
 from replaystore.errors import InvalidValueError
 from replaystore.recording.slots import LooseSlot, Slot, numbers
 from replaystore.schema import Field, check_names
@@ -18,7 +18,7 @@ Row = tuple[Any, ...]  # what each slot took from one step
 _USUAL = ("actions", "rewards", "observations")
 
 
-class Layout:
+class StepSchema:
     """A slot for each field. It is `settled` if the fields are the store's, and not a guess from a first step."""
 
     def __init__(self, writer: Writer, fields: Mapping[str, Field], settled: bool) -> None:
@@ -36,18 +36,20 @@ class Layout:
         self._usual = tuple(slot.take for slot in self._slots.values()) if is_usual else None
 
     @classmethod
-    def of_store(cls, writer: Writer) -> "Layout | None":
+    def of_store(cls, writer: Writer) -> "StepSchema | None":
         """None until the store's first episode has fixed its fields."""
         fields = writer._open_store().root.fields
         return cls(writer, fields, settled=True) if fields else None
 
     @classmethod
-    def of_first_step(cls, writer: Writer, start: State, step: Mapping[str, Any]) -> "Layout":
+    def of_first_step(cls, writer: Writer, start: State, step: Mapping[str, Any]) -> "StepSchema":
         """The fields that the store would get from an episode of this one step."""
         values = copied(step)
         check_names(values)
         episode = {name: np.stack([value] * (1 + (name in start))) for name, value in values.items()}
-        return cls(writer, Offered(episode, copy=False).fields(writer._store.root.options, writer._declared), False)
+        return cls(
+            writer, EpisodeInput(episode, copy=False).fields(writer._store.root.options, writer._declared), False
+        )
 
     def start(self, values: State) -> State:
         """An episode's first state, checked."""

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from replaystore.schema import Field
 from replaystore.storage.columns.base import Array, Column, Ints
 from replaystore.views.overview import column_names
-from replaystore.views.spans import Rows, Spans
+from replaystore.views.spans import RowIndex, Spans
 from replaystore.views.view import View
 
 BLOCK_BYTES = 2 << 20
@@ -31,7 +31,7 @@ class Block(NamedTuple):
         return reduced
 
 
-def blocks(column: Column, rows: Rows, overlap: int = 0) -> Iterator[Block]:
+def blocks(column: Column, rows: RowIndex, overlap: int = 0) -> Iterator[Block]:
     """All of `rows`. Each block after the first begins with the last `overlap` rows of the one before."""
     size = max(BLOCK_BYTES // column.row_bytes, 16 * overlap, 1)
     for at in range(0, rows.total, size):
@@ -50,7 +50,7 @@ def sample_numbers(total: int, field: Field) -> Ints:
     return np.random.default_rng(0).integers(edges[:-1], edges[1:])
 
 
-def table_at(column: Column, rows: Rows, numbers: Ints) -> Array:
+def table_at(column: Column, rows: RowIndex, numbers: Ints) -> Array:
     """These rows as float64, with a column for each feature, and NaN for every value that is not finite."""
     values = column.read_runs(rows.stored(numbers), np.ones_like(numbers))
     table = values.reshape(len(numbers), math.prod(column.shape)).astype(np.float64)

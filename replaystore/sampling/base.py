@@ -14,15 +14,15 @@ from replaystore import _arguments as check
 from replaystore._attributes import Guarded
 from replaystore._interrupts import deferred, held_here, reentry_error, refuse_reentry
 from replaystore.errors import InvalidValueError
-from replaystore.sampling import rng as draws
-from replaystore.sampling.iteration.batch_sources import Batch, Feed, Way
-from replaystore.sampling.iteration.iterators import ENDLESS, Ahead, Cursor, Mixing, Runner, Stream
+from replaystore.sampling import rng
+from replaystore.sampling.iteration.batch_sources import Batch, BatchSource, IterationSpec
+from replaystore.sampling.iteration.iterators import ENDLESS, Ahead, BatchIterator, Cursor, Mixing, Runner
 from replaystore.sampling.iteration.read_ahead import DEFAULT_BYTES, read_ahead
 
 Shuffle = bool | Literal["blocks"]
 Settings = dict[str, Any]  # the arguments that can be changed later, as JSON
 MAX_BATCH = 1 << 30
-_alive: "weakref.WeakSet[Drawing]" = weakref.WeakSet()
+_alive: "weakref.WeakSet[BaseSampler]" = weakref.WeakSet()
 
 
 def _after_fork() -> None:
@@ -37,12 +37,12 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-class Drawing(Guarded, ABC):
+class BaseSampler(Guarded, ABC):
     def __init__(self, seed: int | None) -> None:
         self._seeded = seed is not None
-        self._seed = secrets.randbits(53) if seed is None else check.whole("seed", seed, 0, 2**128)
+        self._seed = secrets.randbits(53) if seed is None else check.integer("seed", seed, 0, 2**128)
         self._cursors = {"uniform": Cursor(), "blocks": Cursor(), "taken": Cursor()}  # these go on from call to call
-        self._passes: dict[str, tuple[Way, Cursor]] = {}  # the latest of those that start anew at each call
+        self._passes: dict[str, tuple[IterationSpec, Cursor]] = {}  # the latest of those that start anew at each call
         self._resuming: set[str] = set()
         self._epochs = self._loads = 0
         self._forget_ready()
@@ -52,7 +52,7 @@ class Drawing(Guarded, ABC):
         """Equal for as long as the same positions give the same batches."""
 
     @abstractmethod
-    def _feed(self, name: int, way: Way, cursor: Cursor) -> Feed:
+    def _feed(self, name: int, way: IterationSpec, cursor: Cursor) -> BatchSource:
         """The batches of a pass from the cursor's position on. The caller holds the lock."""
 
     @abstractmethod
@@ -79,13 +79,13 @@ class Drawing(Guarded, ABC):
         self._ready = Ahead()
         _alive.add(self)
 
-    def _name(self, way: Way) -> int:
-        return draws.stream(self._seed, str(way.shuffle), -1 if way.epoch is None else way.epoch)
+    def _name(self, way: IterationSpec) -> int:
+        return rng.stream(self._seed, str(way.shuffle), -1 if way.epoch is None else way.epoch)
 
     def sample(self, batch_size: int) -> Batch:
         """A batch drawn uniformly over the items, with replacement."""
         if type(batch_size) is not int or not 0 < batch_size <= MAX_BATCH:
-            batch_size = check.whole("batch_size", batch_size, 1, MAX_BATCH)
+            batch_size = check.integer("batch_size", batch_size, 1, MAX_BATCH)
         lock = self._lock
         if lock._is_owned():  # type: ignore[attr-defined]  # `held_here`, without the cost of a call
             raise reentry_error("This sampler")
@@ -96,7 +96,7 @@ class Drawing(Guarded, ABC):
             is_next = ready.key == (position, batch_size, edition)
             ready.key = None  # after an error, the next call tries the same batch again
             if feed is None or not is_next:
-                feed = ready.feed = self._feed(self._name(Way()), Way(), cursor)
+                feed = ready.feed = self._feed(self._name(IterationSpec()), IterationSpec(), cursor)
                 ready.batches, ready.group = iter(()), 1
             if (batch := next(ready.batches, None)) is None:
                 ready.batches = feed.batches(position, position + ready.group * batch_size, batch_size)
@@ -116,7 +116,7 @@ class Drawing(Guarded, ABC):
         block_items: int | None = None,
         pool_blocks: int | None = None,
         ahead_bytes: int = DEFAULT_BYTES,
-    ) -> Stream:
+    ) -> BatchIterator:
         """Batches without end, made ahead in background threads. They follow `refresh` and changed settings.
 
         Args:
@@ -128,13 +128,15 @@ class Drawing(Guarded, ABC):
         way = self._way(shuffle, None, rank, world_size, block_items, pool_blocks)
         return self._batches(batch_size, way, runner(ahead_bytes))
 
-    def _batches(self, batch_size: int, way: Way, run: Runner) -> Stream:
-        size = check.whole("batch_size", batch_size, 1, MAX_BATCH)
+    def _batches(self, batch_size: int, way: IterationSpec, run: Runner) -> BatchIterator:
+        size = check.integer("batch_size", batch_size, 1, MAX_BATCH)
         if way.shuffle:
             cursor = self._cursors["blocks" if way.shuffle == "blocks" else "uniform"]
         else:
             cursor = self._begin("stored", way)[1]
-        return Stream(self, cursor, self._edition, lambda: self._feed(self._name(way), way, cursor), run, size, ENDLESS)
+        return BatchIterator(
+            self, cursor, self._edition, lambda: self._feed(self._name(way), way, cursor), run, size, ENDLESS
+        )
 
     def _way(
         self,
@@ -144,8 +146,8 @@ class Drawing(Guarded, ABC):
         world_size: int,
         block_items: int | None,
         pool_blocks: int | None,
-    ) -> Way:
-        world_size = check.whole("world_size", world_size)
+    ) -> IterationSpec:
+        world_size = check.integer("world_size", world_size)
         if world_size > 1 and not self._seeded:
             raise InvalidValueError("Ranks must agree on the order, so give the sampler the same seed= in each.")
         sizes = {"block_items": block_items, "pool_blocks": pool_blocks}
@@ -153,10 +155,10 @@ class Drawing(Guarded, ABC):
             raise InvalidValueError(
                 'block_items and pool_blocks are for shuffle="blocks". Add that, or leave them out.'
             )
-        checked = (None if size is None else check.whole(name, size) for name, size in sizes.items())
-        return Way(shuffle, epoch, check.whole("rank", rank, 0, world_size - 1), world_size, *checked)
+        checked = (None if size is None else check.integer(name, size) for name, size in sizes.items())
+        return IterationSpec(shuffle, epoch, check.integer("rank", rank, 0, world_size - 1), world_size, *checked)
 
-    def _begin(self, kind: str, way: Way) -> tuple[Way, Cursor]:
+    def _begin(self, kind: str, way: IterationSpec) -> tuple[IterationSpec, Cursor]:
         """A new pass or, at the first call after `load_state_dict`, the one that was under way."""
         if kind in self._resuming:
             saved, cursor = self._passes[kind]
@@ -208,15 +210,15 @@ class Drawing(Guarded, ABC):
 
         def cursor_at(name: str, position: Any) -> Cursor:
             mixing = state.get("mixing", {}).get(name)
-            return Cursor(check.whole("A position", position, 0), False, mixing and self._checked_mixing(mixing))
+            return Cursor(check.integer("A position", position, 0), False, mixing and self._checked_mixing(mixing))
 
         try:
             first, now = self._saved_settings(state)
-            seed, epochs = check.whole("seed", state["seed"], 0, 2**128), check.whole("epochs", state["epochs"], 0)
+            seed, epochs = check.integer("seed", state["seed"], 0, 2**128), check.integer("epochs", state["epochs"], 0)
             cursors = {name: cursor_at(name, state["positions"][name]) for name in self._cursors}
             passes = {
                 kind: (
-                    Way(**{key: value for key, value in saved.items() if key != "position"}),
+                    IterationSpec(**{key: value for key, value in saved.items() if key != "position"}),
                     cursor_at(kind, saved["position"]),
                 )
                 for kind, saved in state["passes"].items()
@@ -260,4 +262,4 @@ class Drawing(Guarded, ABC):
 
 
 def runner(ahead_bytes: int) -> Runner:
-    return partial(read_ahead, most_bytes=check.whole("ahead_bytes", ahead_bytes, 0))
+    return partial(read_ahead, most_bytes=check.integer("ahead_bytes", ahead_bytes, 0))

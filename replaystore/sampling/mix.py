@@ -10,20 +10,20 @@ from replaystore._caller import warn
 from replaystore._interrupts import deferred
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidTypeError, InvalidValueError, ReplayStoreError
-from replaystore.sampling import rng as draws
-from replaystore.sampling.base import Drawing, Settings
-from replaystore.sampling.batch.builder import Batcher
+from replaystore.sampling import rng
+from replaystore.sampling.base import BaseSampler, Settings
+from replaystore.sampling.batch.builder import BatchBuilder
 from replaystore.sampling.conflicts import refusal
-from replaystore.sampling.iteration.batch_sources import Feed, Way
+from replaystore.sampling.iteration.batch_sources import BatchSource, IterationSpec
 from replaystore.sampling.iteration.iterators import Cursor, Mixing
-from replaystore.sampling.iteration.mixing import MixFeed, check_alike, rebased
+from replaystore.sampling.iteration.mixing import MixBatchSource, check_alike, rebased
 from replaystore.sampling.prioritized import Prioritized
 from replaystore.sampling.sampler import Sampler
 from replaystore.stats import Normalizer, Stats
 from replaystore.storage.sources.locations import read_root
 
 
-class Mix(Drawing):
+class Mix(BaseSampler):
     """Rows from each of `samplers` in proportion to `weights`. `batch["source"]` is the sampler that each came from.
 
     The sources take turns, so every batch holds each one's share, to within a row or two. The draws within a source
@@ -43,10 +43,10 @@ class Mix(Drawing):
             raise refusal("Mix", "normalize=True on different stores")
         if len({frozenset(s.normalizer._affines if s.normalizer else ()) for s in self._samplers}) > 1:
             raise refusal("Mix", "samplers that normalise different fields")
-        rows = [sampler._feed(0, Way(shuffle=False), Cursor()).rows(0, 1) for sampler in self._samplers]
+        rows = [sampler._feed(0, IterationSpec(shuffle=False), Cursor()).rows(0, 1) for sampler in self._samplers]
         check_alike(rows, self._samplers[0]._batcher.sources)
         if seed is None and all(sampler._seeded for sampler in self._samplers):
-            seed = draws.stream(*(sampler._seed for sampler in self._samplers)) % 2**53
+            seed = rng.stream(*(sampler._seed for sampler in self._samplers)) % 2**53
         super().__init__(seed)
         self._warned_stale: set[int] = set()
         self._end_construction()
@@ -141,7 +141,7 @@ class Mix(Drawing):
     def _replace_normalizers(self, before: list[Normalizer | None], refitted: Normalizer) -> None:
         """A normalizer that another thread has set since `before` stays."""
 
-        def replaced(old: Normalizer | None, batcher: Batcher) -> Batcher:
+        def replaced(old: Normalizer | None, batcher: BatchBuilder) -> BatchBuilder:
             return batcher.normalized(refitted) if batcher.normalizer is old else batcher
 
         with deferred():
@@ -173,13 +173,13 @@ class Mix(Drawing):
     def _edition(self) -> object:
         return [self._loads, self._weights, *(sampler._edition() for sampler in self._samplers)]
 
-    def _feed(self, name: int, way: Way, cursor: Cursor) -> Feed:
+    def _feed(self, name: int, way: IterationSpec, cursor: Cursor) -> BatchSource:
         weights = self._weights
         mixing = cursor.mixing or Mixing(self._first_weights, (0,) * len(weights))
         if mixing.weights != weights:
             mixing = cursor.mixing = rebased(mixing, weights, cursor.position)
-        feeds = [s._feed(draws.stream(name, k), way, cursor) for k, s in enumerate(self._samplers)]
-        return MixFeed(feeds, mixing, self._samplers[0]._batcher.sources)
+        feeds = [s._feed(rng.stream(name, k), way, cursor) for k, s in enumerate(self._samplers)]
+        return MixBatchSource(feeds, mixing, self._samplers[0]._batcher.sources)
 
     def _settings(self) -> tuple[Settings, Settings]:
         first, now = zip(*(sampler._settings() for sampler in self._samplers), strict=True)
@@ -209,7 +209,7 @@ class Mix(Drawing):
 
     def _checked_mixing(self, saved: Any) -> Mixing:
         weights, offsets = saved
-        checked = tuple(check.whole("An offset", offsets[k], -(2**62)) for k in range(len(self._samplers)))
+        checked = tuple(check.integer("An offset", offsets[k], -(2**62)) for k in range(len(self._samplers)))
         return Mixing(self._checked_weights(weights), checked)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

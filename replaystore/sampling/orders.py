@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from replaystore.sampling import rng as draws
+from replaystore.sampling import rng
 from replaystore.storage.columns.base import Ints
 
 
@@ -23,7 +23,7 @@ class Order(ABC):
     def __call__(self, start: int, count: int) -> tuple[Ints, Ints]: ...
 
     def _draw(self, start: int, count: int) -> tuple[Ints, Ints]:
-        return draws.uniform(self.name ^ self.rank, start, count, self.items)
+        return rng.uniform(self.name ^ self.rank, start, count, self.items)
 
     def _interleaved(self, start: int, count: int) -> Ints:
         """This rank's positions among those of all ranks."""
@@ -48,7 +48,7 @@ class Shuffled(Order):
     """Each item once."""
 
     def __call__(self, start: int, count: int) -> tuple[Ints, Ints]:
-        return draws.permuted(self.name, self._interleaved(start, count), self.items), self._draw(start, count)[1]
+        return rng.permuted(self.name, self._interleaved(start, count), self.items), self._draw(start, count)[1]
 
 
 @dataclass(frozen=True)
@@ -86,17 +86,17 @@ class Blocks(Order):
             first, stop = pool * self._pool_items, min(stop, start + count)
             offsets = np.arange(stop - at) + (self.rank * self._share + at % self._share - first)
             size = min(self._pool_items, self.items - first)
-            offsets = draws.permuted(draws.stream(self.name, lap, pool), offsets, size)
-            parts.append(draws.in_blocks(offsets, self._block_starts(lap, pool), self.block_items, self.items))
+            offsets = rng.permuted(rng.stream(self.name, lap, pool), offsets, size)
+            parts.append(rng.in_blocks(offsets, self._block_starts(lap, pool), self.block_items, self.items))
             at = stop
         return np.concatenate(parts), self._draw(start, count)[1]
 
     def _block_starts(self, lap: int, pool: int) -> Ints:
         """The first item of each block of a pool. The one short block is the last of the last pool."""
-        name, whole = draws.stream(self.name, lap), self.items // self.block_items
+        name, whole = rng.stream(self.name, lap), self.items // self.block_items
         slots = np.arange(pool * self._pool_items, min((pool + 1) * self._pool_items, self.items), self.block_items)
         slots //= self.block_items
-        slots[slots < whole] = draws.permuted(name, slots[slots < whole], whole)
+        slots[slots < whole] = rng.permuted(name, slots[slots < whole], whole)
         starts: Ints = (slots * self.block_items + name % self.items) % self.items
         return starts
 

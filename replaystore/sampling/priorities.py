@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaystore._jit import kernel
-from replaystore.sampling.batch.builder import Batcher
-from replaystore.sampling.batch.index import Numbering
+from replaystore.sampling.batch.builder import BatchBuilder
+from replaystore.sampling.batch.index import ItemIndex
 from replaystore.sampling.sum_tree import Floats, SumTree
 from replaystore.storage.columns.base import Array, Ints, run_rows
 
@@ -26,7 +26,7 @@ class Largest(NamedTuple):
 class _Change(NamedTuple):
     leaves: Ints
     values: Weighted
-    batcher: Batcher
+    batcher: BatchBuilder
     first_leaf: int
     largest: Largest
 
@@ -34,7 +34,7 @@ class _Change(NamedTuple):
 class Priorities(NamedTuple):
     """What the first release's pickles hold in place of a `PriorityTree`."""
 
-    batcher: Batcher
+    batcher: BatchBuilder
     weights: Floats
     largest: float
     capacity: int
@@ -49,7 +49,13 @@ class PriorityTree:
     """
 
     def __init__(
-        self, batcher: Batcher, alpha: float, values: Weighted, largest: Largest, capacity: int = 0, first_leaf: int = 0
+        self,
+        batcher: BatchBuilder,
+        alpha: float,
+        values: Weighted,
+        largest: Largest,
+        capacity: int = 0,
+        first_leaf: int = 0,
     ) -> None:
         self.batcher, self.alpha, self.largest, self.first_leaf = batcher, alpha, largest, first_leaf
         count = len(values.weights)
@@ -58,7 +64,7 @@ class PriorityTree:
         self._tree = SumTree(weights)
         self._unfinished: _Change | None = None
 
-    def _arguments(self) -> tuple[Batcher, float, Weighted, Largest, int, int]:
+    def _arguments(self) -> tuple[BatchBuilder, float, Weighted, Largest, int, int]:
         self._finish()
         return self.batcher, self.alpha, self.values(), self.largest, self.capacity, self.first_leaf
 
@@ -102,7 +108,7 @@ class PriorityTree:
         new.largest = Largest(self.largest.priority, max(self.largest.priority**alpha, float(weights.max())))
         return new
 
-    def following(self, batcher: Batcher) -> "PriorityTree":
+    def following(self, batcher: BatchBuilder) -> "PriorityTree":
         """These priorities, for a refreshed sampler. New items get the largest so far."""
         self._finish()
         old, new = self.batcher.numbering, batcher.numbering
@@ -163,7 +169,7 @@ class PriorityTree:
         return low
 
 
-def _items_of(numbering: Numbering, spans: Ints) -> Ints:
+def _items_of(numbering: ItemIndex, spans: Ints) -> Ints:
     return run_rows(numbering.totals[spans] - numbering.dropped, np.diff(numbering.totals)[spans])
 
 

@@ -12,8 +12,8 @@ from replaystore._interrupts import deferred, held_here, refuse_reentry
 from replaystore._nesting import nest
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidTypeError, InvalidValueError
-from replaystore.sampling import rng as draws
-from replaystore.sampling.base import MAX_BATCH, Drawing
+from replaystore.sampling import rng
+from replaystore.sampling.base import MAX_BATCH, BaseSampler
 from replaystore.sampling.conflicts import refusal
 from replaystore.sampling.iteration.batch_sources import Batch
 from replaystore.sampling.priorities import Largest, Priorities, PriorityTree, Weighted
@@ -33,7 +33,7 @@ class Prioritized(Guarded):
     """
 
     def __init__(self, sampler: Sampler, *, alpha: float = 0.6, beta: float = 0.4) -> None:
-        if isinstance(sampler, Drawing) and not isinstance(sampler, Sampler):
+        if isinstance(sampler, BaseSampler) and not isinstance(sampler, Sampler):
             raise refusal("Prioritized", "Mix")
         if not isinstance(sampler, Sampler):
             raise InvalidTypeError(f"Prioritized takes a Transitions or a Windows, not {sampler!r:.80}.")
@@ -96,13 +96,13 @@ class Prioritized(Guarded):
         self._beta = check.real("beta", beta, 0, 10)
 
     def sample(self, batch_size: int) -> Batch:
-        return self._sample(check.whole("batch_size", batch_size, 1, MAX_BATCH), 0)
+        return self._sample(check.integer("batch_size", batch_size, 1, MAX_BATCH), 0)
 
     def _sample(self, size: int, rank: int) -> Batch:
         keys = self._sampler._next_keys(size, rank)
         with self._sampler_lock():
             priorities = self._current()
-            batcher, (indices, weights) = priorities.batcher, priorities.draw(draws.units(keys))
+            batcher, (indices, weights) = priorities.batcher, priorities.draw(rng.units(keys))
         batch = batcher.make(indices, keys, self._sampler._reader)
         batch["weights"] = ((weights.min() / weights) ** self._beta).astype(np.float32)
         return nest(batch)
@@ -111,7 +111,7 @@ class Prioritized(Guarded):
         """`sample` without end. Nothing is read ahead, so each batch follows the latest `update`."""
         if check.flag_or("shuffle", shuffle, "blocks") is not True:
             raise refusal("Prioritized", "shuffle", f"={shuffle!r}")
-        size = check.whole("batch_size", batch_size, 1, MAX_BATCH)
+        size = check.integer("batch_size", batch_size, 1, MAX_BATCH)
         way = self._sampler._way(True, None, rank, world_size, None, None)
         return iter(lambda: self._sample(size, way.rank), None)
 
@@ -193,8 +193,8 @@ class Prioritized(Guarded):
             first_alpha = check.real("first_alpha", state.get("first_alpha", alpha), 0, 10)
             inner = state["sampler"]
             values, largest = _saved_priorities(state, alpha)
-            capacity = check.whole("capacity", state["capacity"], len(values.weights))
-            first_leaf = check.whole("first_leaf", state["first_leaf"], 0, capacity - 1)
+            capacity = check.integer("capacity", state["capacity"], len(values.weights))
+            first_leaf = check.integer("first_leaf", state["first_leaf"], 0, capacity - 1)
         except (KeyError, TypeError, ValueError) as error:
             raise InvalidValueError(f"This is not what state_dict of a Prioritized returns: {error!r}.") from error
         if {first_alpha, alpha}.isdisjoint([self._first_alpha, self._priorities.alpha]):

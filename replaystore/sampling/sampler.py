@@ -10,16 +10,15 @@ from replaystore._interrupts import refuse_reentry
 from replaystore._nesting import expand, is_under, nest
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidTypeError, InvalidValueError, StaleSnapshotError
-from replaystore.sampling import normalizing
-from replaystore.sampling import rng as draws
-from replaystore.sampling.base import MAX_BATCH, Drawing, Settings, Shuffle, runner
-from replaystore.sampling.batch.builder import EMPTY, Batcher, Recipe
+from replaystore.sampling import normalizing, rng
+from replaystore.sampling.base import MAX_BATCH, BaseSampler, Settings, Shuffle, runner
+from replaystore.sampling.batch.builder import EMPTY, BatchBuilder, SamplerConfig
 from replaystore.sampling.batch.gather import Reader
 from replaystore.sampling.batch.goals import Goals, checked_goals
 from replaystore.sampling.batch.hindsight import Hindsight
 from replaystore.sampling.batch.plan import Items, RewardTransform
-from replaystore.sampling.iteration.batch_sources import Batch, Feed, ItemFeed, Way
-from replaystore.sampling.iteration.iterators import Cursor, Epoch, Runner
+from replaystore.sampling.iteration.batch_sources import Batch, BatchSource, ItemBatchSource, IterationSpec
+from replaystore.sampling.iteration.iterators import Cursor, EpochIterator, Runner
 from replaystore.sampling.iteration.read_ahead import DEFAULT_BYTES
 from replaystore.schema import Field
 from replaystore.stats import Normalizer, Stats
@@ -48,7 +47,7 @@ def paths_named(names: Any, fields: Mapping[str, Field]) -> list[str]:
     return expand([name for name in stored if name not in _ALWAYS_THERE], fields)
 
 
-class Sampler(Drawing):
+class Sampler(BaseSampler):
     _ITEM = "transition"  # what messages call an item
 
     def __init__(
@@ -69,8 +68,8 @@ class Sampler(Drawing):
             raise InvalidTypeError(f"hindsight must be an rs.Hindsight(reward_fn), not {hindsight!r}.")
         if hindsight is not None:
             hindsight._check(data.fields)
-        recipe = Recipe(items, paths, reward_transform, hindsight, checked_goals(goals, data.fields), items)
-        batcher = Batcher(recipe, data)
+        recipe = SamplerConfig(items, paths, reward_transform, hindsight, checked_goals(goals, data.fields), items)
+        batcher = BatchBuilder(recipe, data)
         self._batcher = batcher.normalized(normalizing.normalizer_for(normalize, data, hindsight))
         self._uses_store_statistics = self.normalizer is not None and not isinstance(normalize, Stats | Normalizer)
         self._reader = Reader()
@@ -87,7 +86,7 @@ class Sampler(Drawing):
                 + self._batcher.recipe.items.how_to_use_more()
             )
 
-    def _change(self, change: Callable[[Batcher], Batcher]) -> None:
+    def _change(self, change: Callable[[BatchBuilder], BatchBuilder]) -> None:
         """Replace the batcher by `change` of it. If another thread or a signal handler was faster, try again.
 
         It takes no lock, so a refresh never waits for a batch that is being made.
@@ -150,7 +149,7 @@ class Sampler(Drawing):
             older = self._batcher
             data, normalizer = older.data.refresh(), older.normalizer
             try:
-                newer = older if data is older.data else Batcher(older.recipe, data, older)
+                newer = older if data is older.data else BatchBuilder(older.recipe, data, older)
                 if renormalize and normalizer is not None:
                     normalizer = normalizing.refitted(normalizer, data, older.recipe.hindsight)
                 break
@@ -158,7 +157,7 @@ class Sampler(Drawing):
                 if not attempts_left:
                     raise
 
-        def refreshed(current: Batcher) -> Batcher:
+        def refreshed(current: BatchBuilder) -> BatchBuilder:
             """Whatever was set meanwhile stays, and so does a newer snapshot from another thread's refresh."""
             base = newer if newer.data.version > current.data.version else current
             kept = normalizer if current.normalizer is older.normalizer else current.normalizer
@@ -180,7 +179,7 @@ class Sampler(Drawing):
         with self._lock:
             cursor = self._cursors["taken"]
             start, cursor.position = cursor.position, cursor.position + count
-        return draws.uniform(draws.stream(self._seed, "taken", rank), start, count, 1)[1]
+        return rng.uniform(rng.stream(self._seed, "taken", rank), start, count, 1)[1]
 
     def epoch(
         self,
@@ -193,7 +192,7 @@ class Sampler(Drawing):
         block_items: int | None = None,
         pool_blocks: int | None = None,
         ahead_bytes: int = DEFAULT_BYTES,
-    ) -> Epoch:
+    ) -> EpochIterator:
         """Each item once, in a new order at each call. The result has a `len`.
 
         Ranks share the epoch in equal numbers of whole batches, and drop the rest. Other arguments are as in `batches`.
@@ -205,8 +204,8 @@ class Sampler(Drawing):
         share = len(self) // world_size
         return share - share % batch_size if check.flag("drop_last", drop_last) or world_size > 1 else share
 
-    def _epoch(self, batch_size: int, way: Way, drop_last: bool, run: Runner) -> Epoch:
-        size, batcher = check.whole("batch_size", batch_size, 1, MAX_BATCH), self._batcher
+    def _epoch(self, batch_size: int, way: IterationSpec, drop_last: bool, run: Runner) -> EpochIterator:
+        size, batcher = check.integer("batch_size", batch_size, 1, MAX_BATCH), self._batcher
         stop = self._epoch_stop(size, drop_last, way.world_size)
         if not stop and way.world_size > 1:
             raise InvalidValueError(
@@ -216,9 +215,9 @@ class Sampler(Drawing):
         way, cursor = self._begin("epoch", way)
         name = self._name(way)
 
-        def feed() -> Feed:
+        def feed() -> BatchSource:
             current = self._batcher
-            return ItemFeed(
+            return ItemBatchSource(
                 batcher.with_items(current.recipe.items).normalized(current.normalizer), self._reader, name, way
             )
 
@@ -226,13 +225,13 @@ class Sampler(Drawing):
             current = self._batcher
             return current.normalizer, current.recipe.items
 
-        return Epoch(self, cursor, edition, feed, run, size, stop)
+        return EpochIterator(self, cursor, edition, feed, run, size, stop)
 
     def _edition(self) -> object:
         return self._batcher, self._loads
 
-    def _feed(self, name: int, way: Way, cursor: Cursor) -> Feed:
-        return ItemFeed(self._batcher, self._reader, name, way)
+    def _feed(self, name: int, way: IterationSpec, cursor: Cursor) -> BatchSource:
+        return ItemBatchSource(self._batcher, self._reader, name, way)
 
     def _settings(self) -> tuple[Settings, Settings]:
         recipe = self._batcher.recipe
@@ -259,7 +258,7 @@ class Sampler(Drawing):
     def _loader(self, normalizers: Any, first: Settings, now: Settings) -> Callable[[], None]:
         normalizer = None if normalizers is None else Normalizer.from_dict(normalizers)
 
-        def loaded(batcher: Batcher) -> Batcher:
+        def loaded(batcher: BatchBuilder) -> BatchBuilder:
             items = batcher.recipe.items
             return batcher.with_items(items.with_settings(now), items.with_settings(first)).normalized(normalizer)
 

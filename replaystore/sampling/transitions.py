@@ -15,7 +15,7 @@ from replaystore.dataset import Dataset
 from replaystore.errors import InvalidValueError
 from replaystore.sampling.batch.goals import Goals
 from replaystore.sampling.batch.hindsight import Hindsight
-from replaystore.sampling.batch.index import Places
+from replaystore.sampling.batch.index import ItemLocations
 from replaystore.sampling.batch.plan import Items, Plan, RewardTransform
 from replaystore.sampling.sampler import Normalize, Sampler, fields_of, paths_named
 from replaystore.schema import Field
@@ -70,9 +70,9 @@ class Transitions(Sampler):
         if states := [path for path in sums if known[path].kind == "state"]:
             raise InvalidValueError(f"Only step fields can be summed, and {states[0]!r} is a state field.")
         items = TransitionItems(
-            check.whole("n_step", n_step),
+            check.integer("n_step", n_step),
             check.real("gamma", gamma, 0, 1),
-            check.whole("history", history, 1, 1 << 20) - 1,
+            check.integer("history", history, 1, 1 << 20) - 1,
             sums,
         )
         super().__init__(data, items, paths_named(fields, known), normalize, reward_transform, hindsight, goals, seed)
@@ -107,10 +107,10 @@ class TransitionItems(Items):
         usable = spans.steps - (spans.lacks_last & ~spans.terminated)
         return np.maximum(usable - self.behind * spans.resumed, 0)
 
-    def start(self, places: Places) -> None:
+    def start(self, places: ItemLocations) -> None:
         _start(places.t, places.end, places.last, places.terminated, places.resumed, self.behind)
 
-    def plan(self, places: Places) -> Plan:
+    def plan(self, places: ItemLocations) -> Plan:
         terms = self.horizon if self.horizon <= 16 else min(self.horizon, int((places.end - places.t).max()))
         states, steps, weights, discounts, flags = _plan(
             places.state, places.step, places.t, places.end, places.terminated, terms, self.behind + 1, self.gamma
@@ -129,7 +129,7 @@ class TransitionItems(Items):
     def with_settings(self, settings: Mapping[str, Any]) -> Items:
         new = self.settings() | dict(settings)
         return replace(
-            self, horizon=check.whole("n_step", new["n_step"]), gamma=check.real("gamma", new["gamma"], 0, 1)
+            self, horizon=check.integer("n_step", new["n_step"]), gamma=check.real("gamma", new["gamma"], 0, 1)
         )
 
     def is_summed(self, field: Field) -> bool:

@@ -14,7 +14,7 @@ from replaystore.dataset import Dataset
 from replaystore.errors import InvalidValueError, OutOfRangeError
 from replaystore.sampling.batch.goals import Goals
 from replaystore.sampling.batch.hindsight import Hindsight
-from replaystore.sampling.batch.index import Places
+from replaystore.sampling.batch.index import ItemLocations
 from replaystore.sampling.batch.plan import Items, Plan, RewardTransform
 from replaystore.sampling.conflicts import refusal
 from replaystore.sampling.sampler import Normalize, Sampler, fields_of, paths_named
@@ -64,15 +64,15 @@ class Windows(Sampler):
         goals: Mapping[str, Goals] | None = None,
         seed: int | None = None,
     ) -> None:
-        known, steps = fields_of(data), check.whole("steps", steps, 1, 1 << 30)
+        known, steps = fields_of(data), check.integer("steps", steps, 1, 1 << 30)
         if not isinstance(pad, tuple | list | np.ndarray) or len(np.atleast_1d(np.array(pad, object))) != 2:
             raise InvalidValueError(f"pad must be a pair (before, after), not {pad!r}.")
         items = WindowItems(
             steps,
-            check.whole("stride", stride),
-            0 if per_episode is None else check.whole("per_episode", per_episode, 1, 1 << 30),
-            check.whole("frameskip", frameskip, 1, 1 << 30),
-            (check.whole("pad[0]", pad[0], 0, steps - 1), check.whole("pad[1]", pad[1], 0, steps - 1)),
+            check.integer("stride", stride),
+            0 if per_episode is None else check.integer("per_episode", per_episode, 1, 1 << 30),
+            check.integer("frameskip", frameskip, 1, 1 << 30),
+            (check.integer("pad[0]", pad[0], 0, steps - 1), check.integer("pad[1]", pad[1], 0, steps - 1)),
             _positions(fields, known, steps) if isinstance(fields, Mapping) else {},
         )
         if items.per_episode and items.stride != 1:
@@ -125,7 +125,7 @@ class WindowItems(Items):
         room = usable - self.horizon + self._before + self._after
         return np.maximum(np.minimum(room + 1, self.per_episode) if self.per_episode else room // self.stride + 1, 0)
 
-    def start(self, places: Places) -> None:
+    def start(self, places: ItemLocations) -> None:
         if not self._after:  # only end padding can hold a truncated episode's last step, if its last state is a copy
             np.copyto(places.end, places.last, where=places.terminated == 0)
         if self.per_episode:
@@ -134,7 +134,7 @@ class WindowItems(Items):
         else:
             places.t[:] = places.t * self.stride - self._before
 
-    def plan(self, places: Places) -> Plan:
+    def plan(self, places: ItemLocations) -> Plan:
         states, steps, terms, flags, valid_states = _plan(
             places.state, places.step, places.t, places.end, places.last, places.terminated, self.steps, self.frameskip
         )

@@ -31,7 +31,7 @@ def rows_in(batch: Any, leading: int | Mapping[str, int] | None) -> dict[str, ND
         axes |= dict.fromkeys(_nesting.expand(goal, fields), numbers(goal, batch[f"{goal}_offset"]).ndim)
     if leading is not None:
         for name, count in leading.items() if isinstance(leading, Mapping) else dict.fromkeys(fields, leading).items():
-            axes |= dict.fromkeys(_nesting.expand(name, fields), _arguments.whole("leading", count, least=0))
+            axes |= dict.fromkeys(_nesting.expand(name, fields), _arguments.integer("leading", count, least=0))
 
     rows = {}
     for path, value in fields.items():

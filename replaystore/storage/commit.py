@@ -21,7 +21,7 @@ from replaystore.storage.sources.folder import Folder
 from replaystore.storage.system import disk
 
 
-class Episode(NamedTuple):
+class StoredEpisode(NamedTuple):
     """An episode as it is stored: each field as contiguous blocks in its dtype, `steps + 1` rows of a state field."""
 
     blocks: Mapping[str, Iterable[Array]]
@@ -49,7 +49,7 @@ class Commit:
     def set_attrs(self, attrs: dict[str, Any]) -> None:
         self.root = replace(self.root, attrs=attrs)
 
-    def add(self, episode: Episode, episode_id: int, split: str) -> None:
+    def add(self, episode: StoredEpisode, episode_id: int, split: str) -> None:
         if split not in self.root.splits:
             if len(self.root.splits) == roots.MAX_SPLITS:
                 raise InvalidValueError(f"A store has up to {roots.MAX_SPLITS} splits. Put labels in metadata instead.")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from replaystore._arrays import Growing
+from replaystore._arrays import AppendOnlyArray
 from replaystore.errors import StorageError
 from replaystore.storage.columns.base import Ints
 from replaystore.storage.columns.stored import StoredColumn
@@ -16,10 +16,10 @@ from replaystore.storage.format.root import Root
 _KEPT = ((records.ID, np.int64), (records.FIRST_STEP, np.int64), (records.FLAGS, np.uint8), (records.SPLIT, np.uint16))
 
 
-class Table:
+class EpisodeTable:
     """Entry k describes table row `first + k`. `step_starts` has one more entry: where the last episode ends."""
 
-    def __init__(self, first: int, arrays: list[Growing], ascending: bool, metadata_end: int) -> None:
+    def __init__(self, first: int, arrays: list[AppendOnlyArray], ascending: bool, metadata_end: int) -> None:
         self.first, self._arrays, self._metadata_end = first, arrays, metadata_end
         self.ascending = ascending  # whether ids rise with the rows, as they do unless a selection was saved
         self.ids: Ints = arrays[0].values
@@ -28,7 +28,7 @@ class Table:
         self.splits: NDArray[np.uint16] = arrays[3].values
 
     @classmethod
-    def read(cls, root: Root, column: StoredColumn | None, older: "Table | None" = None) -> "Table":
+    def read(cls, root: Root, column: StoredColumn | None, older: "EpisodeTable | None" = None) -> "EpisodeTable":
         """The table at `root`. Only the rows that `older` lacks are read."""
         if older is not None and older.first + len(older.ids) <= root.first.episodes:
             older = None
@@ -82,14 +82,14 @@ def plausible(root: Root, columns: Ints) -> NDArray[np.bool_]:
     return good
 
 
-def _read_rows(root: Root, column: StoredColumn | None, start: int, step: int, byte: int) -> list[Growing]:
+def _read_rows(root: Root, column: StoredColumn | None, start: int, step: int, byte: int) -> list[AppendOnlyArray]:
     """Rows from `start` on, whose steps and metadata must run without a gap from `step` and `byte` to the end."""
     count = root.end.episodes - start
     for shard in column.layout.shards(start, root.end.episodes) if column else ():
         assert column is not None
         column.check_shard(shard)  # before allocating what the root merely claims
     try:
-        arrays = [Growing.empty(count + (index == records.FIRST_STEP), dtype) for index, dtype in _KEPT]
+        arrays = [AppendOnlyArray.empty(count + (index == records.FIRST_STEP), dtype) for index, dtype in _KEPT]
     except MemoryError as error:
         raise StorageError(f"The store lists {count:,} episodes, more than fit in memory at 19 bytes each.") from error
     if column is not None:

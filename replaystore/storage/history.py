@@ -11,7 +11,7 @@ from replaystore.storage.episode_table import checked_rows
 from replaystore.storage.format import records
 from replaystore.storage.format import root as roots
 from replaystore.storage.format.root import Root
-from replaystore.storage.sources.base import DamagedFileError, Source
+from replaystore.storage.sources.base import ByteSource, DamagedFileError
 from replaystore.storage.sources.locations import read_root
 
 _ARRAYS = ("/" + roots.EPISODES, "/" + roots.DELETED)
@@ -31,7 +31,7 @@ class History:
     """Checksums of a snapshot's newest table rows. Each row covers its episode's place, commit number and data."""
 
     def __init__(
-        self, source: Source, root: Root, marks: list[Mark] | None = None, older: "History | None" = None
+        self, source: ByteSource, root: Root, marks: list[Mark] | None = None, older: "History | None" = None
     ) -> None:
         self._source = source
         self._root = root
@@ -90,7 +90,7 @@ def follows(root: Root, older: Root) -> bool:
     return root.id == older.id and grown and same_splits and (not older.fields or root.layouts == older.layouts)
 
 
-def replaced(source: Source) -> StaleSnapshotError:
+def replaced(source: ByteSource) -> StaleSnapshotError:
     return StaleSnapshotError(
         f"The store at {source.location} was replaced by another, or restored from a backup. Open it again."
     )

@@ -9,7 +9,7 @@ import re
 import numpy as np
 
 from replaystore.storage.format import documents
-from replaystore.storage.format.layout import ABSENT, ENTRY_BYTES, Layout
+from replaystore.storage.format.layout import ABSENT, ENTRY_BYTES, ArrayLayout
 from replaystore.storage.format.root import KEY, MAX_BYTES, Root
 from replaystore.storage.snapshot import open_column
 from replaystore.storage.sources.base import DamagedFileError
@@ -77,7 +77,7 @@ def _is_ours(folder: Folder, name: str) -> bool:
     return document is None or (documents.is_sealed(data) and document.get("node_type") == "array")
 
 
-def _reset_entries(folder: Folder, layout: Layout, end: int) -> None:
+def _reset_entries(folder: Folder, layout: ArrayLayout, end: int) -> None:
     """Mark as absent the chunks of the last shard that lie wholly past the committed rows."""
     shard = end // layout.shard_rows
     start = layout.chunks_in(shard, end) * ENTRY_BYTES

@@ -10,13 +10,13 @@ from replaystore.storage.columns.base import Ints
 from replaystore.storage.columns.raw import RawColumn
 from replaystore.storage.columns.stored import StoredColumn
 from replaystore.storage.columns.zstd import ZstdColumn
-from replaystore.storage.episode_table import Table, checked_rows, refuse_rows
+from replaystore.storage.episode_table import EpisodeTable, checked_rows, refuse_rows
 from replaystore.storage.format import records
 from replaystore.storage.format import root as roots
 from replaystore.storage.format.documents import parse_object
 from replaystore.storage.format.root import Root
 from replaystore.storage.history import History, Mark, follows, replaced
-from replaystore.storage.sources.base import DamagedFileError, Source
+from replaystore.storage.sources.base import ByteSource, DamagedFileError
 from replaystore.storage.sources.locations import read_root
 
 EPISODES, METADATA, DELETED, STATISTICS = (
@@ -27,24 +27,24 @@ _STEPS_ON_TRUST = 1 << 22
 ATTEMPTS = 100  # a ring buffer may free rows between the reading of its root and of those rows
 
 
-def open_column(source: Source, root: Root, array: str) -> StoredColumn:
+def open_column(source: ByteSource, root: Root, array: str) -> StoredColumn:
     return (ZstdColumn if root.layouts[array].compressed else RawColumn)(source, root, array)
 
 
 class Snapshot:
-    def __init__(self, source: Source, root: Root, older: "Snapshot | None" = None) -> None:
+    def __init__(self, source: ByteSource, root: Root, older: "Snapshot | None" = None) -> None:
         self.source, self.root = source, root
         self._history = History(source, root, older=older._history if older else None)
         confirming = source.also_confirming(self._history.confirm_at)  # columns confirm after each read from disk
         self.columns = {array: open_column(confirming, root, array) for array in root.layouts}
         for array, column in older.columns.items() if older else ():
             self.columns[array].inherit(column)
-        self.table: Table = Table.read(root, self.columns.get(EPISODES), older.table if older else None)
+        self.table: EpisodeTable = EpisodeTable.read(root, self.columns.get(EPISODES), older.table if older else None)
         unchanged = older is not None and older.root.end.deleted == root.end.deleted
         self.deletions: Ints = older.deletions if older and unchanged else self._read_deletions()
 
     @classmethod
-    def open(cls, source: Source, older: "Snapshot | None" = None) -> "Snapshot":
+    def open(cls, source: ByteSource, older: "Snapshot | None" = None) -> "Snapshot":
         """The newest commit. What `older` has already read is not read again."""
         attempts = ATTEMPTS
         while True:
@@ -169,7 +169,7 @@ class Snapshot:
                 raise self.mismatch(field.name, start, record[records.ID])
 
 
-def _reopen(source: Source, root: Root, marks: list[Mark] | None = None) -> Snapshot:
+def _reopen(source: ByteSource, root: Root, marks: list[Mark] | None = None) -> Snapshot:
     History(source, root, marks or []).confirm()
     try:
         return Snapshot(source, root)

@@ -12,14 +12,14 @@ from replaystore.dataset.opening import building
 from replaystore.dataset.writer import Writer, checked_attrs
 from replaystore.errors import InvalidValueError
 from replaystore.schema import Field
-from replaystore.storage.commit import Episode
+from replaystore.storage.commit import StoredEpisode
 from replaystore.storage.sources.locations import Location, as_text, is_url, is_zip
 from replaystore.views.view import View
 
 _EPISODES_PER_COMMIT = 1 << 14
 
 
-def add_stored(writer: Writer, fields: Iterable[Field], episodes: Iterable[tuple[Episode, int, str]]) -> None:
+def add_stored(writer: Writer, fields: Iterable[Field], episodes: Iterable[tuple[StoredEpisode, int, str]]) -> None:
     """Add episodes that are in stored form already, each with the id and split that it is to have."""
     remaining, store = iter(episodes), writer._open_store()
     while True:
@@ -40,7 +40,7 @@ def options_for(view: View) -> dict[str, Any]:
 
 
 def add_episodes_of(view: View, writer: Writer, advance: Callable[[float], None]) -> None:
-    def counted() -> Iterable[tuple[Episode, int, str]]:
+    def counted() -> Iterable[tuple[StoredEpisode, int, str]]:
         for item in view.stored_episodes():
             yield item
             advance(1)

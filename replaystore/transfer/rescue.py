@@ -12,10 +12,10 @@ import xxhash
 from replaystore.dataset import dataset
 from replaystore.dataset.opening import building
 from replaystore.storage.columns.base import Array
-from replaystore.storage.commit import Episode
+from replaystore.storage.commit import StoredEpisode
 from replaystore.storage.format import records
-from replaystore.storage.integrity.salvage import Forgiving
-from replaystore.storage.integrity.scan import Inspection, inspect
+from replaystore.storage.integrity.salvage import SalvageColumn
+from replaystore.storage.integrity.scan import IntegrityScan, inspect
 from replaystore.storage.snapshot import METADATA
 from replaystore.storage.sources.locations import Location, as_text, is_url, is_zip
 from replaystore.storage.sources.uncached import open_uncached
@@ -42,7 +42,7 @@ def rescue(
         return _rescue_to_folder(inspect(opened), target, attrs)
 
 
-def _rescue_to_folder(inspection: Inspection, target: Location, attrs: dict[str, Any] | None) -> Verification:
+def _rescue_to_folder(inspection: IntegrityScan, target: Location, attrs: dict[str, Any] | None) -> Verification:
     root = inspection.root
     options = replace(root.options, keep_episodes=None, keep_steps=None)
     with building(target, attrs=root.attrs | (attrs or {}), **vars(options)) as writer:
@@ -55,10 +55,10 @@ def _rescue_to_folder(inspection: Inspection, target: Location, attrs: dict[str,
     return findings(inspection)
 
 
-def _sound_episodes(inspection: Inspection) -> Iterator[tuple[Episode, int, str]]:
+def _sound_episodes(inspection: IntegrityScan) -> Iterator[tuple[StoredEpisode, int, str]]:
     def blocks(array: str, episode: int, start: int, count: int, checksum: int) -> Iterator[Array]:
         """A failing disk may answer differently the second time, and the copy's new checksums would hide that."""
-        column = Forgiving(inspection.columns[array])
+        column = SalvageColumn(inspection.columns[array])
         hasher = xxhash.xxh3_64()
         for block in column.blocks(start, start + count):
             hasher.update(block.data)
@@ -73,5 +73,5 @@ def _sound_episodes(inspection: Inspection) -> Iterator[tuple[Episode, int, str]
         for k, row in enumerate(rows.tolist()):
             parts = {array: blocks(array, *places[k].tolist()) for array, places in runs.items()}
             metadata = b"".join(block.data for block in parts.pop(METADATA))
-            episode = Episode(parts, row[records.STEPS], row[records.FLAGS], metadata)
+            episode = StoredEpisode(parts, row[records.STEPS], row[records.FLAGS], metadata)
             yield episode, row[records.ID], root.splits[row[records.SPLIT]]

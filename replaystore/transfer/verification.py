@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from replaystore.errors import StaleSnapshotError
-from replaystore.storage.integrity.scan import Inspection, inspect
-from replaystore.storage.sources.base import DamagedFileError, Source
+from replaystore.storage.integrity.scan import IntegrityScan, inspect
+from replaystore.storage.sources.base import ByteSource, DamagedFileError
 from replaystore.storage.sources.locations import Location, read_root
 from replaystore.storage.sources.uncached import open_uncached
 
@@ -49,7 +49,7 @@ class Verification:
         return f"<Verification of {self.location!r}: {found}, sound episodes: {self.sound_episodes:,}>"
 
 
-def findings(inspection: Inspection) -> Verification:
+def findings(inspection: IntegrityScan) -> Verification:
     return Verification(
         inspection.source.location,
         dict(sorted(inspection.faults.items())),
@@ -72,7 +72,7 @@ def verify(path_or_url: Location) -> Verification:
         return _verify(source)
 
 
-def _verify(source: Source) -> Verification:
+def _verify(source: ByteSource) -> Verification:
     try:
         inspection = inspect(source)
         for _ in inspection.sound_episodes():
@@ -85,7 +85,7 @@ def _verify(source: Source) -> Verification:
     return findings(inspection)
 
 
-def confirm_findings(inspection: Inspection) -> None:
+def confirm_findings(inspection: IntegrityScan) -> None:
     """Files that a ring buffer freed meanwhile, or that went with a replaced store, must not pass for damage."""
     source = inspection.source
     if source.live and inspection.faults:
@@ -94,7 +94,7 @@ def confirm_findings(inspection: Inspection) -> None:
             raise _moved_on(source)
 
 
-def _moved_on(source: Source) -> StaleSnapshotError:
+def _moved_on(source: ByteSource) -> StaleSnapshotError:
     return StaleSnapshotError(
         f"{source.location} let episodes go, or was replaced, while it was checked. Pause its writers, and try again."
     )

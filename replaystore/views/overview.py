@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from replaystore.dataset import Dataset
 from replaystore.schema import Field
-from replaystore.storage.sources.base import Source
+from replaystore.storage.sources.base import ByteSource
 from replaystore.views.statistics import tally
 from replaystore.views.train_statistics import train_statistics
 from replaystore.views.view import View
@@ -159,7 +159,7 @@ def _nonfinite(view: View) -> dict[str, int]:
     return counts
 
 
-def _sizes(source: Source) -> dict[str, int]:
+def _sizes(source: ByteSource) -> dict[str, int]:
     """The bytes under each folder at the store's top, and under "." of the other files. Links are not followed."""
     if source.remote:
         return {}

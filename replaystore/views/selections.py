@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from replaystore._arrays import Growing
+from replaystore._arrays import AppendOnlyArray
 from replaystore._messages import advice
 from replaystore.errors import InvalidTypeError, InvalidValueError, OutOfRangeError, UnknownNameError
 from replaystore.storage.columns.base import Ints
@@ -44,10 +44,10 @@ class Latest:
 Rule = InSplit | Latest
 
 
-class Following:
+class LiveSelection:
     """The episodes that some rules choose from a snapshot. Given `older`, it costs only what the store has gained."""
 
-    def __init__(self, snapshot: Snapshot, rules: tuple[Rule, ...] = (), older: "Following | None" = None) -> None:
+    def __init__(self, snapshot: Snapshot, rules: tuple[Rule, ...] = (), older: "LiveSelection | None" = None) -> None:
         self.rules, self.end = rules, snapshot.root.end
         if older is not None and older.end.deleted != self.end.deleted:
             older = None
@@ -56,7 +56,7 @@ class Following:
         while later and isinstance(later[0], InSplit):  # these judge each episode alone
             spans = later.pop(0)(spans)
         if older is None:
-            self._rows = Growing(spans.rows)
+            self._rows = AppendOnlyArray(spans.rows)
         else:
             evicted = int(np.searchsorted(older._rows.values, snapshot.table.first))
             self._rows = older._rows.advanced(evicted, spans.rows)

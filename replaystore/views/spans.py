@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaystore.storage.columns.base import Ints
-from replaystore.storage.episode_table import Table
+from replaystore.storage.episode_table import EpisodeTable
 from replaystore.storage.format.records import NO_LAST_OBSERVATION, RESUMED, TERMINATED
 
 
@@ -17,7 +17,7 @@ class Spans:
     All else is computed when asked for, so ten million episodes cost one array.
     """
 
-    def __init__(self, table: Table, rows: Ints, cuts: Ints | None = None) -> None:
+    def __init__(self, table: EpisodeTable, rows: Ints, cuts: Ints | None = None) -> None:
         self.table, self.rows, self.cuts = table, rows, cuts
 
     def __len__(self) -> int:
@@ -95,7 +95,7 @@ class Spans:
         return self.steps + 1 if with_copy else self.steps + ~self.lacks_last
 
 
-class Rows:
+class RowIndex:
     """The rows of one kind in some spans, numbered end to end."""
 
     def __init__(self, spans: Spans, kind: str) -> None:

@@ -18,7 +18,7 @@ from replaystore.errors import InvalidValueError
 from replaystore.stats import FieldStats, Moments, Stats, quantiles_of
 from replaystore.storage.columns.base import Array, Column, Ints
 from replaystore.storage.tasks import run_tasks
-from replaystore.views.spans import Rows
+from replaystore.views.spans import RowIndex
 from replaystore.views.view import View
 
 PIECE_BYTES = 2 << 20
@@ -37,7 +37,7 @@ class Tally(NamedTuple):
 
 def tally(view: View, name: str, earlier: Tally | None = None) -> Tally:
     """The moments of a field. `earlier` is of a leading part of the same rows, which is not read again."""
-    column, rows = view.column(name), Rows(view.spans, view.fields[name].kind)
+    column, rows = view.column(name), RowIndex(view.spans, view.fields[name].kind)
     size, nothing = max(PIECE_BYTES // column.row_bytes, 1), _nothing(column)
     whole = rows.total // size
     done, closed, opened, _ = earlier if earlier and earlier.pieces <= whole else (0, nothing, nothing, nothing)
@@ -78,7 +78,7 @@ def summarize(view: View, names: Iterable[str], quantiles: Iterable[float] | flo
 
 
 def _field_stats(view: View, name: str, levels: list[float]) -> FieldStats:
-    column, rows, moments = view.column(name), Rows(view.spans, view.fields[name].kind), tally(view, name).total
+    column, rows, moments = view.column(name), RowIndex(view.spans, view.fields[name].kind), tally(view, name).total
 
     def read(numbers: Ints) -> Array:
         return column.read_runs(rows.stored(numbers), np.ones_like(numbers))

@@ -12,9 +12,9 @@ from replaystore.storage.format import documents, records
 from replaystore.storage.format.root import Root
 from replaystore.storage.history import NEWEST_ROWS
 from replaystore.storage.snapshot import EPISODES, Snapshot
-from replaystore.storage.sources.base import Source
+from replaystore.storage.sources.base import ByteSource
 from replaystore.storage.store import Store
-from replaystore.views.selections import Following, InSplit
+from replaystore.views.selections import InSplit, LiveSelection
 from replaystore.views.statistics import Tally, tally
 from replaystore.views.view import View
 
@@ -36,7 +36,7 @@ class _Entry(NamedTuple):
         return self[:3] == (root.id, root.first.episodes, root.end.deleted) and self.end <= root.end.episodes
 
 
-_known: weakref.WeakKeyDictionary[Source, dict[str, _Entry]] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[ByteSource, dict[str, _Entry]] = weakref.WeakKeyDictionary()
 
 
 def train_statistics(snapshot: Snapshot, names: Iterable[str]) -> Stats:
@@ -74,7 +74,7 @@ def _up_to_date(snapshot: Snapshot, names: list[str]) -> dict[str, _Entry] | Non
     result, train = {}, None
     for name, entry in entries.items():
         if entry is None or reach(entry) < root.end.episodes:
-            train = train or View(snapshot, Following(snapshot, (InSplit(0),)).spans)
+            train = train or View(snapshot, LiveSelection(snapshot, (InSplit(0),)).spans)
             if not len(train.spans):
                 return None
             new = tally(train, name, entry.tally if entry is not None and entry.leads_to(root) else None)
@@ -106,7 +106,9 @@ def _read_cache(snapshot: Snapshot) -> dict[str, _Entry]:
             moments = [Moments.from_dict(plain[part]) for part in ("closed", "open", "total")]
             if any(part.shape != feature_shape(field.shape, field.dtype) for part in moments):
                 return {}
-            first, deleted, end, pieces = (check.whole(key, plain[key], 0) for key in (*_Entry._fields[1:4], "pieces"))
+            first, deleted, end, pieces = (
+                check.integer(key, plain[key], 0) for key in (*_Entry._fields[1:4], "pieces")
+            )
             entry = _Entry(plain["id"], first, deleted, end, Tally(pieces, *moments))
             can_check = "history" in plain and entry.leads_to(snapshot.root)
             if can_check and (end <= first or plain["history"] != history(end)):

@@ -12,7 +12,7 @@ from replaystore import _progress
 from replaystore._nesting import nest
 from replaystore.schema import Field
 from replaystore.storage.columns.base import BLOCK_BYTES, Array, Column, Ints
-from replaystore.storage.commit import Episode
+from replaystore.storage.commit import StoredEpisode
 from replaystore.storage.format import records
 from replaystore.storage.format.documents import encode_user_json, parse_object
 from replaystore.storage.snapshot import Snapshot
@@ -44,7 +44,7 @@ class View:
             edges = np.flatnonzero((np.diff(np.cumsum(sizes) // BLOCK_BYTES) > 0) | large[1:] | large[:-1]) + 1
             yield from (block[part] for part in np.split(np.arange(len(block)), edges))
 
-    def stored_episodes(self) -> Iterator[tuple[Episode, int, str]]:
+    def stored_episodes(self) -> Iterator[tuple[StoredEpisode, int, str]]:
         """Each span as a store would hold it, with its id and split, in bounded memory.
 
         Reading the last block of a field of a whole episode compares it with the episode's checksum.
@@ -64,7 +64,9 @@ class View:
                     ]
             described = zip(group.steps.tolist(), group.flags.tolist(), snapshot.metadata(rows), strict=True)
             for k, (steps, flags, metadata) in enumerate(described):
-                episode = Episode({name: blocks[name][k] for name in blocks}, steps, flags, encode_metadata(metadata))
+                episode = StoredEpisode(
+                    {name: blocks[name][k] for name in blocks}, steps, flags, encode_metadata(metadata)
+                )
                 yield episode, ids[k], snapshot.root.splits[rows[k, records.SPLIT]]
 
     def _verified(self, blocks: Iterator[Array], expected: int, name: str, row: int, episode: int) -> Iterator[Array]:

@@ -12,7 +12,7 @@ from xarray.core import indexing
 
 from replaystore.schema import array_name
 from replaystore.storage.columns.base import Column, Ints
-from replaystore.views.spans import Rows
+from replaystore.views.spans import RowIndex
 from replaystore.views.view import View
 
 _CHUNK_BYTES = 64 << 20
@@ -21,7 +21,7 @@ _CHUNK_BYTES = 64 << 20
 class _Coordinate(BackendArray):
     """A value per span, plus the row's place in its span if `counts`. It is not on dask, since groupby refuses that."""
 
-    def __init__(self, rows: Rows, values: Ints, counts: bool) -> None:
+    def __init__(self, rows: RowIndex, values: Ints, counts: bool) -> None:
         self._rows, self._values, self._counts = rows, values, counts
         self.shape, self.dtype = (rows.total,), values.dtype
 
@@ -35,7 +35,7 @@ class _Coordinate(BackendArray):
 
 
 def to_xarray(view: View) -> xr.Dataset:
-    rows = {kind: Rows(view.spans, kind) for kind in ("step", "state")}
+    rows = {kind: RowIndex(view.spans, kind) for kind in ("step", "state")}
     column_names = view.snapshot.root.attrs.get("column_names")
     variables: dict[str, Any] = {}
     coordinates: dict[str, Any] = {}
@@ -53,7 +53,7 @@ def to_xarray(view: View) -> xr.Dataset:
     return xr.Dataset(variables, coordinates, attrs=dict(view.snapshot.root.attrs))
 
 
-def _lazy(column: Column, rows: Rows) -> Any:
+def _lazy(column: Column, rows: RowIndex) -> Any:
     size, chunks = max(_CHUNK_BYTES // column.row_bytes, 1), []
     for start in range(0, max(rows.total, 1), size):
         stop = min(start + size, rows.total)

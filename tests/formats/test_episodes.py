@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from replaystore.formats.containers import lazy
-from replaystore.formats.log import Notes
-from replaystore.formats.options import Options
+from replaystore.formats.log import ConversionLog
+from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting.episodes import episodes
 from replaystore.formats.segmenting.names import usual_meaning
-from replaystore.formats.source import Rows
+from replaystore.formats.source import SourceRows
 from tests.formats.makers import column, ends, said
 
 pytestmark = pytest.mark.usefixtures("no_other_warnings")
@@ -200,7 +200,7 @@ def test_any_flags_in_blocks_of_any_size(flags, limit, block_bytes):
     arrays = {"obs": seen, "next_obs": later, "actions": seen[:, 0], "terminals": terminals, "timeouts": timeouts}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(lazy, "BLOCK_BYTES", block_bytes)
-        found = episodes(Rows(arrays, usual_meaning(arrays)), Options(episode_steps=limit), Notes())
+        found = episodes(SourceRows(arrays, usual_meaning(arrays)), ReadOptions(episode_steps=limit), ConversionLog())
         for episode, (start, stop, terminated) in zip(found, expected, strict=True):
             rows = [episode["observations"][row : row + 1][0].tolist() for row in range(stop - start + 1)]
             assert rows == [*seen[start:stop].tolist(), later[stop - 1].tolist()]

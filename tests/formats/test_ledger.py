@@ -10,7 +10,7 @@ import pytest
 from replaystore.formats import builtin as readers
 from replaystore.formats.options import ALIGNMENTS
 from replaystore.formats.segmenting import episodes
-from replaystore.formats.source import Rows, Source
+from replaystore.formats.source import SourceDataset, SourceRows
 from tests.formats import makers
 from tests.formats.makers import column, said
 
@@ -81,14 +81,14 @@ def reader(monkeypatch, tmp_path):
     """Makes a file whose format is read by a function of the test."""
 
     def install(read):
-        monkeypatch.setitem(readers.READERS, "npz", lambda path, options, notes: Source([read]))
+        monkeypatch.setitem(readers.READERS, "npz", lambda path, options, notes: SourceDataset([read]))
         return makers.npz(tmp_path / "source.npz", obs=np.zeros(1))
 
     return install
 
 
 def four_rows():
-    return Rows({"obs": np.arange(4.0), "act": np.arange(4)}, {"observations": "obs", "actions": "act"})
+    return SourceRows({"obs": np.arange(4.0), "act": np.arange(4)}, {"observations": "obs", "actions": "act"})
 
 
 def test_a_reader_that_loses_a_row_is_caught(reader, refused):

@@ -15,7 +15,7 @@ import pytest
 import replaystore as rs
 from replaystore.formats.containers import arrow, files
 from replaystore.formats.exports import tables as table_exports
-from replaystore.formats.log import Notes
+from replaystore.formats.log import ConversionLog
 from tests.formats.makers import column, lerobot, said
 
 
@@ -150,7 +150,7 @@ def test_nulls_in_lists_are_nan(read, actions, expected):
 
 def test_nulls_are_nan_for_readers_without_blank_rows():
     table = pa.table({"count": [1, None], "state": [{"arm": [1, 2]}, None]})
-    found = arrow.arrays(table, notes := Notes()).arrays
+    found = arrow.arrays(table, notes := ConversionLog()).arrays
     np.testing.assert_equal([found["count"][:], found["state/arm"][:]], [[1, np.nan], [[1, 2], [np.nan, np.nan]]])
     assert len(notes.to_json()["warnings"]) == 2
 

@@ -20,7 +20,7 @@ from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.jobs import build
 from replaystore.jobs.parts import add_once
 from replaystore.storage.commit import Commit
-from replaystore.views import statistics as summaries
+from replaystore.views import statistics
 from replaystore.views.view import View
 from tests.jobs.episodes import episode, store
 
@@ -65,7 +65,7 @@ def die_once(marker):
 
 
 def test_results_are_the_same_on_any_scheduler(client, data, tmp_path, monkeypatch):
-    monkeypatch.setattr(summaries, "PIECE_BYTES", 64)  # so that these few rows make many tasks
+    monkeypatch.setattr(statistics, "PIECE_BYTES", 64)  # so that these few rows make many tasks
 
     def results(name):
         changed = rs.transform(data, drop_or_double, tmp_path / f"{name}-changed")
@@ -110,7 +110,7 @@ def test_the_command_line_uses_the_scheduler_it_is_given(cluster, data, tmp_path
 
 
 def test_the_stats_command_prints_the_same_on_a_cluster(cluster, data, tmp_path, monkeypatch):
-    monkeypatch.setattr(summaries, "PIECE_BYTES", 64)
+    monkeypatch.setattr(statistics, "PIECE_BYTES", 64)
     arguments, before = ["stats", str(tmp_path / "old"), "--field", "observations/pose"], cluster.scheduler.n_tasks
     there = CliRunner().invoke(main, [*arguments, "--scheduler", cluster.scheduler_address])
     assert there.exit_code == 0 and cluster.scheduler.n_tasks > before

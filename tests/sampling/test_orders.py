@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import replaystore as rs
 from replaystore.sampling import orders
-from replaystore.sampling.iteration.batch_sources import ItemFeed
+from replaystore.sampling.iteration.batch_sources import ItemBatchSource
 from replaystore.storage.columns.raw import RawColumn
 from tests.helpers import assert_same, counting, dataset_of, random_episode
 from tests.sampling.test_against_reference import reward_fn
@@ -214,9 +214,11 @@ def reading_threads():
 
 @pytest.mark.parametrize("allowed", [0, 3, 40])
 def test_reading_ahead_is_bounded_in_bytes_and_stops_with_its_iterator(data, monkeypatch, allowed):
-    made, items, others = [], ItemFeed._items, set(reading_threads())
+    made, items, others = [], ItemBatchSource._items, set(reading_threads())
     size = sum(values.nbytes for values in rs._nesting.flatten(rs.Transitions(data).sample(8)).values())
-    monkeypatch.setattr(ItemFeed, "_items", lambda self, start, count: made.append(count) or items(self, start, count))
+    monkeypatch.setattr(
+        ItemBatchSource, "_items", lambda self, start, count: made.append(count) or items(self, start, count)
+    )
     stream = rs.Transitions(data).batches(8, ahead_bytes=allowed * size)
     for taken in range(1, 60):
         next(stream)

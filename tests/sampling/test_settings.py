@@ -11,7 +11,7 @@ import pytest
 
 import replaystore as rs
 from replaystore.sampling import normalizing
-from replaystore.sampling.iteration import block_reader as pools
+from replaystore.sampling.iteration import block_reader
 from tests.helpers import assert_same, counting, dataset_of
 from tests.sampling.test_worked_values import goal_episode, sparse
 
@@ -50,7 +50,7 @@ CASES = [(transitions, way) for way in WAYS] + [(mix, "sample"), (mix, "batches"
 
 @pytest.mark.parametrize(("build", "way"), CASES)
 def test_gamma_and_n_step_change_the_next_batch_but_not_the_items(data, build, way, monkeypatch):
-    monkeypatch.setattr(pools, "_BLOCK_BYTES", 8)  # so that the default size of a block depends on n_step
+    monkeypatch.setattr(block_reader, "_BLOCK_BYTES", 8)  # so that the default size of a block depends on n_step
     sampler = build(data)
     batches, unchanged = WAYS[way](sampler), WAYS[way](build(data))
     for step in range(24):
@@ -112,7 +112,7 @@ CHANGES = [
 
 @pytest.mark.parametrize(("build", "way", "changes"), CHANGES)
 def test_changed_settings_are_saved_and_pickled(data, build, way, changes, monkeypatch):
-    monkeypatch.setattr(pools, "_BLOCK_BYTES", 8)
+    monkeypatch.setattr(block_reader, "_BLOCK_BYTES", 8)
     sampler = build(data)
     batches = WAYS[way](sampler)
     batch = next(batches)
@@ -286,7 +286,7 @@ def test_a_subclass_can_have_other_bases(data):
 
 def test_a_new_gamma_does_not_request_the_pool_again(data, monkeypatch):
     requested = []
-    monkeypatch.setattr(pools, "_request_runs", lambda batcher, runs: requested.append(runs))
+    monkeypatch.setattr(block_reader, "_request_runs", lambda batcher, runs: requested.append(runs))
     sampler = transitions(data)
     batches = sampler.batches(4, shuffle="blocks")
     for gamma in (0.25, 0.5, 0.75):

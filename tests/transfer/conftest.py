@@ -5,7 +5,7 @@ import uuid
 import pytest
 
 import replaystore as rs
-from replaystore.storage.sources.remote import retry as effort
+from replaystore.storage.sources.remote import retry
 from tests.transfer.servers.hub import TOKEN, HubServer
 from tests.transfer.servers.s3 import BUCKET, s3_server
 from tests.transfer.servers.static import StaticServer
@@ -28,7 +28,7 @@ def isolated(monkeypatch, tmp_path):
     }
     for name, value in settings.items():
         monkeypatch.setenv(name, str(value))
-    monkeypatch.setattr(effort, "FIRST_WAIT", 0.0002)
+    monkeypatch.setattr(retry, "FIRST_WAIT", 0.0002)
 
 
 @pytest.fixture(scope="session")

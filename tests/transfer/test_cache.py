@@ -15,9 +15,8 @@ from replaystore.storage.format import root as roots
 from replaystore.storage.format.layout import choose_layout
 from replaystore.storage.sources.base import Extent
 from replaystore.storage.sources.locations import open_source
-from replaystore.storage.sources.remote import downloader as mirror
-from replaystore.storage.sources.remote import source
-from replaystore.transfer import resumable as sharing
+from replaystore.storage.sources.remote import downloader, source
+from replaystore.transfer import resumable
 from tests.transfer.servers.static import StaticServer
 from tests.transfer.stores import assert_fetched_once, assert_same, batches, cache_bytes, folder_bytes
 
@@ -26,7 +25,7 @@ SHARD = "observations.joint=20angles/c.0.0"
 
 @pytest.fixture
 def small_segments(monkeypatch):
-    monkeypatch.setattr(mirror, "SEGMENT_BYTES", 256 << 10)
+    monkeypatch.setattr(downloader, "SEGMENT_BYTES", 256 << 10)
 
 
 @pytest.fixture(scope="module")
@@ -194,7 +193,7 @@ def test_an_unusable_cache_names_its_variable(url):
 
 @pytest.mark.parametrize("name", ["copy.zarr", "copy.zip"])
 def test_an_interrupted_download_goes_on_even_without_the_cache(large, large_folder, tmp_path, monkeypatch, name):
-    monkeypatch.setattr(sharing, "COMMIT_BYTES", 4 << 20)
+    monkeypatch.setattr(resumable, "COMMIT_BYTES", 4 << 20)
     target = tmp_path / "out" / name
     large.fail(503, r"observations/c\.9\.", times=np.inf)
     with pytest.raises(errors.StorageError, match="503"):
@@ -209,7 +208,7 @@ def test_an_interrupted_download_goes_on_even_without_the_cache(large, large_fol
 
 
 def test_an_unfinished_download_of_other_episodes_is_not_continued(large, tmp_path, monkeypatch):
-    monkeypatch.setattr(sharing, "COMMIT_BYTES", 2 << 20)
+    monkeypatch.setattr(resumable, "COMMIT_BYTES", 2 << 20)
     data = rs.open(large.store)
     large.fail(503, r"observations/c\.2\.", times=np.inf)
     with pytest.raises(errors.StorageError):

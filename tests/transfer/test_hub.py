@@ -5,7 +5,7 @@ import pytest
 
 import replaystore as rs
 from replaystore import errors
-from replaystore.storage.sources.remote import retry as effort
+from replaystore.storage.sources.remote import retry
 from replaystore.storage.sources.remote.hub import Hub
 from replaystore.storage.sources.remote.urls import origin_at
 from tests.transfer.servers.base import Reply
@@ -89,7 +89,7 @@ def test_the_rate_limit_is_waited_out(hub, local, monkeypatch):
     hub.fail("drop", "/commit/")
     local[:1].save(ADDRESS)
     waits = []
-    monkeypatch.setattr(effort, "pause", waits.append)
+    monkeypatch.setattr(retry, "pause", waits.append)
     hub.fail(Reply(429, headers={"RateLimit": '"resolvers";r=0;t=280'}), "/resolve/")
     assert len(rs.open(ADDRESS)) == 1 and 280 < waits[0] < 281
 

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 import replaystore as rs
 from replaystore import errors
 from replaystore.cli import main
-from replaystore.storage.sources.remote import retry as effort
+from replaystore.storage.sources.remote import retry
 from replaystore.storage.sources.remote.urls import target_at
 from tests.transfer.servers.base import Reply
 from tests.transfer.servers.hub import Repository
@@ -106,7 +106,7 @@ def test_a_refusal_over_xet_gives_the_hubs_reason(xet, small, reply, kind, messa
 
 
 def test_a_refusal_by_the_xet_storage_gives_its_status(xet, small, monkeypatch):
-    monkeypatch.setattr(effort, "pause", lambda seconds: None)
+    monkeypatch.setattr(retry, "pause", lambda seconds: None)
     xet.storage.fail(403, times=np.inf)
     with pytest.raises(errors.AccessDeniedError, match=r"403.*Xet"):
         rs.open(small).save(ADDRESS + "/a.zip")

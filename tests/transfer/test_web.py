@@ -16,8 +16,7 @@ import zarr
 
 import replaystore as rs
 from replaystore import errors
-from replaystore.storage.sources.remote import backend as origin
-from replaystore.storage.sources.remote import retry as effort
+from replaystore.storage.sources.remote import backend, retry
 from replaystore.storage.sources.remote import web as web_module
 from replaystore.storage.sources.remote.urls import origin_at
 from tests.transfer.servers.base import Reply
@@ -98,7 +97,7 @@ def test_passing_faults_are_retried(web, url, local, fault):
 
 
 def test_a_silent_server_is_asked_again(web, url, local, monkeypatch):
-    monkeypatch.setattr(origin, "READ_SECONDS", 0.5)
+    monkeypatch.setattr(backend, "READ_SECONDS", 0.5)
     web.fail("stall", "rewards")
     assert rs.open(url).table().equals(local.table())
     assert not web.faults[0].times
@@ -106,8 +105,8 @@ def test_a_silent_server_is_asked_again(web, url, local, monkeypatch):
 
 def test_waits_grow_and_heed_the_server(web, url, monkeypatch):
     waits = []
-    monkeypatch.setattr(effort, "FIRST_WAIT", 0.25)
-    monkeypatch.setattr(effort, "pause", waits.append)
+    monkeypatch.setattr(retry, "FIRST_WAIT", 0.25)
+    monkeypatch.setattr(retry, "pause", waits.append)
     web.fail(Reply(429, headers={"Retry-After": "100"}))
     web.fail(503, times=np.inf)
     with pytest.raises(errors.StorageError, match="503 Service Unavailable, in 9 attempts"):
@@ -288,5 +287,5 @@ def test_addresses_that_cannot_be_used(url, local):
 
 
 def test_a_date_may_say_how_long_to_wait():
-    assert web_module.asked_wait({"Retry-After": "Fri, 31 Dec 2100 23:59:59 GMT"}) > effort.LONGEST_WAIT
+    assert web_module.asked_wait({"Retry-After": "Fri, 31 Dec 2100 23:59:59 GMT"}) > retry.LONGEST_WAIT
     assert web_module.asked_wait({"Retry-After": "soon"}) == 0

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import replaystore as rs
 from replaystore.stats import Moments
-from replaystore.views import statistics as summaries
+from replaystore.views import statistics
 
 
 def dataset(*episodes, **options):
@@ -43,8 +43,8 @@ def assert_describes(stats, data):
 @pytest.fixture
 def small_pieces(monkeypatch):
     """A few hundred rows then take the paths that gigabytes do."""
-    monkeypatch.setattr(summaries, "PIECE_BYTES", 240)
-    monkeypatch.setattr(summaries, "GROUP_PIECES", 3)
+    monkeypatch.setattr(statistics, "PIECE_BYTES", 240)
+    monkeypatch.setattr(statistics, "GROUP_PIECES", 3)
 
 
 @pytest.fixture
@@ -103,7 +103,7 @@ def test_selections_describe_exactly_their_episodes(lengths, selection):
         selection
     ]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(summaries, "PIECE_BYTES", 240)
+        patch.setattr(statistics, "PIECE_BYTES", 240)
         found = data.stats(quantiles=[0.3])
     assert_describes(found, data)
     rows = np.concatenate([episode["observations"] for episode in data])
@@ -219,7 +219,7 @@ def test_large_fields_go_through_dask_and_give_the_same_bits(small_pieces, monke
         assert graphs
     assert_describes(found, data)
     assert found == data.stats() == dataset(*episodes, compression="zstd").stats()
-    monkeypatch.setattr(summaries, "_DASK_FROM_GROUPS", 10**9)
+    monkeypatch.setattr(statistics, "_DASK_FROM_GROUPS", 10**9)
     assert found == data.stats()
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import replaystore as rs
 from replaystore.storage.columns.stored import StoredColumn
-from replaystore.views import xarray as xarray_view
+from replaystore.views import xarray
 from tests.jobs.episodes import episode, store
 
 
@@ -27,7 +27,7 @@ SELECTIONS = {
 
 @pytest.mark.parametrize("select", SELECTIONS.values(), ids=SELECTIONS)
 def test_values_and_coordinates_are_those_of_the_episodes(data, select, monkeypatch):
-    monkeypatch.setattr(xarray_view, "_CHUNK_BYTES", 100)
+    monkeypatch.setattr(xarray, "_CHUNK_BYTES", 100)
     chosen = select(data)
     lazy, episodes = chosen.to_xarray(), list(chosen)
     first_t = np.where([one["resumed"] for one in episodes], data.select(chosen.ids).lengths - chosen.lengths, 0)

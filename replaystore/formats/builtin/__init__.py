@@ -5,11 +5,11 @@ from pathlib import Path
 
 from replaystore.formats.builtin import d3rlpy, diffusion_policy, flat, lerobot, minari, npz, rlds, robomimic, tables
 from replaystore.formats.builtin.folders import file_by_file
-from replaystore.formats.log import Notes
-from replaystore.formats.options import Options
-from replaystore.formats.source import Source
+from replaystore.formats.log import ConversionLog
+from replaystore.formats.options import ReadOptions
+from replaystore.formats.source import SourceDataset
 
-READERS: dict[str, Callable[[Path, Options, Notes], Source]] = {
+READERS: dict[str, Callable[[Path, ReadOptions, ConversionLog], SourceDataset]] = {
     "minari": minari.read,
     "d4rl": file_by_file(flat.d4rl, "hdf5"),
     "robomimic": robomimic.read,

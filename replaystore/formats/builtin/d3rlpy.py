@@ -9,13 +9,13 @@ import numpy as np
 
 from replaystore.formats.containers import hdf5, lazy
 from replaystore.formats.containers.lazy import Array
-from replaystore.formats.log import Notes, listed
-from replaystore.formats.options import Options
+from replaystore.formats.log import ConversionLog, listed
+from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting.names import usual_meaning
-from replaystore.formats.source import Rows, counting
+from replaystore.formats.source import SourceRows, counting
 
 
-def rows(path: Path, options: Options, notes: Notes) -> Iterator[Rows]:
+def rows(path: Path, options: ReadOptions, notes: ConversionLog) -> Iterator[SourceRows]:
     with hdf5.opened(path) as file:
         if "num_episodes" not in file:
             yield _flat(hdf5.arrays(file, notes), options, notes)
@@ -29,7 +29,7 @@ def rows(path: Path, options: Options, notes: Notes) -> Iterator[Rows]:
             notes.left_out(f"{listed(others)}, which is no part of the episodes that the file declares", keys=others)
 
 
-def _flat(arrays: dict[str, Array], options: Options, notes: Notes) -> Rows:
+def _flat(arrays: dict[str, Array], options: ReadOptions, notes: ConversionLog) -> SourceRows:
     """`episode_terminals` marks every end, and `terminals` those at which the task was over."""
     if np.asarray(arrays.get("discrete_action", False)).any():
         arrays["actions"] = lazy.squeezed(arrays["actions"], np.int64)
@@ -41,10 +41,10 @@ def _flat(arrays: dict[str, Array], options: Options, notes: Notes) -> Rows:
     notes.read(rows=arrays["actions"].shape[0], keys=arrays)
     notes.used(["discrete_action", "version"])
     steps = {key: array for key, array in arrays.items() if key not in ("discrete_action", "version")}
-    return Rows(steps, usual_meaning(steps))
+    return SourceRows(steps, usual_meaning(steps))
 
 
-def _episode(file: Any, number: int, used: set[str], notes: Notes) -> Rows:
+def _episode(file: Any, number: int, used: set[str], notes: ConversionLog) -> SourceRows:
     def read(name: str) -> Array:
         used.add(name)
         return hdf5.array(hdf5.member(file, name), notes)
@@ -58,4 +58,4 @@ def _episode(file: Any, number: int, used: set[str], notes: Notes) -> Rows:
     arrays["actions"] = lazy.squeezed(actions) if actions.dtype.kind in "iu" else actions
     arrays["rewards"] = read(f"rewards_{number}")
     arrays["terminated"] = (np.arange(steps) == steps - 1) & np.asarray(read(f"terminated_{number}")).any()
-    return Rows(arrays, usual_meaning(arrays), ends=[steps], sure=True)
+    return SourceRows(arrays, usual_meaning(arrays), ends=[steps], sure=True)

@@ -11,23 +11,23 @@ import numpy as np
 
 from replaystore.errors import InvalidValueError, NotFoundError
 from replaystore.formats.containers import files, lazy, zarr_arrays
-from replaystore.formats.log import Notes, counted, listed
-from replaystore.formats.options import Options
+from replaystore.formats.log import ConversionLog, counted, listed
+from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting.names import usual_meaning
-from replaystore.formats.source import Rows, Source
+from replaystore.formats.source import SourceDataset, SourceRows
 from replaystore.schema import is_image
 
 ENDS = "meta/episode_ends"
 FIELDS = "replaystore_fields"  # an attribute of our own exports: field -> key
 
 
-def read(path: Path, options: Options, notes: Notes) -> Source:
+def read(path: Path, options: ReadOptions, notes: ConversionLog) -> SourceDataset:
     if (path.parent / "videos").is_dir() and path.name == "replay_buffer.zarr":
         notes.left_out("The camera recordings in 'videos', beside the replay buffer")
-    return Source([partial(_rows, path)])
+    return SourceDataset([partial(_rows, path)])
 
 
-def _rows(path: Path, options: Options, notes: Notes) -> Iterator[Rows]:
+def _rows(path: Path, options: ReadOptions, notes: ConversionLog) -> Iterator[SourceRows]:
     with zarr_arrays.opened(path) as group:
         roots = [key.removesuffix(ENDS) for key in group.metadata if f"/{key}".endswith(f"/{ENDS}")]
         if len(roots) != 1:
@@ -55,7 +55,7 @@ def _rows(path: Path, options: Options, notes: Notes) -> Iterator[Rows]:
         meaning = {target: key for target, key in meaning.items() if key in arrays}
         for start, stops in _whole_runs(path, group, list(keys.values()), ends, options, notes):
             run = {name: lazy.piece(array, start, stops[-1]) for name, array in arrays.items()}
-            yield Rows(run, meaning, others="observations", ends=[stop - start for stop in stops])
+            yield SourceRows(run, meaning, others="observations", ends=[stop - start for stop in stops])
 
 
 def _ends(path: Path, group: zarr_arrays.Group, key: str) -> list[int]:
@@ -69,7 +69,7 @@ def _ends(path: Path, group: zarr_arrays.Group, key: str) -> list[int]:
     return [int(end) for end in ends] or [0]
 
 
-def _keys(group: zarr_arrays.Group, prefix: str, options: Options, notes: Notes) -> dict[str, str]:
+def _keys(group: zarr_arrays.Group, prefix: str, options: ReadOptions, notes: ConversionLog) -> dict[str, str]:
     """The arrays to read, by their names within `data`."""
     keys = {}
     for key in (key for key in group.metadata if key.startswith(prefix)):
@@ -87,7 +87,7 @@ def _keys(group: zarr_arrays.Group, prefix: str, options: Options, notes: Notes)
 
 
 def _whole_runs(
-    path: Path, group: zarr_arrays.Group, keys: list[str], ends: list[int], options: Options, notes: Notes
+    path: Path, group: zarr_arrays.Group, keys: list[str], ends: list[int], options: ReadOptions, notes: ConversionLog
 ) -> list[tuple[int, list[int]]]:
     """The first row and the episodes' ends of each run of episodes that lack no chunk."""
     is_whole = {} if options.fill_chunks else {key: group.whole_rows(key) for key in keys}

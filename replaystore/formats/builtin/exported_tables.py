@@ -9,8 +9,8 @@ import numpy as np
 
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import lazy
-from replaystore.formats.log import Notes
-from replaystore.formats.source import Rows
+from replaystore.formats.log import ConversionLog
+from replaystore.formats.source import SourceRows
 
 # The columns of our own exports, around those of the fields.
 LEADING = ("episode", "t")
@@ -24,7 +24,7 @@ def is_export(keys: list[str]) -> bool:
     return tuple(keys[: len(LEADING)]) == LEADING and tuple(keys[-len(TRAILING) :]) == TRAILING
 
 
-def restore_fields(rows: Rows, whole_fields: bool, notes: Notes) -> None:
+def restore_fields(rows: SourceRows, whole_fields: bool, notes: ConversionLog) -> None:
     """Give `rows` the exported fields. With `whole_fields`, each is one column already, as in Parquet."""
     keys = list(rows.arrays)
     fields = keys[len(LEADING) : -len(TRAILING)]
@@ -38,7 +38,7 @@ def restore_fields(rows: Rows, whole_fields: bool, notes: Notes) -> None:
     del rows.arrays["t"]
 
 
-def _keep_nan_as_values(rows: Rows, fields: list[str], notes: Notes) -> None:
+def _keep_nan_as_values(rows: SourceRows, fields: list[str], notes: ConversionLog) -> None:
     """A closing row has no end flags. NaN in any other row is a value, and says nothing about the alignment."""
     closing = rows.blanks.get("terminated", np.empty(0, np.int64))
     for key in fields:
@@ -48,7 +48,7 @@ def _keep_nan_as_values(rows: Rows, fields: list[str], notes: Notes) -> None:
             rows.blanks[key] = np.intersect1d(rows.blanks[key], closing)
 
 
-def keep_integers_exact(rows: Rows, keys: list[str]) -> None:
+def keep_integers_exact(rows: SourceRows, keys: list[str]) -> None:
     """Make all these columns uint64 if one is and the others fit. NumPy would join int64 and uint64 as float64."""
     arrays = {key: rows.arrays[key] for key in keys}
     kinds = {array.dtype.kind for array in arrays.values()}
@@ -58,7 +58,7 @@ def keep_integers_exact(rows: Rows, keys: list[str]) -> None:
         rows.arrays |= {key: lazy.reshaped(array, array.shape[1:], np.uint64) for key, array in arrays.items()}
 
 
-def _join_exported(rows: Rows, keys: list[str], notes: Notes) -> list[str]:
+def _join_exported(rows: SourceRows, keys: list[str], notes: ConversionLog) -> list[str]:
     """Join the columns `field[name]` and `field[row][column]` of one of our CSV exports, and list the fields."""
     groups = defaultdict(list)
     for key in keys:

@@ -13,15 +13,16 @@ import numpy as np
 
 from replaystore._nesting import flatten, is_under
 from replaystore.errors import InvalidValueError
+from replaystore.formats.builtin import numbered
 from replaystore.formats.containers import hdf5, media, npz
 from replaystore.formats.containers.lazy import Array, Lazy
-from replaystore.formats.log import Notes, listed
-from replaystore.formats.options import Options
+from replaystore.formats.log import ConversionLog, listed
+from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting.names import usual_meaning, usual_successors
-from replaystore.formats.source import Rows, counting
+from replaystore.formats.source import SourceRows, counting
 
 
-def d4rl(path: Path, options: Options, notes: Notes) -> Iterator[Rows]:
+def d4rl(path: Path, options: ReadOptions, notes: ConversionLog) -> Iterator[SourceRows]:
     with hdf5.opened(path) as file:
         arrays = hdf5.arrays(file, notes)
         if described := [key for key in arrays if is_under(key, "metadata")]:
@@ -39,7 +40,7 @@ def d4rl(path: Path, options: Options, notes: Notes) -> Iterator[Rows]:
         yield from _split(arrays, options, notes)
 
 
-def _decoded(path: Path, key: str, encoded: Array, is_aloha: bool, notes: Notes) -> Array:
+def _decoded(path: Path, key: str, encoded: Array, is_aloha: bool, notes: ConversionLog) -> Array:
     """ALOHA hands its RGB frames to OpenCV, which takes them for BGR. So red and blue are swapped in the JPEG files."""
     pictures = media.pictures(path, encoded)
     notes.found(f"{key!r:.80} was stored as JPEG or PNG, and is decoded")
@@ -50,16 +51,16 @@ def _decoded(path: Path, key: str, encoded: Array, is_aloha: bool, notes: Notes)
     return Lazy(pictures.shape, pictures.dtype, lambda start, stop: pictures[start:stop][..., ::-1])
 
 
-def plain_npz(path: Path, options: Options, notes: Notes) -> Iterator[Rows]:
+def plain_npz(path: Path, options: ReadOptions, notes: ConversionLog) -> Iterator[SourceRows]:
     with npz.opened(path, notes) as arrays:
         yield from _split(arrays, options, notes)
 
 
-def in_memory(source: Mapping[str, Any], options: Options, notes: Notes) -> Iterator[Rows]:
+def in_memory(source: Mapping[str, Any], options: ReadOptions, notes: ConversionLog) -> Iterator[SourceRows]:
     yield from _split({key: _array(key, value) for key, value in flatten(source).items()}, options, notes)
 
 
-def _split(arrays: dict[str, Array], options: Options, notes: Notes) -> Iterator[Rows]:
+def _split(arrays: dict[str, Array], options: ReadOptions, notes: ConversionLog) -> Iterator[SourceRows]:
     """All the arrays as one run of rows, or one for each number in their keys."""
     episodes = {} if _observation_keys(arrays) else numbered.episode_keys(arrays)
     if not episodes:
@@ -104,7 +105,7 @@ def _array(key: str, value: Any) -> Array:
         ) from error
 
 
-def _rows(arrays: dict[str, Array], options: Options, notes: Notes) -> Rows:
+def _rows(arrays: dict[str, Array], options: ReadOptions, notes: ConversionLog) -> SourceRows:
     meaning = usual_meaning(arrays)
     if not options.columns and meaning.keys() == {"observations", "actions"}:
         seen = arrays[meaning["observations"]].shape
@@ -116,4 +117,4 @@ def _rows(arrays: dict[str, Array], options: Options, notes: Notes) -> Rows:
             notes.assumed(
                 text, "If the axes are episodes and steps, write each episode with rs.create and add_episode."
             )
-    return Rows(arrays, meaning, successors=usual_successors(arrays))
+    return SourceRows(arrays, meaning, successors=usual_successors(arrays))

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from replaystore.errors import NotFoundError
 from replaystore.formats.containers import files
-from replaystore.formats.log import Notes, counted
-from replaystore.formats.options import Options
-from replaystore.formats.source import Rows, Source, counting, in_parts, naturally
+from replaystore.formats.log import ConversionLog, counted
+from replaystore.formats.options import ReadOptions
+from replaystore.formats.source import SourceDataset, SourceRows, counting, in_parts, naturally
 
 SUFFIXES = {
     "hdf5": (".hdf5", ".h5", ".hdf"),
@@ -17,7 +17,7 @@ SUFFIXES = {
     "csv": (".csv", ".tsv"),
 }
 
-FileReader = Callable[[Path, Options, Notes], Iterator[Rows]]
+FileReader = Callable[[Path, ReadOptions, ConversionLog], Iterator[SourceRows]]
 
 
 def members(folder: Path, container: str) -> list[Path]:
@@ -27,7 +27,7 @@ def members(folder: Path, container: str) -> list[Path]:
     return [path for path in paths if not path.is_dir()]
 
 
-def listing(path: Path, container: str, notes: Notes) -> list[Path]:
+def listing(path: Path, container: str, notes: ConversionLog) -> list[Path]:
     if not path.is_dir():
         return [path]
     if not (paths := members(path, container)):
@@ -36,18 +36,18 @@ def listing(path: Path, container: str, notes: Notes) -> list[Path]:
     return paths
 
 
-def file_by_file(read: FileReader, container: str) -> Callable[[Path, Options, Notes], Source]:
-    def source(path: Path, options: Options, notes: Notes) -> Source:
+def file_by_file(read: FileReader, container: str) -> Callable[[Path, ReadOptions, ConversionLog], SourceDataset]:
+    def source(path: Path, options: ReadOptions, notes: ConversionLog) -> SourceDataset:
         paths = listing(path, container, notes)
         if len(paths) == 1:
-            return Source([partial(read, paths[0])])
+            return SourceDataset([partial(read, paths[0])])
         size = sum(path.stat().st_size for path in paths)
-        return Source([partial(_each, read, run) for run in in_parts(paths, size)])
+        return SourceDataset([partial(_each, read, run) for run in in_parts(paths, size)])
 
     return source
 
 
-def _each(read: FileReader, paths: Sequence[Path], options: Options, notes: Notes) -> Iterator[Rows]:
+def _each(read: FileReader, paths: Sequence[Path], options: ReadOptions, notes: ConversionLog) -> Iterator[SourceRows]:
     for path in counting(paths):
         for rows in read(path, options, notes):
             rows.metadata["file"] = path.name

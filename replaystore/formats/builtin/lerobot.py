@@ -22,10 +22,10 @@ from replaystore.formats.builtin.lerobot_index import Episode, read_index
 from replaystore.formats.builtin.lerobot_video import Camera, FrameCountError
 from replaystore.formats.containers import arrow, files, media
 from replaystore.formats.containers.lazy import Array
-from replaystore.formats.log import Notes, listed
-from replaystore.formats.options import Options
+from replaystore.formats.log import ConversionLog, listed
+from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting.columns import drop_flags
-from replaystore.formats.source import Rows, Source, counting, in_parts, plain
+from replaystore.formats.source import SourceDataset, SourceRows, counting, in_parts, plain
 
 _MEANINGS = {
     "action": "actions",
@@ -51,7 +51,7 @@ class _Layout:
     unwanted: list[str]  # cameras that are left out
 
 
-def read(folder: Path, options: Options, notes: Notes) -> Source:
+def read(folder: Path, options: ReadOptions, notes: ConversionLog) -> SourceDataset:
     info = files.read_json(folder, "meta/info.json")
     version = str(info["codebase_version"])
     if not re.match(r"v[23]\.", version):
@@ -73,10 +73,10 @@ def read(folder: Path, options: Options, notes: Notes) -> Source:
     layout = _Layout(folder, features, float(info["fps"]), tasks, unwanted)
     details = {key: info[key] for key in ("codebase_version", "robot_type") if key in info}
     parts = [partial(_rows, layout, run) for run in in_parts(whole, size)]
-    return Source(list(parts), plain({"fps": info["fps"]}), plain(details))
+    return SourceDataset(list(parts), plain({"fps": info["fps"]}), plain(details))
 
 
-def _unwanted_cameras(features: dict[str, Any], options: Options, notes: Notes) -> list[str]:
+def _unwanted_cameras(features: dict[str, Any], options: ReadOptions, notes: ConversionLog) -> list[str]:
     """The cameras that the user leaves out. Their files are never opened, so they may be missing or unreadable."""
     cameras = [key for key, feature in features.items() if feature["dtype"] in ("video", "image")]
     if options.videos:
@@ -97,7 +97,12 @@ def _needs(episode: Episode) -> list[str]:
 
 
 def _drop_absent_cameras(
-    folder: Path, episodes: list[Episode], cameras: list[str], present: dict[str, int], options: Options, notes: Notes
+    folder: Path,
+    episodes: list[Episode],
+    cameras: list[str],
+    present: dict[str, int],
+    options: ReadOptions,
+    notes: ConversionLog,
 ) -> list[str]:
     absent = [key for key in cameras if not any(episode.clips[key].file in present for episode in episodes)]
     if not absent or not present:
@@ -115,7 +120,7 @@ def _drop_absent_cameras(
 
 
 def _with_all_files(
-    folder: Path, episodes: list[Episode], present: dict[str, int], options: Options, notes: Notes
+    folder: Path, episodes: list[Episode], present: dict[str, int], options: ReadOptions, notes: ConversionLog
 ) -> list[Episode]:
     missing = {name: None for episode in episodes for name in _needs(episode) if name not in present}
     lost = [episode for episode in episodes if not missing.keys().isdisjoint(_needs(episode))]
@@ -127,7 +132,9 @@ def _with_all_files(
     return [episode for episode in episodes if missing.keys().isdisjoint(_needs(episode))]
 
 
-def _rows(layout: _Layout, episodes: Sequence[Episode], options: Options, notes: Notes) -> Iterator[Rows]:
+def _rows(
+    layout: _Layout, episodes: Sequence[Episode], options: ReadOptions, notes: ConversionLog
+) -> Iterator[SourceRows]:
     pa = require("pyarrow", "convert")
     pc = require("pyarrow.compute", "convert")
     for names, run in groupby(counting(episodes), lambda episode: episode.tables):
@@ -155,7 +162,9 @@ def _rows(layout: _Layout, episodes: Sequence[Episode], options: Options, notes:
                         yield rows
 
 
-def _leave_out(layout: _Layout, episode: Episode, problem: str, advice: str, options: Options, notes: Notes) -> None:
+def _leave_out(
+    layout: _Layout, episode: Episode, problem: str, advice: str, options: ReadOptions, notes: ConversionLog
+) -> None:
     if not options.partial:
         raise InvalidValueError(
             f"In {layout.folder}, episode {episode.index} cannot be read: {problem}. --partial leaves it out.{advice}"
@@ -163,7 +172,9 @@ def _leave_out(layout: _Layout, episode: Episode, problem: str, advice: str, opt
     notes.left_out(f"The episode {episode.index}, since {problem}", advice.strip(), rows=episode.length)
 
 
-def _table_rows(path: Path, table: Any, episode: Episode, layout: _Layout, videos: ExitStack, notes: Notes) -> Rows:
+def _table_rows(
+    path: Path, table: Any, episode: Episode, layout: _Layout, videos: ExitStack, notes: ConversionLog
+) -> SourceRows:
     found = arrow.arrays(table.drop_columns([key for key in layout.unwanted if key in table.column_names]), notes)
     arrays = {key: array for key, array in found.arrays.items() if key not in _COUNTERS}
     notes.used(_COUNTERS)
@@ -183,7 +194,7 @@ def _table_rows(path: Path, table: Any, episode: Episode, layout: _Layout, video
     meaning = {_field(key, key in pictured or key in episode.clips): key for key in arrays}
     if any(key.startswith("action.") for key in arrays) and "actions" in meaning:
         meaning = {re.sub("^actions/", "action_parts/", field): key for field, key in meaning.items()}
-    return Rows(
+    return SourceRows(
         arrays,
         meaning,
         ends=[episode.length],
@@ -194,7 +205,7 @@ def _table_rows(path: Path, table: Any, episode: Episode, layout: _Layout, video
     )
 
 
-def _metadata(task_index: Array | None, episode: Episode, layout: _Layout, notes: Notes) -> dict[str, Any]:
+def _metadata(task_index: Array | None, episode: Episode, layout: _Layout, notes: ConversionLog) -> dict[str, Any]:
     metadata: dict[str, Any] = {"episode": episode.index}
     in_order = [] if task_index is None else list(dict.fromkeys(np.ravel(task_index[:]).tolist()))
     known = [int(index) for index in in_order if index in layout.tasks]

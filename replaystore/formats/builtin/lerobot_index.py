@@ -12,7 +12,7 @@ from replaystore._extras import require
 from replaystore.errors import InvalidValueError
 from replaystore.formats.builtin.lerobot_video import Clip
 from replaystore.formats.containers import arrow, files
-from replaystore.formats.log import Notes, listed
+from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.source import naturally, split_name
 
 
@@ -27,7 +27,7 @@ class Episode:
 
 
 def read_index(
-    folder: Path, info: dict[str, Any], cameras: list[str], notes: Notes
+    folder: Path, info: dict[str, Any], cameras: list[str], notes: ConversionLog
 ) -> tuple[list[Episode], dict[int, str]]:
     """The episodes in order, and the text of each task index."""
     shares_files = str(info["codebase_version"]).startswith("v3")
@@ -81,7 +81,7 @@ def _filled(template: str, **values: Any) -> str:
     return template.format(**values)
 
 
-def _assign_splits(episodes: list[Episode], splits: dict[str, Any], notes: Notes) -> None:
+def _assign_splits(episodes: list[Episode], splits: dict[str, Any], notes: ConversionLog) -> None:
     if list(splits) in ([], ["train"]):  # which LeRobot writes when nobody has split anything
         return
     ranges = {name: re.fullmatch(r"(\d+):(\d+)", str(span)) for name, span in splits.items()}
@@ -95,7 +95,7 @@ def _assign_splits(episodes: list[Episode], splits: dict[str, Any], notes: Notes
             notes.warn(f"Episodes are in the splits {listed(names)}, and were put in the first", episodes=1)
 
 
-def _locate_rows(folder: Path, episodes: list[Episode], shares_files: bool, notes: Notes) -> None:
+def _locate_rows(folder: Path, episodes: list[Episode], shares_files: bool, notes: ConversionLog) -> None:
     """Go by the tables' own `episode_index`, since the file that the index names can be stale after a rollover."""
     named = {name for episode in episodes for name in episode.tables}
     on_disk = {path.relative_to(folder).as_posix() for path in files.inside(folder, "data").glob("*/[!.]*.parquet")}
@@ -133,7 +133,7 @@ def _rows_by_episode(path: Path) -> Counter[int]:
     return counts
 
 
-def _note_shared_frames(episodes: list[Episode], fps: float, notes: Notes) -> None:
+def _note_shared_frames(episodes: list[Episode], fps: float, notes: ConversionLog) -> None:
     spans = sorted(
         (clip.file, clip.start, clip.stop)
         for episode in episodes

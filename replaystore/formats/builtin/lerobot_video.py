@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from replaystore.formats.containers import files, media
 from replaystore.formats.containers.lazy import Array
-from replaystore.formats.log import Notes
+from replaystore.formats.log import ConversionLog
 
 _DEPTH_BITS = 12
 _DEPTH_DEFAULTS = {"video.depth_min": 0.01, "video.depth_max": 10.0, "video.shift": 3.5, "video.use_log": True}
@@ -38,7 +38,7 @@ class Camera:
         self._fps = fps
         self._info = (feature.get("video_info") or {}) | (feature.get("info") or {})
 
-    def frames(self, clip: Clip, times: NDArray[np.float64], opened: ExitStack, notes: Notes) -> Array:
+    def frames(self, clip: Clip, times: NDArray[np.float64], opened: ExitStack, notes: ConversionLog) -> Array:
         """The frame for each of an episode's `times`. The file stays open until `opened` is closed."""
         path = self._folder / clip.file
         video = opened.enter_context(media.video(path, self._fps))
@@ -55,7 +55,9 @@ class Camera:
             notes.warn(f"{self._key!r:.80} has {video.bits} bits a channel, so it is stored as uint16 and not uint8")
         return video.frames(clip.start + times)
 
-    def _check_count(self, clip: Clip, file_end: float | None, times: NDArray[np.float64], notes: Notes) -> None:
+    def _check_count(
+        self, clip: Clip, file_end: float | None, times: NDArray[np.float64], notes: ConversionLog
+    ) -> None:
         if not (np.isfinite(times).all() and times.min() > -0.5 / self._fps):
             raise FrameCountError("some of its timestamps are missing or negative, so their frames cannot be found")
         numbers = np.rint(times * self._fps)
@@ -74,7 +76,7 @@ class Camera:
             text = f"Timestamps do not count up from 0 by 1/fps, so frames of {self._key!r:.80} are skipped or repeated"
             notes.warn(text, episodes=1)
 
-    def _depths(self, path: Path, notes: Notes) -> NDArray[np.float32]:
+    def _depths(self, path: Path, notes: ConversionLog) -> NDArray[np.float32]:
         """The depth for each code. Codes are evenly spaced in depth, or in log(depth + shift), all in metres."""
         if lacking := [name for name in _DEPTH_DEFAULTS if name not in self._info]:
             notes.assumed(f"{self._key!r:.80} does not state {', '.join(lacking)}, so LeRobot's defaults apply")

@@ -18,10 +18,10 @@ from replaystore._nesting import is_under, nest
 from replaystore.formats import minari_spaces
 from replaystore.formats.containers import arrow, files, hdf5, lazy, media
 from replaystore.formats.containers.lazy import Array
-from replaystore.formats.log import Notes, listed
-from replaystore.formats.options import Options
+from replaystore.formats.log import ConversionLog, listed
+from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting.names import usual_meaning
-from replaystore.formats.source import Rows, Source, counting, in_parts, naturally, plain
+from replaystore.formats.source import SourceDataset, SourceRows, counting, in_parts, naturally, plain
 
 MAIN = "main_data.hdf5"
 OURS = "replaystore"  # the key under which our exports keep what Minari has no place for
@@ -37,7 +37,7 @@ class _Layout:
     ours: dict[str, Any]
 
 
-def read(path: Path, options: Options, notes: Notes) -> Source:
+def read(path: Path, options: ReadOptions, notes: ConversionLog) -> SourceDataset:
     folder = path.parent if path.is_file() else files.inside(path, "data") if (path / "data").is_dir() else path
     main = path if path.is_file() and path.name != "metadata.json" else files.inside(folder, MAIN)
     about = files.read_json(folder, "metadata.json") if (folder / "metadata.json").exists() else {}
@@ -65,7 +65,7 @@ def read(path: Path, options: Options, notes: Notes) -> Source:
     attrs = {"env": env} | ({"description": about.pop("description")} if "description" in about else {})
     states = [path for path, field in layout.ours.get("fields", {}).items() if field["kind"] == "state"]
     parts = [partial(rows, layout, run) for run in in_parts(numbers, size)]
-    return Source(list(parts), plain(attrs | layout.ours.get("attrs", {})), plain(about), states)
+    return SourceDataset(list(parts), plain(attrs | layout.ours.get("attrs", {})), plain(about), states)
 
 
 def _tables(folder: Path, episode: str) -> list[Path]:
@@ -77,7 +77,9 @@ def _size(paths: list[Path]) -> int:
     return sum(path.stat().st_size + 1 for path in paths)
 
 
-def _hdf5_rows(main: Path, layout: _Layout, numbers: Sequence[int], options: Options, notes: Notes) -> Iterator[Rows]:
+def _hdf5_rows(
+    main: Path, layout: _Layout, numbers: Sequence[int], options: ReadOptions, notes: ConversionLog
+) -> Iterator[SourceRows]:
     with hdf5.opened(main) as file:
         for number in counting(numbers):
             group = hdf5.member(file, f"episode_{number}")
@@ -85,7 +87,9 @@ def _hdf5_rows(main: Path, layout: _Layout, numbers: Sequence[int], options: Opt
             yield _episode(main, arrays, nest(hdf5.attributes(group)), layout, notes)
 
 
-def _arrow_rows(layout: _Layout, numbers: Sequence[int], options: Options, notes: Notes) -> Iterator[Rows]:
+def _arrow_rows(
+    layout: _Layout, numbers: Sequence[int], options: ReadOptions, notes: ConversionLog
+) -> Iterator[SourceRows]:
     pa = require("pyarrow", "convert")
     for number in counting(numbers):
         paths = _tables(layout.folder, str(number))
@@ -98,7 +102,9 @@ def _arrow_rows(layout: _Layout, numbers: Sequence[int], options: Options, notes
             yield _episode(paths[0], arrays, files.read_json(layout.folder, f"{number}/metadata.json"), layout, notes)
 
 
-def _episode(path: Path, arrays: dict[str, Array], about: dict[str, Any], layout: _Layout, notes: Notes) -> Rows:
+def _episode(
+    path: Path, arrays: dict[str, Array], about: dict[str, Any], layout: _Layout, notes: ConversionLog
+) -> SourceRows:
     for key, shape in layout.shapes.items():
         array = arrays[key]
         if array.dtype.kind != "O" and math.prod(array.shape[1:]) == math.prod(shape):
@@ -123,7 +129,7 @@ def _episode(path: Path, arrays: dict[str, Array], about: dict[str, Any], layout
         arrays = _restored(arrays, layout.ours["fields"], steps + ours.get("has_last_observation", True), steps)
     meaning = usual_meaning([key for key in arrays if any(is_under(key, name) for name in ("observations", *_STEPS))])
     split, resumed = ours.get("split"), ours.get("resumed", False)
-    return Rows(arrays, meaning, ends=[steps], sure=True, metadata=metadata, split=split, resumed=resumed)
+    return SourceRows(arrays, meaning, ends=[steps], sure=True, metadata=metadata, split=split, resumed=resumed)
 
 
 def _restored(arrays: dict[str, Array], fields: dict[str, Any], states: int, steps: int) -> dict[str, Array]:

@@ -10,9 +10,9 @@ import numpy as np
 from replaystore.errors import InvalidValueError
 from replaystore.formats.builtin.folders import listing
 from replaystore.formats.containers import files, lazy, npz
-from replaystore.formats.log import Notes, listed
-from replaystore.formats.options import Options
-from replaystore.formats.source import Rows, Source, counting
+from replaystore.formats.log import ConversionLog, listed
+from replaystore.formats.options import ReadOptions
+from replaystore.formats.source import SourceDataset, SourceRows, counting
 
 _OGBENCH = {"observations", "actions", "terminals"}
 
@@ -29,7 +29,7 @@ def dialect(keys: Collection[str]) -> str:
     return "npz"
 
 
-def read_ogbench(path: Path, options: Options, notes: Notes) -> Source:
+def read_ogbench(path: Path, options: ReadOptions, notes: ConversionLog) -> SourceDataset:
     """`NAME.npz` is the train split, and `NAME-val.npz` beside it the val split."""
     paths = listing(path, "npz", notes)
     if path.is_file() and (val := files.inside(path.parent, f"{path.stem}-val.npz")).is_file():
@@ -38,10 +38,10 @@ def read_ogbench(path: Path, options: Options, notes: Notes) -> Source:
     paths.sort(key=lambda path: path.stem.endswith("-val"))
     has_val = paths[-1].stem.endswith("-val") and len(paths) > 1
     splits = [("val" if path.stem.endswith("-val") else "train") if has_val else None for path in paths]
-    return Source([partial(_ogbench, path, split) for path, split in zip(paths, splits, strict=True)])
+    return SourceDataset([partial(_ogbench, path, split) for path, split in zip(paths, splits, strict=True)])
 
 
-def _ogbench(path: Path, split: str | None, options: Options, notes: Notes) -> Iterator[Rows]:
+def _ogbench(path: Path, split: str | None, options: ReadOptions, notes: ConversionLog) -> Iterator[SourceRows]:
     """An episode takes T+1 rows, and `terminals` marks the last. It does not say that the task ended."""
     with npz.opened(path, notes) as arrays:
         notes.read(rows=arrays["actions"].shape[0], keys=arrays)
@@ -54,10 +54,10 @@ def _ogbench(path: Path, split: str | None, options: Options, notes: Notes) -> I
             advice = "If it is a step like the others, use --alignment steps. --alignment closing-row confirms it."
             notes.assumed(text, advice, quiet=is_certain)
         meaning = {"observations": "observations", "actions": "actions", "done": "terminals"}
-        yield Rows(arrays, meaning, alignment="closing-row", terminals="truncated", split=split)
+        yield SourceRows(arrays, meaning, alignment="closing-row", terminals="truncated", split=split)
 
 
-def dreamer(path: Path, options: Options, notes: Notes) -> Iterator[Rows]:
+def dreamer(path: Path, options: ReadOptions, notes: ConversionLog) -> Iterator[SourceRows]:
     """One episode of T+1 rows, each with the action and the reward that led to its observation."""
     with npz.opened(path, notes) as arrays:
         count = arrays["action"].shape[0]
@@ -89,10 +89,10 @@ def dreamer(path: Path, options: Options, notes: Notes) -> Iterator[Rows]:
         else:
             seen = [key for key in arrays if key not in (*meaning.values(), "discount") and not key.startswith("log")]
             meaning |= {f"observations/{key}": key for key in seen}
-        yield Rows(arrays, meaning, others="infos", ends=[count], alignment="opening-row", sure=True)
+        yield SourceRows(arrays, meaning, others="infos", ends=[count], alignment="opening-row", sure=True)
 
 
-def stable_baselines(path: Path, options: Options, notes: Notes) -> Iterator[Rows]:
+def stable_baselines(path: Path, options: ReadOptions, notes: ConversionLog) -> Iterator[SourceRows]:
     """Flat rows, with a flag on the first of each episode."""
     with npz.opened(path, notes) as arrays:
         if lazy.is_text(arrays["obs"]):
@@ -107,10 +107,10 @@ def stable_baselines(path: Path, options: Options, notes: Notes) -> Iterator[Row
         if arrays["actions"].dtype.kind in "iu":
             arrays["actions"] = lazy.squeezed(arrays["actions"])
         meaning = {"observations": "obs", "actions": "actions", "rewards": "rewards", "first": "episode_starts"}
-        yield Rows(arrays, {target: key for target, key in meaning.items() if key in arrays})
+        yield SourceRows(arrays, {target: key for target, key in meaning.items() if key in arrays})
 
 
-def imitation(path: Path, options: Options, notes: Notes) -> Iterator[Rows]:
+def imitation(path: Path, options: ReadOptions, notes: ConversionLog) -> Iterator[SourceRows]:
     """`indices` cuts the actions. Each episode has an observation more, so the k-th cut in those is k rows later."""
     with npz.opened(path, notes) as arrays:
         bounds = [0, *np.asarray(arrays["indices"][:], np.int64).tolist(), arrays["acts"].shape[0]]
@@ -128,4 +128,4 @@ def imitation(path: Path, options: Options, notes: Notes) -> Iterator[Rows]:
             episode["obs"] = lazy.piece(arrays["obs"], start + number, stop + number + 1)
             episode["terminal"] = (np.arange(start, stop) == stop - 1) & bool(finished[number])
             meaning = {"observations": "obs", **steps, "done": "terminal"}
-            yield Rows(episode, meaning, ends=[stop - start], terminals="truncated")
+            yield SourceRows(episode, meaning, ends=[stop - start], terminals="truncated")

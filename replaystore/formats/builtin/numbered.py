@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from replaystore.errors import UnknownNameError
 from replaystore.formats.containers.lazy import Array
-from replaystore.formats.options import Options
+from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting import names
 
 _NUMBERED = re.compile(r"([^/]*?)[_-]?([0-9]{1,9})(?:/(.+))?")
@@ -49,7 +49,7 @@ def episode_keys(arrays: Mapping[str, Array]) -> dict[int, dict[str, str]]:
     return {}
 
 
-def are_asked_by_number(keys: list[str], options: Options) -> bool:
+def are_asked_by_number(keys: list[str], options: ReadOptions) -> bool:
     """Whether the user's `columns` choose among `keys` as they are, numbers included."""
     for target, wanted in options.columns.items():
         with suppress(UnknownNameError):

@@ -23,10 +23,10 @@ from replaystore.formats.builtin import rlds_endings
 from replaystore.formats.builtin.rlds_endings import Ending, Sample
 from replaystore.formats.containers import files, lazy, media, tfrecord
 from replaystore.formats.containers.lazy import Array
-from replaystore.formats.log import Notes, listed
-from replaystore.formats.options import Options
+from replaystore.formats.log import ConversionLog, listed
+from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting.names import usual_meaning
-from replaystore.formats.source import Rows, Source, in_parts, plain, split_name
+from replaystore.formats.source import SourceDataset, SourceRows, in_parts, plain, split_name
 
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _SAMPLED_EPISODES = 1000  # at most, of the first 64 MiB, decide what the last rows are
@@ -47,7 +47,7 @@ class _Shard:
     split: str | None
 
 
-def read(folder: Path, options: Options, notes: Notes) -> Source:
+def read(folder: Path, options: ReadOptions, notes: ConversionLog) -> SourceDataset:
     info = files.read_json(folder, "dataset_info.json")
     if info.get("fileFormat", "tfrecord") != "tfrecord":
         raise InvalidValueError(f"{folder} is stored as {info['fileFormat']!r:.40}, and only 'tfrecord' is read.")
@@ -73,7 +73,7 @@ def read(folder: Path, options: Options, notes: Notes) -> Source:
         partial(_rows, features, closing, run) for run in in_parts(shards, sum(s.path.stat().st_size for s in shards))
     ]
     attrs = {key: info[key] for key in ("description", "citation") if "TODO(" not in info.get(key, "TODO(")}
-    return Source(list(parts), attrs, {key: info[key] for key in ("name", "version") if key in info})
+    return SourceDataset(list(parts), attrs, {key: info[key] for key in ("name", "version") if key in info})
 
 
 def _shards(folder: Path, info: dict[str, Any], split: dict[str, Any]) -> Iterator[_Shard]:
@@ -90,7 +90,7 @@ def _shards(folder: Path, info: dict[str, Any], split: dict[str, Any]) -> Iterat
         yield _Shard(files.inside(folder, name), int(length), label)
 
 
-def _features(node: dict[str, Any], key: str, notes: Notes) -> Iterator[tuple[str, _Feature]]:
+def _features(node: dict[str, Any], key: str, notes: ConversionLog) -> Iterator[tuple[str, _Feature]]:
     if "featuresDict" in node:
         for name, child in sorted(node["featuresDict"].get("features", {}).items()):
             yield from _features(child, f"{key}/{name}".lstrip("/"), notes)
@@ -119,11 +119,13 @@ def _name(key: str) -> str:
     return key.removeprefix("steps/")
 
 
-def _leaves_out_last(options: Options) -> bool:
+def _leaves_out_last(options: ReadOptions) -> bool:
     return "next_observations" in options.columns and not options.columns["next_observations"]
 
 
-def _have_closing_rows(shards: list[_Shard], features: dict[str, _Feature], options: Options, notes: Notes) -> bool:
+def _have_closing_rows(
+    shards: list[_Shard], features: dict[str, _Feature], options: ReadOptions, notes: ConversionLog
+) -> bool:
     if _leaves_out_last(options):
         if options.alignment not in (None, "steps"):
             raise InvalidValueError(f"{rlds_endings.WITHOUT_LAST} leaves the closing rows out, so drop --alignment.")
@@ -176,8 +178,8 @@ def _row_count(example: dict[str, Any], features: dict[str, _Feature]) -> int:
 
 
 def _rows(
-    features: dict[str, _Feature], closing: bool, shards: Sequence[_Shard], options: Options, notes: Notes
-) -> Iterator[Rows]:
+    features: dict[str, _Feature], closing: bool, shards: Sequence[_Shard], options: ReadOptions, notes: ConversionLog
+) -> Iterator[SourceRows]:
     with _progress.task("Reading", sum(shard.episodes for shard in shards)) as advance:
         for shard in shards:
             count = 0
@@ -201,8 +203,13 @@ def _steps(path: Path, example: dict[str, Any], features: dict[str, _Feature]) -
 
 
 def _episode(
-    shard: _Shard, example: dict[str, Any], features: dict[str, _Feature], closing: bool, options: Options, notes: Notes
-) -> Rows | None:
+    shard: _Shard,
+    example: dict[str, Any],
+    features: dict[str, _Feature],
+    closing: bool,
+    options: ReadOptions,
+    notes: ConversionLog,
+) -> SourceRows | None:
     count = _row_count(example, features)
     notes.read(rows=count)
     if not count:
@@ -234,7 +241,7 @@ def _episode(
         arrays = {key: lazy.piece(array, 0, count) for key, array in arrays.items()}
         if ending.is_terminal:
             arrays["is_terminal"] = np.arange(count) == count - 1
-    return Rows(
+    return SourceRows(
         arrays,
         usual_meaning(arrays),
         ends=[count],
@@ -246,7 +253,9 @@ def _episode(
     )
 
 
-def _metadata(path: Path, example: dict[str, Any], features: dict[str, _Feature], notes: Notes) -> dict[str, Any]:
+def _metadata(
+    path: Path, example: dict[str, Any], features: dict[str, _Feature], notes: ConversionLog
+) -> dict[str, Any]:
     metadata = {}
     for key, feature in features.items():
         if is_under(key, "steps") or feature.kind == "unread" or not example.get(key):

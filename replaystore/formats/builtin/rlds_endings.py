@@ -13,7 +13,7 @@ import numpy as np
 from replaystore._nesting import is_under
 from replaystore.formats.containers import lazy
 from replaystore.formats.containers.lazy import Array
-from replaystore.formats.log import Notes
+from replaystore.formats.log import ConversionLog
 
 WITHOUT_LAST = "--column next_observations="
 
@@ -45,7 +45,7 @@ class Sample:
     observations: tuple[bytes, bytes]  # hashes of the last but one, and of the last
 
 
-def have_closing_rows(samples: Sequence[Sample], notes: Notes) -> bool:
+def have_closing_rows(samples: Sequence[Sample], notes: ConversionLog) -> bool:
     endings = [sample.ending for sample in samples if sample.ending.is_marked]
     terminal = [ending for ending in endings if ending.is_terminal]
     idle = sum(ending.is_idle for ending in endings)
@@ -62,7 +62,7 @@ def have_closing_rows(samples: Sequence[Sample], notes: Notes) -> bool:
     return False
 
 
-def check_last_observations(samples: Sequence[Sample], notes: Notes) -> None:
+def check_last_observations(samples: Sequence[Sample], notes: ConversionLog) -> None:
     """Warn if episodes that differ all close with one observation, as those of TFDS's D4RL datasets do."""
     by_split = defaultdict(set)
     for sample in samples:

@@ -14,15 +14,15 @@ import numpy as np
 from replaystore._nesting import is_under, nest
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import files, hdf5, lazy
-from replaystore.formats.log import Notes, listed
-from replaystore.formats.options import Options
+from replaystore.formats.log import ConversionLog, listed
+from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting.names import usual_meaning
-from replaystore.formats.source import Rows, Source, counting, in_parts, naturally, plain
+from replaystore.formats.source import SourceDataset, SourceRows, counting, in_parts, naturally, plain
 
 Demo = tuple[str, str | None, list[str]]  # its name, its split, and the masks that list it
 
 
-def read(path: Path, options: Options, notes: Notes) -> Source:
+def read(path: Path, options: ReadOptions, notes: ConversionLog) -> SourceDataset:
     with hdf5.opened(path) as file:
         data = hdf5.member(file, "data")
         names = sorted(data, key=naturally)
@@ -42,14 +42,14 @@ def read(path: Path, options: Options, notes: Notes) -> Source:
     is_libero = "problem_info" in details or "bddl_file_name" in details
     if details.get("macros_image_convention") == "opengl":
         notes.found("Pictures follow OpenGL's convention, with the bottom row first, and are stored that way")
-    return Source([partial(_rows, path, is_libero, run) for run in parts], details=details)
+    return SourceDataset([partial(_rows, path, is_libero, run) for run in parts], details=details)
 
 
 def _demos_in(mask: lazy.Array) -> set[str]:
     return {name for _, block in lazy.blocks(mask) for name in plain(block)}
 
 
-def _split(name: str, masks: dict[str, set[str]], notes: Notes) -> str | None:
+def _split(name: str, masks: dict[str, set[str]], notes: ConversionLog) -> str | None:
     splits = {"train": "train", "valid": "val", "val": "val", "test": "test"}
     if masks.keys().isdisjoint(splits):
         return None
@@ -63,7 +63,9 @@ def _split(name: str, masks: dict[str, set[str]], notes: Notes) -> str | None:
     return found[0] if found else "unused"
 
 
-def _rows(path: Path, is_libero: bool, demos: Sequence[Demo], options: Options, notes: Notes) -> Iterator[Rows]:
+def _rows(
+    path: Path, is_libero: bool, demos: Sequence[Demo], options: ReadOptions, notes: ConversionLog
+) -> Iterator[SourceRows]:
     with hdf5.opened(path) as file:
         data = hdf5.member(file, "data")
         for name, split, masks in counting(demos):
@@ -89,7 +91,7 @@ def _rows(path: Path, is_libero: bool, demos: Sequence[Demo], options: Options, 
             yield rows
 
 
-def _align_libero(rows: Rows, options: Options, notes: Notes) -> None:
+def _align_libero(rows: SourceRows, options: ReadOptions, notes: ConversionLog) -> None:
     """LIBERO records 'obs' and 'robot_states' after a row's action, but 'states' before it."""
     if options.alignment is None and not any(is_under(key, "next_obs") for key in rows.arrays):
         notes.warn(
@@ -104,7 +106,9 @@ def _align_libero(rows: Rows, options: Options, notes: Notes) -> None:
         notes.found("'states' and 'robot_states' are those before each stored action")
 
 
-def _demo(arrays: dict[str, lazy.Array], metadata: dict[str, Any], split: str | None, notes: Notes) -> Rows:
+def _demo(
+    arrays: dict[str, lazy.Array], metadata: dict[str, Any], split: str | None, notes: ConversionLog
+) -> SourceRows:
     steps = arrays["actions"].shape[0]
     # Isaac Lab records the state after each step, and the one before the first separately.
     initial_keys = [key for key in arrays if key.startswith("initial_state/") and arrays[key].shape[:1] == (1,)]
@@ -121,4 +125,4 @@ def _demo(arrays: dict[str, lazy.Array], metadata: dict[str, Any], split: str | 
         notes.assumed(text, "robomimic's dataset_states_to_obs.py extracts others.", quiet=True)
     if "dones" in arrays:
         meaning |= {"done": "dones", "dones": "dones"}
-    return Rows(arrays, meaning, ends=[steps], metadata=metadata, split=split)
+    return SourceRows(arrays, meaning, ends=[steps], metadata=metadata, split=split)

@@ -21,22 +21,24 @@ from replaystore.formats.builtin import exported_tables
 from replaystore.formats.builtin.exported_tables import NAMES, keep_integers_exact
 from replaystore.formats.builtin.folders import listing
 from replaystore.formats.containers import arrow, cells, delimited, files, lazy
-from replaystore.formats.log import Notes, listed
-from replaystore.formats.options import Options
+from replaystore.formats.log import ConversionLog, listed
+from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting.columns import LABELS
 from replaystore.formats.segmenting.names import USUAL, as_list, folded, select, usual_meaning, usual_successors
-from replaystore.formats.source import Rows, Source, naturally
+from replaystore.formats.source import SourceDataset, SourceRows, naturally
 
 
-def read_csv(path: Path, options: Options, notes: Notes) -> Source:
-    return Source([partial(_csv_rows, listing(path, "csv", notes))])  # one part, so that all files agree on types
+def read_csv(path: Path, options: ReadOptions, notes: ConversionLog) -> SourceDataset:
+    return SourceDataset(
+        [partial(_csv_rows, listing(path, "csv", notes))]
+    )  # one part, so that all files agree on types
 
 
-def read_parquet(path: Path, options: Options, notes: Notes) -> Source:
-    return Source([partial(_parquet_rows, listing(path, "parquet", notes))])
+def read_parquet(path: Path, options: ReadOptions, notes: ConversionLog) -> SourceDataset:
+    return SourceDataset([partial(_parquet_rows, listing(path, "parquet", notes))])
 
 
-def frame_rows(frame: Any, options: Options, notes: Notes) -> Iterator[Rows]:
+def frame_rows(frame: Any, options: ReadOptions, notes: ConversionLog) -> Iterator[SourceRows]:
     pa = require("pyarrow", "convert")
     notes.read(rows=len(frame))
     if None in frame.index.names and frame.index.dtype.kind not in "iu":
@@ -51,7 +53,7 @@ def frame_rows(frame: Any, options: Options, notes: Notes) -> Iterator[Rows]:
     yield _rows(_arrays(pa.table(columns), options, notes), {}, options, notes)
 
 
-def _frame_column(key: str, series: Any, notes: Notes) -> Any:
+def _frame_column(key: str, series: Any, notes: ConversionLog) -> Any:
     pa = require("pyarrow", "convert")
     is_widened = series.dtype == np.float64 and series.hasnans  # pandas makes floats of integers when some are missing
     if is_widened and folded(key) in USUAL["actions"] and (series.dropna() % 1 == 0).all():
@@ -66,7 +68,7 @@ def _frame_column(key: str, series: Any, notes: Notes) -> Any:
     return pa.array(series.astype(str), mask=series.isna().to_numpy())  # cells of mixed types
 
 
-def _csv_rows(paths: Sequence[Path], options: Options, notes: Notes) -> Iterator[Rows]:
+def _csv_rows(paths: Sequence[Path], options: ReadOptions, notes: ConversionLog) -> Iterator[SourceRows]:
     texts = [delimited.read(path, options, notes) for path in paths]
     table, stops = _joined(paths, [text.table for text in texts])
 
@@ -80,7 +82,7 @@ def _csv_rows(paths: Sequence[Path], options: Options, notes: Notes) -> Iterator
     yield _rows(found, _files(paths, stops), options, notes)
 
 
-def _parquet_rows(paths: Sequence[Path], options: Options, notes: Notes) -> Iterator[Rows]:
+def _parquet_rows(paths: Sequence[Path], options: ReadOptions, notes: ConversionLog) -> Iterator[SourceRows]:
     notes.read(rows=sum(map(arrow.parquet_row_count, paths)))
     table, stops = _joined(paths, [arrow.parquet(path) for path in paths])
     metadata = table.schema.metadata or {}
@@ -99,14 +101,14 @@ def _parquet_rows(paths: Sequence[Path], options: Options, notes: Notes) -> Iter
     yield rows
 
 
-def _chosen(target: str, keys: list[str], options: Options) -> list[str]:
+def _chosen(target: str, keys: list[str], options: ReadOptions) -> list[str]:
     """The keys that the user gave for `target`. A wrong choice is reported later, with the table's other columns."""
     with suppress(ReplayStoreError):
         return [key for some in select(target, options.columns.get(target), keys).values() for key in as_list(some)]
     return []
 
 
-def _label_keys(keys: list[str], options: Options, roles: Sequence[str] = ("episode", "split")) -> set[str]:
+def _label_keys(keys: list[str], options: ReadOptions, roles: Sequence[str] = ("episode", "split")) -> set[str]:
     """The columns of episode ids and of splits, whose cells are names even if they look like numbers."""
     usual = {} if exported_tables.is_export(keys) else usual_meaning(keys)
     labels = set()
@@ -115,7 +117,7 @@ def _label_keys(keys: list[str], options: Options, roles: Sequence[str] = ("epis
     return labels.intersection(keys)
 
 
-def _arrays(table: Any, options: Options, notes: Notes) -> arrow.Arrays:
+def _arrays(table: Any, options: ReadOptions, notes: ConversionLog) -> arrow.Arrays:
     """The table's columns, with ids kept exact, and an empty id counted as blank."""
     pa = require("pyarrow", "convert")
     notes.read(keys=[column.name for column in table.schema if not pa.types.is_struct(column.type)])
@@ -179,11 +181,15 @@ def _files(paths: Sequence[Path], stops: list[int]) -> dict[str, int]:
 
 
 def _rows(
-    found: arrow.Arrays, file_stops: dict[str, int], options: Options, notes: Notes, whole_fields: bool = False
-) -> Rows:
+    found: arrow.Arrays,
+    file_stops: dict[str, int],
+    options: ReadOptions,
+    notes: ConversionLog,
+    whole_fields: bool = False,
+) -> SourceRows:
     """With `whole_fields`, an export has a column for each field, and so a name such as "a[0]" means just that."""
     keys = list(found.arrays)
-    rows = Rows(
+    rows = SourceRows(
         found.arrays, {}, None, files=file_stops, alignment=None, blanks=found.blanks, complaints=found.complaints
     )
     if exported_tables.is_export(keys):

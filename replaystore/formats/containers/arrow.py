@@ -15,7 +15,7 @@ from replaystore._extras import require
 from replaystore.errors import InvalidValueError, StorageError
 from replaystore.formats.containers import files
 from replaystore.formats.containers.lazy import BLOCK_BYTES, Array, Lazy
-from replaystore.formats.log import Notes
+from replaystore.formats.log import ConversionLog
 
 MEMORY_BYTES = 32 << 20
 _MOST_EXPANSION = 20_000  # of a Parquet file's size, once its values take over `files.MOST_BYTES`
@@ -148,7 +148,7 @@ def feather(path: Path) -> Any:
         return table
 
 
-def arrays(table: Any, notes: Notes, *, blank_rows: bool = False) -> Arrays:
+def arrays(table: Any, notes: ConversionLog, *, blank_rows: bool = False) -> Arrays:
     """Structs become groups, lists of equal length become axes, and what is no number is text or bytes.
 
     A null among numbers becomes NaN, with a warning. With `blank_rows`, rows in which a column has no value at all are

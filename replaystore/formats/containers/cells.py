@@ -8,7 +8,7 @@ from typing import Any
 
 from replaystore._extras import require
 from replaystore.formats.containers import arrow
-from replaystore.formats.log import Notes
+from replaystore.formats.log import ConversionLog
 
 MISSING = ["", "na", "n/a", "null", "none"]
 _TRUE, _FALSE = ["true", "yes", "1"], ["false", "no", "0"]
@@ -22,7 +22,7 @@ Parser = Callable[[Any], Any]
 
 
 def typed(
-    table: Any, labels: Collection[str], decimal: str | None, place: Callable[[int], str], notes: Notes
+    table: Any, labels: Collection[str], decimal: str | None, place: Callable[[int], str], notes: ConversionLog
 ) -> tuple[Any, dict[str, str]]:
     """`table` with numbers, flags and lists of numbers parsed, and for each other column, why it is none of these.
 

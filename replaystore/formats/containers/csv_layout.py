@@ -8,8 +8,8 @@ from pathlib import Path
 
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers.cells import MISSING, unguarded
-from replaystore.formats.log import Notes, counted
-from replaystore.formats.options import Options
+from replaystore.formats.log import ConversionLog, counted
+from replaystore.formats.options import ReadOptions
 
 _VALUE = re.compile(
     r"[-+\N{MINUS SIGN}]?(?=[.,]*\d)[\d.,]+(e[-+]?\d+)?|[-+]?(nan|inf)|true|false|[\[(]\s*[-+]?[\d.]+[\s,;].*",
@@ -26,7 +26,7 @@ def is_value(cell: str) -> bool:
     return _VALUE.fullmatch(cell.strip()[:400]) is not None
 
 
-def header(path: Path, head: list[Row], options: Options, notes: Notes) -> tuple[list[str], int]:
+def header(path: Path, head: list[Row], options: ReadOptions, notes: ConversionLog) -> tuple[list[str], int]:
     """The columns' names, and the position in `head` of the first row of data."""
     if not head:
         raise InvalidValueError(f"{path} is empty.")
@@ -63,7 +63,7 @@ def header(path: Path, head: list[Row], options: Options, notes: Notes) -> tuple
     return [f"{name} ({column})" if counts[name] > 1 else name for column, name in enumerate(names)], first
 
 
-def _find_header(rows: list[list[str]], width: int, notes: Notes) -> tuple[int | None, int]:
+def _find_header(rows: list[list[str]], width: int, notes: ConversionLog) -> tuple[int | None, int]:
     """Data starts at the first row with no word where others have numbers. The header is the fullest row before."""
     full = [cells for cells in rows if len(cells) == width]
     columns = enumerate(zip(*full[len(full) // 2 :], strict=True))
@@ -93,7 +93,9 @@ def _find_header(rows: list[list[str]], width: int, notes: Notes) -> tuple[int |
     return position, after
 
 
-def data_rows(path: Path, rows: Iterator[Row], names: list[str], options: Options, notes: Notes) -> Iterator[Row]:
+def data_rows(
+    path: Path, rows: Iterator[Row], names: list[str], options: ReadOptions, notes: ConversionLog
+) -> Iterator[Row]:
     """The rows of data, each with a cell for every name. A row that may be data is left out only with a warning."""
     width = len(names)
     previous = [""] * width
@@ -142,7 +144,7 @@ def data_rows(path: Path, rows: Iterator[Row], names: list[str], options: Option
             )
 
 
-def _leave_out(what: str, may_be_data: bool, notes: Notes) -> None:
+def _leave_out(what: str, may_be_data: bool, notes: ConversionLog) -> None:
     advice = "If such a row is data, give it another label." if may_be_data else ""
     notes.left_out(what, advice, quiet=not may_be_data, rows=1)
 

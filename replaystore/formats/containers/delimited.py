@@ -18,8 +18,8 @@ from replaystore._extras import require
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import arrow, csv_layout, files
 from replaystore.formats.containers.csv_layout import Row, is_value
-from replaystore.formats.log import Notes
-from replaystore.formats.options import Options
+from replaystore.formats.log import ConversionLog
+from replaystore.formats.options import ReadOptions
 
 _SEPARATORS = "\t;|, "  # in order of preference: a file that the first splits evenly may hold the others in its cells
 _SAMPLE_LINES = 200
@@ -35,7 +35,7 @@ class Text:
     lines: Any
 
 
-def read(path: Path, options: Options, notes: Notes) -> Text:
+def read(path: Path, options: ReadOptions, notes: ConversionLog) -> Text:
     pa = require("pyarrow", "convert")
     csv.field_size_limit(max(csv.field_size_limit(), _LINE_CHARACTERS))
     bar = _progress.task(f"Parsing {path.name!r}", path.stat().st_size)
@@ -54,7 +54,7 @@ def read(path: Path, options: Options, notes: Notes) -> Text:
     return Text(table.remove_column(len(names)), table.column(len(names)))
 
 
-def _lines(path: Path, file: IO[str], options: Options, advance: Callable[[int], object]) -> Iterator[str]:
+def _lines(path: Path, file: IO[str], options: ReadOptions, advance: Callable[[int], object]) -> Iterator[str]:
     try:
         for number, line in enumerate(iter(lambda: file.readline(_LINE_CHARACTERS), ""), 1):
             if len(line) == _LINE_CHARACTERS:
@@ -83,7 +83,7 @@ def _records(lines: Iterable[str], separator: str) -> Iterator[tuple[list[str], 
         taken = []
 
 
-def _rows(path: Path, lines: Iterable[str], separator: str, notes: Notes) -> Iterator[Row]:
+def _rows(path: Path, lines: Iterable[str], separator: str, notes: ConversionLog) -> Iterator[Row]:
     """The rows that are not empty. They are counted here, before anything decides which to keep."""
     line = 1
     count = 0

@@ -12,8 +12,8 @@ from numpy.typing import DTypeLike
 from replaystore._progress import printable
 from replaystore.errors import AccessDeniedError, InvalidValueError, NotFoundError, ReplayStoreError
 from replaystore.formats.containers.lazy import Lazy, row_bytes
-from replaystore.formats.log import Notes, counted, listed
-from replaystore.formats.options import Options
+from replaystore.formats.log import ConversionLog, counted, listed
+from replaystore.formats.options import ReadOptions
 
 MOST_BYTES = 1 << 30  # of anything that must be held whole: a row, a chunk, a record
 _JSON_BYTES = 1 << 28
@@ -89,7 +89,9 @@ def read_json(folder: Path, name: str, lines: bool = False) -> Any:
         return [json.loads(line) for line in text.splitlines() if line.strip()] if lines else json.loads(text)
 
 
-def allow_missing(path: Path, missing: Sequence[object], options: Options, notes: Notes, **lost: int) -> None:
+def allow_missing(
+    path: Path, missing: Sequence[object], options: ReadOptions, notes: ConversionLog, **lost: int
+) -> None:
     """Refuse an incomplete source, or note what is `lost` if the user accepts it. `rows` go into the totals."""
     if missing and not options.partial:
         amounts = ", ".join(counted(count, unit) for unit, count in lost.items())

@@ -16,13 +16,15 @@ from replaystore._nesting import MAX_DEPTH
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import files, lazy, lost_interrupts
 from replaystore.formats.containers.lazy import Array
-from replaystore.formats.log import Notes
+from replaystore.formats.log import ConversionLog
 from replaystore.formats.source import plain
 
 # Flags that were never set may be left unwritten. A file may have this much of that, plus its own size.
 _UNWRITTEN_BYTES = 16 << 20
 _MOST_NAMES = 4  # a dataset with more hard links counts as unwritten, since each link is read as a copy
-_unwritten: WeakKeyDictionary[Notes, Counter[str]] = WeakKeyDictionary()  # bytes by file, for each part being read
+_unwritten: WeakKeyDictionary[ConversionLog, Counter[str]] = (
+    WeakKeyDictionary()
+)  # bytes by file, for each part being read
 
 
 @contextmanager
@@ -48,7 +50,7 @@ def is_group(node: Any) -> bool:
     return isinstance(node, require("h5py", "convert").Group)
 
 
-def arrays(group: Any, notes: Notes, prefix: str = "", seen: set[Any] | None = None) -> dict[str, Array]:
+def arrays(group: Any, notes: ConversionLog, prefix: str = "", seen: set[Any] | None = None) -> dict[str, Array]:
     """Every dataset below `group`, by its path. Single values are read at once, and the others on demand."""
     seen = set() if seen is None else seen
     if group.id in seen or prefix.count("/") >= MAX_DEPTH:
@@ -66,7 +68,7 @@ def arrays(group: Any, notes: Notes, prefix: str = "", seen: set[Any] | None = N
     return found
 
 
-def array(dataset: Any, notes: Notes) -> Array:
+def array(dataset: Any, notes: ConversionLog) -> Array:
     path = dataset.file.filename
     files.limit(path, "a chunk", math.prod(dataset.chunks or ()) * dataset.dtype.itemsize)
     if _has_holes(dataset):
@@ -90,7 +92,7 @@ def attributes(node: Any) -> dict[str, Any]:
     return {name: plain(value) for name, value in node.attrs.items()}
 
 
-def _count_unwritten(dataset: Any, notes: Notes, problem: str) -> None:
+def _count_unwritten(dataset: Any, notes: ConversionLog, problem: str) -> None:
     """Refuse a file that stands for far more data than it holds."""
     path = dataset.file.filename
     size = dataset.size * dataset.dtype.itemsize

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import files
 from replaystore.formats.containers.lazy import BLOCK_BYTES, Array
-from replaystore.formats.log import Notes
+from replaystore.formats.log import ConversionLog
 
 _ESSENTIAL = {"obs", "observations", "observation", "acts", "actions", "action"}
 
@@ -24,7 +24,7 @@ def keys(path: Path) -> list[str]:
 
 
 @contextmanager
-def opened(path: Path, notes: Notes) -> Iterator[dict[str, Array]]:
+def opened(path: Path, notes: ConversionLog) -> Iterator[dict[str, Array]]:
     with files.reading(path), zipfile.ZipFile(path) as archive, ExitStack() as streams:
         arrays = {}
         for info in archive.infolist():

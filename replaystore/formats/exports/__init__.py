@@ -10,12 +10,12 @@ from replaystore.dataset import Dataset
 from replaystore.dataset import open as open_store
 from replaystore.errors import InvalidValueError, ReplayStoreError, StorageError
 from replaystore.formats.exports import diffusion_policy, flat, minari, tables
-from replaystore.formats.exports.target import Target
-from replaystore.formats.log import Notes, counted
+from replaystore.formats.exports.target import ExportTarget
+from replaystore.formats.log import ConversionLog, counted
 from replaystore.storage.sources.locations import Location, as_text, is_url
 from replaystore.storage.store import staged
 
-WRITERS: dict[str, Callable[[Dataset, Target, Notes], None]] = {
+WRITERS: dict[str, Callable[[Dataset, ExportTarget, ConversionLog], None]] = {
     "minari": minari.write,
     "d4rl": flat.write_hdf5,
     "diffusion_policy": diffusion_policy.write,
@@ -57,10 +57,10 @@ def export(data: Dataset | Location, path: Location, *, format: str | None = Non
     data = data if isinstance(data, Dataset) else open_store(data)
     if not len(data):
         raise InvalidValueError("The dataset has no episodes to export.")
-    notes = Notes()
+    notes = ConversionLog()
     with staged(text) as scratch:
         try:
-            write(data, Target(Path(scratch), Path(os.path.abspath(text))), notes)
+            write(data, ExportTarget(Path(scratch), Path(os.path.abspath(text))), notes)
         except OSError as error:
             if isinstance(error, ReplayStoreError):
                 raise

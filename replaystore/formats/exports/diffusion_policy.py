@@ -12,14 +12,14 @@ from replaystore.dataset import Dataset
 from replaystore.formats.builtin.diffusion_policy import FIELDS
 from replaystore.formats.containers.lazy import Array
 from replaystore.formats.exports.flat import check_keys, in_blocks
-from replaystore.formats.exports.target import Target, episodes, lacks_last_observation, note_labels, window
-from replaystore.formats.log import Notes
+from replaystore.formats.exports.target import ExportTarget, episodes, lacks_last_observation, note_labels, window
+from replaystore.formats.log import ConversionLog
 
 _KEYS = {"observations": "obs", "actions": "action", "rewards": "reward"}
 _CHUNK_BYTES = 1 << 20
 
 
-def write(data: Dataset, target: Target, notes: Notes) -> None:
+def write(data: Dataset, target: ExportTarget, notes: ConversionLog) -> None:
     import zarr
 
     keys = {path: _key(path) for path in data.fields} | {"terminated": "terminated", "truncated": "truncated"}

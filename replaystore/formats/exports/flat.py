@@ -14,8 +14,8 @@ from replaystore.dataset import Dataset
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers.lazy import BLOCK_BYTES, Array, block_rows
 from replaystore.formats.exports import hdf5_file
-from replaystore.formats.exports.target import Target, episodes, lacks_last_observation, note_labels, window
-from replaystore.formats.log import Notes, listed
+from replaystore.formats.exports.target import ExportTarget, episodes, lacks_last_observation, note_labels, window
+from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.segmenting.columns import ROLES
 from replaystore.formats.segmenting.names import usual_meaning
 
@@ -24,7 +24,7 @@ Block = dict[str, NDArray[Any]]
 _ENDS = ("terminals", "timeouts")
 
 
-def write_hdf5(data: Dataset, target: Target, notes: Notes) -> None:
+def write_hdf5(data: Dataset, target: ExportTarget, notes: ConversionLog) -> None:
     with hdf5_file.created(target.path) as file:
         for start, block in in_blocks(_rows(data, notes)):
             with file.writing() as root:
@@ -37,7 +37,7 @@ def write_hdf5(data: Dataset, target: Target, notes: Notes) -> None:
                     root[key][start : start + len(rows)] = rows
 
 
-def write_npz(data: Dataset, target: Target, notes: Notes) -> None:
+def write_npz(data: Dataset, target: ExportTarget, notes: ConversionLog) -> None:
     """A zip takes one member at a time, so the arrays first grow as files beside it."""
     with tempfile.TemporaryDirectory(dir=target.path.parent) as folder:
         paths: dict[str, Path] = {}
@@ -56,7 +56,7 @@ def write_npz(data: Dataset, target: Target, notes: Notes) -> None:
                 path.unlink()
 
 
-def _rows(data: Dataset, notes: Notes) -> Iterator[dict[str, Array]]:
+def _rows(data: Dataset, notes: ConversionLog) -> Iterator[dict[str, Array]]:
     note_labels(data, notes)
     states = [path for path, field in data.fields.items() if field.kind == "state"]
     lacking = lacks_last_observation(data)
@@ -72,10 +72,10 @@ def _rows(data: Dataset, notes: Notes) -> Iterator[dict[str, Array]]:
         yield block | {"terminals": episode.ends(True), "timeouts": episode.ends(False)}
 
 
-def _keys(paths: list[str], notes: Notes) -> dict[str, str]:
+def _keys(paths: list[str], notes: ConversionLog) -> dict[str, str]:
     """Each field's key. One named like a flag or an id goes to `infos`, or readers would cut episodes by it.
 
-    >>> _keys(["actions", "dones", "costs"], Notes())
+    >>> _keys(["actions", "dones", "costs"], ConversionLog())
     {'actions': 'actions', 'dones': 'infos/dones', 'costs': 'costs'}
     """
     moved = [path for path in paths if path not in _ENDS and usual_meaning([path]).keys() & ROLES]

@@ -20,13 +20,13 @@ from replaystore.formats.builtin.minari import MAIN, OURS
 from replaystore.formats.containers import lazy
 from replaystore.formats.exports import hdf5_file
 from replaystore.formats.exports.flat import check_keys
-from replaystore.formats.exports.target import Episode, Target, episodes, window
-from replaystore.formats.log import Notes, listed
+from replaystore.formats.exports.target import ExportEpisode, ExportTarget, episodes, window
+from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.minari_spaces import to_minari
 from replaystore.schema import is_image
 
 
-def write(data: Dataset, target: Target, notes: Notes) -> None:
+def write(data: Dataset, target: ExportTarget, notes: ConversionLog) -> None:
     tree, attrs = nest(data.fields), data.attrs
     if "actions" not in tree:
         raise InvalidValueError("Minari needs actions, and this dataset has none. Export it as npz or parquet.")
@@ -73,7 +73,7 @@ def write(data: Dataset, target: Target, notes: Notes) -> None:
     (folder / "metadata.json").write_text(json.dumps(about))
 
 
-def _dataset_id(path: Path, notes: Notes) -> str:
+def _dataset_id(path: Path, notes: ConversionLog) -> str:
     """Minari lists a dataset only if its id is its path below the folder of all datasets."""
     root = os.environ.get("MINARI_DATASETS_PATH")
     roots = [folder for folder in path.parents if root and folder.resolve() == Path(root).resolve()]
@@ -104,7 +104,7 @@ def _key(path: str, spaces: dict[str, Any]) -> str:
     return key
 
 
-def _complete(episode: Episode, data: Dataset, notes: Notes) -> None:
+def _complete(episode: ExportEpisode, data: Dataset, notes: ConversionLog) -> None:
     """Give the episode the T+1 observations that Minari needs, and never a made-up one that would be learned from."""
     if episode.has_last_observation:
         return
@@ -122,7 +122,7 @@ def _complete(episode: Episode, data: Dataset, notes: Notes) -> None:
             episode.fields[path] = window(episode.fields[path], 0, episode.steps)
 
 
-def _write_episode(file: Any, episode: Episode, keys: dict[str, str]) -> Iterator[bool]:
+def _write_episode(file: Any, episode: ExportEpisode, keys: dict[str, str]) -> Iterator[bool]:
     """Write the episode's group. Yields False after each block of a large field, so that the caller can stop there."""
     number = len(file)
     group = file.create_group(f"episode_{number}")

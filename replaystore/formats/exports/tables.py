@@ -23,10 +23,11 @@ from replaystore.formats.builtin.exported_tables import ALIASES, LEADING, NAMES,
 from replaystore.formats.containers.cells import guarded
 from replaystore.formats.containers.lazy import BLOCK_BYTES
 from replaystore.formats.exports.flat import Block, in_blocks
-from replaystore.formats.exports.target import Target, note_attrs
-from replaystore.formats.log import Notes, listed
+from replaystore.formats.exports.target import ExportTarget, note_attrs
+from replaystore.formats.log import ConversionLog, listed
 from replaystore.schema import row_bytes
 from replaystore.storage.format import records
+from replaystore.views.view import parse_metadata
 
 _MOST_COLUMNS = 1023  # of one field in CSV: a picture has more
 _BATCH_CELLS = 1 << 18
@@ -35,7 +36,7 @@ _CLOSING = ""  # the key of the flag that marks closing rows, which no field can
 _ESCAPED = re.compile(r"[\[\]\0]|%(?=[0-9a-fA-F]{2})|[^\S ]|(?<= ) |^ | \Z")
 
 
-def write_parquet(data: Dataset, target: Target, notes: Notes) -> None:
+def write_parquet(data: Dataset, target: ExportTarget, notes: ConversionLog) -> None:
     pa, pq = require("pyarrow", "convert"), require("pyarrow.parquet", "convert")
     blank = _blank_when_closing(data)
     names = {NAMES: json.dumps({_name(path): features for path, features in _column_names(data).items()})}
@@ -61,7 +62,7 @@ def _column(rows: NDArray[Any], blank: NDArray[np.bool_]) -> Any:
     return pa.LargeListArray.from_arrays(offsets, values, mask=pa.array(blank))
 
 
-def write_csv(data: Dataset, target: Target, notes: Notes) -> None:
+def write_csv(data: Dataset, target: ExportTarget, notes: ConversionLog) -> None:
     paths = [path for path, field in data.fields.items() if math.prod(field.shape) <= _MOST_COLUMNS]
     if not any(is_under(path, "observations") for path in paths):
         raise InvalidValueError(f"The observations would take over {_MOST_COLUMNS:,} columns each. Export to npz.")
@@ -129,7 +130,7 @@ def _block_rows(data: Dataset) -> int:
     return max(1, BLOCK_BYTES // (64 + sum(map(row_bytes, data.fields.values()))))
 
 
-def _blocks(data: Dataset, paths: list[str], size: int, notes: Notes) -> Iterator[Block]:
+def _blocks(data: Dataset, paths: list[str], size: int, notes: ConversionLog) -> Iterator[Block]:
     """The table's rows, at most `size` at a time, whatever the lengths of the episodes."""
     if taken := [path for path in paths if path in ALIASES.values()]:
         raise InvalidValueError(f"This format cannot have a field named {taken[0]!r}. Rename it with rs.transform.")
@@ -139,7 +140,7 @@ def _blocks(data: Dataset, paths: list[str], size: int, notes: Notes) -> Iterato
             yield {key: rows[start : start + size] for key, rows in block.items()}
 
 
-def _episode_blocks(data: Dataset, paths: list[str], notes: Notes) -> Iterator[Block]:
+def _episode_blocks(data: Dataset, paths: list[str], notes: ConversionLog) -> Iterator[Block]:
     size = _block_rows(data)
     with _progress.task("Exporting", data.num_steps) as advance:
         for episode, episode_id, split in data._view.stored_episodes():

@@ -13,20 +13,20 @@ from replaystore import _progress
 from replaystore.dataset import Dataset
 from replaystore.formats.containers import lazy
 from replaystore.formats.containers.lazy import Array
-from replaystore.formats.log import Notes
+from replaystore.formats.log import ConversionLog
 from replaystore.storage.columns.base import Column
 from replaystore.storage.format.records import NO_LAST_OBSERVATION, RESUMED, TERMINATED
 from replaystore.views.view import parse_metadata
 
 
 @dataclass(frozen=True)
-class Target:
+class ExportTarget:
     path: Path  # to write to
     final: Path  # where that will be once it is whole
 
 
 @dataclass
-class Episode:
+class ExportEpisode:
     id: int
     steps: int
     fields: dict[str, Array]  # large ones are read on demand
@@ -43,7 +43,7 @@ class Episode:
         return flags if self.steps > 1 << 16 else flags[:]
 
 
-def episodes(data: Dataset, notes: Notes) -> Iterator[Episode]:
+def episodes(data: Dataset, notes: ConversionLog) -> Iterator[ExportEpisode]:
     """Each episode, which is counted in `notes` with the steps that the caller has left it."""
     view = data._view
     with _progress.task("Exporting", data.num_steps) as advance:
@@ -60,7 +60,7 @@ def episodes(data: Dataset, notes: Notes) -> Iterator[Episode]:
                     deque(blocks, maxlen=0)  # reading every block verifies the checksum
                     first = int(view.spans[position : position + 1].starts(kind)[0])
                     fields[path] = _on_demand(column, first, count)
-            episode = Episode(
+            episode = ExportEpisode(
                 id=episode_id,
                 steps=stored.steps,
                 fields=fields,
@@ -92,7 +92,7 @@ def lacks_last_observation(data: Dataset) -> NDArray[np.bool_]:
     return (data._view.spans.flags & NO_LAST_OBSERVATION).astype(bool)
 
 
-def note_labels(data: Dataset, notes: Notes) -> None:
+def note_labels(data: Dataset, notes: ConversionLog) -> None:
     """Say what a format that is only arrays loses."""
     table = data.table()
     if set(table["split"]) != {"train"}:
@@ -104,6 +104,6 @@ def note_labels(data: Dataset, notes: Notes) -> None:
     note_attrs(data, notes)
 
 
-def note_attrs(data: Dataset, notes: Notes, kept: tuple[str, ...] = ()) -> None:
+def note_attrs(data: Dataset, notes: ConversionLog, kept: tuple[str, ...] = ()) -> None:
     if lost := [key for key in data.attrs if key not in ("source", *kept)]:
         notes.left_out(f"The dataset's attributes: {', '.join(map(repr, lost))}")

@@ -17,11 +17,11 @@ from numpy.typing import NDArray
 from replaystore._nesting import is_under
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import lazy
-from replaystore.formats.log import Notes
-from replaystore.formats.options import Options
+from replaystore.formats.log import ConversionLog
+from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting.boundaries import Positions
 from replaystore.formats.segmenting.columns import Columns
-from replaystore.formats.source import Rows
+from replaystore.formats.source import SourceRows
 
 _NONE = np.empty(0, np.int64)
 
@@ -32,7 +32,7 @@ class Alignment:
     closing: Positions  # under "steps", the rows that are closing rows if an episode ends on them
 
     @classmethod
-    def of(cls, rows: Rows, columns: Columns, options: Options) -> "Alignment":
+    def of(cls, rows: SourceRows, columns: Columns, options: ReadOptions) -> "Alignment":
         """What the user says, or else the format, or else the blank cells."""
         actions = [columns.blanks.get(path, _NONE) for path in columns.fields if is_under(path, "actions")]
         no_reward = columns.blanks.get("rewards", _NONE)
@@ -67,7 +67,9 @@ class Alignment:
         return self.name == "opening-row" or (self.name == "late-rewards" and path == "rewards")
 
 
-def state_fields(rows: Rows, columns: Columns, alignment: Alignment, stops: list[int], notes: Notes) -> set[str]:
+def state_fields(
+    rows: SourceRows, columns: Columns, alignment: Alignment, stops: list[int], notes: ConversionLog
+) -> set[str]:
     """The fields that have a value for every state. Blank cells that remain within fields become NaN."""
     extra = alignment.extra_rows(stops)
     bounds = np.array([0, *stops], np.int64)

@@ -10,11 +10,11 @@ from replaystore._nesting import is_under
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import lazy
 from replaystore.formats.containers.lazy import Array
-from replaystore.formats.log import Notes
-from replaystore.formats.options import Options
+from replaystore.formats.log import ConversionLog
+from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting import successors
 from replaystore.formats.segmenting.columns import Columns
-from replaystore.formats.source import Rows
+from replaystore.formats.source import SourceRows
 from replaystore.schema import is_image
 
 Positions = NDArray[np.int64]
@@ -25,7 +25,7 @@ _NOT_NEXT = "If the key is not the next observation, use --column next_observati
 
 
 @dataclass
-class Borders:
+class Boundaries:
     """`stops` are exclusive and increasing. Those in `unmarked` were not given by the source as an episode's end."""
 
     stops: list[int]
@@ -33,7 +33,9 @@ class Borders:
     flagged: dict[str, set[int]]  # role -> the rows on which it is set
 
 
-def find(rows: Rows, columns: Columns, closing: Positions, extra_row: bool, options: Options, notes: Notes) -> Borders:
+def find(
+    rows: SourceRows, columns: Columns, closing: Positions, extra_row: bool, options: ReadOptions, notes: ConversionLog
+) -> Boundaries:
     """`closing` are rows with nothing but a last observation. With `extra_row`, T steps take T+1 rows."""
     count = columns.count
     flagged = {role: set_rows(role, flag) for role, flag in columns.flags.items()}
@@ -41,7 +43,7 @@ def find(rows: Rows, columns: Columns, closing: Positions, extra_row: bool, opti
     jumps = _jumps(columns)
     if rows.ends is not None:
         _note_within(rows.ends, columns, flagged, jumps, notes)
-        return Borders([int(end) for end in rows.ends], set(), sets)
+        return Boundaries([int(end) for end in rows.ends], set(), sets)
 
     ending = [role for role in ("done" if "done" in flagged else "terminated", "truncated") if role in flagged]
     by_flag = _union(flagged[role] + 1 for role in ending)
@@ -84,10 +86,10 @@ def find(rows: Rows, columns: Columns, closing: Positions, extra_row: bool, opti
         text = f"Episodes end only where {columns.keys['terminated'][0]!r:.80} is set"
         advice = f"{_TIME_LIMIT} If there is none, use --terminals terminated."
         notes.assumed(text, advice, quiet=options.terminals is not None)
-    return Borders(stops.tolist(), set(np.setdiff1d(stops, marked).tolist()), sets)
+    return Boundaries(stops.tolist(), set(np.setdiff1d(stops, marked).tolist()), sets)
 
 
-def _note_file_ends(columns: Columns, marked: Positions, has_flags: bool, notes: Notes) -> None:
+def _note_file_ends(columns: Columns, marked: Positions, has_flags: bool, notes: ConversionLog) -> None:
     """Say where a file ends and nothing else marks an end. It is a warning if the next file seems to go on."""
     paths = [path for path in columns.successors if is_under(path, "observations")]
     for stop in np.setdiff1d(columns.cuts, [0, *marked, columns.count]).tolist():
@@ -101,7 +103,7 @@ def _note_file_ends(columns: Columns, marked: Positions, has_flags: bool, notes:
             notes.assumed(_FILE_END, quiet=files_hold_episodes or bool(paths), episodes=1)
 
 
-def _is_one_run(rows: Rows, columns: Columns, closing: Positions, options: Options) -> bool:
+def _is_one_run(rows: SourceRows, columns: Columns, closing: Positions, options: ReadOptions) -> bool:
     """Whether anything supports taking rows without any end mark as one episode."""
     is_stated = options.terminals is not None or options.episode_steps is not None
     has_last_observation = bool(columns.successors) or columns.count - 1 in closing[-1:]
@@ -112,7 +114,7 @@ def _is_one_run(rows: Rows, columns: Columns, closing: Positions, options: Optio
 
 
 def _note_within(
-    ends: Sequence[int], columns: Columns, flagged: dict[str, Positions], jumps: Positions, notes: Notes
+    ends: Sequence[int], columns: Columns, flagged: dict[str, Positions], jumps: Positions, notes: ConversionLog
 ) -> None:
     """Say what looks like a border within episodes that the source itself delimits."""
     if inside := successors.count_within(jumps, ends):
@@ -130,7 +132,7 @@ def _note_within(
 
 
 def _note_unused_flags(
-    role: str, borders: Positions, stops: Sequence[int] | Positions, columns: Columns, notes: Notes
+    role: str, borders: Positions, stops: Sequence[int] | Positions, columns: Columns, notes: ConversionLog
 ) -> None:
     """`borders` are where the flags would cut."""
     is_field_too = list(columns.keys.values()).count(columns.keys[role]) > 1

@@ -13,6 +13,8 @@ from replaystore._nesting import is_under
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import lazy, media
 from replaystore.formats.containers.lazy import Array
+from replaystore.formats.log import ConversionLog, listed
+from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting import clocks, names
 from replaystore.formats.segmenting.meaning import (
     FLAGS,
@@ -26,7 +28,7 @@ from replaystore.formats.segmenting.meaning import (
 )
 from replaystore.formats.segmenting.names import USUAL, as_list
 from replaystore.formats.segmenting.successors import Meaning
-from replaystore.formats.source import Rows
+from replaystore.formats.source import SourceRows
 from replaystore.schema import RESERVED, is_image
 
 __all__ = ["LABELS", "ROLES", "Columns", "described", "drop_flags", "resolve"]
@@ -37,7 +39,7 @@ _INDEX_NAMES = ("", "index", "Unnamed: 0")
 
 @dataclass
 class Columns:
-    """The arrays of a `Rows` by purpose. All have `count` rows, but a single episode's states may have one more."""
+    """The arrays of a `SourceRows` by purpose. All have `count` rows, but a single episode's states may have one more."""
 
     count: int
     fields: dict[str, Array] = field(default_factory=dict)
@@ -54,7 +56,7 @@ class Columns:
     cuts: list[int] = field(default_factory=list)  # the rows at which an episode id or a file starts a new episode
 
 
-def resolve(rows: Rows, options: Options, notes: Notes) -> Columns:
+def resolve(rows: SourceRows, options: ReadOptions, notes: ConversionLog) -> Columns:
     arrays = rows.arrays
     asked: Meaning = {}
     for target, wanted in options.columns.items():
@@ -126,7 +128,9 @@ def drop_flags(keys: Iterable[str]) -> str:
     return " ".join(f"--column {shlex.quote(f'{key}=')}" for key in keys)
 
 
-def _sort_spare_keys(spare: list[str], unwanted: set[str], columns: Columns, rows: Rows, notes: Notes) -> None:
+def _sort_spare_keys(
+    spare: list[str], unwanted: set[str], columns: Columns, rows: SourceRows, notes: ConversionLog
+) -> None:
     """Keys without a meaning: text goes to the metadata, and the rest is named as left out."""
     as_asked, counters, lost = [], [], []
     for key in spare:
@@ -149,7 +153,7 @@ def _sort_spare_keys(spare: list[str], unwanted: set[str], columns: Columns, row
         notes.left_out(listed(lost), advice, keys=lost)
 
 
-def _add_text(columns: Columns, name: str, key: str, rows: Rows) -> None:
+def _add_text(columns: Columns, name: str, key: str, rows: SourceRows) -> None:
     while name in columns.texts:
         name = f"source_{name}"
     columns.texts[name] = rows.arrays[key]
@@ -169,7 +173,7 @@ def _holds_pictures(target: str, array: Array) -> bool:
     return is_image(array.shape[1:], array.dtype) and not is_under(target, "actions")
 
 
-def _count(meaning: Meaning, rows: Rows) -> int:
+def _count(meaning: Meaning, rows: SourceRows) -> int:
     """The number of rows: that of the actions, or else of the rewards, or else of the observations."""
     keys = [as_list(meaning[t])[0] for name in (*_CORE[1:], _CORE[0]) for t in meaning if is_under(t, name)]
     shape = rows.arrays[keys[0]].shape
@@ -181,11 +185,11 @@ def _count(meaning: Meaning, rows: Rows) -> int:
     return shape[0]
 
 
-def _is_label(key: str, rows: Rows, count: int) -> bool:
+def _is_label(key: str, rows: SourceRows, count: int) -> bool:
     return lazy.is_text(rows.arrays[key]) and rows.arrays[key].shape == (count,)
 
 
-def _clocks(rows: Rows, count: int) -> dict[str, Array]:
+def _clocks(rows: SourceRows, count: int) -> dict[str, Array]:
     """The keys that count steps or time, by which the order of rows can be checked."""
     found = {}
     for key, array in rows.arrays.items():
@@ -195,7 +199,7 @@ def _clocks(rows: Rows, count: int) -> dict[str, Array]:
     return found
 
 
-def _unfit(target: str, key: str, rows: Rows, count: int) -> str | None:
+def _unfit(target: str, key: str, rows: SourceRows, count: int) -> str | None:
     """Why a key that nobody asked for is no field. What is wrong with the main fields is an error instead."""
     array = rows.arrays[key]
     if target in _CORE:
@@ -207,7 +211,9 @@ def _unfit(target: str, key: str, rows: Rows, count: int) -> str | None:
     return None if lazy.is_numeric(array) and all(array.shape[1:]) else "holds no array of numbers"
 
 
-def _add_field(columns: Columns, target: str, meaning: Meaning, successors: Meaning, rows: Rows, notes: Notes) -> str:
+def _add_field(
+    columns: Columns, target: str, meaning: Meaning, successors: Meaning, rows: SourceRows, notes: ConversionLog
+) -> str:
     keys, path = meaning[target], target
     if target.partition("/")[0] in RESERVED:
         path = f"source_{target}"
@@ -239,14 +245,14 @@ def _add_field(columns: Columns, target: str, meaning: Meaning, successors: Mean
     return path
 
 
-def _blank_rows(keys: str | list[str], rows: Rows) -> NDArray[np.int64]:
+def _blank_rows(keys: str | list[str], rows: SourceRows) -> NDArray[np.int64]:
     """The rows in which all of `keys` are blank."""
     each = [rows.blanks.get(key, np.empty(0, np.int64)) for key in as_list(keys)]
     blank: NDArray[np.int64] = functools.reduce(np.intersect1d, each)
     return blank
 
 
-def _array(target: str, keys: str | list[str], rows: Rows, notes: Notes) -> Array:
+def _array(target: str, keys: str | list[str], rows: SourceRows, notes: ConversionLog) -> Array:
     for key in as_list(keys):
         if not lazy.is_numeric(rows.arrays[key]):
             complaint = rows.complaints.get(key, "it holds text or other objects")
@@ -271,7 +277,7 @@ def _array(target: str, keys: str | list[str], rows: Rows, notes: Notes) -> Arra
     return lazy.side_by_side([parts[key] for key in keys])
 
 
-def _feature_names(keys: str | list[str], rows: Rows) -> list[str]:
+def _feature_names(keys: str | list[str], rows: SourceRows) -> list[str]:
     if isinstance(keys, str):
         return rows.names.get(keys, [])
     features = []
@@ -287,7 +293,7 @@ def _one_per_row(target: str, array: Array, count: int) -> Array:
     return lazy.squeezed(array)
 
 
-def _label(key: str, rows: Rows, count: int) -> Array:
+def _label(key: str, rows: SourceRows, count: int) -> Array:
     if key in rows.complaints and not lazy.is_text(rows.arrays[key]):
         raise InvalidValueError(f"{key!r:.80} cannot label episodes: {rows.complaints[key]}. Choose another key.")
     if rows.arrays[key].shape[:1] != (count,):

@@ -12,29 +12,28 @@ from replaystore._nesting import is_under, nest
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import lazy
 from replaystore.formats.containers.lazy import Array
-from replaystore.formats.log import Notes, listed
-from replaystore.formats.options import Options
-from replaystore.formats.segmenting import boundaries as borders
-from replaystore.formats.segmenting import successors
+from replaystore.formats.log import ConversionLog, listed
+from replaystore.formats.options import ReadOptions
+from replaystore.formats.segmenting import boundaries, successors
 from replaystore.formats.segmenting.alignment import Alignment, state_fields
 from replaystore.formats.segmenting.columns import described, drop_flags, resolve
 from replaystore.formats.segmenting.interleaving import grouped
-from replaystore.formats.segmenting.sanity_checks import Doubts, check_order
-from replaystore.formats.source import Rows, plain, split_name
+from replaystore.formats.segmenting.sanity_checks import SanityChecks, check_order
+from replaystore.formats.source import SourceRows, plain, split_name
 
 _METADATA_BYTES = 1 << 19  # of one value, so that an episode's stays within the store's limit
 
 
-def episodes(rows: Rows, options: Options, notes: Notes) -> Iterator[dict[str, Any]]:
+def episodes(rows: SourceRows, options: ReadOptions, notes: ConversionLog) -> Iterator[dict[str, Any]]:
     """The episodes in `rows`. Large fields are read on demand, so each must be used before the next is asked for.
 
     >>> arrays = {"x": np.arange(3), "u": np.zeros(3), "end": np.array([0, 1, 0])}
-    >>> rows = Rows(arrays, {"observations": "x", "actions": "u", "terminated": "end"})
-    >>> [(episode["observations"], episode["terminated"]) for episode in episodes(rows, Options(), Notes())]
+    >>> rows = SourceRows(arrays, {"observations": "x", "actions": "u", "terminated": "end"})
+    >>> [(episode["observations"], episode["terminated"]) for episode in episodes(rows, ReadOptions(), ConversionLog())]
     [(array([0, 1]), True), (array([2]), False)]
     """
     cutter = _Cutter(rows, options, notes)
-    doubts = Doubts(cutter.columns, cutter.alignment.name, options)
+    doubts = SanityChecks(cutter.columns, cutter.alignment.name, options)
     stops = cutter.borders.stops
     check_order(cutter.columns, stops, notes)
     bar = _progress.task("Reading", stops[-1]) if len(stops) > 1 else nullcontext(lambda rows: None)
@@ -49,7 +48,7 @@ def episodes(rows: Rows, options: Options, notes: Notes) -> Iterator[dict[str, A
 
 
 class _Cutter:
-    def __init__(self, rows: Rows, options: Options, notes: Notes) -> None:
+    def __init__(self, rows: SourceRows, options: ReadOptions, notes: ConversionLog) -> None:
         self.rows, self.options, self.notes = rows, options, notes
         self.file_names = list(rows.files)
         notes.read(keys=rows.arrays)
@@ -61,7 +60,7 @@ class _Cutter:
             self._reject_successors([path for path in columns.successors if path not in columns.stated_successors])
         self.alignment = alignment = Alignment.of(rows, columns, options)
         extra_row = alignment.name != "steps" or columns.count - 1 in alignment.closing[-1:]
-        self.borders = borders.find(rows, columns, alignment.closing, extra_row, options, notes)
+        self.borders = boundaries.find(rows, columns, alignment.closing, extra_row, options, notes)
         self.blank_successors = {path: set(blank.tolist()) for path, blank in columns.successor_blanks.items()}
         self._check_successors()
         self._check_splits()
@@ -114,7 +113,7 @@ class _Cutter:
     def _check_successors(self) -> None:
         """Compare each field with its successor, unless the search for borders has done so."""
         columns = self.columns
-        checked = borders.deciding_paths(columns)
+        checked = boundaries.deciding_paths(columns)
         false = []
         for path, later in columns.successors.items():
             if path in checked:
@@ -145,7 +144,7 @@ class _Cutter:
 
     def _check_splits(self) -> None:
         for key, array in self.columns.labels.get("split", {}).items():
-            changes = np.setdiff1d(borders.changes(array), self.borders.stops).tolist()
+            changes = np.setdiff1d(boundaries.changes(array), self.borders.stops).tolist()
             if count := sum(_value(array, row) not in ("", None) for row in changes):
                 text = f"{key!r:.80} changes within episodes, and each is in the split of its first row"
                 self.notes.warn(text, "If it does not name splits, use --column split=", rows=count)

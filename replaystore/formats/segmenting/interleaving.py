@@ -10,11 +10,10 @@ from numpy.typing import NDArray
 from replaystore._nesting import is_under
 from replaystore.formats.containers import lazy
 from replaystore.formats.containers.lazy import Array, Lazy
-from replaystore.formats.log import Notes
-from replaystore.formats.segmenting import boundaries as borders
-from replaystore.formats.segmenting import successors
+from replaystore.formats.log import ConversionLog
+from replaystore.formats.segmenting import boundaries, successors
 from replaystore.formats.segmenting.columns import Columns
-from replaystore.formats.source import Rows
+from replaystore.formats.source import SourceRows
 
 
 class _Run(NamedTuple):
@@ -26,7 +25,7 @@ class _Run(NamedTuple):
     stop: int
 
 
-def grouped(rows: Rows, columns: Columns, notes: Notes) -> Columns:
+def grouped(rows: SourceRows, columns: Columns, notes: ConversionLog) -> Columns:
     """`columns` with the rows of each episode together, in the order in which they came, and with `cuts` set."""
     file_stops = np.array([*rows.files.values()], np.int64)
     if rows.files:
@@ -56,7 +55,7 @@ def grouped(rows: Rows, columns: Columns, notes: Notes) -> Columns:
 
 
 def _runs(labels: list[Array], file_stops: NDArray[np.int64], count: int) -> list[_Run]:
-    starts = np.unique(np.concatenate([[0], *map(borders.changes, labels), file_stops])).astype(np.int64)
+    starts = np.unique(np.concatenate([[0], *map(boundaries.changes, labels), file_stops])).astype(np.int64)
     starts = starts[starts < count]
     ids = zip(*(map(str, _gather(label, starts).tolist()) for label in labels), strict=True)
     files = np.searchsorted(file_stops, starts, "right").tolist()
@@ -65,10 +64,10 @@ def _runs(labels: list[Array], file_stops: NDArray[np.int64], count: int) -> lis
 
 def _ended_rows(columns: Columns) -> set[int]:
     roles = [role for role in ("terminated", "truncated", "done") if role in columns.flags]
-    return {row for role in roles for row in borders.set_rows(role, columns.flags[role]).tolist()}
+    return {row for role in roles for row in boundaries.set_rows(role, columns.flags[role]).tolist()}
 
 
-def _episode_numbers(runs: list[_Run], ended: set[int], columns: Columns, notes: Notes) -> list[int]:
+def _episode_numbers(runs: list[_Run], ended: set[int], columns: Columns, notes: ConversionLog) -> list[int]:
     """For each run, the number of its episode. An id that comes back in another file may be a new episode's."""
     first_ids = {run.file: run.id for run in reversed(runs)}
     same_first_id = len(set(first_ids.values())) == 1

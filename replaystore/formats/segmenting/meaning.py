@@ -8,14 +8,14 @@ from replaystore.errors import InvalidValueError
 from replaystore.formats.segmenting import successors
 from replaystore.formats.segmenting.names import as_list
 from replaystore.formats.segmenting.successors import Meaning
-from replaystore.formats.source import Rows
+from replaystore.formats.source import SourceRows
 
 FLAGS = ("terminated", "truncated", "done", "first", "resumed")
 LABELS = ("episode", "split", "metadata")
 ROLES = FLAGS + LABELS
 
 
-def overridden(rows: Rows, asked: Meaning, targets: Iterable[str], unpaired: Collection[str]) -> Meaning:
+def overridden(rows: SourceRows, asked: Meaning, targets: Iterable[str], unpaired: Collection[str]) -> Meaning:
     """The format's meaning, where the user has named neither the field nor its keys, and then the user's."""
     default: Meaning = dict(rows.meaning)
     if rows.others is not None:
@@ -36,7 +36,7 @@ def overridden(rows: Rows, asked: Meaning, targets: Iterable[str], unpaired: Col
     return kept | asked
 
 
-def take_successors(rows: Rows, meaning: Meaning, unpaired: Collection[str]) -> Meaning:
+def take_successors(rows: SourceRows, meaning: Meaning, unpaired: Collection[str]) -> Meaning:
     """For each field, the keys of its value one step later. Those named as `next_observations` leave `meaning`."""
     found = {t.removeprefix("next_"): meaning.pop(t) for t in list(meaning) if is_under(t, "next_observations")}
     if stray := [path for path in found if path not in meaning]:
@@ -49,7 +49,7 @@ def take_successors(rows: Rows, meaning: Meaning, unpaired: Collection[str]) -> 
     return found
 
 
-def keys_named(wanted: list[str], rows: Rows, asked: Meaning, by_key: bool = True) -> set[str]:
+def keys_named(wanted: list[str], rows: SourceRows, asked: Meaning, by_key: bool = True) -> set[str]:
     """The keys of the fields with these names, with their successors. With `by_key`, a name may be that of keys."""
     if not wanted:
         return set()
@@ -64,7 +64,7 @@ def keys_named(wanted: list[str], rows: Rows, asked: Meaning, by_key: bool = Tru
     return found
 
 
-def is_dropped(keys: str | list[str], dropped: list[str], rows: Rows) -> bool:
+def is_dropped(keys: str | list[str], dropped: list[str], rows: SourceRows) -> bool:
     """Whether the user left these keys out by their own names, and not by that of a field."""
     patterns = [name for name in dropped if name not in rows.meaning]
     return all(any(_matches(key, name) for name in patterns) for key in as_list(keys))

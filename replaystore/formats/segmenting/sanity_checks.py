@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from replaystore._nesting import flatten
-from replaystore.formats.log import Notes
-from replaystore.formats.options import Options
+from replaystore.formats.log import ConversionLog
+from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting import clocks
 from replaystore.formats.segmenting.columns import Columns
 
@@ -15,10 +15,10 @@ _ENOUGH = 3  # episodes, for a pattern not to be chance
 _ROUND_LIMIT = 50  # a length that is a multiple of this looks like a time limit, even in one episode
 
 
-class Doubts:
+class SanityChecks:
     """Watches the consecutive episodes of one flat source."""
 
-    def __init__(self, columns: Columns, alignment: str, options: Options) -> None:
+    def __init__(self, columns: Columns, alignment: str, options: ReadOptions) -> None:
         self._rewards_matter = alignment == "steps" and options.alignment is None and not columns.successors
         self._flag = next((columns.keys[role][0] for role in ("terminated", "done") if role in columns.flags), "")
         self._end: bytes | None = None  # the last observation of the episode before, if that terminated
@@ -37,7 +37,7 @@ class Doubts:
             self._episodes += 1
             self._late += bool(rewards[:2][0] == 0 and rewards[:2][1] != 0)
 
-    def tell(self, notes: Notes) -> None:
+    def tell(self, notes: ConversionLog) -> None:
         if self._unbroken >= max(_ENOUGH, 0.9 * self._terminations):
             notes.warn(
                 f"The observation after {self._flag!r:.80} is the same as before it, so nothing was reset",
@@ -57,7 +57,7 @@ class Doubts:
             )
 
 
-def check_order(columns: Columns, stops: list[int], notes: Notes) -> None:
+def check_order(columns: Columns, stops: list[int], notes: ConversionLog) -> None:
     """Warn if a count of steps or time runs backwards within an episode, as in a log that was sorted or shuffled."""
     for key, clock in columns.labels.get("clock", {}).items():
         if within := len(set(clocks.backwards(clock)).difference(stops)):
@@ -70,7 +70,7 @@ def check_order(columns: Columns, stops: list[int], notes: Notes) -> None:
             return
 
 
-def check_file_ends(notes: Notes) -> None:
+def check_file_ends(notes: ConversionLog) -> None:
     """Warn where files that are read one by one seem to share an episode."""
     if len({repr(first) for first, _ in notes.file_ids}) < 2:  # ids start again in each file
         return
@@ -79,7 +79,7 @@ def check_file_ends(notes: Notes) -> None:
         notes.warn(text, "To keep them whole, join the files' arrays, and convert those as a dict.", cuts=cuts)
 
 
-def check_end_causes(notes: Notes) -> None:
+def check_end_causes(notes: ConversionLog) -> None:
     """Warn where the episodes' lengths do not support the assumed cause of their ends.
 
     A time limit ends episodes at the greatest length. So an end there may be no termination, and an earlier end is not

@@ -14,7 +14,7 @@ from replaystore.errors import ReplayStoreError
 from replaystore.formats.containers import lazy
 from replaystore.formats.containers.lazy import Array
 from replaystore.formats.segmenting.names import as_list
-from replaystore.formats.source import Rows
+from replaystore.formats.source import SourceRows
 
 Meaning = dict[str, str | list[str]]
 
@@ -23,7 +23,7 @@ class FalseSuccessors(ReplayStoreError):
     """The keys in `args` are not what their names suggest. All episodes must agree, so `convert` starts again."""
 
 
-def by_name(rows: Rows, fields: Meaning, excluded: Collection[str]) -> Meaning:
+def by_name(rows: SourceRows, fields: Meaning, excluded: Collection[str]) -> Meaning:
     """For each of `fields`, the keys whose names say that they hold its next value, unless they are `excluded`."""
     found: Meaning = {}
     for target, keys in fields.items():
@@ -37,7 +37,7 @@ def by_name(rows: Rows, fields: Meaning, excluded: Collection[str]) -> Meaning:
     return found
 
 
-def _are_alike(rows: Rows, keys: Iterable[str], later: Iterable[str]) -> bool:
+def _are_alike(rows: SourceRows, keys: Iterable[str], later: Iterable[str]) -> bool:
     pairs = [(rows.arrays[key], rows.arrays[other]) for key, other in zip(keys, later, strict=True)]
     return all(a.shape == b.shape and lazy.is_numeric(a) and lazy.is_numeric(b) for a, b in pairs)
 

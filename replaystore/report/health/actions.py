@@ -10,7 +10,7 @@ from replaystore.report.health.findings import Finding, counted, listed
 from replaystore.report.reading import blocks, feature_names
 from replaystore.schema import Field
 from replaystore.storage.columns.base import Array
-from replaystore.views.spans import Rows
+from replaystore.views.spans import RowIndex
 from replaystore.views.view import View
 
 _STUCK_SHARE, _STUCK_STEPS = 0.95, 20
@@ -57,7 +57,7 @@ def check(view: View, field: Field, bounds: Bounds) -> Iterator[Finding]:
     stuck_features = np.zeros(len(low), bool)
     for spans in view.spans.blocks(max((1 << 20) // len(low), 1)):
         outside, at_bound = np.zeros(len(spans), np.int64), np.zeros((2, len(spans), len(low)), np.int64)
-        for block in blocks(view.column(field.name), Rows(spans, "step")):
+        for block in blocks(view.column(field.name), RowIndex(spans, "step")):
             beyond = (block.values < low - slack[0]) | (block.values > high + slack[1])
             outside[block.spans] += block.reduce(np.add, (beyond & np.isfinite(block.values)).any(axis=1))
             for side, edge in enumerate(bounds):

@@ -9,7 +9,7 @@ from replaystore.report.pictures import is_picture
 from replaystore.report.reading import BLOCK_BYTES, sample_numbers, table_at
 from replaystore.schema import Field
 from replaystore.storage.columns.base import Array, Ints
-from replaystore.views.spans import Rows
+from replaystore.views.spans import RowIndex
 from replaystore.views.view import View
 
 _JUMP = 2  # times the largest usual step
@@ -40,7 +40,7 @@ def last_step_jump(view: View, fields: list[Field]) -> Iterator[Finding]:
     A crash is a jump too, but does not end at a start. Where many last observations both jump and equal the next
     episode's first, the others that equal it are counted in.
     """
-    rows = Rows(view.spans, "state")
+    rows = RowIndex(view.spans, "state")
     jumps, at_start, is_next = zip(*(_ends(view, rows, field) for field in fields), strict=True)
     found, continued = np.any(jumps, axis=0) & np.all(at_start, axis=0), np.all(is_next, axis=0)
     if is_picture(fields[0]) and 2 * found.sum() < len(found):  # in a grid world, some walks lead back to the start
@@ -60,7 +60,7 @@ def last_step_jump(view: View, fields: list[Field]) -> Iterator[Finding]:
         )
 
 
-def _ends(view: View, rows: Rows, field: Field) -> tuple[Array, Array, Array]:
+def _ends(view: View, rows: RowIndex, field: Field) -> tuple[Array, Array, Array]:
     """Whether each span's last observation is a jump, is like a first one, and is the next span's first."""
     column, firsts, lasts = view.column(field.name), rows.offsets[:-1], rows.offsets[1:] - 1
 
@@ -86,7 +86,7 @@ def _ends(view: View, rows: Rows, field: Field) -> tuple[Array, Array, Array]:
     return jumps, at_start | is_next, is_next
 
 
-def _usual_steps_and_starts(view: View, rows: Rows, field: Field) -> tuple[Array, Array, Array]:
+def _usual_steps_and_starts(view: View, rows: RowIndex, field: Field) -> tuple[Array, Array, Array]:
     """For each feature, the largest usual step other than a last one, and a generous range around first values."""
     column, numbers = view.column(field.name), sample_numbers(rows.total, field)
     numbers = numbers[numbers + 2 < rows.offsets[rows.spans_of(numbers) + 1]]

@@ -9,7 +9,7 @@ from replaystore.report.health.findings import Finding
 from replaystore.report.reading import blocks
 from replaystore.schema import Field
 from replaystore.storage.columns.base import Ints
-from replaystore.views.spans import Rows
+from replaystore.views.spans import RowIndex
 from replaystore.views.view import View
 
 _FROZEN_STEPS = 8
@@ -72,7 +72,7 @@ def frozen_frames(view: View, field: Field) -> Iterator[Finding]:
 def longest_repeats(view: View, field: Field) -> Ints:
     """For each span, the most rows in a row that equal the one before."""
     longest, carried = np.zeros(len(view.spans), np.int64), 0
-    for block in blocks(view.column(field.name), Rows(view.spans, field.kind), overlap=1):
+    for block in blocks(view.column(field.name), RowIndex(view.spans, field.kind), overlap=1):
         raw = block.values.view(np.uint8)
         changed = np.append(False, (raw[1:] != raw[:-1]).any(axis=1))
         changed[block.starts[1:]] = True

@@ -11,7 +11,7 @@ from replaystore.report.pictures import is_picture
 from replaystore.report.reading import blocks, feature_names, sample_numbers, table_at
 from replaystore.schema import Field
 from replaystore.storage.columns.base import Array
-from replaystore.views.spans import Rows
+from replaystore.views.spans import RowIndex
 from replaystore.views.view import View
 
 _WILD = 50  # times a feature's usual reach
@@ -21,7 +21,7 @@ def check(view: View, field: Field) -> Iterator[Finding]:
     floats, picture = field.dtype.kind == "f", is_picture(field)
     if picture and not floats:
         return
-    column, rows, size = view.column(field.name), Rows(view.spans, field.kind), math.prod(field.shape)
+    column, rows, size = view.column(field.name), RowIndex(view.spans, field.kind), math.prod(field.shape)
     center, limit = _usual_range(view, field, rows) if floats and not picture else (0.0, np.inf)
     broken, wild = np.zeros(len(view.spans), np.int64), np.zeros(len(view.spans), bool)
     broken_features, varies = np.zeros(size, bool), np.zeros(size, bool)
@@ -92,7 +92,7 @@ def joined(findings: list[Finding]) -> list[Finding]:
     return [f for f in findings if f.check != "constant"] + [replace(notes[0], field=None, message=message)]
 
 
-def _usual_range(view: View, field: Field, rows: Rows) -> tuple[Array, Array]:
+def _usual_range(view: View, field: Field, rows: RowIndex) -> tuple[Array, Array]:
     """Each feature's median, and the distance from it beyond which a value is wild.
 
     A feature's usual reach covers 99% of the values that differ from the median, or all values of 95% of the episodes

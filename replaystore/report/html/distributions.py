@@ -10,7 +10,7 @@ from replaystore.report.pictures import is_picture, plane
 from replaystore.report.reading import feature_names, in_order, sample_numbers, table_at
 from replaystore.schema import Field
 from replaystore.storage.columns.base import Array
-from replaystore.views.spans import Rows
+from replaystore.views.spans import RowIndex
 from replaystore.views.view import View
 
 _MOST_HISTOGRAMS, _MOST_FIELDS, _MOST_SPLITS = 96, 32, 4
@@ -67,7 +67,7 @@ def of_features(view: View) -> list[FieldHistograms]:
 def _of_field(view: View, field: Field, count: int) -> FieldHistograms:
     tables, read, total = {}, 0, 0
     for color, split in enumerate(shown_splits(view)):
-        rows = Rows(view.spans[view.spans.splits == split], field.kind)
+        rows = RowIndex(view.spans[view.spans.splits == split], field.kind)
         numbers = sample_numbers(rows.total, field)
         table = table_at(view.column(field.name), rows, numbers)
         if is_picture(field):

@@ -9,12 +9,12 @@ import numpy as np
 from replaystore._nesting import is_under
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidTypeError, InvalidValueError
-from replaystore.sampling import rng as draws
+from replaystore.sampling import rng
 from replaystore.sampling.batch import goals
 from replaystore.sampling.batch.gather import Read, Reader
 from replaystore.sampling.batch.goals import Goals
 from replaystore.sampling.batch.hindsight import Hindsight
-from replaystore.sampling.batch.index import Numbering, Places
+from replaystore.sampling.batch.index import ItemIndex, ItemLocations
 from replaystore.sampling.batch.plan import Items, RewardTransform
 from replaystore.sampling.batch.rewards import Sums
 from replaystore.stats import Affine, Normalizer
@@ -24,7 +24,7 @@ from replaystore.views.spans import Spans
 
 
 @dataclass(frozen=True)
-class Recipe:
+class SamplerConfig:
     """A sampler's checked arguments."""
 
     items: Items
@@ -52,24 +52,24 @@ def _state_counts(spans: Spans) -> Ints:
     return spans.counts("state")
 
 
-class Batcher:
-    def __init__(self, recipe: Recipe, data: Dataset, older: "Batcher | None" = None) -> None:
+class BatchBuilder:
+    def __init__(self, recipe: SamplerConfig, data: Dataset, older: "BatchBuilder | None" = None) -> None:
         """`older` is on an earlier snapshot of the same selection, and what it has counted is not counted again."""
         self.recipe, self.data, self.view = recipe, data, data._view
         fields, spans = self.view.fields, self.view.spans
         if older is not None and older.view.snapshot.root.end.deleted != self.view.snapshot.root.end.deleted:
             older = None
-        self.numbering: Numbering = older.numbering.following(spans) if older else Numbering(spans, recipe.items.counts)
+        self.numbering: ItemIndex = older.numbering.following(spans) if older else ItemIndex(spans, recipe.items.counts)
         if not len(self.numbering):
             raise InvalidValueError(recipe.items.why_none(int(spans.steps.max())) if len(spans) else EMPTY)
-        self._states: Numbering | None = None
+        self._states: ItemIndex | None = None
         choosers: list[Goals | Hindsight] = [*recipe.goals.values(), *([recipe.hindsight] if recipe.hindsight else [])]
         if any("random" in chooser._strategy.weights for chooser in choosers):
             self._states = (
-                older._states.following(spans) if older and older._states else Numbering(spans, _state_counts)
+                older._states.following(spans) if older and older._states else ItemIndex(spans, _state_counts)
             )
         self.goal_paths = {name: item._paths(name, fields) for name, item in recipe.goals.items()}
-        self._goal_streams = {name: draws.stream("goals", name) for name in recipe.goals}
+        self._goal_streams = {name: rng.stream("goals", name) for name in recipe.goals}
         self.paths_read = {*recipe.paths, *(path for paths in self.goal_paths.values() for path in paths.values())}
         self.paths_read |= set(recipe.hindsight._paths(fields) if recipe.hindsight else ())
         for path in self.paths_read:
@@ -110,12 +110,12 @@ class Batcher:
             else field.kind
         )
 
-    def _copy(self) -> "Batcher":
-        new = object.__new__(Batcher)
+    def _copy(self) -> "BatchBuilder":
+        new = object.__new__(BatchBuilder)
         vars(new).update(vars(self))
         return new
 
-    def with_items(self, items: Items, first_items: Items | None = None) -> "Batcher":
+    def with_items(self, items: Items, first_items: Items | None = None) -> "BatchBuilder":
         """With items that differ only in their settings, and so are numbered the same."""
         recipe = replace(self.recipe, items=items, first_items=first_items or self.recipe.first_items)
         if recipe == self.recipe:
@@ -130,7 +130,7 @@ class Batcher:
         empty = self.view.spans[np.flatnonzero(totals[1:] == totals[:-1])]
         return len(empty), empty.total_steps
 
-    def normalized(self, normalizer: Normalizer | None) -> "Batcher":
+    def normalized(self, normalizer: Normalizer | None) -> "BatchBuilder":
         if not isinstance(normalizer, Normalizer | None):
             raise InvalidTypeError(f"normalizer must be a Normalizer or None, not {type(normalizer).__name__}.")
         fields, new = self.view.fields, self._copy()
@@ -147,7 +147,7 @@ class Batcher:
                 )
         return new
 
-    def locate(self, indices: Ints) -> Places:
+    def locate(self, indices: Ints) -> ItemLocations:
         places = self.numbering.locate(indices)
         self.recipe.items.start(places)
         return places
@@ -204,5 +204,5 @@ EMPTY = (
 )
 
 
-def _restore(recipe: Recipe, data: Dataset, normalizer: Normalizer | None) -> Batcher:
-    return Batcher(recipe, data).normalized(normalizer)
+def _restore(recipe: SamplerConfig, data: Dataset, normalizer: Normalizer | None) -> BatchBuilder:
+    return BatchBuilder(recipe, data).normalized(normalizer)

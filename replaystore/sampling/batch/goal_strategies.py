@@ -7,8 +7,8 @@ import numpy as np
 
 from replaystore import _arguments as check
 from replaystore.errors import InvalidValueError
-from replaystore.sampling import rng as draws
-from replaystore.sampling.batch.index import Numbering, Places
+from replaystore.sampling import rng
+from replaystore.sampling.batch.index import ItemIndex, ItemLocations
 from replaystore.storage.columns.base import Ints
 
 
@@ -23,16 +23,18 @@ class Strategy:
         }
         if not sum(weights.values()):
             raise InvalidValueError(f"A dict of strategies needs a weight above zero, not {given!r}.")
-        self.weights = {name: weights[name] for name in draws.STRATEGIES if weights.get(name)}
-        totals = np.cumsum([weights.get(name, 0.0) for name in draws.STRATEGIES])
+        self.weights = {name: weights[name] for name in rng.STRATEGIES if weights.get(name)}
+        totals = np.cumsum([weights.get(name, 0.0) for name in rng.STRATEGIES])
         self._cumulative, self.discount = totals / totals[-1], discount
 
-    def choose(self, name: int, keys: Ints, places: Places, states: Numbering | None, chance: float = 1.0) -> Ints:
+    def choose(
+        self, name: int, keys: Ints, places: ItemLocations, states: ItemIndex | None, chance: float = 1.0
+    ) -> Ints:
         """The state row of each goal, or -1 for a row that gets none. `states` is needed for "random" only."""
         count = len(states) if states is not None else 0
-        times = draws.goal_states(name, keys, places.t, places.last, chance, self._cumulative, self.discount, count)
+        times = rng.goal_states(name, keys, places.t, places.last, chance, self._cumulative, self.discount, count)
         rows = np.where(times < 0, -1, places.state + times)
-        if states is not None and len(anywhere := np.flatnonzero(times < draws.NO_GOAL)):
+        if states is not None and len(anywhere := np.flatnonzero(times < rng.NO_GOAL)):
             found = states.locate(-2 - times[anywhere])
             rows[anywhere] = found.state + found.t
         return rows

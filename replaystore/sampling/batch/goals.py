@@ -9,9 +9,9 @@ from replaystore import _arguments as check
 from replaystore._attributes import Guarded
 from replaystore._nesting import expand
 from replaystore.errors import InvalidTypeError, InvalidValueError
-from replaystore.sampling import rng as draws
+from replaystore.sampling import rng
 from replaystore.sampling.batch.goal_strategies import Strategy
-from replaystore.sampling.batch.index import Places
+from replaystore.sampling.batch.index import ItemLocations
 from replaystore.schema import RESERVED, Field
 from replaystore.storage.columns.base import Ints
 
@@ -39,7 +39,7 @@ class Goals(Guarded):
             raise InvalidValueError('discount must be below 1. For the last state, use the strategy "final".')
         if not isinstance(field, str):
             raise InvalidTypeError(f"field must be the name of a field or a group, not {field!r}.")
-        self._strategy, self._field = Strategy(strategy, draws.STRATEGIES, float(discount)), field
+        self._strategy, self._field = Strategy(strategy, rng.STRATEGIES, float(discount)), field
 
     def _paths(self, name: str, fields: Mapping[str, Field]) -> dict[str, str]:
         """The stored path for each of the batch's."""
@@ -66,7 +66,7 @@ def checked_goals(goals: Any, fields: Mapping[str, Field]) -> dict[str, Goals]:
     return dict(goals)
 
 
-def offsets(rows: Ints, places: Places) -> Ints:
+def offsets(rows: Ints, places: ItemLocations) -> Ints:
     times = rows - places.state
     return np.where(
         (times >= np.clip(places.t, 0, places.last)) & (times <= places.last), np.maximum(times - places.t, 0), -1

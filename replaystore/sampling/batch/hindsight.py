@@ -12,16 +12,16 @@ from replaystore._attributes import Guarded
 from replaystore._jit import kernel
 from replaystore._nesting import is_under, nest
 from replaystore.errors import InvalidTypeError, InvalidValueError, UnknownNameError
-from replaystore.sampling import rng as draws
+from replaystore.sampling import rng
 from replaystore.sampling.batch.gather import Read, Reader
 from replaystore.sampling.batch.goal_strategies import Strategy
-from replaystore.sampling.batch.index import Numbering, Places
+from replaystore.sampling.batch.index import ItemIndex, ItemLocations
 from replaystore.schema import Field
 from replaystore.storage.columns.base import Affine, Array, Ints
 from replaystore.views.view import View
 
 GoalFunction = Callable[[Any, Any, Any], Any]
-_STREAM = draws.stream("hindsight")
+_STREAM = rng.stream("hindsight")
 
 
 class Relabelled(NamedTuple):
@@ -83,7 +83,7 @@ class Hindsight(Guarded):
                 f"env.unwrapped.compute_reward, not {terminated_fn if callable(reward_fn) else reward_fn!r}."
             )
         self._reward_fn, self._terminated_fn = reward_fn, terminated_fn
-        self._strategy, self._k = Strategy(strategy, draws.STRATEGIES[:4]), check.real("k", k, 0)
+        self._strategy, self._k = Strategy(strategy, rng.STRATEGIES[:4]), check.real("k", k, 0)
         self._chance = 1.0 if self._k == math.inf else self._k / (self._k + 1)
         self._achieved, self._desired = achieved, desired
 
@@ -111,7 +111,7 @@ class Hindsight(Guarded):
         return [self._achieved, self._desired, *(name for name in fields if is_under(name, "infos"))]
 
     def _relabel(
-        self, view: View, reader: Reader, places: Places, keys: Ints, horizon: int, states: Numbering | None
+        self, view: View, reader: Reader, places: ItemLocations, keys: Ints, horizon: int, states: ItemIndex | None
     ) -> Relabelled:
         """Draw goals, and move `places.end` and `places.terminated` to where each row now ends."""
         goal_rows = self._strategy.choose(_STREAM, keys, places, states, self._chance)
@@ -126,7 +126,7 @@ class Hindsight(Guarded):
             _end_at_first(done, owners, offsets, places.t, places.end, places.terminated)
         return Relabelled(self._reward_fn, chosen, firsts, achieved, goals, infos)
 
-    def _forget_own_goals(self, view: View, reader: Reader, places: Places, at_end: Ints) -> None:
+    def _forget_own_goals(self, view: View, reader: Reader, places: ItemLocations, at_end: Ints) -> None:
         """Lift the terminations that came from reaching the stored goal. Others, such as a fall, stand."""
         rows = at_end[places.terminated[at_end] == 1]
         if len(rows) and self._terminated_fn is not None:
@@ -137,7 +137,9 @@ class Hindsight(Guarded):
             )
             places.terminated[rows[explained.astype(bool)]] = 0
 
-    def _arguments(self, view: View, reader: Reader, places: Places, owners: Ints, rows: Ints) -> tuple[Array, Any]:
+    def _arguments(
+        self, view: View, reader: Reader, places: ItemLocations, owners: Ints, rows: Ints
+    ) -> tuple[Array, Any]:
         """The achieved goals at `rows`, and the infos of the steps that landed in `rows[0]`."""
         reads, names = [Read(view.column(self._achieved), rows)], self._paths(view.fields)[2:]
         steps = rows[:1] - 1 - (places.state - places.step)[owners] if names else rows

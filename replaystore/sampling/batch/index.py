@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from replaystore._arrays import Growing
+from replaystore._arrays import AppendOnlyArray
 from replaystore._jit import kernel
 from replaystore.storage.columns.base import Ints
 from replaystore.storage.format.records import NO_LAST_OBSERVATION, RESUMED, TERMINATED
@@ -16,7 +16,7 @@ from replaystore.views.spans import Spans
 _UNCUT = np.empty((0, 2), np.int64)
 
 
-class Places(NamedTuple):
+class ItemLocations(NamedTuple):
     """Where each row of a batch lies. Times count from the start of its span. Planning moves `t` and `end`."""
 
     state: Ints  # the row of the span's first state
@@ -30,7 +30,7 @@ class Places(NamedTuple):
     first_t: Ints  # where the span starts in its episode
 
 
-class Numbering:
+class ItemIndex:
     """Running totals of the spans' items, and for every 2^shift items the span that holds the first of them.
 
     Totals keep counting from the first snapshot on, so a refresh only drops entries in front and adds some behind.
@@ -39,7 +39,7 @@ class Numbering:
     def __init__(self, spans: Spans, counts: Callable[[Spans], Ints]) -> None:
         self._counts, self._ascending = counts, bool((spans.rows[1:] > spans.rows[:-1]).all())
         self._set_spans(spans)
-        self._totals = Growing.empty(len(spans) + 1, np.int64)
+        self._totals = AppendOnlyArray.empty(len(spans) + 1, np.int64)
         totals = self._totals.values
         totals[0] = at = 0
         for block in spans.blocks():
@@ -47,7 +47,7 @@ class Numbering:
             at += len(block)
         self.lineage = object()  # shared by numberings in which an item keeps its number, counted with `dropped`
         self._dropped_spans, self._shift = 0, self._best_shift()
-        self._buckets = Growing(_buckets(totals, 0, self._shift, 0))
+        self._buckets = AppendOnlyArray(_buckets(totals, 0, self._shift, 0))
 
     def _set_spans(self, spans: Spans) -> None:
         self.spans = spans
@@ -67,19 +67,21 @@ class Numbering:
     def _best_shift(self) -> int:
         return (len(self) // max(len(self.spans), 1)).bit_length()
 
-    def following(self, spans: Spans) -> "Numbering":
+    def following(self, spans: Spans) -> "ItemIndex":
         """The numbering of a later selection by the same rules, with no deletion in between."""
         drop = int(np.searchsorted(self.spans.rows, spans.rows[0])) if len(spans) else len(self.spans)
         kept = len(self.spans) - drop
         if not kept or kept > len(spans) or spans.rows[kept - 1] != self.spans.rows[-1]:
-            return Numbering(spans, self._counts)
+            return ItemIndex(spans, self._counts)
         new = copy.copy(self)
         new._set_spans(spans)
         new._dropped_spans += drop
         new._totals = self._totals.advanced(drop, self.totals[-1] + np.cumsum(self._counts(spans[kept:])))
         if abs(new._best_shift() - self._shift) > 2:
             new._shift = new._best_shift()
-            new._buckets = Growing(_buckets(new.totals, new.dropped >> new._shift, new._shift, new._dropped_spans))
+            new._buckets = AppendOnlyArray(
+                _buckets(new.totals, new.dropped >> new._shift, new._shift, new._dropped_spans)
+            )
         else:
             first = self.dropped >> self._shift
             added = _buckets(
@@ -88,12 +90,14 @@ class Numbering:
             new._buckets = self._buckets.advanced((new.dropped >> self._shift) - first, added)
         return new
 
-    def locate(self, indices: Ints) -> Places:
+    def locate(self, indices: Ints) -> ItemLocations:
         """`indices` must lie in range(len(self))."""
         spans, table = self.spans, self.spans.table
         found = _spans_of(indices, self.totals, self._buckets.values, self._shift, self._dropped_spans)
         cuts = _UNCUT if spans.cuts is None else spans.cuts
-        return Places(*_describe(found, self._rows, cuts, table.first, self._ids, table.step_starts, table.flags))
+        return ItemLocations(
+            *_describe(found, self._rows, cuts, table.first, self._ids, table.step_starts, table.flags)
+        )
 
 
 def _brief(values: Ints, ascending: bool) -> Ints:
@@ -145,7 +149,7 @@ def _spans_of(indices: Ints, totals: Ints, buckets: Ints, shift: int, first_span
 def _describe(
     found: Ints, rows: Ints, cuts: Ints, first: int, ids: Ints, step_starts: Ints, flags: NDArray[Any]
 ) -> Ints:
-    """The arrays of `Places`. This is `Spans`' own arithmetic, for the rows of one batch."""
+    """The arrays of `ItemLocations`. This is `Spans`' own arithmetic, for the rows of one batch."""
     out = np.empty((9, found.shape[1]), np.int64)
     for i in range(found.shape[1]):  # each lookup in a loop of its own, so that many misses are under way at once
         out[0, i] = _entry(rows, found[0, i]) - first

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaystore._attributes import FixedAttributeError
-from replaystore.sampling.batch.index import Places
+from replaystore.sampling.batch.index import ItemLocations
 from replaystore.schema import Field
 from replaystore.storage.columns.base import Array, Ints
 from replaystore.views.spans import Spans
@@ -31,11 +31,11 @@ class Items(ABC):
         """How many items each span has."""
 
     @abstractmethod
-    def start(self, places: Places) -> None:
+    def start(self, places: ItemLocations) -> None:
         """Turn each item's number within its span into its time `t`, and settle the `end` that it may reach."""
 
     @abstractmethod
-    def plan(self, places: Places) -> Plan: ...
+    def plan(self, places: ItemLocations) -> Plan: ...
 
     @abstractmethod
     def why_none(self, longest: int) -> str:

@@ -12,9 +12,9 @@ import numpy as np
 from replaystore._nesting import nest
 from replaystore.errors import InvalidValueError
 from replaystore.sampling import orders
-from replaystore.sampling.batch.builder import Batcher
+from replaystore.sampling.batch.builder import BatchBuilder
 from replaystore.sampling.batch.gather import Reader
-from replaystore.sampling.iteration import block_reader as pools
+from replaystore.sampling.iteration import block_reader
 from replaystore.storage.columns.base import Array, Ints
 
 Batch = dict[str, Any]
@@ -23,7 +23,7 @@ _GROUP_ROWS = 8192
 
 
 @dataclass(frozen=True)
-class Way:
+class IterationSpec:
     """How a pass goes through the items."""
 
     shuffle: bool | str = True
@@ -44,7 +44,7 @@ def _keep_freed_memory() -> None:
     np.empty(31 << 20, np.uint8)
 
 
-class Feed(ABC):
+class BatchSource(ABC):
     """The user's functions are called once for each batch, and not before it is asked for unless it is read ahead."""
 
     calls_back: bool
@@ -88,8 +88,8 @@ def _split(tree: Batch, count: int) -> Iterator[Batch]:
     return (dict(zip(keys, values)) for values in zip(*parts))  # noqa: B905 (equal by construction, and hot)
 
 
-class ItemFeed(Feed):
-    def __init__(self, batcher: Batcher, reader: Reader, name: int, way: Way) -> None:
+class ItemBatchSource(BatchSource):
+    def __init__(self, batcher: BatchBuilder, reader: Reader, name: int, way: IterationSpec) -> None:
         self._batcher, self._reader, self.calls_back = batcher, reader, batcher.recipe.calls_back
         _keep_freed_memory()
         self.singly = batcher.recipe.plans_by_calling_back
@@ -100,9 +100,11 @@ class ItemFeed(Feed):
             if len(batcher) < way.world_size:
                 raise InvalidValueError(f"{way.world_size} ranks cannot share blocks of {len(batcher)} items.")
             as_built = batcher.with_items(batcher.recipe.first_items)  # so that a new n_step does not change the order
-            self._order = orders.Blocks(*shared, *pools.default_sizes(as_built, way.block_items, way.pool_blocks))
+            self._order = orders.Blocks(
+                *shared, *block_reader.default_sizes(as_built, way.block_items, way.pool_blocks)
+            )
             stop = None if way.epoch is None else len(batcher) // way.world_size
-            self._pools, self._reader = pools.reader_for(batcher, self._order, stop), Reader(watch=False)
+            self._pools, self._reader = block_reader.reader_for(batcher, self._order, stop), Reader(watch=False)
         elif not way.shuffle:
             self._order = orders.Stored(*shared)
         else:

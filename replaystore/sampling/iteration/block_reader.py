@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from replaystore.errors import ReplayStoreError
-from replaystore.sampling.batch.builder import Batcher
+from replaystore.sampling.batch.builder import BatchBuilder
 from replaystore.sampling.orders import Blocks
 from replaystore.storage.system.threads import Pool, Task, pause
 
@@ -22,7 +22,7 @@ _REQUESTS = 4
 _GAP_BYTES = 64 << 10  # reading across a gap this small is cheaper than another request
 
 
-def default_sizes(batcher: Batcher, block_items: int | None, pool_blocks: int | None) -> tuple[int, int]:
+def default_sizes(batcher: BatchBuilder, block_items: int | None, pool_blocks: int | None) -> tuple[int, int]:
     """Blocks of about 1 MiB in the widest field, and pools of about 256 MiB, both before any compression."""
     widths = [batcher.view.column(path).row_bytes for path in batcher.paths_read] or [1]
     steps = max(batcher.data.num_steps / len(batcher), 1)  # per item
@@ -31,16 +31,16 @@ def default_sizes(batcher: Batcher, block_items: int | None, pool_blocks: int | 
     return block_items, pool_blocks or max(int(_POOL_BYTES / (block_items * steps * sum(widths))), 16)
 
 
-class PoolReader:
+class BlockReader:
     """Keeps the pool in use, and the one after it, on their way from the disk. Its threads end when it is dropped."""
 
-    def __init__(self, batcher: Batcher, order: Blocks, stop: int | None) -> None:
+    def __init__(self, batcher: BatchBuilder, order: Blocks, stop: int | None) -> None:
         self._batcher, self._order, self._stop = batcher, order, stop
         self._workers = Pool("pool", _REQUESTS)
         self._requests: dict[tuple[int, int, int], Task[None]] = {}  # the latest, by process, lap and pool
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PoolReader, (self._batcher, self._order, self._stop)
+        return BlockReader, (self._batcher, self._order, self._stop)
 
     def reach(self, start: int, stop: int) -> None:
         """Return once all of each pool at these positions has been requested."""
@@ -70,16 +70,16 @@ class PoolReader:
         return task
 
 
-_in_use: "weakref.WeakValueDictionary[object, PoolReader]" = weakref.WeakValueDictionary()
+_in_use: "weakref.WeakValueDictionary[object, BlockReader]" = weakref.WeakValueDictionary()
 
 
-def reader_for(batcher: Batcher, order: Blocks, stop: int | None) -> PoolReader:
+def reader_for(batcher: BatchBuilder, order: Blocks, stop: int | None) -> BlockReader:
     """One that reads the same rows is shared, so a new gamma or normalizer does not request the whole pool again."""
     key = (batcher.numbering, batcher.recipe.items.horizon, astuple(order), stop)
-    return _in_use.setdefault(key, PoolReader(batcher, order, stop))
+    return _in_use.setdefault(key, BlockReader(batcher, order, stop))
 
 
-def _read(owner: weakref.ref[PoolReader], batcher: Batcher, runs: list[tuple[int, int]]) -> None:
+def _read(owner: weakref.ref[BlockReader], batcher: BatchBuilder, runs: list[tuple[int, int]]) -> None:
     with suppress(ReplayStoreError):  # the batch that needs those rows will raise it
         for at in range(0, len(runs), 32):
             if owner() is None:
@@ -88,7 +88,7 @@ def _read(owner: weakref.ref[PoolReader], batcher: Batcher, runs: list[tuple[int
             _request_runs(batcher, runs[at : at + 32])
 
 
-def _request_runs(batcher: Batcher, runs: list[tuple[int, int]]) -> None:
+def _request_runs(batcher: BatchBuilder, runs: list[tuple[int, int]]) -> None:
     numbering, items, view = batcher.numbering, batcher.recipe.items, batcher.view
     totals, firsts, lasts = numbering.totals, [], []
     for start, stop in runs:  # cut at the borders of spans, which need not be neighbours on the disk

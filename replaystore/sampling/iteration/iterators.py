@@ -8,9 +8,9 @@ from typing import NamedTuple, Protocol, Self
 
 from replaystore._attributes import Guarded
 from replaystore._interrupts import refuse_reentry
-from replaystore.sampling.iteration.batch_sources import Batch, Feed
+from replaystore.sampling.iteration.batch_sources import Batch, BatchSource
 
-Runner = Callable[[Feed, int, int, int], Iterator[Batch]]  # of a feed, start, stop and batch size
+Runner = Callable[[BatchSource, int, int, int], Iterator[Batch]]  # of a feed, start, stop and batch size
 ENDLESS = 2**62
 
 
@@ -38,7 +38,7 @@ class Ahead:
     def __init__(self) -> None:
         self.batches: Iterator[Batch] = iter(())
         self.key: object = None
-        self.feed: Feed | None = None
+        self.feed: BatchSource | None = None
         self.group = 1  # how many batches `sample` makes together next
 
 
@@ -47,7 +47,7 @@ class Locking(Protocol):
 
 
 @dataclass(eq=False, repr=False)
-class Stream(Guarded, Iterator[Batch]):
+class BatchIterator(Guarded, Iterator[Batch]):
     """What was read ahead is dropped whenever it is no longer what comes next: after a refresh, for instance.
 
     Threads may share it, and its sampler, whose lock guards the cursor.
@@ -56,7 +56,7 @@ class Stream(Guarded, Iterator[Batch]):
     _owner: Locking
     _cursor: Cursor
     _edition: Callable[[], object]
-    _feed: Callable[[], Feed]
+    _feed: Callable[[], BatchSource]
     _run: Runner
     _batch_size: int
     _stop: int
@@ -96,7 +96,7 @@ class Stream(Guarded, Iterator[Batch]):
         return f"<endless batches of {self._batch_size}>"
 
 
-class Epoch(Stream):
+class EpochIterator(BatchIterator):
     def __len__(self) -> int:
         """The batches of this pass: for a resumed epoch, those that were left."""
         return max(-(-(self._stop - self._start) // self._batch_size), 0)

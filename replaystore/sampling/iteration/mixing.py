@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from replaystore.sampling.conflicts import refusal
-from replaystore.sampling.iteration.batch_sources import Feed
+from replaystore.sampling.iteration.batch_sources import BatchSource
 from replaystore.sampling.iteration.iterators import Mixing
 from replaystore.storage.columns.base import Array
 
@@ -49,8 +49,8 @@ def check_alike(batches: Sequence[dict[str, Array]], fields: Mapping[str, str]) 
         raise refusal("Mix", "different dtypes", f" ({keys[0]} is {dtypes})", advice)
 
 
-class MixFeed(Feed):
-    def __init__(self, feeds: list[Feed], mixing: Mixing, fields: Mapping[str, str]) -> None:
+class MixBatchSource(BatchSource):
+    def __init__(self, feeds: list[BatchSource], mixing: Mixing, fields: Mapping[str, str]) -> None:
         self._feeds, self._fields = feeds, fields
         self.singly = self.calls_back = any(feed.calls_back for feed in feeds)
         self._shares, self._offsets = _shares(mixing.weights), mixing.offsets

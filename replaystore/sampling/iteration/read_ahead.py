@@ -5,14 +5,16 @@ import os
 from collections import deque
 from collections.abc import Iterator
 
-from replaystore.sampling.iteration.batch_sources import Batch, Feed
+from replaystore.sampling.iteration.batch_sources import Batch, BatchSource
 from replaystore.storage.system.threads import Pool, Task, core_count
 
 DEFAULT_BYTES = 256 << 20
 _MOST_THREADS = 4
 
 
-def read_ahead(feed: Feed, start: int, stop: int, batch_size: int, most_bytes: int = DEFAULT_BYTES) -> Iterator[Batch]:
+def read_ahead(
+    feed: BatchSource, start: int, stop: int, batch_size: int, most_bytes: int = DEFAULT_BYTES
+) -> Iterator[Batch]:
     """The batches of positions [start, stop), with up to `most_bytes` of later ones made or in the making.
 
     An error is raised here, in its turn. The threads start with the second batch, and end when this is dropped.

@@ -9,9 +9,9 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from replaystore.storage.columns import zstd_codec as codec
+from replaystore.storage.columns import zstd_codec
 from replaystore.storage.columns.base import Array
-from replaystore.storage.format.layout import ABSENT, ENTRY_BYTES, Layout
+from replaystore.storage.format.layout import ABSENT, ENTRY_BYTES, ArrayLayout
 from replaystore.storage.sources.base import Bytes
 from replaystore.storage.sources.folder import Folder
 from replaystore.storage.system import disk
@@ -23,7 +23,7 @@ _BUFFER_BYTES = 1 << 20
 class Appender(ABC):
     """Holds no descriptor between calls, so that a store may have more fields than a process has open files."""
 
-    def __init__(self, folder: Folder, layout: Layout, end: int, durable: bool) -> None:
+    def __init__(self, folder: Folder, layout: ArrayLayout, end: int, durable: bool) -> None:
         self._folder, self._layout, self._durable = folder, layout, durable
         self._committed = self._written = self.end = end
         self._pending: list[Bytes] = []
@@ -91,15 +91,15 @@ class RawAppender(Appender):
 
 
 class ZstdAppender(Appender):
-    def __init__(self, folder: Folder, layout: Layout, end: int, durable: bool) -> None:
+    def __init__(self, folder: Folder, layout: ArrayLayout, end: int, durable: bool) -> None:
         super().__init__(folder, layout, end, durable)
         self._cursor = layout.index_bytes  # where the next chunk goes in the last shard
         shard, row = divmod(end, layout.shard_rows)
         if row:
-            offset, size = codec.read_index(folder, layout, shard, layout.chunks_in(shard, end))[-1].tolist()
+            offset, size = zstd_codec.read_index(folder, layout, shard, layout.chunks_in(shard, end))[-1].tolist()
             self._cursor = offset + size
             if filled := row % layout.chunk_rows:
-                chunk = codec.decompress([folder.read(layout.key(shard), offset, size)], layout.chunk_bytes)
+                chunk = zstd_codec.decompress([folder.read(layout.key(shard), offset, size)], layout.chunk_bytes)
                 if chunk is None:
                     raise folder.damaged(layout.key(shard), f"holds a damaged chunk, at row {end - filled}")
                 self._pending, self._written = [chunk[0][: filled * layout.row_bytes]], end - filled
@@ -115,7 +115,9 @@ class ZstdAppender(Appender):
         step = max((256 << 10) // layout.chunk_bytes, 1)
         groups = [chunks[at : at + step] for at in range(0, len(chunks), step)]
         frames = [
-            frame for group in on_all_cores(lambda group: list(map(codec.compress, group)), groups) for frame in group
+            frame
+            for group in on_all_cores(lambda group: list(map(zstd_codec.compress, group)), groups)
+            for frame in group
         ]
         while frames:
             shard, row = divmod(self._written, layout.shard_rows)

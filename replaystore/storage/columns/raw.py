@@ -9,14 +9,14 @@ from replaystore.storage.columns.base import Affine, Array, Ints
 from replaystore.storage.columns.stored import Page, StoredColumn, compiled
 from replaystore.storage.format.layout import ENTRY_BYTES
 from replaystore.storage.format.root import Root
-from replaystore.storage.sources.base import Bytes, Extent, Source
-from replaystore.storage.system import buffers as recycling
+from replaystore.storage.sources.base import Bytes, ByteSource, Extent
+from replaystore.storage.system import buffers
 
 _FUSED = {np.dtype(dtype): np.empty(0, dtype) for dtype in (np.float32, np.float64)}
 
 
 class RawColumn(StoredColumn):
-    def __init__(self, source: Source, root: Root, array: str) -> None:
+    def __init__(self, source: ByteSource, root: Root, array: str) -> None:
         super().__init__(source, root, array)
         self._bounds = np.array([self.page_rows.bit_length() - 1, self.first, self.end, self.row_bytes])
         self._checked: dict[int, int] = {}  # how many index entries of each shard were found right
@@ -64,7 +64,7 @@ class RawColumn(StoredColumn):
     def gather(self, rows: Ints, affine: Affine | None = None) -> Array:
         if affine is not None and self.dtype not in _FUSED:
             return super().gather(rows, affine)
-        out = recycling.empty(rows.shape + self.shape, self.dtype if affine is None else np.dtype(np.float32))
+        out = buffers.empty(rows.shape + self.shape, self.dtype if affine is None else np.dtype(np.float32))
         if not rows.size:
             return out
         if affine is not None:

@@ -13,7 +13,7 @@ from replaystore.errors import OutOfRangeError, StaleSnapshotError
 from replaystore.storage.columns.base import Array, Column, Ints
 from replaystore.storage.format.layout import ENTRY_BYTES, power_of_two_within
 from replaystore.storage.format.root import Root
-from replaystore.storage.sources.base import Bytes, DamagedFileError, Extent, Source
+from replaystore.storage.sources.base import Bytes, ByteSource, DamagedFileError, Extent
 from replaystore.storage.sources.locations import read_root
 from replaystore.storage.system.memory import address_of, will_need
 
@@ -43,7 +43,7 @@ class Resident(NamedTuple):
 class StoredColumn(Column):
     """A page is a shard of a local store, and a part of one where bytes have to be fetched."""
 
-    def __init__(self, source: Source, root: Root, array: str) -> None:
+    def __init__(self, source: ByteSource, root: Root, array: str) -> None:
         self.layout = layout = root.layouts[array]
         super().__init__(layout.dtype, layout.shape)
         self.source, self._root, self._array = source, root, array

@@ -5,12 +5,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from replaystore.storage.columns import zstd_codec as codec
+from replaystore.storage.columns import zstd_codec
 from replaystore.storage.columns.base import Array, Ints
 from replaystore.storage.columns.stored import Page, Resident, StoredColumn, compiled
 from replaystore.storage.format.root import Root
-from replaystore.storage.sources.base import Bytes, DamagedFileError, Extent, Source
-from replaystore.storage.system import buffers as recycling
+from replaystore.storage.sources.base import Bytes, ByteSource, DamagedFileError, Extent
+from replaystore.storage.system import buffers
 from replaystore.storage.system.memory import address_of, will_need
 from replaystore.storage.system.threads import on_all_cores
 
@@ -19,7 +19,7 @@ _TASK_BYTES = 1 << 20  # decoded by one thread at a time: enough to hide the han
 
 
 class ZstdColumn(StoredColumn):
-    def __init__(self, source: Source, root: Root, array: str) -> None:
+    def __init__(self, source: ByteSource, root: Root, array: str) -> None:
         super().__init__(source, root, array)
         self._indexes: dict[int, Ints] = {}
         self._task_chunks = max(_TASK_BYTES // self.layout.chunk_bytes, 1)
@@ -27,7 +27,7 @@ class ZstdColumn(StoredColumn):
     def _index(self, shard: int) -> Ints:
         index = self._indexes.get(shard)
         if index is None:
-            index = codec.read_index(self.source, self.layout, shard, self.layout.chunks_in(shard, self.end))
+            index = zstd_codec.read_index(self.source, self.layout, shard, self.layout.chunks_in(shard, self.end))
             if len(self._indexes) >= 64:
                 self._indexes = {}
             self._indexes[shard] = index
@@ -59,9 +59,9 @@ class ZstdColumn(StoredColumn):
 
     def _decode(self, frames: list[Bytes], chunks: Ints) -> list[Bytes]:
         size = self.layout.chunk_bytes
-        decoded = codec.decompress(frames, size)
+        decoded = zstd_codec.decompress(frames, size)
         if decoded is None:
-            bad = next((i for i, frame in enumerate(frames) if codec.decompress([frame], size) is None), 0)
+            bad = next((i for i, frame in enumerate(frames) if zstd_codec.decompress([frame], size) is None), 0)
             row = int(chunks[bad]) * self.layout.chunk_rows
             key = self.layout.key(row // self.layout.shard_rows)
             raise self.source.damaged(key, f"holds a damaged chunk, at row {row}")
@@ -109,7 +109,7 @@ class ZstdColumn(StoredColumn):
         return frames
 
     def take(self, rows: Ints) -> Array:
-        out = recycling.empty(rows.shape + self.shape, self.dtype)
+        out = buffers.empty(rows.shape + self.shape, self.dtype)
         out[rows == -1] = 0
         flat = rows.ravel()
         order = np.argsort(flat)[np.count_nonzero(flat == -1) :]
@@ -126,13 +126,13 @@ class ZstdColumn(StoredColumn):
 
             def task(low: int) -> None:
                 high = min(low + self._task_chunks, len(chunks))
-                decoded = codec.decompress_together(frames[low:high], self.layout.chunk_bytes)
+                decoded = zstd_codec.decompress_together(frames[low:high], self.layout.chunk_bytes)
                 if decoded is None:
                     decoded = np.concatenate(self._decode(frames[low:high], chunks[low:high]))  # which names the chunk
                 part = slice(starts[low], starts[high])
                 sources = places[part] + (address_of(decoded) - low * self.layout.chunk_bytes)
                 compiled().scatter(sources, targets[part], self.row_bytes)
-                codec.recycle(decoded)
+                zstd_codec.recycle(decoded)
                 assert out is not None  # a task that outlives an interrupted batch keeps its target alive
 
             on_all_cores(task, range(0, len(chunks), self._task_chunks))

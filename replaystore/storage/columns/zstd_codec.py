@@ -8,8 +8,8 @@ import numpy as np
 import zstandard
 
 from replaystore.storage.columns.base import Ints
-from replaystore.storage.format.layout import ENTRY_BYTES, ZSTD_LEVEL, Layout
-from replaystore.storage.sources.base import Bytes, Source
+from replaystore.storage.format.layout import ENTRY_BYTES, ZSTD_LEVEL, ArrayLayout
+from replaystore.storage.sources.base import Bytes, ByteSource
 
 _SCRATCH_BYTES = 4 << 20
 _SIZE_NOT_STATED = -1
@@ -63,7 +63,7 @@ def recycle(decoded: Bytes) -> None:
         _contexts.scratch = decoded.base
 
 
-def read_index(source: Source, layout: Layout, shard: int, chunks: int) -> Ints:
+def read_index(source: ByteSource, layout: ArrayLayout, shard: int, chunks: int) -> Ints:
     """The offset and size of a shard's first `chunks` chunks, checked to lie in order inside the file."""
     key = layout.key(shard)
     entries = source.read(key, 0, chunks * ENTRY_BYTES).view(np.int64).reshape(-1, 2)
@@ -73,7 +73,7 @@ def read_index(source: Source, layout: Layout, shard: int, chunks: int) -> Ints:
     return entries
 
 
-def plausible_entries(layout: Layout, entries: Ints) -> bool:
+def plausible_entries(layout: ArrayLayout, entries: Ints) -> bool:
     offsets, sizes = entries.T
     largest = layout.chunk_bytes + layout.chunk_bytes // 128 + 1024  # what zstd makes of bytes that do not compress
     sane = (offsets >= layout.index_bytes) & (offsets < 1 << 48) & (sizes > 0) & (sizes <= largest)

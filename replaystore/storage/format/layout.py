@@ -16,7 +16,7 @@ MAX_SHARDS = 1 << 24
 
 
 @dataclass(frozen=True)
-class Layout:
+class ArrayLayout:
     """Chunks and shards span whole rows, and a power of two of them, so finding a row takes shifts alone."""
 
     name: str
@@ -95,7 +95,7 @@ def power_of_two_within(limit: float) -> int:
 
 def choose_layout(
     name: str, dtype: np.dtype[Any], shape: tuple[int, ...], compressed: bool, most_rows: float = math.inf
-) -> Layout:
+) -> ArrayLayout:
     """Sizes for a new array, from the bytes of a row alone. `most_rows` caps the shards of a ring buffer.
 
     A raw shard starts with its whole index and ends with a whole chunk; 64 KiB chunks in 128 MiB shards keep the sum
@@ -109,4 +109,4 @@ def choose_layout(
     else:
         chunk_rows = power_of_two_within((64 << 10) / row)
         shard_rows = power_of_two_within(min((128 << 20) / row, most_rows))
-    return Layout(name, dtype, shape, compressed, min(chunk_rows, max(shard_rows // 4, 1)), shard_rows)
+    return ArrayLayout(name, dtype, shape, compressed, min(chunk_rows, max(shard_rows // 4, 1)), shard_rows)

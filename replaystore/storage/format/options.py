@@ -18,7 +18,7 @@ _ASSUMED_STEPS = 32  # per episode, to size the shards of a ring that counts epi
 
 
 @dataclass(frozen=True)
-class Options:
+class StoreOptions:
     val_fraction: float = 0.1
     split_seed: int = 0
     keep_episodes: int | None = None
@@ -28,7 +28,7 @@ class Options:
     compression: str | dict[str, str] = "auto"
 
     @classmethod
-    def checked(cls, given: Mapping[str, Any]) -> "Options":
+    def checked(cls, given: Mapping[str, Any]) -> "StoreOptions":
         """Options as a user or a root document gives them, in one canonical form."""
         for name in given:
             if name not in _CHECKS:
@@ -82,7 +82,7 @@ def _fraction(name: str, value: Any) -> float:
 def _capacity(name: str, value: Any) -> int | None:
     if isinstance(value, float) and value.is_integer():  # a buffer's size is often written 1e6
         value = int(value)
-    return None if value is None else check.whole(name, value)
+    return None if value is None else check.integer(name, value)
 
 
 def _names(name: str, value: Any) -> list[str]:
@@ -114,7 +114,7 @@ def _compression(name: str, value: Any) -> str | dict[str, str]:
 
 _CHECKS: dict[str, Any] = {
     "val_fraction": _fraction,
-    "split_seed": lambda name, value: check.whole(name, value, 0, 2**64 - 1),
+    "split_seed": lambda name, value: check.integer(name, value, 0, 2**64 - 1),
     "keep_episodes": _capacity,
     "keep_steps": _capacity,
     "state_fields": _names,

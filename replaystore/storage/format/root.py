@@ -13,8 +13,8 @@ from replaystore import _arguments as check
 from replaystore.errors import InvalidValueError
 from replaystore.schema import DTYPES, MAX_ROW_BYTES, Field, array_name, check_field, check_names, dtype_name, row_bytes
 from replaystore.storage.format import documents, records
-from replaystore.storage.format.layout import MAX_CHUNKS_PER_SHARD, MAX_SHARDS, Layout, choose_layout
-from replaystore.storage.format.options import Options
+from replaystore.storage.format.layout import MAX_CHUNKS_PER_SHARD, MAX_SHARDS, ArrayLayout, choose_layout
+from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.sources.base import DamagedFileError
 
 FORMAT = 1
@@ -43,7 +43,7 @@ class Counts(NamedTuple):
 class Root:
     """Rows [first, end) are the store. `first` stays at zero unless a ring buffer has let episodes go."""
 
-    options: Options
+    options: StoreOptions
     attrs: dict[str, Any]
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     commit: int = 0
@@ -55,7 +55,9 @@ class Root:
     splits: tuple[str, ...] = ("train", "val")
     statistics: dict[str, tuple[int, int, int]] = field(default_factory=dict)  # start, size and checksum
     fields: dict[str, Field] = field(default_factory=dict)
-    layouts: dict[str, Layout] = field(default_factory=dict)  # by field path, and by "/" + name for the store's own
+    layouts: dict[str, ArrayLayout] = field(
+        default_factory=dict
+    )  # by field path, and by "/" + name for the store's own
 
     def with_fields(self, fields: list[Field]) -> "Root":
         """This root with the arrays for its first episode laid out."""
@@ -174,7 +176,7 @@ def _own_arrays(field_count: int) -> dict[str, tuple[np.dtype[Any], tuple[int, .
 
 def _checked(state: dict[str, Any], attrs: Any) -> Root:
     def count(name: str, value: Any) -> int:
-        return check.whole(name, value, 0, MAX_COUNT)
+        return check.integer(name, value, 0, MAX_COUNT)
 
     documents.encode_user_json("attrs", attrs, finite=True)
     first, end = (Counts(*(count(name, state[part][name]) for name in Counts._fields)) for part in ("first", "end"))
@@ -187,15 +189,15 @@ def _checked(state: dict[str, Any], attrs: Any) -> Root:
         raise ValueError(f"it must list up to {MAX_SPLITS} distinct splits, train and val first")
     statistics = {
         check_label("A name of statistics", name): (
-            check.whole("the start of statistics", start, first.statistics),
-            check.whole("the size of statistics", size, 1, min(MAX_STATISTICS_BYTES, end.statistics - start)),
-            check.whole("a checksum", checksum, -(2**63), 2**63),
+            check.integer("the start of statistics", start, first.statistics),
+            check.integer("the size of statistics", size, 1, min(MAX_STATISTICS_BYTES, end.statistics - start)),
+            check.integer("a checksum", checksum, -(2**63), 2**63),
         )
         for name, (start, size, checksum) in state["statistics"].items()
     }
     fields, layouts = _arrays_of(json.dumps([state["fields"], state["rows"]]))
     root = Root(
-        options=Options.checked(state["options"]),
+        options=StoreOptions.checked(state["options"]),
         attrs=attrs,
         id=state["id"],
         commit=count("commit", state["commit"]),
@@ -217,15 +219,15 @@ def _checked(state: dict[str, Any], attrs: Any) -> Root:
 
 
 @lru_cache(maxsize=8)
-def _arrays_of(text: str) -> tuple[dict[str, Field], dict[str, Layout]]:
+def _arrays_of(text: str) -> tuple[dict[str, Field], dict[str, ArrayLayout]]:
     """Every commit of a store lists the same arrays, and checking them is most of the cost of reading a root."""
     return checked_arrays(*json.loads(text))
 
 
-def checked_arrays(entries: list[Any], rows: dict[str, Any]) -> tuple[dict[str, Field], dict[str, Layout]]:
-    def layout(name: str, dtype: np.dtype[Any], shape: tuple[int, ...], compressed: bool) -> Layout:
-        chunk_rows, shard_rows = (check.whole(f"The rows of {name}", number) for number in rows[name])
-        result = Layout(name, dtype, shape, compressed, chunk_rows, shard_rows)
+def checked_arrays(entries: list[Any], rows: dict[str, Any]) -> tuple[dict[str, Field], dict[str, ArrayLayout]]:
+    def layout(name: str, dtype: np.dtype[Any], shape: tuple[int, ...], compressed: bool) -> ArrayLayout:
+        chunk_rows, shard_rows = (check.integer(f"The rows of {name}", number) for number in rows[name])
+        result = ArrayLayout(name, dtype, shape, compressed, chunk_rows, shard_rows)
         if chunk_rows.bit_count() != 1 or shard_rows.bit_count() != 1 or result.chunk_bytes > MAX_ROW_BYTES:
             raise ValueError(f"{name} needs chunks of up to 256 MiB, and a power of two rows in chunks and shards")
         if not 1 <= shard_rows // chunk_rows <= MAX_CHUNKS_PER_SHARD:
@@ -238,7 +240,7 @@ def checked_arrays(entries: list[Any], rows: dict[str, Any]) -> tuple[dict[str, 
         new = fields[entry["name"]] = Field(
             entry["name"],
             check.one_of("kind", entry["kind"], ("state", "step")),
-            tuple(check.whole("An axis", size, 1, MAX_ROW_BYTES) for size in entry["shape"][:64]),
+            tuple(check.integer("An axis", size, 1, MAX_ROW_BYTES) for size in entry["shape"][:64]),
             np.dtype(check.one_of("dtype", entry["dtype"], DTYPES)),
             check.one_of("compression", entry["compression"], ("raw", "zstd")),
         )

@@ -14,7 +14,7 @@ import numpy as np
 
 from replaystore.storage.format import documents, records
 from replaystore.storage.format import root as roots
-from replaystore.storage.format.options import Options
+from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.format.root import Counts, Root
 from replaystore.storage.integrity.salvage import Faults, intact_rows
 from replaystore.storage.recovery import SHARD
@@ -73,7 +73,7 @@ def _with_arrays(arrays: dict[str, Any]) -> Root:
     fields, layouts = roots.checked_arrays(sorted(entries, key=lambda entry: entry["name"]), rows)
     if list(layouts[EPISODES].shape) != arrays[roots.EPISODES]["shape"][1:]:
         raise ValueError("a field is missing, so the table's checksums cannot be matched to the others")
-    return Root(Options(), {}, fields=fields, layouts=layouts)
+    return Root(StoreOptions(), {}, fields=fields, layouts=layouts)
 
 
 def _all_rows(folder: Folder, root: Root, array: str) -> Root:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from replaystore.errors import DamagedStoreError
-from replaystore.storage.columns import zstd_codec as codec
+from replaystore.storage.columns import zstd_codec
 from replaystore.storage.columns.base import Array, Column, Ints
 from replaystore.storage.columns.stored import StoredColumn
 from replaystore.storage.format import records
@@ -38,7 +38,7 @@ class Faults(dict[str, str]):
             self.note(error.key, error.fault)
 
 
-class Forgiving(Column):
+class SalvageColumn(Column):
     """A stored column that refuses only the very rows it cannot get, rather than every row of a damaged shard."""
 
     def __init__(self, column: StoredColumn) -> None:
@@ -70,8 +70,8 @@ class Forgiving(Column):
     def _chunk(self, key: str, chunk: int) -> Bytes:
         entry = self._source.read(key, chunk * ENTRY_BYTES, ENTRY_BYTES).view(np.int64).reshape(1, 2)
         decoded = None
-        if codec.plausible_entries(self.layout, entry):
-            decoded = codec.decompress([self._source.read(key, *entry[0].tolist())], self.layout.chunk_bytes)
+        if zstd_codec.plausible_entries(self.layout, entry):
+            decoded = zstd_codec.decompress([self._source.read(key, *entry[0].tolist())], self.layout.chunk_bytes)
         if decoded is None:
             raise self._source.damaged(key, f"has lost its chunk {chunk}")
         return decoded[0]
@@ -84,7 +84,7 @@ def intact_rows(column: StoredColumn, faults: Faults) -> Iterator[tuple[Ints, In
         start, stop = max(column.first, shard * layout.shard_rows), _end_of_file(column, shard)
         for at in range(start, stop, size):
             try:
-                rows = Forgiving(column).read(at, min(at + size, stop))
+                rows = SalvageColumn(column).read(at, min(at + size, stop))
             except DamagedFileError as error:
                 faults.note(error.key, error.fault)
                 continue

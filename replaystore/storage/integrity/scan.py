@@ -15,13 +15,13 @@ from replaystore.errors import InvalidValueError
 from replaystore.stats import Stats
 from replaystore.storage.columns.base import BLOCK_BYTES, Array, Ints
 from replaystore.storage.columns.stored import StoredColumn
-from replaystore.storage.episode_table import Table, plausible
+from replaystore.storage.episode_table import EpisodeTable, plausible
 from replaystore.storage.format import documents, records
 from replaystore.storage.format import root as roots
 from replaystore.storage.integrity.lost_root import LOSSES, Rootless, rebuilt_root
-from replaystore.storage.integrity.salvage import Faults, Forgiving, intact_rows
+from replaystore.storage.integrity.salvage import Faults, SalvageColumn, intact_rows
 from replaystore.storage.snapshot import DELETED, EPISODES, METADATA, STATISTICS, open_column
-from replaystore.storage.sources.base import DamagedFileError, Source
+from replaystore.storage.sources.base import ByteSource, DamagedFileError
 from replaystore.storage.sources.folder import Folder
 from replaystore.storage.sources.locations import read_root
 from replaystore.storage.tasks import run_tasks
@@ -44,10 +44,10 @@ class Runs(NamedTuple):
         return Runs(*(values[low:high] for values in self))
 
 
-class Inspection:
+class IntegrityScan:
     """Making one checks all but the episodes. `sound_episodes` checks those, and the findings are whole at its end."""
 
-    def __init__(self, source: Source, root: roots.Root) -> None:
+    def __init__(self, source: ByteSource, root: roots.Root) -> None:
         self.source, self.root = source, root
         self.columns = {array: open_column(source, root, array) for array in root.layouts}
         self.faults = Faults()
@@ -132,7 +132,7 @@ class Inspection:
             self.faults.note(roots.KEY, "counts more rows than the episode table lists")
         if not ascending and not gaps:
             with self.faults.noting():
-                Table.read(root, column)  # finds an id that is used twice
+                EpisodeTable.read(root, column)  # finds an id that is used twice
         self._count_lost(gaps, ids_are_rows)
 
     def _count_lost(self, gaps: list[range], ids_are_rows: bool) -> None:
@@ -176,7 +176,7 @@ class Inspection:
 
     def saved_statistics(self, name: str) -> bytes:
         (start, size, checksum), column = self.root.statistics[name], self.columns[STATISTICS]
-        data = b"".join(block.data for block in Forgiving(column).blocks(start, start + size))
+        data = b"".join(block.data for block in SalvageColumn(column).blocks(start, start + size))
         if records.checksum([data]) == checksum:
             with suppress(InvalidValueError):
                 Stats.from_dict(documents.parse_object(data) or {})
@@ -205,7 +205,7 @@ class Inspection:
             self.faults.note(key, fault)
 
 
-def inspect(source: Source) -> Inspection:
+def inspect(source: ByteSource) -> IntegrityScan:
     """Start on a store. A folder whose root is lost is inspected through a stand-in, if one can be made."""
     try:
         root = read_root(source)
@@ -213,10 +213,10 @@ def inspect(source: Source) -> Inspection:
         folder = Rootless(source.location) if isinstance(source, Folder) else None
         if folder is None or (stand_in := rebuilt_root(folder)) is None:
             raise
-        inspection = Inspection(folder, stand_in)
+        inspection = IntegrityScan(folder, stand_in)
         inspection.faults[roots.KEY] = f"{error.fault}; {LOSSES}"
         return inspection
-    return Inspection(source, root)
+    return IntegrityScan(source, root)
 
 
 def _cut(sizes: Array, limit: int) -> Iterator[tuple[int, int]]:
@@ -236,7 +236,7 @@ def _check_shards(column: StoredColumn, shards: range) -> Faults:
 
 def _check_runs(column: StoredColumn, runs: Runs, is_json: bool) -> tuple[NDArray[np.bool_], Faults]:
     """Which episodes are right in this array, and the files to blame for the others."""
-    good, faults, forgiving = np.zeros(len(runs.ids), bool), Faults(), Forgiving(column)
+    good, faults, forgiving = np.zeros(len(runs.ids), bool), Faults(), SalvageColumn(column)
     for low, high in _cut(runs.counts * float(column.row_bytes), BLOCK_BYTES):
         together = None
         if high - low > 1:

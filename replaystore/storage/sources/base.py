@@ -39,7 +39,7 @@ def damaged_file(location: str, key: str, fault: str) -> DamagedFileError:
     return error
 
 
-class Source(ABC):
+class ByteSource(ABC):
     """Reads files by key. A file that is missing, or too short for what is asked, raises `self.damaged(...)`.
 
     A source is safe to use from several threads and after `fork`, and pickles as its address.
@@ -74,7 +74,7 @@ class Source(ABC):
         """
         return None
 
-    def also_confirming(self, check: Callable[[object], None]) -> "Source":
+    def also_confirming(self, check: Callable[[object], None]) -> "ByteSource":
         """This source, with a `confirm` that also calls `check` on the revision. Only a live source needs it."""
         return self
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from replaystore._interrupts import contextmanager
 from replaystore.errors import AccessDeniedError, DamagedStoreError, NotFoundError, StaleSnapshotError, StorageError
-from replaystore.storage.sources.base import Bytes, Extent, Source
+from replaystore.storage.sources.base import Bytes, ByteSource, Extent
 from replaystore.storage.system.memory import map_file
 
 
@@ -23,7 +23,7 @@ def os_error(error: OSError, doing: str) -> StorageError:
     return kind(error.errno, f"Could not {doing}: {error.strerror or error}.")
 
 
-class Folder(Source):
+class Folder(ByteSource):
     live = True
     _check: Callable[[object], None] | None = None
     _original: "Folder | None" = None  # a copy keeps it alive, since a temporary store is removed with it

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from replaystore._messages import advice
 from replaystore.errors import InvalidTypeError, InvalidValueError, NotFoundError
 from replaystore.storage.format import root
-from replaystore.storage.sources.base import Source
+from replaystore.storage.sources.base import ByteSource
 from replaystore.storage.sources.folder import Folder
 
 Location = str | os.PathLike[str]
@@ -47,20 +47,20 @@ def writable_path(location: Location) -> str:
     return text
 
 
-def open_source(location: Location) -> Source:
+def open_source(location: Location) -> ByteSource:
     text = as_text(location)
     if not is_url(text) and not (os.path.isfile(text) and (is_zip(text) or zipfile.is_zipfile(text))):
         return Folder(text)
-    from replaystore.storage.sources.remote.source import Remote
-    from replaystore.storage.sources.zip import File, Zipped
+    from replaystore.storage.sources.remote.source import RemoteSource
+    from replaystore.storage.sources.zip import File, ZipSource
 
     if is_url(text) and not is_zip(text):
-        return Remote(text.removesuffix("/" + root.KEY), root.KEY)
-    file = Remote(text, "") if is_url(text) else File(text)
-    return Zipped(file, file.size(""))
+        return RemoteSource(text.removesuffix("/" + root.KEY), root.KEY)
+    file = RemoteSource(text, "") if is_url(text) else File(text)
+    return ZipSource(file, file.size(""))
 
 
-def read_root_bytes(source: Source) -> bytes:
+def read_root_bytes(source: ByteSource) -> bytes:
     data = source.document(root.KEY, root.MAX_BYTES)
     if data is not None:
         return data
@@ -75,5 +75,5 @@ def read_root_bytes(source: Source) -> bytes:
     raise NotFoundError(f"There is no store at {source.location}: it holds no {root.KEY}. {what_to_do}")
 
 
-def read_root(source: Source) -> root.Root:
+def read_root(source: ByteSource) -> root.Root:
     return root.decode(read_root_bytes(source), source.location)

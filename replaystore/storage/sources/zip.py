@@ -18,12 +18,12 @@ from replaystore.errors import DamagedStoreError, InvalidValueError, NotFoundErr
 from replaystore.storage.format import documents
 from replaystore.storage.format import root as roots
 from replaystore.storage.format.root import Root
-from replaystore.storage.sources.base import Bytes, DamagedFileError, Extent, Source
+from replaystore.storage.sources.base import Bytes, ByteSource, DamagedFileError, Extent
 from replaystore.storage.sources.folder import os_error
 from replaystore.storage.system.memory import map_file
 
 if TYPE_CHECKING:
-    from replaystore.storage.sources.remote.source import Remote
+    from replaystore.storage.sources.remote.source import RemoteSource
 
 _HEADER = struct.Struct("<4s22xHH")  # before each member: a signature, and the lengths of its name and its extra field
 _ALIGNMENT = 64
@@ -50,7 +50,7 @@ def write_zip(folder: Path, path: str) -> None:
         raise os_error(error, "write the zip") from error
 
 
-class File(Source):
+class File(ByteSource):
     """One local file, under the key ""."""
 
     def __init__(self, path: str, identity: tuple[int, int] | None = None) -> None:
@@ -110,7 +110,7 @@ class File(Source):
 class _Stream(io.RawIOBase):
     """The file of a source, for zipfile."""
 
-    def __init__(self, file: Source, size: int) -> None:
+    def __init__(self, file: ByteSource, size: int) -> None:
         self._file, self._size, self._at = file, size, 0
         self.failure: ReplayStoreError | None = None  # zipfile takes any OSError for a bad zip
 
@@ -134,10 +134,10 @@ class _Stream(io.RawIOBase):
         return len(out)
 
 
-class Zipped(Source):
+class ZipSource(ByteSource):
     """The store in a zip, at its top or inside wrapping folders. `file` holds the zip under the key ""."""
 
-    def __init__(self, file: "File | Remote", size: int) -> None:
+    def __init__(self, file: "File | RemoteSource", size: int) -> None:
         self._file, self._size = file, size
         self.location, self.remote = file.location, file.remote
         with self._archive() as archive:
@@ -147,7 +147,7 @@ class Zipped(Source):
         self._starts: dict[str, int] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Zipped, (self._file, self._size)
+        return ZipSource, (self._file, self._size)
 
     def damaged(self, key: str, fault: str) -> DamagedFileError:
         """A server may have sent wrong bytes only this once, so they must not stay in the cache."""

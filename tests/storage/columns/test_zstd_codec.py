@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import zstandard
 
-from replaystore.storage.columns import zstd_codec as codec
+from replaystore.storage.columns import zstd_codec
 
 CHUNK = np.arange(4096).astype(np.uint8)
-FRAME = codec.compress(CHUNK)
+FRAME = zstd_codec.compress(CHUNK)
 
 
 @pytest.mark.parametrize(
@@ -25,12 +25,12 @@ FRAME = codec.compress(CHUNK)
     ids=range(11),
 )
 def test_a_frame_that_is_not_exactly_one_chunk_is_refused(frame):
-    assert codec.decompress([FRAME, frame], len(CHUNK)) is None
+    assert zstd_codec.decompress([FRAME, frame], len(CHUNK)) is None
 
 
 def test_a_frame_need_not_state_its_size():
     frame = zstandard.ZstdCompressor(write_content_size=False).compress(CHUNK)
-    np.testing.assert_array_equal(codec.decompress([frame, FRAME], len(CHUNK)), [CHUNK, CHUNK])
+    np.testing.assert_array_equal(zstd_codec.decompress([frame, FRAME], len(CHUNK)), [CHUNK, CHUNK])
 
 
 def test_a_build_without_the_optional_calls():

@@ -1,4 +1,4 @@
-"""Real signals at random moments, in a process of their own: `python -m tests.storage.durability.storm NAME COUNT FOLDER`.
+"""Real signals at random moments, in a child: `python -m tests.storage.durability.storm NAME COUNT FOLDER`.
 
 The handler raises whenever the main thread is inside `hit`. Often a second signal follows within microseconds, and
 lands in the cleanup after the first. A hang ends the process with the stacks of all threads.

@@ -1,11 +1,11 @@
 import numpy as np
 
-from replaystore.storage.system import buffers as recycling
+from replaystore.storage.system import buffers
 
 
 def test_memory_is_used_again_only_when_no_view_of_it_is_left():
     def batch():
-        return recycling.empty((10 << 20,), np.dtype(np.float32))
+        return buffers.empty((10 << 20,), np.dtype(np.float32))
 
     first = batch()
     address, view = first.ctypes.data, first[5:]

@@ -36,7 +36,7 @@ class Reply(NamedTuple):
     version: str = ""
 
 
-class Origin(ABC):
+class Backend(ABC):
     """The files under a URL. The key "" is the file at the URL itself."""
 
     location: str  # for messages, so it holds no credentials
@@ -76,7 +76,7 @@ class Listed(NamedTuple):
     digest: str  # in whatever form the server keeps one
 
 
-class Target(Origin):
+class WritableBackend(Backend):
     """An origin that can be written to. Its methods retry by themselves."""
 
     most_files_in_folder = 1 << 62

@@ -13,10 +13,8 @@ from urllib.parse import urlsplit
 
 from replaystore._extras import require
 from replaystore.errors import AccessDeniedError, InvalidValueError, NotFoundError, ReplayStoreError, StorageError
-from replaystore.storage.sources.remote import aws
-from replaystore.storage.sources.remote import backend as origin
-from replaystore.storage.sources.remote import fork_proxy as unforked
-from replaystore.storage.sources.remote.backend import Listed, Reply, Target
+from replaystore.storage.sources.remote import aws, backend, fork_proxy
+from replaystore.storage.sources.remote.backend import Listed, Reply, WritableBackend
 from replaystore.storage.sources.remote.retry import retrying, side_by_side
 
 SERVICES = {
@@ -40,7 +38,7 @@ _PLACES = ("ENDPOINT", "BASE_URL", "ACCOUNT_NAME", "PROFILE")  # in the names of
 _Pairs = tuple[tuple[str, Any], ...]
 
 
-class Bucket(Target):
+class Bucket(WritableBackend):
     def __init__(self, url: str) -> None:
         parts = urlsplit(url)
         if parts.password is not None or parts.query or parts.fragment:
@@ -59,14 +57,14 @@ class Bucket(Target):
 
     @contextmanager
     def get(self, key: str, start: int, stop: int) -> Iterator[Reply]:
-        yield unforked.call(self._get, key, start, stop)
+        yield fork_proxy.call(self._get, key, start, stop)
 
     def listing(self) -> dict[str, Listed]:
-        return retrying(lambda: unforked.call(self._list), unanswered=3)
+        return retrying(lambda: fork_proxy.call(self._list), unanswered=3)
 
     def itself(self) -> dict[str, Listed]:
         with suppress(NotFoundError):
-            return {"": retrying(lambda: unforked.call(self._head), unanswered=3)}
+            return {"": retrying(lambda: fork_proxy.call(self._head), unanswered=3)}
         return {}
 
     def vouches(self, listed: Listed, path: Path) -> bool:
@@ -85,13 +83,15 @@ class Bucket(Target):
                 advance(size - told)
                 told = size
 
-            retrying(lambda: unforked.call(self._put, key, files[key], reached if unforked.in_this_process() else None))
+            retrying(
+                lambda: fork_proxy.call(self._put, key, files[key], reached if fork_proxy.in_this_process() else None)
+            )
             reached(files[key].stat().st_size)
 
         side_by_side(put, list(files), _UPLOADS)
 
     def remove(self, key: str) -> None:
-        retrying(lambda: unforked.call(self._delete, key))
+        retrying(lambda: fork_proxy.call(self._delete, key))
 
     def _get(self, key: str, start: int, stop: int) -> Reply:
         with self._store(key, "read") as store:
@@ -177,11 +177,11 @@ def _connect(bucket: str, settings: _Pairs, server: _Pairs, purpose: str) -> Any
     """obstore reads `settings` from the environment itself. It retries only parts, which we could not repeat alone."""
     client = {
         "allow_http": True,  # only an endpoint that the user gave as http:// is one
-        "connect_timeout": timedelta(seconds=origin.CONNECT_SECONDS),
-        "timeout": timedelta(seconds=20 * origin.READ_SECONDS),
+        "connect_timeout": timedelta(seconds=backend.CONNECT_SECONDS),
+        "timeout": timedelta(seconds=20 * backend.READ_SECONDS),
     }
     if purpose == "read":  # a server is rightly silent during a long upload
-        client["read_timeout"] = timedelta(seconds=origin.READ_SECONDS)
+        client["read_timeout"] = timedelta(seconds=backend.READ_SECONDS)
     credentials = aws.credential_options() if SERVICES[urlsplit(bucket).scheme] == "AWS" else {}
     return require("obstore.store", "remote").from_url(
         bucket,

@@ -13,11 +13,11 @@ import numpy as np
 from replaystore.errors import NotFoundError, StaleSnapshotError, StorageError
 from replaystore.storage.format.layout import power_of_two_within
 from replaystore.storage.sources.base import DamagedFileError, Extent, damaged_file
-from replaystore.storage.sources.remote import version as editions
-from replaystore.storage.sources.remote.backend import Origin
+from replaystore.storage.sources.remote import version
+from replaystore.storage.sources.remote.backend import Backend
 from replaystore.storage.sources.remote.cache import BLOCK, MOST_SEGMENT_BYTES, Cache, Segment, digest, filling
 from replaystore.storage.sources.remote.retry import retrying, side_by_side
-from replaystore.storage.sources.remote.version import Edition
+from replaystore.storage.sources.remote.version import RemoteVersion
 from replaystore.storage.system import disk
 from replaystore.storage.system.threads import pause
 
@@ -63,10 +63,10 @@ class _SuspectReplyError(Exception):
         self.error = error  # what to raise if the server gives the same answer again
 
 
-class Mirror:
+class Downloader:
     """`namespace` is "" to share the cache with other readers, or else starts the names of this reader's segments."""
 
-    def __init__(self, origin: Origin, anchor: str, edition: Edition, cache: Cache, namespace: str) -> None:
+    def __init__(self, origin: Backend, anchor: str, edition: RemoteVersion, cache: Cache, namespace: str) -> None:
         self._origin, self._anchor, self._edition, self._cache = origin, anchor, edition, cache
         self._namespace = namespace
         self._damaged = partial(damaged_file, origin.location)
@@ -266,7 +266,7 @@ class Mirror:
 
     def _confirm(self) -> None:
         try:
-            same = retrying(lambda: editions.current(self._origin, self._anchor)).matches(self._edition)
+            same = retrying(lambda: version.current(self._origin, self._anchor)).matches(self._edition)
         except NotFoundError:
             same = False
         if not same:

@@ -12,7 +12,7 @@ from replaystore._extras import require
 from replaystore._messages import advice, notice
 from replaystore._progress import printable
 from replaystore.errors import InvalidValueError, NotFoundError, StorageError
-from replaystore.storage.sources.remote.backend import READ_SECONDS, Listed, OfflineError, Reply, Target
+from replaystore.storage.sources.remote.backend import READ_SECONDS, Listed, OfflineError, Reply, WritableBackend
 from replaystore.storage.sources.remote.retry import retrying, side_by_side
 from replaystore.storage.sources.remote.web import Web, asked_wait
 
@@ -23,7 +23,7 @@ _FILES_PER_COMMIT = 50  # the Hub gives a commit a minute
 _SMALL_BYTES = 1 << 20
 
 
-class Hub(Web, Target):
+class Hub(Web, WritableBackend):
     access_advice = "The dataset is private, read-only or absent. Check its name; run `hf auth login` or set HF_TOKEN."
     most_files_in_folder = 10_000
     shows_card = True

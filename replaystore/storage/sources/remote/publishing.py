@@ -10,7 +10,7 @@ from pathlib import Path
 from replaystore import _progress
 from replaystore.errors import AccessDeniedError, AlreadyExistsError, InvalidValueError, NotFoundError, StorageError
 from replaystore.storage.format import root as roots
-from replaystore.storage.sources.remote.backend import Listed, Target
+from replaystore.storage.sources.remote.backend import Listed, WritableBackend
 from replaystore.storage.sources.remote.downloader import REQUEST_BYTES
 from replaystore.storage.sources.remote.retry import retrying, side_by_side
 
@@ -19,7 +19,7 @@ _MARKER = "unfinished-upload-"  # and what is being uploaded, so that only the s
 _ROUNDS = 3
 
 
-def refuse_occupied(target: Target, token: str) -> dict[str, Listed]:
+def refuse_occupied(target: WritableBackend, token: str) -> dict[str, Listed]:
     """What the target holds: nothing, a card of its owner's, or the start of this same upload."""
     found = target.listing()
     others = found.keys() - ({CARD} if target.shows_card else set())
@@ -31,7 +31,7 @@ def refuse_occupied(target: Target, token: str) -> dict[str, Listed]:
     return found
 
 
-def publish_folder(target: Target, folder: Path, token: str, card: str | None) -> None:
+def publish_folder(target: WritableBackend, folder: Path, token: str, card: str | None) -> None:
     """Upload the store in `folder`. `token` stands for its contents."""
     files = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
     name, count = Counter(key.partition("/")[0] for key in files).most_common(1)[0]
@@ -57,19 +57,22 @@ def publish_folder(target: Target, folder: Path, token: str, card: str | None) -
         target.remove(marker)
 
 
-def refuse_taken(target: Target) -> None:
+def refuse_taken(target: WritableBackend) -> None:
     """Refuse a target that is to be one file, if there is one."""
     if target.itself():
         raise AlreadyExistsError(f"{target.location} already exists. Choose a new path, or remove what is there.")
 
 
-def publish_file(target: Target, path: Path) -> None:
+def publish_file(target: WritableBackend, path: Path) -> None:
     refuse_taken(target)
     _deliver(target, {"": path}, {}, target.itself)
 
 
 def _deliver(
-    target: Target, files: Mapping[str, Path], found: dict[str, Listed], listing: Callable[[], dict[str, Listed]]
+    target: WritableBackend,
+    files: Mapping[str, Path],
+    found: dict[str, Listed],
+    listing: Callable[[], dict[str, Listed]],
 ) -> dict[str, Listed]:
     """Send files until the server is seen to hold each, and return its last listing."""
 
@@ -95,7 +98,7 @@ def _deliver(
     raise StorageError(f"{target.name(remaining[0])} arrived changed {_ROUNDS} times. Nothing was published.")
 
 
-def _holds(target: Target, key: str, listed: Listed, path: Path) -> bool:
+def _holds(target: WritableBackend, key: str, listed: Listed, path: Path) -> bool:
     """By the server's digest where it gives one that we can compute, and otherwise by reading the file back."""
     if listed.size != path.stat().st_size:
         return False
@@ -108,6 +111,6 @@ def _holds(target: Target, key: str, listed: Listed, path: Path) -> bool:
         )
 
 
-def _read(target: Target, key: str, start: int) -> bytes:
+def _read(target: WritableBackend, key: str, start: int) -> bytes:
     with target.get(key, start, start + REQUEST_BYTES) as reply:
         return b"".join(reply.chunks)

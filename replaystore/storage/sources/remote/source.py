@@ -14,14 +14,14 @@ from replaystore.errors import AccessDeniedError, NotFoundError, StorageError
 from replaystore.storage.format import documents
 from replaystore.storage.format import root as roots
 from replaystore.storage.format.root import Root
-from replaystore.storage.sources.base import Bytes, DamagedFileError, Extent, Source, damaged_file
-from replaystore.storage.sources.remote import version as editions
+from replaystore.storage.sources.base import Bytes, ByteSource, DamagedFileError, Extent, damaged_file
+from replaystore.storage.sources.remote import version
 from replaystore.storage.sources.remote.backend import OfflineError, TransientError
 from replaystore.storage.sources.remote.cache import DATA, TEMPORARY, Cache, Segment, digest
-from replaystore.storage.sources.remote.downloader import Mirror, Piece
+from replaystore.storage.sources.remote.downloader import Downloader, Piece
 from replaystore.storage.sources.remote.retry import ATTEMPTS, retrying
 from replaystore.storage.sources.remote.urls import origin_at
-from replaystore.storage.sources.remote.version import Edition, WebPageError
+from replaystore.storage.sources.remote.version import RemoteVersion, WebPageError
 from replaystore.storage.system.memory import map_file, map_over, reserve
 
 _MOST_MAPS = 16384
@@ -34,7 +34,7 @@ def new_namespace() -> str:
     return TEMPORARY + uuid.uuid4().hex
 
 
-class Remote(Source):
+class RemoteSource(ByteSource):
     """A store's files on a server.
 
     Args:
@@ -45,7 +45,7 @@ class Remote(Source):
     remote = True
 
     def __init__(
-        self, url: str, anchor: str, edition: Edition | None = None, offline: bool = False, namespace: str = ""
+        self, url: str, anchor: str, edition: RemoteVersion | None = None, offline: bool = False, namespace: str = ""
     ) -> None:
         self._url, self._anchor, self._offline = url, anchor, offline
         self._namespace = namespace
@@ -54,7 +54,7 @@ class Remote(Source):
         self.location = self._origin.location
         with self._cache.explained():
             self._edition = edition or self._open()
-        self._mirror = Mirror(self._origin, anchor, self._edition, self._cache, namespace)
+        self._mirror = Downloader(self._origin, anchor, self._edition, self._cache, namespace)
         self._fits: bool | None = None  # whether the cache can hold the whole store
         self._maps: weakref.WeakValueDictionary[tuple[_File, ...], Bytes] = weakref.WeakValueDictionary()
         self._viewed = 0  # bytes so far, as a clock
@@ -62,9 +62,9 @@ class Remote(Source):
         self._epoch: int | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Remote, (self._url, self._anchor, self._edition, self._offline, self._namespace)
+        return RemoteSource, (self._url, self._anchor, self._edition, self._offline, self._namespace)
 
-    def _open(self) -> Edition:
+    def _open(self) -> RemoteVersion:
         """The edition on the server or, if that does not answer, the one that was seen there last."""
         cached = None if self._namespace else _noted_edition(self._cache.note(digest(self._origin.identity)))
         try:
@@ -89,8 +89,8 @@ class Remote(Source):
                 self._cache.set_note(digest(self._origin.identity), json.dumps(self._edition._asdict()).encode())
             self._is_unnoted = False
 
-    def _ask(self, attempts: int) -> Edition:
-        ask = partial(editions.current, self._origin, self._anchor)
+    def _ask(self, attempts: int) -> RemoteVersion:
+        ask = partial(version.current, self._origin, self._anchor)
         found = retrying(ask, attempts, 3)
         if not found.ranged:  # a CDN ignores ranges until it holds the file
             found = retrying(ask, attempts, 3)
@@ -100,7 +100,7 @@ class Remote(Source):
         if not self._anchor or isinstance(error, WebPageError):
             return error
         with suppress(StorageError, NotFoundError):
-            editions.current(self._origin, ".zgroup")
+            version.current(self._origin, ".zgroup")
             return roots.foreign_store(self.location)
         return NotFoundError(
             f"There is no store at {self.location}: {error} If an upload was interrupted, run it again to finish it."
@@ -234,9 +234,9 @@ class Remote(Source):
         return sum(sizes.values())
 
 
-def _noted_edition(note: bytes) -> Edition | None:
+def _noted_edition(note: bytes) -> RemoteVersion | None:
     fields = documents.parse_object(note) or {}
-    return Edition(**fields) if fields.keys() == set(Edition._fields) else None
+    return RemoteVersion(**fields) if fields.keys() == set(RemoteVersion._fields) else None
 
 
 def _array_bytes(root: Root, array: str) -> int:

@@ -3,13 +3,13 @@
 from urllib.parse import urlsplit
 
 from replaystore.errors import InvalidValueError
-from replaystore.storage.sources.remote.backend import Origin, Target
+from replaystore.storage.sources.remote.backend import Backend, WritableBackend
 from replaystore.storage.sources.remote.bucket import SERVICES, Bucket
 from replaystore.storage.sources.remote.hub import Hub
 from replaystore.storage.sources.remote.web import Web
 
 
-def origin_at(url: str) -> Origin:
+def origin_at(url: str) -> Backend:
     try:
         parts = urlsplit(url)
         if not parts.hostname or (parts.scheme.startswith("http") and parts.port == 0):
@@ -33,9 +33,9 @@ def origin_at(url: str) -> Origin:
     return Web(url)
 
 
-def target_at(url: str) -> Target:
+def target_at(url: str) -> WritableBackend:
     target = origin_at(url)
-    if not isinstance(target, Target):
+    if not isinstance(target, WritableBackend):
         raise InvalidValueError(
             f"{target.location} is a web address, which can only be read. Save to a folder or a zip and put that on "
             "the server, or save to s3://, gs://, az:// or hf://."

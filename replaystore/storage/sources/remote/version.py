@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from replaystore.errors import DamagedStoreError, NotFoundError
-from replaystore.storage.sources.remote.backend import Origin
+from replaystore.storage.sources.remote.backend import Backend
 from replaystore.storage.sources.remote.cache import digest
 
 _HEAD_BYTES = 512
@@ -13,17 +13,17 @@ class WebPageError(NotFoundError):
     """The server answered with a web page instead of a store's file."""
 
 
-class Edition(NamedTuple):
+class RemoteVersion(NamedTuple):
     stamp: str
     ranged: bool  # whether the server sends parts of files
     size: int | None  # of a zip, if the server tells it
 
-    def matches(self, other: "Edition") -> bool:
+    def matches(self, other: "RemoteVersion") -> bool:
         """A server may tell the size in one answer and not in the next, as a CDN does on a cache miss."""
         return self.stamp == other.stamp and (None in (self.size, other.size) or self.size == other.size)
 
 
-def current(origin: Origin, key: str) -> Edition:
+def current(origin: Backend, key: str) -> RemoteVersion:
     """One attempt to learn the edition from the start of a root or a zip.
 
     A root starts with the checksum of the rest of it, and our zips start with their root. Only for other zips must
@@ -47,4 +47,4 @@ def current(origin: Origin, key: str) -> Edition:
             "Give the address of the files themselves, not of a page about them or a login."
         )
     version = "" if b'{"attributes":{"checksum":"' in head else reply.version
-    return Edition(digest(origin.identity, head, version), reply.ranged, None if key else reply.size)
+    return RemoteVersion(digest(origin.identity, head, version), reply.ranged, None if key else reply.size)

@@ -9,15 +9,14 @@ from urllib.parse import quote, urlsplit
 from replaystore._extras import require
 from replaystore._interrupts import contextmanager
 from replaystore.errors import StorageError
-from replaystore.storage.sources.remote import backend as origin
-from replaystore.storage.sources.remote import sessions
-from replaystore.storage.sources.remote.backend import Origin, Reply
+from replaystore.storage.sources.remote import backend, sessions
+from replaystore.storage.sources.remote.backend import Backend, Reply
 
 if TYPE_CHECKING:
     from requests import Response
 
 
-class Web(Origin):
+class Web(Backend):
     access_advice = "If it needs a password, put that in ~/.netrc or in the URL; a signed URL may have expired."
 
     def __init__(self, url: str) -> None:
@@ -41,7 +40,7 @@ class Web(Origin):
                 self.url(key),
                 headers={"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"},
                 auth=self.authorization(),
-                timeout=(origin.CONNECT_SECONDS, origin.READ_SECONDS),
+                timeout=(backend.CONNECT_SECONDS, backend.READ_SECONDS),
                 stream=True,
             ) as response:
                 yield self._reply(key, start, response)
