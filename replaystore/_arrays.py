@@ -1,10 +1,15 @@
-"""Arrays that gain rows at the end and lose them at the front, at the cost of the change alone."""
+"""Array types, and an array that grows without being copied."""
 
 import threading
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Bytes = NDArray[np.uint8]
 
 
 class AppendOnlyArray:

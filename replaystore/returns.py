@@ -13,17 +13,17 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from replaystore import _arguments as check
 from replaystore import _progress
+from replaystore._arrays import Floats, Ints
 from replaystore._jit import kernel
 from replaystore._nesting import expand, nest
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidTypeError, InvalidValueError, UnknownNameError
 from replaystore.stats import Moments
 from replaystore.stats.features import numbers
-from replaystore.storage.columns.base import BLOCK_BYTES, Ints
+from replaystore.storage.columns.base import BLOCK_BYTES
 from replaystore.views.spans import RowIndex
 from replaystore.views.view import View
 
-Floats = NDArray[np.float64]
 Critic = Callable[[Any], ArrayLike]
 
 _CRITIC_ROWS = 4096  # the most observations that a function is given at once

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 
 from replaystore import _arguments as check
+from replaystore._arrays import Ints
 from replaystore._nesting import expand, flatten
 from replaystore.dataset import validation
 from replaystore.errors import InvalidValueError, UnknownNameError
 from replaystore.schema import Field, check_field, check_names, storable_dtype
 from replaystore.stats import Stats
-from replaystore.storage.columns.base import Ints, MemoryColumn
+from replaystore.storage.columns.base import MemoryColumn
 from replaystore.storage.format.documents import parse_object
 from replaystore.storage.snapshot import Snapshot
 from replaystore.storage.sources.locations import Location, open_source

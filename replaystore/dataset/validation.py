@@ -8,11 +8,12 @@ import numpy as np
 import xxhash
 
 from replaystore import _arguments as check
+from replaystore._arrays import Array
 from replaystore._nesting import expand, flatten, is_under
 from replaystore.dataset.runs import Receipt
 from replaystore.errors import InvalidTypeError, InvalidValueError, StorageError, UnknownNameError
 from replaystore.schema import Field, check_field, check_names, storable_dtype
-from replaystore.storage.columns.base import BLOCK_BYTES, Array
+from replaystore.storage.columns.base import BLOCK_BYTES
 from replaystore.storage.commit import StoredEpisode
 from replaystore.storage.format import records
 from replaystore.storage.format.options import StoreOptions

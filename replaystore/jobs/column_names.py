@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from replaystore._arrays import Array
 from replaystore._nesting import flatten
 from replaystore.schema import Field
-from replaystore.storage.columns.base import Array
 from replaystore.storage.format import records
 
 _MAX_COLUMNS = 2048  # wider fields, such as images, are not compared

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from replaystore._arrays import Ints
 from replaystore.dataset import Dataset
-from replaystore.storage.columns.base import Ints
 from replaystore.storage.format import records
 
 _MOST_LISTED = 1000  # in attrs, whose size is limited

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from replaystore.storage.columns.base import Ints
+from replaystore._arrays import Ints
 from replaystore.storage.format import records
 from replaystore.views.view import View
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from replaystore import _arguments as check
 from replaystore import _progress
+from replaystore._arrays import Ints
 from replaystore.dataset import Dataset, create, open
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.jobs import task_indices
@@ -18,7 +19,6 @@ from replaystore.jobs.merged_attrs import merged_attrs
 from replaystore.jobs.parts import Stored, add_once, require_totals
 from replaystore.jobs.pieces import in_runs
 from replaystore.schema import Field
-from replaystore.storage.columns.base import Ints
 from replaystore.storage.sources.locations import Location, writable_path
 from replaystore.storage.store import staged
 from replaystore.storage.tasks import run_task

@@ -8,9 +8,9 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from replaystore._arrays import Array
 from replaystore._nesting import is_under
 from replaystore.dataset.runs import OpenRuns, Run, choose_split
-from replaystore.storage.columns.base import Array
 from replaystore.storage.commit import StoredEpisode
 from replaystore.storage.format import records
 from replaystore.storage.format.options import StoreOptions

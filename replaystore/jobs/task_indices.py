@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from replaystore._arrays import Array
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidValueError
 from replaystore.schema import Field
-from replaystore.storage.columns.base import Array
 from replaystore.storage.format import records
 from replaystore.views.view import View
 

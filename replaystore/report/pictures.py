@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from replaystore._arrays import Array
 from replaystore.schema import Field, has_channels_last, is_image
-from replaystore.storage.columns.base import Array
 
 
 def is_picture(field: Field) -> bool:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from replaystore._arrays import Array, Ints
 from replaystore.schema import Field
-from replaystore.storage.columns.base import Array, Column, Ints
+from replaystore.storage.columns.base import Column
 from replaystore.views.overview import column_names
 from replaystore.views.spans import RowIndex, Spans
 from replaystore.views.view import View

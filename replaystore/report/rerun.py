@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from replaystore import _progress
+from replaystore._arrays import Array
 from replaystore._extras import require
 from replaystore.dataset import Dataset
 from replaystore.errors import StorageError
 from replaystore.report.pictures import is_picture, plane, to_pixels
 from replaystore.report.reading import feature_names, in_order
 from replaystore.schema import Field
-from replaystore.storage.columns.base import Array
 from replaystore.views.overview import frames_per_second
 from replaystore.views.view import View
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from replaystore._arrays import Ints
 from replaystore.sampling import rng
-from replaystore.storage.columns.base import Ints
 
 
 @dataclass(frozen=True)

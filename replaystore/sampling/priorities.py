@@ -4,11 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from replaystore._arrays import Array, Floats, Ints
 from replaystore._jit import kernel
 from replaystore.sampling.batch.builder import BatchBuilder
 from replaystore.sampling.batch.index import ItemIndex
-from replaystore.sampling.sum_tree import Floats, SumTree
-from replaystore.storage.columns.base import Array, Ints, run_rows
+from replaystore.sampling.sum_tree import SumTree
+from replaystore.storage.columns.base import run_rows
 
 
 class Weighted(NamedTuple):

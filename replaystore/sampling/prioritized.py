@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from replaystore import _arguments as check
+from replaystore._arrays import Array
 from replaystore._attributes import Guarded, setting
 from replaystore._interrupts import deferred, held_here, refuse_reentry
 from replaystore._nesting import nest
@@ -19,7 +20,6 @@ from replaystore.sampling.iteration.batch_sources import Batch
 from replaystore.sampling.priorities import Largest, Priorities, PriorityTree, Weighted
 from replaystore.sampling.sampler import Sampler
 from replaystore.stats import Normalizer, Stats
-from replaystore.storage.columns.base import Array
 
 _FLOOR = 1e-6
 _LIMIT = 1e28  # so that a priority's power, summed over all items, is finite

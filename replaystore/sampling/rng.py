@@ -7,8 +7,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from replaystore._arrays import Ints
 from replaystore._jit import kernel
-from replaystore.storage.columns.base import Ints
 from replaystore.storage.format.records import signed
 
 STRATEGIES = ("future", "final", "episode", "random", "current", "geometric")

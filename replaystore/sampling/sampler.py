@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from replaystore import _arguments as check
+from replaystore._arrays import Ints
 from replaystore._attributes import FixedAttributeError
 from replaystore._caller import warn
 from replaystore._interrupts import refuse_reentry
@@ -22,7 +23,6 @@ from replaystore.sampling.iteration.iterators import Cursor, EpochIterator, Runn
 from replaystore.sampling.iteration.read_ahead import DEFAULT_BYTES
 from replaystore.schema import Field
 from replaystore.stats import Normalizer, Stats
-from replaystore.storage.columns.base import Ints
 from replaystore.storage.snapshot import ATTEMPTS
 from replaystore.views.selections import checked_positions
 

@@ -3,12 +3,10 @@
 import copy
 
 import numpy as np
-from numpy.typing import NDArray
 
+from replaystore._arrays import Floats, Ints
 from replaystore._jit import kernel
-from replaystore.storage.columns.base import Ints
 
-Floats = NDArray[np.float64]
 _WIDTH = 8  # the children of a node fill one cache line
 
 

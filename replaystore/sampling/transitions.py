@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaystore import _arguments as check
+from replaystore._arrays import Ints
 from replaystore._attributes import setting
 from replaystore._jit import kernel
 from replaystore._nesting import expand
@@ -19,7 +20,6 @@ from replaystore.sampling.batch.index import ItemLocations
 from replaystore.sampling.batch.plan import Items, Plan, RewardTransform
 from replaystore.sampling.sampler import Normalize, Sampler, fields_of, paths_named
 from replaystore.schema import Field
-from replaystore.storage.columns.base import Ints
 from replaystore.views.spans import Spans
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaystore import _arguments as check
+from replaystore._arrays import Array, Ints
 from replaystore._caller import warn
 from replaystore._jit import kernel
 from replaystore.dataset import Dataset
@@ -19,7 +20,6 @@ from replaystore.sampling.batch.plan import Items, Plan, RewardTransform
 from replaystore.sampling.conflicts import refusal
 from replaystore.sampling.sampler import Normalize, Sampler, fields_of, paths_named
 from replaystore.schema import Field
-from replaystore.storage.columns.base import Array, Ints
 from replaystore.views.selections import checked_positions
 from replaystore.views.spans import Spans
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from replaystore._arrays import Array, Ints
 from replaystore.errors import InvalidValueError
 from replaystore.schema import Field
 from replaystore.storage import recovery
 from replaystore.storage.columns.appenders import Appender, RawAppender, ZstdAppender
-from replaystore.storage.columns.base import Array, Ints
 from replaystore.storage.format import records
 from replaystore.storage.format import root as roots
 from replaystore.storage.format.root import Counts, Root

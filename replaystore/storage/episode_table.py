@@ -5,9 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from replaystore._arrays import AppendOnlyArray
+from replaystore._arrays import AppendOnlyArray, Ints
 from replaystore.errors import StorageError
-from replaystore.storage.columns.base import Ints
 from replaystore.storage.columns.stored import StoredColumn
 from replaystore.storage.format import records
 from replaystore.storage.format.documents import MAX_JSON_BYTES

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from replaystore._arrays import Ints
 from replaystore.errors import StaleSnapshotError, UnknownNameError
-from replaystore.storage.columns.base import Ints
 from replaystore.storage.columns.raw import RawColumn
 from replaystore.storage.columns.stored import StoredColumn
 from replaystore.storage.columns.zstd import ZstdColumn

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from replaystore._arrays import Array
 from replaystore._progress import printable
-from replaystore.storage.columns.base import Array
 from replaystore.views.view import View
 
 # The Hub refuses a card whose licence is not on its list. Any but these is given in the text, under "other".

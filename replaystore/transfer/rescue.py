@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from replaystore._arrays import Array
 from replaystore.dataset import dataset
 from replaystore.dataset.opening import building
-from replaystore.storage.columns.base import Array
 from replaystore.storage.commit import StoredEpisode
 from replaystore.storage.format import records
 from replaystore.storage.integrity.salvage import SalvageColumn

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from replaystore._arrays import AppendOnlyArray
+from replaystore._arrays import AppendOnlyArray, Ints
 from replaystore._messages import advice
 from replaystore.errors import InvalidTypeError, InvalidValueError, OutOfRangeError, UnknownNameError
-from replaystore.storage.columns.base import Ints
 from replaystore.storage.snapshot import Snapshot
 from replaystore.views.spans import Spans
 

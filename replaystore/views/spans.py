@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaystore.storage.columns.base import Ints
+from replaystore._arrays import Ints
 from replaystore.storage.episode_table import EpisodeTable
 from replaystore.storage.format.records import NO_LAST_OBSERVATION, RESUMED, TERMINATED
 

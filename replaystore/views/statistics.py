@@ -14,9 +14,10 @@ import numpy as np
 
 from replaystore import _arguments as check
 from replaystore import _progress
+from replaystore._arrays import Array, Ints
 from replaystore.errors import InvalidValueError
 from replaystore.stats import FieldStats, Moments, Stats, quantiles_of
-from replaystore.storage.columns.base import Array, Column, Ints
+from replaystore.storage.columns.base import Column
 from replaystore.storage.tasks import run_tasks
 from replaystore.views.spans import RowIndex
 from replaystore.views.view import View

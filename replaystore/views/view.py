@@ -9,9 +9,10 @@ import numpy as np
 import xxhash
 
 from replaystore import _progress
+from replaystore._arrays import Array, Ints
 from replaystore._nesting import nest
 from replaystore.schema import Field
-from replaystore.storage.columns.base import BLOCK_BYTES, Array, Column, Ints
+from replaystore.storage.columns.base import BLOCK_BYTES, Column
 from replaystore.storage.commit import StoredEpisode
 from replaystore.storage.format import records
 from replaystore.storage.format.documents import encode_user_json, parse_object

@@ -10,8 +10,9 @@ from dask.delayed import delayed
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
+from replaystore._arrays import Ints
 from replaystore.schema import array_name
-from replaystore.storage.columns.base import Column, Ints
+from replaystore.storage.columns.base import Column
 from replaystore.views.spans import RowIndex
 from replaystore.views.view import View
 

@@ -39,7 +39,7 @@ _INDEX_NAMES = ("", "index", "Unnamed: 0")
 
 @dataclass
 class Columns:
-    """The arrays of a `SourceRows` by purpose. All have `count` rows, but a single episode's states may have one more."""
+    """The source arrays by purpose. All have `count` rows, but a single episode's states may have one more."""
 
     count: int
     fields: dict[str, Array] = field(default_factory=dict)

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from replaystore._arrays import Array
 from replaystore._nesting import is_under
 from replaystore.report.health.findings import Finding, counted, listed
 from replaystore.report.reading import blocks, feature_names
 from replaystore.schema import Field
-from replaystore.storage.columns.base import Array
 from replaystore.views.spans import RowIndex
 from replaystore.views.view import View
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from replaystore._arrays import Array, Ints
 from replaystore.report.health.findings import Finding, counted
 from replaystore.report.pictures import is_picture
 from replaystore.report.reading import BLOCK_BYTES, sample_numbers, table_at
 from replaystore.schema import Field
-from replaystore.storage.columns.base import Array, Ints
 from replaystore.views.spans import RowIndex
 from replaystore.views.view import View
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from replaystore._arrays import Ints
 from replaystore.jobs.duplicates import first_copies
 from replaystore.report.health.findings import Finding
 from replaystore.report.reading import blocks
 from replaystore.schema import Field
-from replaystore.storage.columns.base import Ints
 from replaystore.views.spans import RowIndex
 from replaystore.views.view import View
 

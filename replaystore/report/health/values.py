@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from replaystore._arrays import Array
 from replaystore.report.health.findings import Finding, counted, listed
 from replaystore.report.pictures import is_picture
 from replaystore.report.reading import blocks, feature_names, sample_numbers, table_at
 from replaystore.schema import Field
-from replaystore.storage.columns.base import Array
 from replaystore.views.spans import RowIndex
 from replaystore.views.view import View
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from replaystore._arrays import Array
 from replaystore._extras import require
-from replaystore.storage.columns.base import Array
 
 COLORS = ("#2f6fde", "#ee8a1d", "#16a085", "#d6455d", "#8659d6", "#8c6d52", "#d96bb8", "#64748b", "#9aa820", "#1fb0d0")
 _STYLE = {

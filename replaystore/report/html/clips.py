@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from replaystore._arrays import Array
 from replaystore._extras import require
 from replaystore.report.pictures import plane, to_pixels
-from replaystore.storage.columns.base import Array, Column
+from replaystore.storage.columns.base import Column
 
 _MOST_FRAMES = 400
 _MOST_READ_BYTES = 256 << 20

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from replaystore._arrays import Array
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidValueError
 from replaystore.report.html import charts
@@ -16,7 +17,6 @@ from replaystore.report.html.clips import Clip, clip
 from replaystore.report.pictures import is_picture
 from replaystore.report.reading import feature_names, in_order
 from replaystore.schema import Field
-from replaystore.storage.columns.base import Array
 from replaystore.views.view import View
 
 MOST_EPISODES = 12

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from replaystore._arrays import Array, Ints
 from replaystore._nesting import is_under
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidTypeError, InvalidValueError
@@ -18,7 +19,6 @@ from replaystore.sampling.batch.index import ItemIndex, ItemLocations
 from replaystore.sampling.batch.plan import Items, RewardTransform
 from replaystore.sampling.batch.rewards import Sums
 from replaystore.stats import Affine, Normalizer
-from replaystore.storage.columns.base import Array, Ints
 from replaystore.storage.snapshot import EPISODES, METADATA
 from replaystore.views.spans import Spans
 

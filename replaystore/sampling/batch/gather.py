@@ -4,7 +4,8 @@ import resource
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from replaystore.storage.columns.base import Affine, Array, Column, Ints
+from replaystore._arrays import Array, Ints
+from replaystore.storage.columns.base import Affine, Column
 
 _ROWS_PER_MISS = 200  # asking for a row that is in memory costs about this much less than waiting for one that is not
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from replaystore import _arguments as check
+from replaystore._arrays import Ints
 from replaystore.errors import InvalidValueError
 from replaystore.sampling import rng
 from replaystore.sampling.batch.index import ItemIndex, ItemLocations
-from replaystore.storage.columns.base import Ints
 
 
 class Strategy:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from replaystore import _arguments as check
+from replaystore._arrays import Ints
 from replaystore._attributes import Guarded
 from replaystore._nesting import expand
 from replaystore.errors import InvalidTypeError, InvalidValueError
@@ -13,7 +14,6 @@ from replaystore.sampling import rng
 from replaystore.sampling.batch.goal_strategies import Strategy
 from replaystore.sampling.batch.index import ItemLocations
 from replaystore.schema import RESERVED, Field
-from replaystore.storage.columns.base import Ints
 
 
 class Goals(Guarded):

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaystore import _arguments as check
+from replaystore._arrays import Array, Ints
 from replaystore._attributes import Guarded
 from replaystore._jit import kernel
 from replaystore._nesting import is_under, nest
@@ -17,7 +18,7 @@ from replaystore.sampling.batch.gather import Read, Reader
 from replaystore.sampling.batch.goal_strategies import Strategy
 from replaystore.sampling.batch.index import ItemIndex, ItemLocations
 from replaystore.schema import Field
-from replaystore.storage.columns.base import Affine, Array, Ints
+from replaystore.storage.columns.base import Affine
 from replaystore.views.view import View
 
 GoalFunction = Callable[[Any, Any, Any], Any]

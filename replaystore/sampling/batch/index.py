@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from replaystore._arrays import AppendOnlyArray
+from replaystore._arrays import AppendOnlyArray, Ints
 from replaystore._jit import kernel
-from replaystore.storage.columns.base import Ints
 from replaystore.storage.format.records import NO_LAST_OBSERVATION, RESUMED, TERMINATED
 from replaystore.views.spans import Spans
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from replaystore._arrays import Array, Ints
 from replaystore._attributes import FixedAttributeError
 from replaystore.sampling.batch.index import ItemLocations
 from replaystore.schema import Field
-from replaystore.storage.columns.base import Array, Ints
 from replaystore.views.spans import Spans
 
 

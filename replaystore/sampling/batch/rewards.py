@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from replaystore._arrays import Array, Ints
 from replaystore._jit import kernel
 from replaystore.errors import InvalidValueError
 from replaystore.sampling.batch.hindsight import Relabelled
 from replaystore.sampling.batch.plan import RewardTransform
 from replaystore.stats import Affine
-from replaystore.storage.columns.base import Array, Ints
 
 
 class Sums(NamedTuple):

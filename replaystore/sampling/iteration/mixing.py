@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from replaystore._arrays import Array
 from replaystore.sampling.conflicts import refusal
 from replaystore.sampling.iteration.batch_sources import BatchSource
 from replaystore.sampling.iteration.iterators import Mixing
-from replaystore.storage.columns.base import Array
 
 _PERIOD = 1 << 24  # shares are whole numbers of this many parts
 

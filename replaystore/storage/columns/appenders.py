@@ -9,10 +9,9 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
+from replaystore._arrays import Array, Bytes
 from replaystore.storage.columns import zstd_codec
-from replaystore.storage.columns.base import Array
 from replaystore.storage.format.layout import ABSENT, ENTRY_BYTES, ArrayLayout
-from replaystore.storage.sources.base import Bytes
 from replaystore.storage.sources.folder import Folder
 from replaystore.storage.system import disk
 from replaystore.storage.system.threads import on_all_cores

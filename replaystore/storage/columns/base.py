@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
-Ints = NDArray[np.int64]
+from replaystore._arrays import Array, Ints
+
 BLOCK_BYTES = 8 << 20  # how much of a column is in memory at a time while it streams past
 
 

@@ -11,11 +11,10 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from replaystore._arrays import Floats, Ints
 from replaystore._jit import kernel
 from replaystore.storage.system.memory import MOST_REQUESTED
 
-Ints = NDArray[np.int64]
-Floats = NDArray[np.float64]
 _TILE = 512  # values normalised at a time: they, their shifts and their gains stay in the first cache
 _AHEAD = 24  # rows are requested from memory this many before they are copied, so that the misses overlap
 _PAGE, _WILLNEED, _MOST_REQUESTED = mmap.PAGESIZE, mmap.MADV_WILLNEED, MOST_REQUESTED

@@ -5,11 +5,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from replaystore.storage.columns.base import Affine, Array, Ints
+from replaystore._arrays import Array, Bytes, Ints
+from replaystore.storage.columns.base import Affine
 from replaystore.storage.columns.stored import Page, StoredColumn, compiled
 from replaystore.storage.format.layout import ENTRY_BYTES
 from replaystore.storage.format.root import Root
-from replaystore.storage.sources.base import Bytes, ByteSource, Extent
+from replaystore.storage.sources.base import ByteSource, Extent
 from replaystore.storage.system import buffers
 
 _FUSED = {np.dtype(dtype): np.empty(0, dtype) for dtype in (np.float32, np.float64)}

@@ -5,11 +5,11 @@ from typing import TypeVar
 
 import numpy as np
 
+from replaystore._arrays import Array, Bytes, Ints
 from replaystore.storage.columns import zstd_codec
-from replaystore.storage.columns.base import Array, Ints
 from replaystore.storage.columns.stored import Page, Resident, StoredColumn, compiled
 from replaystore.storage.format.root import Root
-from replaystore.storage.sources.base import Bytes, ByteSource, DamagedFileError, Extent
+from replaystore.storage.sources.base import ByteSource, DamagedFileError, Extent
 from replaystore.storage.system import buffers
 from replaystore.storage.system.memory import address_of, will_need
 from replaystore.storage.system.threads import on_all_cores

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import zstandard
 
-from replaystore.storage.columns.base import Ints
+from replaystore._arrays import Bytes, Ints
 from replaystore.storage.format.layout import ENTRY_BYTES, ZSTD_LEVEL, ArrayLayout
-from replaystore.storage.sources.base import Bytes, ByteSource
+from replaystore.storage.sources.base import ByteSource
 
 _SCRATCH_BYTES = 4 << 20
 _SIZE_NOT_STATED = -1

@@ -6,13 +6,14 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from replaystore._arrays import Array, Bytes, Ints
 from replaystore.errors import DamagedStoreError
 from replaystore.storage.columns import zstd_codec
-from replaystore.storage.columns.base import Array, Column, Ints
+from replaystore.storage.columns.base import Column
 from replaystore.storage.columns.stored import StoredColumn
 from replaystore.storage.format import records
 from replaystore.storage.format.layout import ENTRY_BYTES
-from replaystore.storage.sources.base import Bytes, DamagedFileError
+from replaystore.storage.sources.base import DamagedFileError
 
 MAX_DAMAGED_FILES = 10_000
 _TABLE_BLOCK_BYTES = 1 << 20

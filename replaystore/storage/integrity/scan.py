@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaystore import _progress
+from replaystore._arrays import Array, Ints
 from replaystore.errors import InvalidValueError
 from replaystore.stats import Stats
-from replaystore.storage.columns.base import BLOCK_BYTES, Array, Ints
+from replaystore.storage.columns.base import BLOCK_BYTES
 from replaystore.storage.columns.stored import StoredColumn
 from replaystore.storage.episode_table import EpisodeTable, plausible
 from replaystore.storage.format import documents, records

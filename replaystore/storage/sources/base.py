@@ -5,14 +5,12 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from replaystore._arrays import Bytes
 from replaystore.errors import DamagedStoreError
 
 if TYPE_CHECKING:
     from replaystore.storage.format.root import Root
-
-Bytes = NDArray[np.uint8]
 
 
 class Extent(NamedTuple):

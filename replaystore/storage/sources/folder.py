@@ -7,9 +7,10 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from replaystore._arrays import Bytes
 from replaystore._interrupts import contextmanager
 from replaystore.errors import AccessDeniedError, DamagedStoreError, NotFoundError, StaleSnapshotError, StorageError
-from replaystore.storage.sources.base import Bytes, ByteSource, Extent
+from replaystore.storage.sources.base import ByteSource, Extent
 from replaystore.storage.system.memory import map_file
 
 

@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from replaystore import _progress
+from replaystore._arrays import Bytes
 from replaystore.errors import DamagedStoreError, InvalidValueError, NotFoundError, ReplayStoreError, StaleSnapshotError
 from replaystore.storage.format import documents
 from replaystore.storage.format import root as roots
 from replaystore.storage.format.root import Root
-from replaystore.storage.sources.base import Bytes, ByteSource, DamagedFileError, Extent
+from replaystore.storage.sources.base import ByteSource, DamagedFileError, Extent
 from replaystore.storage.sources.folder import os_error
 from replaystore.storage.system.memory import map_file
 

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from replaystore.storage.columns.base import Array
-from replaystore.storage.sources.base import Bytes
+from replaystore._arrays import Array, Bytes
 
 _SIZES = range(30 << 20, 128 << 20)  # malloc reuses smaller blocks by itself, and larger ones are too much to keep
 _spare: deque[Bytes] = deque(maxlen=2)

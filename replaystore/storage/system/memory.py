@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from replaystore.storage.sources.base import Bytes
+from replaystore._arrays import Bytes
 
 PAGE = mmap.PAGESIZE
 MOST_REQUESTED = 128 << 10  # Linux reads no more than its read-ahead size for one request, and this is the usual one

@@ -10,11 +10,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
+from replaystore._arrays import Bytes
 from replaystore.errors import AccessDeniedError, NotFoundError, StorageError
 from replaystore.storage.format import documents
 from replaystore.storage.format import root as roots
 from replaystore.storage.format.root import Root
-from replaystore.storage.sources.base import Bytes, ByteSource, DamagedFileError, Extent, damaged_file
+from replaystore.storage.sources.base import ByteSource, DamagedFileError, Extent, damaged_file
 from replaystore.storage.sources.remote import version
 from replaystore.storage.sources.remote.backend import OfflineError, TransientError
 from replaystore.storage.sources.remote.cache import DATA, TEMPORARY, Cache, Segment, digest
