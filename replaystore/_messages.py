@@ -1,4 +1,4 @@
-"""Messages that differ between Python and the command line."""
+"""Wording that messages share, and advice that differs between Python and the command line."""
 
 import sys
 from collections.abc import Iterator
@@ -35,3 +35,11 @@ def notice(text: str) -> None:
     """Tell the user of a command something on standard error. In Python, nothing is printed."""
     if _in_command:
         print(printable(text), file=sys.stderr, flush=True)
+
+
+def counted(count: int, noun: str) -> str:
+    """
+    >>> counted(1, "row"), counted(2000, "row")
+    ('1 row', '2,000 rows')
+    """
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

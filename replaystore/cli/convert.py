@@ -120,7 +120,8 @@ def _summary(store: str, data: "Dataset") -> dict[str, Any]:
 
 
 def _as_text(summary: dict[str, Any]) -> str:
-    from replaystore.formats.log import as_warning, counted
+    from replaystore._messages import counted
+    from replaystore.formats.log import as_warning
 
     episodes, shortest, longest = summary["episodes"], summary["shortest"], summary["longest"]
     main = ("observations", "actions", "rewards")

@@ -4,7 +4,8 @@ import json
 
 import click
 
-from replaystore.cli.verify import counted, damage
+from replaystore._messages import counted
+from replaystore.cli.verify import damage
 
 
 @click.command("copy")

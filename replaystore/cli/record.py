@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from replaystore._messages import counted
 from replaystore.cli._options import store_folder
 from replaystore.errors import InvalidValueError
 
@@ -78,8 +79,8 @@ def command(
         click.echo(json.dumps(summary | {"mean_return": mean_return if abs(mean_return) < float("inf") else None}))
     else:
         click.echo(
-            f"Recorded {_count(len(new), 'episode')} of {env_id} ({_count(new.num_steps, 'step')}, mean return "
-            f"{mean_return:,.2f}). {store} holds {_count(held, 'episode')}."
+            f"Recorded {counted(len(new), 'episode')} of {env_id} ({counted(new.num_steps, 'step')}, mean return "
+            f"{mean_return:,.2f}). {store} holds {counted(held, 'episode')}."
         )
 
 
@@ -99,7 +100,7 @@ def _writing(store: Path, append: bool, options: dict[str, Any]) -> Iterator["Wr
     except BaseException:
         data = rs.open(store)
         if len(data) and data.version != before:
-            click.echo(f"Stopped early. {store} holds {_count(len(data), 'episode')}; --append adds more.", err=True)
+            click.echo(f"Stopped early. {store} holds {counted(len(data), 'episode')}; --append adds more.", err=True)
         elif is_ours and not len(data):
             shutil.rmtree(store)
         raise
@@ -141,7 +142,3 @@ def _pairs(items: Sequence[str]) -> dict[str, Any]:
             with suppress(SyntaxError, ValueError):
                 pairs[name] = parse(text)
     return pairs
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -101,7 +101,7 @@ def _show(data: "Dataset", stats: "Stats", levels: Sequence[float], split: str |
             cut = True
     screen = console()
     scope = "All splits" if split is None else f"Split {split}"
-    screen.print(text(f"{scope}: {len(data):,} episode{'s' * (len(data) != 1)}, {data.num_steps:,} steps", "bold"))
+    screen.print(text(f"{scope}: {counted(len(data), 'episode')}, {data.num_steps:,} steps", "bold"))
     screen.print("", table(["field", "feature"], headings, rows))
     if cut:
         screen.print("\n--field NAME shows every feature of a field.")

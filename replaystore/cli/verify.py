@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from replaystore._messages import counted
 from replaystore.cli import _options
 
 if TYPE_CHECKING:
@@ -38,10 +39,6 @@ def command(store: str, as_json: bool) -> None:
             click.echo(f"Rescue {counted(found.sound_episodes, 'sound episode')} with: {rescue}")
     if not found.ok:
         raise SystemExit(1)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def damage(found: "Verification") -> Iterator[str]:

@@ -20,6 +20,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from replaystore._messages import counted
 from replaystore.formats.ledger import Ledger
 
 KINDS = ("found", "assumed", "left_out", "warnings")
@@ -100,7 +101,7 @@ class ConversionLog:
         """The sentences of each kind. "warnings" repeats those of other kinds that are warnings too."""
         said: dict[str, list[str]] = {kind: [] for kind in KINDS}
         for note, counts in self._said.items():
-            amounts = ", ".join(counted(count, unit) for unit, count in counts.items())
+            amounts = ", ".join(counted(count, unit.removesuffix("s")) for unit, count in counts.items())
             sentence = f"{note.text}{f' ({amounts})' if amounts else ''}. {note.advice}".strip()
             if note.kind != "warnings":
                 said[note.kind].append(sentence)
@@ -118,14 +119,6 @@ class ConversionLog:
 def as_warning(kind: str, sentence: str) -> str:
     """A note as it reads without its heading."""
     return {"assumed": "Assumed: ", "left_out": "Left out: "}.get(kind, "") + sentence
-
-
-def counted(count: int, plural: str) -> str:
-    """
-    >>> counted(1, "rows"), counted(2000, "rows")
-    ('1 row', '2,000 rows')
-    """
-    return f"{count:,} {plural.removesuffix('s') if count == 1 else plural}"
 
 
 def listed(names: Iterable[object], most: int = 8) -> str:

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from replaystore._messages import counted
 from replaystore.errors import InvalidValueError, NotFoundError
 from replaystore.formats.containers import files, lazy, zarr_arrays
-from replaystore.formats.log import ConversionLog, counted, listed
+from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting.names import usual_meaning
 from replaystore.formats.source import SourceDataset, SourceRows
@@ -104,7 +105,7 @@ def _whole_runs(
             runs.append((start, [stop]))
     if lacking and not options.partial:
         raise NotFoundError(
-            f"{path} lacks chunks of {listed(dict.fromkeys(lacking))}, needed for {counted(len(lacking), 'episodes')}. "
+            f"{path} lacks chunks of {listed(dict.fromkeys(lacking))}, needed for {counted(len(lacking), 'episode')}. "
             "Finish the download, or convert the others with --partial. If its writer left out chunks that hold "
             "only the fill value, as Zarr 3 does, use --fill-chunks."
         )

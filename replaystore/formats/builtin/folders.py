@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+from replaystore._messages import counted
 from replaystore.errors import NotFoundError
 from replaystore.formats.containers import files
-from replaystore.formats.log import ConversionLog, counted
+from replaystore.formats.log import ConversionLog
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.source import SourceDataset, SourceRows, counting, in_parts, naturally
 
@@ -32,7 +33,7 @@ def listing(path: Path, container: str, notes: ConversionLog) -> list[Path]:
         return [path]
     if not (paths := members(path, container)):
         raise NotFoundError(f"{path} holds no file that ends in {' or '.join(SUFFIXES[container])}.")
-    notes.found(f"{counted(len(paths), 'files')}, taken in the order of their names")
+    notes.found(f"{counted(len(paths), 'file')}, taken in the order of their names")
     return paths
 
 

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, pairwise
 from pathlib import Path
 
+from replaystore._messages import counted
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers.cells import MISSING, unguarded
-from replaystore.formats.log import ConversionLog, counted
+from replaystore.formats.log import ConversionLog
 from replaystore.formats.options import ReadOptions
 
 _VALUE = re.compile(
@@ -55,9 +56,7 @@ def header(path: Path, head: list[Row], options: ReadOptions, notes: ConversionL
     names = [unguarded(" ".join(cell.split())) or f"({column})" for column, cell in enumerate(cells)]
     counts = Counter(names)
     if len(names) - len(counts) > _MOST_REPEATS:
-        raise InvalidValueError(
-            f"{path} has {len(names):,} columns, but only {counted(len(counts), 'names')} for them."
-        )
+        raise InvalidValueError(f"{path} has {len(names):,} columns, but only {counted(len(counts), 'name')} for them.")
     if len(counts) < len(names):
         notes.warn(f"Several columns are named {counts.most_common(1)[0][0]!r:.80}, and are told apart by position")
     return [f"{name} ({column})" if counts[name] > 1 else name for column, name in enumerate(names)], first
@@ -88,7 +87,7 @@ def _find_header(rows: list[list[str]], width: int, notes: ConversionLog) -> tup
     while after < first and not any(map(is_value, rows[after])):  # units
         after += 1
     if values(rows[position]) > len(numeric) / 2 or any(map(has_no_word, rows[position + 1 : after])):
-        text = f"The first {counted(after, 'rows')} of the file is a header, though it looks like data in part"
+        text = f"The first {counted(after, 'row')} of the file is a header, though it looks like data in part"
         notes.assumed(text, "--header LINE names the header's line, and --header 0 says that there is none.")
     return position, after
 
@@ -132,14 +131,14 @@ def data_rows(
             yield line, previous
         elif len(cells) > width or following:
             raise InvalidValueError(
-                f"Line {line:,} of {path} has {counted(len(cells), 'cells')}, but there are {width} columns. "
+                f"Line {line:,} of {path} has {counted(len(cells), 'cell')}, but there are {width} columns. "
                 "Mend that line, or see --separator and --header."
             )
         elif options.partial:
             notes.left_out("The incomplete last line", rows=1)
         else:
             raise InvalidValueError(
-                f"The last line of {path}, {line:,}, has {counted(len(cells), 'cells')} where the others have "
+                f"The last line of {path}, {line:,}, has {counted(len(cells), 'cell')} where the others have "
                 f"{width}. The file was cut short, or ends with a remark. --partial leaves that line out."
             )
 

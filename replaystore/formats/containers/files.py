@@ -9,10 +9,11 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
+from replaystore._messages import counted
 from replaystore._progress import printable
 from replaystore.errors import AccessDeniedError, InvalidValueError, NotFoundError, ReplayStoreError
 from replaystore.formats.containers.lazy import Lazy, row_bytes
-from replaystore.formats.log import ConversionLog, counted, listed
+from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
 
 MOST_BYTES = 1 << 30  # of anything that must be held whole: a row, a chunk, a record
@@ -94,7 +95,7 @@ def allow_missing(
 ) -> None:
     """Refuse an incomplete source, or note what is `lost` if the user accepts it. `rows` go into the totals."""
     if missing and not options.partial:
-        amounts = ", ".join(counted(count, unit) for unit, count in lost.items())
+        amounts = ", ".join(counted(count, unit.removesuffix("s")) for unit, count in lost.items())
         raise NotFoundError(
             f"{path} is incomplete: it lacks {listed(missing, 2)}, needed for {amounts}. "
             "Finish the download, or convert what is there with --partial."

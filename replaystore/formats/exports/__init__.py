@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from replaystore._arguments import one_of
+from replaystore._messages import counted
 from replaystore.dataset import Dataset
 from replaystore.dataset import open as open_store
 from replaystore.errors import InvalidValueError, ReplayStoreError, StorageError
 from replaystore.formats.exports import diffusion_policy, flat, minari, tables
 from replaystore.formats.exports.target import ExportTarget
-from replaystore.formats.log import ConversionLog, counted
+from replaystore.formats.log import ConversionLog
 from replaystore.storage.sources.locations import Location, as_text, is_url
 from replaystore.storage.store import staged
 
@@ -38,7 +39,7 @@ class Exported:
     left_out: list[str]
 
     def __str__(self) -> str:
-        size = f"{counted(self.episodes, 'episodes')}, {counted(self.steps, 'steps')}"
+        size = f"{counted(self.episodes, 'episode')}, {counted(self.steps, 'step')}"
         notes = [*(f"Changed: {note}" for note in self.changed), *(f"Left out: {note}" for note in self.left_out)]
         return "\n".join([f"Exported {size} to {self.path} as {self.format}.", *notes])
 

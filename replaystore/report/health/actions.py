@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaystore._arrays import Array
+from replaystore._messages import counted
 from replaystore._nesting import is_under
-from replaystore.report.health.findings import Finding, counted, listed
+from replaystore.report.health.findings import Finding, listed
 from replaystore.report.reading import blocks, feature_names
 from replaystore.schema import Field
 from replaystore.views.spans import RowIndex

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from replaystore._messages import counted
+
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 CHECKS = {
@@ -65,10 +67,6 @@ class Health:
 
     def to_dict(self) -> dict[str, Any]:
         return {"ok": self.ok, "findings": [vars(f) for f in self.findings], "not_checked": self.not_checked}
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def listed(items: Sequence[object], most: int = 8) -> str:

@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from replaystore._arrays import Array
-from replaystore.report.health.findings import Finding, counted, listed
+from replaystore._messages import counted
+from replaystore.report.health.findings import Finding, listed
 from replaystore.report.pictures import is_picture
 from replaystore.report.reading import blocks, feature_names, sample_numbers, table_at
 from replaystore.schema import Field
