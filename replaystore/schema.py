@@ -21,11 +21,11 @@ DTYPES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "float32", "float64"),
 )
-RESERVED = frozenset(
-    {"next_observations", "discounts", "terminations", "truncations", "valid", "valid_states"}
-    | {"index", "episode_id", "t", "relabeled", "weights", "source"}
-    | {"terminated", "truncated", "resumed", "split", "metadata"}
-)
+# Keys that are not fields. No field may have one of these names.
+ITEM_KEYS = frozenset({"discounts", "terminations", "truncations", "valid", "valid_states", "index", "episode_id", "t"})
+BATCH_KEYS = ITEM_KEYS | {"relabeled", "weights", "source"}  # added by Hindsight, Prioritized and Mix
+EPISODE_KEYS = frozenset({"terminated", "truncated", "resumed", "split", "metadata"})
+RESERVED = BATCH_KEYS | EPISODE_KEYS | {"next_observations"}
 _PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-")
 
 

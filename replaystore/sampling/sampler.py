@@ -21,13 +21,12 @@ from replaystore.sampling.batch.plan import Items, RewardTransform
 from replaystore.sampling.iteration.batch_sources import Batch, BatchSource, ItemBatchSource, IterationSpec
 from replaystore.sampling.iteration.iterators import Cursor, EpochIterator, Runner
 from replaystore.sampling.iteration.read_ahead import DEFAULT_BYTES
-from replaystore.schema import Field
+from replaystore.schema import ITEM_KEYS, Field
 from replaystore.stats import Normalizer, Stats
 from replaystore.storage.snapshot import ATTEMPTS
 from replaystore.views.selections import checked_positions
 
 Normalize = bool | Iterable[str] | Stats | Normalizer | None
-_ALWAYS_THERE = ("discounts", "terminations", "truncations", "valid", "valid_states", "index", "episode_id", "t")
 
 
 def fields_of(data: Any) -> dict[str, Field]:
@@ -44,7 +43,7 @@ def paths_named(names: Any, fields: Mapping[str, Field]) -> list[str]:
         return list(fields)
     listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     stored = [n.removeprefix("next_") if isinstance(n, str) and is_under(n, "next_observations") else n for n in listed]
-    return expand([name for name in stored if name not in _ALWAYS_THERE], fields)
+    return expand([name for name in stored if not (isinstance(name, str) and name in ITEM_KEYS)], fields)
 
 
 class Sampler(BaseSampler):

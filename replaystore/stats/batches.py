@@ -8,12 +8,9 @@ from numpy.typing import NDArray
 
 from replaystore import _arguments, _nesting
 from replaystore.errors import InvalidValueError
+from replaystore.schema import BATCH_KEYS, EPISODE_KEYS
 from replaystore.stats.features import numbers
 
-_BOOKKEEPING = frozenset(
-    {"discounts", "terminations", "truncations", "valid", "valid_states", "index", "episode_id", "t", "relabeled"}
-    | {"weights", "source", "terminated", "truncated", "resumed", "split", "metadata"}
-)
 _OWN_MASK = {"observations": "valid_states", "actions": "valid", "rewards": "valid"}
 
 
@@ -22,7 +19,7 @@ def rows_in(batch: Any, leading: int | Mapping[str, int] | None) -> dict[str, ND
     if not isinstance(batch, Mapping):
         batch = {"observations": batch}
     goals = [key for key in batch if f"{key}_offset" in batch] if "episode_id" in batch else []
-    skipped = _BOOKKEEPING | {f"{goal}_offset" for goal in goals}
+    skipped = BATCH_KEYS | EPISODE_KEYS | {f"{goal}_offset" for goal in goals}
     fields = _nesting.flatten({key: value for key, value in batch.items() if key not in skipped})
     masks = {key: numbers(key, batch[key]).astype(bool) for key in ("valid", "valid_states") if key in batch}
 
