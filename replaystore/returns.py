@@ -16,7 +16,7 @@ from replaystore import _progress
 from replaystore._arrays import Floats, Ints
 from replaystore._jit import kernel
 from replaystore._nesting import expand, nest
-from replaystore.dataset import Dataset
+from replaystore.dataset import Dataset, view_of
 from replaystore.errors import InvalidTypeError, InvalidValueError, UnknownNameError
 from replaystore.stats import Moments
 from replaystore.stats.features import numbers
@@ -59,7 +59,7 @@ def gae(
     >>> gae(writer.dataset(), gamma=0.9, lam=0.8, dtype=float)
     (array([3.8696, 3.43  , 1.5   ]), array([5.23, 4.7 , 3.  ]))
     """
-    view, gamma, dtype = _view_of(data), check.real("gamma", gamma, 0, 1), _float_dtype(dtype)
+    view, gamma, dtype = _checked_view(data), check.real("gamma", gamma, 0, 1), _float_dtype(dtype)
     check.one_of("scale", scale, (None, "standardize", "center"))
     check.one_of("returns", returns, ("to_go", "lambda"))
     lam_next, r = _next_lam(view, lam), _per_step(view, "rewards", rewards)
@@ -95,7 +95,7 @@ def lambda_returns(
     >>> lambda_returns(writer.dataset(), gamma=0.9, lam=0.8, values=lambda observations: observations)
     array([88.048, 58.4  , 20.   ], dtype=float32)
     """
-    view, gamma, dtype = _view_of(data), check.real("gamma", gamma, 0, 1), _float_dtype(dtype)
+    view, gamma, dtype = _checked_view(data), check.real("gamma", gamma, 0, 1), _float_dtype(dtype)
     lam_next, r = _next_lam(view, lam), _per_step(view, "rewards", rewards)
     return _lambda_returns(r, _values(view, values, last_values)[1], gamma, lam_next).astype(dtype)
 
@@ -111,7 +111,7 @@ def returns_to_go(
     >>> returns_to_go(writer.dataset(), gamma=0.5)
     array([2.75, 3.5 , 3.  ], dtype=float32)
     """
-    view, gamma, dtype = _view_of(data), check.real("gamma", gamma, 0, 1), _float_dtype(dtype)
+    view, gamma, dtype = _checked_view(data), check.real("gamma", gamma, 0, 1), _float_dtype(dtype)
     return _sum_backwards(_per_step(view, "rewards", rewards), gamma * _next_lam(view, 1.0)).astype(dtype)
 
 
@@ -129,13 +129,13 @@ def _sum_backwards(terms: Floats, factors: Floats) -> Floats:
     return sums
 
 
-def _view_of(data: Any) -> View:
+def _checked_view(data: Any) -> View:
     if not isinstance(data, Dataset):
         raise InvalidTypeError(
             f"data must be a Dataset, from rs.open or writer.dataset(), not a {type(data).__name__}. "
             "For one episode, use a slice such as data[3:4]."
         )
-    return data._view
+    return view_of(data)
 
 
 def _float_dtype(dtype: DTypeLike) -> np.dtype[Any]:

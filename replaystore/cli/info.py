@@ -22,6 +22,7 @@ _LONGEST = 600  # characters of a store's own text; --json has all of it
 def command(store: str, scan: bool | None, as_card: bool, check: bool, as_json: bool) -> None:
     """Show what a store holds: episodes, splits and fields."""
     import replaystore as rs
+    from replaystore.dataset import view_of
     from replaystore.report import health
     from replaystore.transfer.card import card
     from replaystore.views.overview import overview
@@ -31,10 +32,10 @@ def command(store: str, scan: bool | None, as_card: bool, check: bool, as_json: 
     if as_card and check:
         raise click.UsageError("--card prints the card alone. Run --check by itself.")
     data = rs.open(store)
-    facts = overview(data, scan=False if as_card else scan)
+    facts = overview(view_of(data), scan=False if as_card else scan)
     checked = health.check(data) if check else None
     if as_card:
-        click.echo(card(data._view, facts.store if "://" in facts.store else store, facts.bytes_on_disk), nl=False)
+        click.echo(card(view_of(data), facts.store if "://" in facts.store else store, facts.bytes_on_disk), nl=False)
     elif as_json:
         click.echo(json.dumps(facts.to_dict() | (checked.to_dict() if checked else {}), indent=2, allow_nan=False))
     else:

@@ -65,12 +65,14 @@ def command(
 
 def _check_saving(data: "Dataset", name: str) -> None:
     """Refuse before the work what would be refused after it."""
-    snapshot = data._view.snapshot
-    if not snapshot.source.live:
+    from replaystore.dataset import view_of
+
+    view = view_of(data)
+    if not view.is_live:
         raise InvalidValueError(
             "--save writes to the store, which must be a local folder. Use `replaystore copy` first."
         )
-    if name == "train" or name in snapshot.root.statistics:
+    if name == "train" or name in view.statistics_names:
         raise InvalidValueError(f"The store already has statistics named {name!r}. Choose another name.")
 
 

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
 
+_PARTITION = "a partition"
+
 
 class Dataset:
     """The episodes that a store held at one commit, or some of them. Get one from `rs.open`.
@@ -78,12 +80,12 @@ class Dataset:
 
     @property
     def attrs(self) -> dict[str, Any]:
-        return copy.deepcopy(self._view.snapshot.root.attrs)
+        return copy.deepcopy(self._view.attrs)
 
     @property
     def version(self) -> int:
         """The number of the commit, for `rs.open(path, version=...)`."""
-        return self._view.snapshot.root.commit
+        return self._view.version
 
     @property
     def fingerprint(self) -> str:
@@ -108,7 +110,7 @@ class Dataset:
 
     def split(self, name: str) -> "Dataset":
         """The episodes that were given to this split when they were written."""
-        known = self._view.snapshot.root.splits
+        known = self._view.split_names
         if name not in known:
             raise UnknownNameError(f"There is no split {name!r}. Choose from: {', '.join(known)}.")
         return self._ruled(InSplit(known.index(name)))
@@ -143,7 +145,7 @@ class Dataset:
             parts = splits.along_time(spans, edges)
         else:
             raise InvalidValueError('by= groups whole episodes, and along="time" cuts them. Give only one.')
-        return {name: self._with(part, "a partition") for name, part in zip(fractions, parts, strict=True)}
+        return {name: self._with(part, _PARTITION) for name, part in zip(fractions, parts, strict=True)}
 
     def assign(self, /, **arrays: Any) -> "Dataset":
         """This dataset with further step fields, held in memory: one row for each of its steps, in order."""
@@ -151,7 +153,7 @@ class Dataset:
         check_names(view.fields.keys() | given.keys())
         assigned, steps = dict(view.assigned), view.spans.steps
         for name, value in given.items():
-            if name in view.snapshot.root.fields:
+            if name in view.stored_fields:
                 raise InvalidValueError(f"The store already has a field {name!r}. Assign to another name.")
             values = validation.as_array(name, value)
             if values.shape[:1] != (self.num_steps,):
@@ -180,7 +182,7 @@ class Dataset:
 
         view, spans = self._view, self._view.spans
         columns = {"id": spans.ids, "length": spans.steps, "return": view.returns(), "terminated": spans.terminated}
-        names = np.array(view.snapshot.root.splits, object)[spans.splits]
+        names = np.array(view.split_names, object)[spans.splits]
         metadata = pd.Series(view.metadata(), dtype=object)
         return pd.DataFrame({**columns, "split": names, "metadata": metadata, "resumed": spans.resumed})
 
@@ -193,7 +195,7 @@ class Dataset:
         """Those of the whole snapshot's train split, whatever is selected; or those saved under `name`."""
         snapshot = self._view.snapshot
         if name == "train":
-            return train_statistics(snapshot, snapshot.root.fields)
+            return train_statistics(self._view, snapshot.root.fields)
         if not isinstance(name, str) or name not in snapshot.root.statistics:
             known = ", ".join(["train", *snapshot.root.statistics])
             raise UnknownNameError(f"The store has no statistics named {name!r}. Choose from: {known}.")
@@ -248,3 +250,16 @@ def open(path_or_url: Location, *, version: int | None = None) -> Dataset:
     """A snapshot of a store: its newest commit, or the episodes that it held at `version`."""
     snapshot = Snapshot.open(open_source(path_or_url))
     return Dataset._of(snapshot if version is None else snapshot.at_version(check.integer("version", version, 0)))
+
+
+def view_of(data: Dataset) -> View:
+    """The internal interface of a dataset."""
+    return data._view
+
+
+def can_refresh(data: Dataset) -> bool:
+    return data._following is not None and data._view.is_live
+
+
+def is_partition(data: Dataset) -> bool:
+    return _PARTITION in data._origins

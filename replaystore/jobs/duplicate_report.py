@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaystore._arrays import Ints
-from replaystore.dataset import Dataset
+from replaystore.dataset import Dataset, view_of
 from replaystore.storage.format import records
 
 _MOST_LISTED = 1000  # in attrs, whose size is limited
@@ -26,10 +26,10 @@ class DuplicateReport(NamedTuple):
 
 def describe_duplicates(sources: list[tuple[str, Dataset]], first: Ints, kept: NDArray[np.bool_]) -> DuplicateReport:
     """`first` is the result of `first_copies`, and `kept` says which of those episodes go into the new store."""
-    views = [data._view for _, data in sources]
+    views = [view_of(data) for _, data in sources]
     owners = np.repeat(np.arange(len(sources)), [len(data) for _, data in sources])
     ids = np.concatenate([view.spans.ids for view in views])
-    splits = np.concatenate([np.array(view.snapshot.root.splits, object)[view.spans.splits] for view in views])
+    splits = np.concatenate([np.array(view.split_names, object)[view.spans.splits] for view in views])
     copies = np.flatnonzero(first != np.arange(len(first)))
     new_ids = np.cumsum(kept) - 1
 
@@ -79,7 +79,7 @@ def _labels(sources: list[tuple[str, Dataset]], positions: Ints) -> dict[int, di
     start = 0
     for _, data in sources:
         own = positions[(positions >= start) & (positions < start + len(data))]
-        view = data[own - start]._view
+        view = view_of(data[own - start])
         for position, flags, metadata in zip(own.tolist(), view.spans.flags.tolist(), view.metadata(), strict=True):
             labels[position] = {name: bool(flags & bit) for name, bit in _FLAGS.items()} | {
                 f"metadata/{key}": value for key, value in metadata.items() if key not in ("origin_store", "origin_id")

@@ -36,10 +36,8 @@ def _keys(view: View, names: Sequence[str]) -> Iterator[Ints]:
             sums = [records.checksum(block.data for block in episode.blocks[name]) for name in names]
             yield _combined(np.array([sums], np.int64))
         return
-    stored = list(view.snapshot.root.fields)
     for block in view.spans.blocks():
-        columns = [records.FIELD_CHECKSUMS + stored.index(name) for name in names]
-        yield _combined(view.snapshot.records(block.rows)[:, columns])
+        yield _combined(view.field_checksums(block, names))
 
 
 def _combined(checksums: Ints) -> Ints:

@@ -10,7 +10,7 @@ import numpy as np
 from replaystore import _arguments as check
 from replaystore import _progress
 from replaystore._arrays import Ints
-from replaystore.dataset import Dataset, create, open
+from replaystore.dataset import Dataset, create, open, view_of
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.jobs import task_indices
 from replaystore.jobs.duplicate_report import describe_duplicates
@@ -63,7 +63,7 @@ def merge(datasets: Iterable[Given] | Mapping[str, Given], path: Location, *, du
         "differing_attrs": differing,
         "warnings": remarks,
     }
-    options = sources[0][1]._view.snapshot.root.options
+    options = view_of(sources[0][1]).options
     masks = np.split(kept, np.cumsum([len(data) for _, data in sources])[:-1])
     count = steps = 0
     with (
@@ -85,7 +85,7 @@ def merge(datasets: Iterable[Given] | Mapping[str, Given], path: Location, *, du
 
 def _first_copies(sources: list[tuple[str, Dataset]], fields: dict[str, Field], numbers: list[dict[int, int]]) -> Ints:
     """`first_copies` by the values that the new store will hold, which for task indices are the new numbers."""
-    views = [data._view for _, data in sources]
+    views = [view_of(data) for _, data in sources]
     if not any(numbers):
         return first_copies(views, list(fields))
     others = first_copies(views, [name for name in fields if name != task_indices.FIELD])
@@ -96,7 +96,7 @@ def _first_copies(sources: list[tuple[str, Dataset]], fields: dict[str, Field], 
 
 def _copy(data: Dataset, name: str, target: str, start: int, fields: dict[str, Field], tasks: dict[int, int]) -> None:
     def renumbered() -> Iterator[Stored]:
-        for new, (episode, old, split) in enumerate(data._view.stored_episodes(), start):
+        for new, (episode, old, split) in enumerate(view_of(data).stored_episodes(), start):
             metadata = {"origin_store": name, "origin_id": old} | parse_metadata(episode.metadata)
             if tasks:
                 blocks = (task_indices.renumber(block, tasks) for block in episode.blocks[task_indices.FIELD])
@@ -114,7 +114,7 @@ def _named(datasets: Any) -> list[tuple[str, Dataset]]:
     opened = [item if isinstance(item, Dataset) else open(item) for item in given]
     if not opened:
         raise InvalidValueError("merge needs at least one dataset.")
-    locations = [data._view.snapshot.source.location for data in opened]
+    locations = [view_of(data).location for data in opened]
     return list(zip(map(str, datasets) if isinstance(datasets, Mapping) else _short(locations), opened, strict=True))
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from replaystore.dataset import Writer, open
+from replaystore.dataset import Writer, open, view_of
 from replaystore.dataset.validation import EpisodeInput
 from replaystore.errors import InvalidValueError, NotFoundError, StorageError
 from replaystore.jobs.runs import Ends, Link, RunSplits
@@ -133,7 +133,7 @@ class Job:
         """Add a part after the `start` episodes before it. `inherited` has the splits of resumed episodes, by id."""
 
         def renumbered() -> Iterator[Stored]:
-            for episode, number, split in open(written.path)._view.stored_episodes():
+            for episode, number, split in view_of(open(written.path)).stored_episodes():
                 number += 0 if self.numbered else start
                 yield episode, number, inherited.get(number, self._split(number)) if split == _UNDECIDED else split
 
@@ -158,7 +158,7 @@ def add_once(target: str, start: int, fields: dict[str, Field], episodes: Iterab
 
 def require_totals(target: str, episodes: int, steps: int) -> None:
     """Refuse a new store that does not hold all that was written to it. What a ring has evicted counts as held."""
-    end = open(target)._view.snapshot.root.end
+    end = view_of(open(target)).totals
     if (end.episodes, end.steps) != (episodes, steps):
         raise _out_of_date(
             f"The new store has {end.episodes:,} episodes and {end.steps:,} steps, "

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaystore._arrays import Array
-from replaystore.dataset import Dataset
+from replaystore.dataset import Dataset, view_of
 from replaystore.errors import InvalidValueError
 from replaystore.schema import Field
 from replaystore.storage.format import records
@@ -33,7 +33,7 @@ def reconcile(sources: list[tuple[str, Dataset]], fields: dict[str, Field]) -> R
     field = fields.get(FIELD)
     if field is None or field.dtype.kind not in "iuf" or math.prod(field.shape) != 1:
         return Reconciled(unchanged, [])
-    tables = [_texts(data._view) for _, data in sources]
+    tables = [_texts(view_of(data)) for _, data in sources]
     uses: dict[int, list[tuple[str, set[str]]]] = {}
     for (name, _), table in zip(sources, tables, strict=True):
         for index, texts in table.items():

@@ -8,7 +8,7 @@ from typing import Any
 
 from replaystore import _arguments as check
 from replaystore._nesting import is_under
-from replaystore.dataset import Dataset, Writer
+from replaystore.dataset import Dataset, Writer, view_of
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.jobs.building import build
 from replaystore.jobs.column_names import ColumnTrace, carried_names, named_columns
@@ -44,7 +44,7 @@ def transform(
     if not callable(fn):
         raise InvalidTypeError(f"transform takes a function from an episode to an episode or None, not {fn!r:.80}.")
     _check_parameters(fn, check.flag("with_id", with_id))
-    root = data._view.snapshot.root
+    view = view_of(data)
     remarks: list[str] = []
 
     def finish(writer: Writer, traces: list[ColumnTrace]) -> None:
@@ -62,11 +62,11 @@ def transform(
                 'the names may no longer be true. To name the new columns, pass attrs={"column_names": {FIELD: NAMES}}.'
             )
         with writer._open_store().commit() as commit:
-            commit.next_id = root.next_id  # the id of an episode that was left out is not given to another
+            commit.next_id = view.next_id  # the id of an episode that was left out is not given to another
             commit.set_attrs(attrs | new.attrs)
 
     parts = [partial(_transformed, run, fn, with_id) for run in in_runs(data, _RUNS_PER_THREAD * thread_count())]
-    options = {"val_fraction": root.options.val_fraction, "split_seed": root.options.split_seed} | create_options
+    options = {"val_fraction": view.options.val_fraction, "split_seed": view.options.split_seed} | create_options
     made, _ = build(path, parts, description="Transforming", finish=finish, numbered=True, like=data.fields, **options)
     for remark in remarks:
         warnings.warn(remark, stacklevel=2)
@@ -88,7 +88,7 @@ def _check_parameters(fn: EpisodeFunction, with_id: bool) -> None:
 
 
 def _transformed(data: Dataset, fn: EpisodeFunction, with_id: bool) -> Generator[Numbered, None, ColumnTrace]:
-    named = list(named_columns(data._view.snapshot.root.attrs, data.fields))
+    named = list(named_columns(view_of(data).attrs, data.fields))
     trace = ColumnTrace()
     for number, episode in zip(data.ids.tolist(), data, strict=True):
         inherited = {key: episode[key] for key in _INHERITED}

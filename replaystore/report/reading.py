@@ -73,7 +73,7 @@ def within(spans: Spans, most_rows: float) -> Spans:
 
 def feature_names(view: View, field: Field, features: Ints) -> list[str]:
     """The store's own names for these features, or else their places in a row."""
-    if names := column_names(view.snapshot.root.attrs, field):
+    if names := column_names(view.attrs, field):
         return [names[feature][:60] for feature in features]
     return [str(list(map(int, np.unravel_index(k, field.shape)))) if field.shape else field.name for k in features]
 

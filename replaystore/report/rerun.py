@@ -9,7 +9,7 @@ import numpy as np
 from replaystore import _progress
 from replaystore._arrays import Array
 from replaystore._extras import require
-from replaystore.dataset import Dataset
+from replaystore.dataset import Dataset, view_of
 from replaystore.errors import StorageError
 from replaystore.report.pictures import is_picture, plane, to_pixels
 from replaystore.report.reading import feature_names, in_order
@@ -23,7 +23,7 @@ _MOST_PLOTS = 8  # in the first layout; the other fields are a click away
 
 def play(data: Dataset, episode_id: int, save: str | None = None) -> None:
     """Open the viewer on an episode or, with `save`, write the recording there. Each field is an entity of its name."""
-    view = data.select([episode_id])._view
+    view = view_of(data.select([episode_id]))
     rr = require("rerun", "view")
     with rr.RecordingStream("replaystore") as recording:
         try:
@@ -55,7 +55,7 @@ def _described(view: View) -> str:
         "id": int(view.spans.ids[0]),
         "steps": int(view.spans.steps[0]),
         "terminated": bool(view.spans.terminated[0]),
-        "split": view.snapshot.root.splits[view.spans.splits[0]],
+        "split": view.split_names[view.spans.splits[0]],
         "metadata": view.metadata()[0],
     }
     return json.dumps(facts, indent=2)
@@ -78,7 +78,7 @@ def _layout(rr: Any, view: View) -> Any:
 
 
 def _send(rr: Any, recording: Any, view: View, field: Field) -> None:
-    path, size, fps = _path(rr, field), math.prod(field.shape), frames_per_second(view.snapshot.root.attrs)
+    path, size, fps = _path(rr, field), math.prod(field.shape), frames_per_second(view.attrs)
     start, t = int(view.spans.starts(field.kind)[0]), int(view.spans.first_t[0])
     series = size <= _MOST_SERIES and not is_picture(field)
     if series:

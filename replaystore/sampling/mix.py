@@ -8,8 +8,8 @@ from replaystore import _arguments as check
 from replaystore._attributes import FixedAttributeError, setting
 from replaystore._caller import warn
 from replaystore._interrupts import deferred
-from replaystore.dataset import Dataset
-from replaystore.errors import InvalidTypeError, InvalidValueError, ReplayStoreError
+from replaystore.dataset import can_refresh, view_of
+from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.sampling import rng
 from replaystore.sampling.base import BaseSampler, Settings
 from replaystore.sampling.batch.builder import BatchBuilder
@@ -20,7 +20,6 @@ from replaystore.sampling.iteration.mixing import MixBatchSource, check_alike, r
 from replaystore.sampling.prioritized import Prioritized
 from replaystore.sampling.sampler import Sampler
 from replaystore.stats import Normalizer, Stats
-from replaystore.storage.sources.locations import read_root
 
 
 class Mix(BaseSampler):
@@ -39,7 +38,7 @@ class Mix(BaseSampler):
         if not all(isinstance(sampler, Sampler) for sampler in self._samplers):
             raise InvalidTypeError(f"Mix takes Transitions or Windows, not {self._samplers!r:.120}.")
         self._weights = self._first_weights = self._checked_weights(weights)
-        if len({s.data._view.snapshot.root.id for s in self._samplers if s._uses_store_statistics}) > 1:
+        if len({view_of(s.data).store_id for s in self._samplers if s._uses_store_statistics}) > 1:
             raise refusal("Mix", "normalize=True on different stores")
         if len({frozenset(s.normalizer._affines if s.normalizer else ()) for s in self._samplers}) > 1:
             raise refusal("Mix", "samplers that normalise different fields")
@@ -117,9 +116,9 @@ class Mix(BaseSampler):
         """The train statistics of the samplers' stores, pooled. Quantiles carry over only from a single store."""
         stores: dict[str, Sampler] = {}
         for sampler in self._samplers:  # of several on one store, the one with the newest snapshot
-            root = sampler.data._view.snapshot.root
-            if root.id not in stores or root.commit >= stores[root.id].data.version:
-                stores[root.id] = sampler
+            store_id = view_of(sampler.data).store_id
+            if store_id not in stores or sampler.data.version >= stores[store_id].data.version:
+                stores[store_id] = sampler
         first, *others = (sampler.stats(quantiles=quantiles) for sampler in stores.values())
         return sum(others, first)
 
@@ -127,10 +126,10 @@ class Mix(BaseSampler):
         """Refresh the samplers that can be. `renormalize` refits one normalizer for all, to the pooled statistics."""
         before = [sampler.normalizer for sampler in self._samplers]
         normalizer = before[0] if check.flag("renormalize", renormalize) else None
-        stores = {sampler.data._view.snapshot.root.id for sampler in self._samplers}
+        stores = {view_of(sampler.data).store_id for sampler in self._samplers}
         if normalizer is not None and normalizer._quantiles_needed and len(stores) > 1:
             raise InvalidValueError('Quantiles of several stores cannot be pooled. Use method="standard" or "minmax".')
-        fixed = [k for k, sampler in enumerate(self._samplers) if not _can_refresh(sampler.data)]
+        fixed = [k for k, sampler in enumerate(self._samplers) if not can_refresh(sampler.data)]
         for k, sampler in enumerate(self._samplers):
             if k not in fixed:
                 sampler.refresh()
@@ -155,7 +154,7 @@ class Mix(BaseSampler):
         if len(fixed) == len(self._samplers):
             problem = "No sampler of this Mix can be refreshed, so its episodes never change"
         else:
-            stale = [k for k in stale if _has_grown(self._samplers[k].data)]
+            stale = [k for k in stale if view_of(self._samplers[k].data).has_grown()]
             problem = f"The samplers {stale} of this Mix cannot be refreshed, although their stores have new episodes"
         if stale:
             self._warned_stale.update(stale)
@@ -221,15 +220,3 @@ class Mix(BaseSampler):
         return (
             "<Mix of " + ", ".join(f"{w:g} x {s!r}" for s, w in zip(self._samplers, self._weights, strict=True)) + ">"
         )
-
-
-def _can_refresh(data: Dataset) -> bool:
-    return data._following is not None and data._view.snapshot.source.live
-
-
-def _has_grown(data: Dataset) -> bool:
-    snapshot = data._view.snapshot
-    try:
-        return snapshot.source.live and read_root(snapshot.source).end.episodes > snapshot.root.end.episodes
-    except ReplayStoreError:  # a fixed sampler keeps its rows, and does not need its store any more
-        return False

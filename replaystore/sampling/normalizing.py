@@ -1,17 +1,20 @@
 """Which statistics a sampler normalises with."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from replaystore._caller import warn
 from replaystore._nesting import expand, is_under
-from replaystore.dataset import Dataset
+from replaystore.dataset import Dataset, is_partition, view_of
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.sampling.batch.hindsight import Hindsight
 from replaystore.stats import Normalizer, Stats
 from replaystore.stats.mixture import MIXING_LEVELS
+from replaystore.views.selections import InSplit
+from replaystore.views.statistics import summarize
 from replaystore.views.train_statistics import train_statistics
 
 
@@ -19,21 +22,24 @@ def default_stats(
     data: Dataset, hindsight: Hindsight | None, paths: Iterable[str], quantiles: Iterable[float] = ()
 ) -> Stats:
     """Of the train split of the whole snapshot, whatever is selected. Assigned fields exist only for the selection."""
-    if "a partition" in data._origins:
+    if is_partition(data):
         raise InvalidValueError(
             "The store's train statistics would leak this partition's validation episodes into training. "
             'Pass those of its own train part: normalize=parts["train"].stats().'
         )
-    view, quantiles = data._view, tuple(quantiles)
+    view, quantiles = view_of(data), tuple(quantiles)
     paths = {*paths, *((hindsight._achieved, hindsight._desired) if hindsight else ())}
     stored, assigned = sorted(paths - view.assigned.keys()), sorted(paths & view.assigned.keys())
     if quantiles:
-        train = Dataset._of(view.snapshot).split("train")
-        found = dict(train.stats(stored, quantiles=quantiles))
+        whole = view.whole_store()
+        store_train = replace(whole, spans=InSplit(0)(whole.spans))
+        found = dict(summarize(store_train, stored, quantiles))
         if hindsight:
-            found |= train.stats([hindsight._achieved, hindsight._desired], quantiles=quantiles + MIXING_LEVELS)
+            found |= summarize(
+                store_train, sorted({hindsight._achieved, hindsight._desired}), quantiles + MIXING_LEVELS
+            )
     else:
-        found = dict(train_statistics(view.snapshot, stored))
+        found = dict(train_statistics(view, stored))
     if assigned and len(train := data.split("train")):
         found |= train.stats(assigned, quantiles=quantiles)
     stats = Stats(found)
@@ -41,7 +47,7 @@ def default_stats(
 
 
 def normalizer_for(normalize: Any, data: Dataset, hindsight: Hindsight | None) -> Normalizer | None:
-    fields, normalize = data._view.fields, bool(normalize) if isinstance(normalize, np.bool_) else normalize
+    fields, normalize = view_of(data).fields, bool(normalize) if isinstance(normalize, np.bool_) else normalize
     if normalize is None or normalize is False or isinstance(normalize, Normalizer):
         return normalize if isinstance(normalize, Normalizer) else None
     if isinstance(normalize, Stats):
@@ -52,7 +58,7 @@ def normalizer_for(normalize: Any, data: Dataset, hindsight: Hindsight | None) -
         return Normalizer(default_stats(data, hindsight, floats or observed))
     if isinstance(normalize, str | list | tuple | set):
         paths = expand(normalize, fields)
-        if not data._view.assigned.keys().isdisjoint(paths) and not len(data.split("train")):
+        if not view_of(data).assigned.keys().isdisjoint(paths) and not len(data.split("train")):
             raise InvalidValueError(
                 "Assigned fields have train statistics only where there are train episodes. "
                 "Pass the train sampler's: normalize=train_sampler.normalizer."
@@ -73,7 +79,7 @@ def warn_if_idle(normalizer: Normalizer | None, paths: Iterable[str]) -> None:
 
 
 def refitted(normalizer: Normalizer, data: Dataset, hindsight: Hindsight | None) -> Normalizer:
-    paths = [path for path in normalizer._affines if path in data._view.fields]
+    paths = [path for path in normalizer._affines if path in view_of(data).fields]
     return (
         normalizer._refitted(default_stats(data, hindsight, paths, normalizer._quantiles_needed))
         if paths

@@ -24,7 +24,7 @@ def card(view: View, location: str, stored_bytes: int | None) -> str:
     """The card of these episodes, for readers who find them at `location`."""
     from rich.filesize import decimal
 
-    attrs, spans, returns = view.snapshot.root.attrs, view.spans, view.returns()
+    attrs, spans, returns = view.attrs, view.spans, view.returns()
     description, licence, citation = (_text(attrs.get(key)) for key in ("description", "license", "citation"))
     env = attrs.get("env")
     facts = {
@@ -39,7 +39,7 @@ def card(view: View, location: str, stored_bytes: int | None) -> str:
     }
     splits = [
         (name, f"{int(members.sum()):,}", f"{int(spans.steps[members].sum()):,}", _spread(returns[members]))
-        for number, name in enumerate(view.snapshot.root.splits)
+        for number, name in enumerate(view.split_names)
         if (members := spans.splits == number).any()
     ]
     fields = [

@@ -36,7 +36,7 @@ def add_stored(writer: Writer, fields: Iterable[Field], episodes: Iterable[tuple
 
 def options_for(view: View) -> dict[str, Any]:
     """How to create a copy. That of a ring is no ring."""
-    return vars(replace(view.snapshot.root.options, keep_episodes=None, keep_steps=None))
+    return vars(replace(view.options, keep_episodes=None, keep_steps=None))
 
 
 def add_episodes_of(view: View, writer: Writer, advance: Callable[[float], None]) -> None:
@@ -84,9 +84,9 @@ def check_private(target: str, private: bool | None) -> None:
 
 
 def save(view: View, target: Location, attrs: Mapping[str, Any] | None = None, private: bool | None = None) -> None:
-    text, merged = as_text(target), checked_attrs(view.snapshot.root.attrs | checked_attrs(attrs))
+    text, merged = as_text(target), checked_attrs(view.attrs | checked_attrs(attrs))
     check_private(text, private)
-    if is_url(text) or is_zip(text) or view.snapshot.source.remote:
+    if is_url(text) or is_zip(text) or view.is_remote:
         from replaystore.transfer.resumable import transfer
 
         transfer(view, text, merged, private)

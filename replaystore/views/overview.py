@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaystore.dataset import Dataset
 from replaystore.schema import Field
 from replaystore.storage.sources.base import ByteSource
 from replaystore.views.statistics import tally
@@ -75,9 +74,9 @@ class Overview:
         return asdict(self)
 
 
-def overview(data: Dataset, *, scan: bool | None = None) -> Overview:
+def overview(view: View, *, scan: bool | None = None) -> Overview:
     """Reads the episode table and the rewards. With `scan` it counts non-finite values too: by default, if local."""
-    view, attrs = data._view, data.attrs
+    attrs = view.attrs
     spans, root, source = view.spans, view.snapshot.root, view.snapshot.source
     lengths, returns, sizes = spans.steps, view.returns(), _sizes(source)
     nonfinite = _nonfinite(view) if (not source.remote if scan is None else scan) else {}
@@ -101,15 +100,15 @@ def overview(data: Dataset, *, scan: bool | None = None) -> Overview:
     env = attrs.get("env")
     return Overview(
         store=source.location,
-        version=data.version,
-        fingerprint=data.fingerprint,
+        version=view.version,
+        fingerprint=view.fingerprint,
         description=_text(attrs.get("description")),
         license=_text(attrs.get("license")),
         citation=_text(attrs.get("citation")),
         environment=_text(env.get("id") if isinstance(env, dict) else env),
         fps=frames_per_second(attrs),
-        episodes=len(data),
-        steps=data.num_steps,
+        episodes=len(spans),
+        steps=spans.total_steps,
         terminated=int(spans.terminated.sum()),
         truncated=int((~spans.terminated).sum()),
         without_last_observation=int(spans.lacks_last.sum()),
@@ -152,7 +151,7 @@ def _nonfinite(view: View) -> dict[str, int]:
     counts, in_train = dict.fromkeys(names, 0), view.spans.splits == 0
     whole = view.spans.cuts is None and not view.assigned and np.array_equal(view.spans.rows, view.snapshot.live_rows())
     if whole and in_train.any():
-        counts = {name: int(field.nonfinite.sum()) for name, field in train_statistics(view.snapshot, names).items()}
+        counts = {name: int(field.nonfinite.sum()) for name, field in train_statistics(view, names).items()}
         view = replace(view, spans=view.spans[~in_train])
     for name in names if len(view.spans) else ():
         counts[name] += int(tally(view, name).total.nonfinite.sum())

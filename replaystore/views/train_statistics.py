@@ -39,7 +39,9 @@ class _Entry(NamedTuple):
 _known: weakref.WeakKeyDictionary[ByteSource, dict[str, _Entry]] = weakref.WeakKeyDictionary()
 
 
-def train_statistics(snapshot: Snapshot, names: Iterable[str]) -> Stats:
+def train_statistics(view: View, names: Iterable[str]) -> Stats:
+    """Of the train split of the whole snapshot, whatever `view` selects."""
+    snapshot = view.snapshot
     entries = _up_to_date(snapshot, list(names))
     if entries is None:
         raise InvalidValueError(

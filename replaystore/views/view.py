@@ -1,6 +1,6 @@
 """Columns and spans: all that a dataset is, for the code that reads one."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -11,24 +11,106 @@ import xxhash
 from replaystore import _progress
 from replaystore._arrays import Array, Ints
 from replaystore._nesting import nest
+from replaystore.errors import ReplayStoreError
 from replaystore.schema import Field
 from replaystore.storage.columns.base import BLOCK_BYTES, Column
 from replaystore.storage.commit import StoredEpisode
 from replaystore.storage.format import records
 from replaystore.storage.format.documents import encode_user_json, parse_object
-from replaystore.storage.snapshot import Snapshot
+from replaystore.storage.format.options import StoreOptions
+from replaystore.storage.format.root import Counts
+from replaystore.storage.snapshot import EPISODES, METADATA, Snapshot
+from replaystore.storage.sources.locations import read_root
 from replaystore.views.spans import Spans
 
 
 @dataclass(frozen=True)
 class View:
+    """What code above `dataset/` may know of a dataset. Get one from `view_of`, and do not use its `snapshot`."""
+
     snapshot: Snapshot
     spans: Spans
     assigned: Mapping[str, tuple[Field, Column]] = field(default_factory=dict)
 
     @cached_property
     def fields(self) -> dict[str, Field]:
-        return dict(sorted((self.snapshot.root.fields | {name: f for name, (f, _) in self.assigned.items()}).items()))
+        return dict(sorted((self.stored_fields | {name: f for name, (f, _) in self.assigned.items()}).items()))
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """The store's own dict. Do not change it."""
+        return self.snapshot.root.attrs
+
+    @property
+    def split_names(self) -> tuple[str, ...]:
+        """Indexed by the codes in `spans.splits`."""
+        return self.snapshot.root.splits
+
+    @property
+    def stored_fields(self) -> dict[str, Field]:
+        """`fields` without the assigned ones."""
+        return self.snapshot.root.fields
+
+    @property
+    def options(self) -> StoreOptions:
+        return self.snapshot.root.options
+
+    @property
+    def store_id(self) -> str:
+        return self.snapshot.root.id
+
+    @property
+    def version(self) -> int:
+        return self.snapshot.root.commit
+
+    @property
+    def next_id(self) -> int:
+        return self.snapshot.root.next_id
+
+    @property
+    def totals(self) -> Counts:
+        """How many episodes, steps and deletions were ever committed to the store."""
+        return self.snapshot.root.end
+
+    @property
+    def statistics_names(self) -> list[str]:
+        return list(self.snapshot.root.statistics)
+
+    @property
+    def location(self) -> str:
+        return self.snapshot.source.location
+
+    @property
+    def is_remote(self) -> bool:
+        return self.snapshot.source.remote
+
+    @property
+    def is_live(self) -> bool:
+        """Whether the store is a local folder, to which writers can add."""
+        return self.snapshot.source.live
+
+    def whole_store(self) -> "View":
+        """Every episode of the same snapshot."""
+        return View(self.snapshot, Spans(self.snapshot.table, self.snapshot.live_rows()))
+
+    def has_grown(self) -> bool:
+        """Whether episodes were added to the store after this snapshot. False if the store cannot be read any more."""
+        try:
+            return self.is_live and read_root(self.snapshot.source).end.episodes > self.totals.episodes
+        except ReplayStoreError:
+            return False
+
+    def map_episode_table(self) -> None:
+        """Map what `fingerprint` and `episodes` read, so that it stays readable after a ring has freed it."""
+        columns = self.snapshot.columns
+        reads_every_field = self.spans.cuts is not None or self.assigned
+        for array in columns if reads_every_field else (EPISODES, METADATA):
+            columns[array].prepare()
+
+    def field_checksums(self, spans: Spans, names: Iterable[str]) -> Ints:
+        """[len(spans), len(names)]: the stored checksum of each of these fields, for whole episodes."""
+        stored = list(self.stored_fields)
+        return self.snapshot.records(spans.rows)[:, [records.FIELD_CHECKSUMS + stored.index(name) for name in names]]
 
     def column(self, name: str) -> Column:
         return self.assigned[name][1] if name in self.assigned else self.snapshot.columns[name]
@@ -50,7 +132,7 @@ class View:
 
         Reading the last block of a field of a whole episode compares it with the episode's checksum.
         """
-        snapshot, stored = self.snapshot, list(self.snapshot.root.fields)
+        snapshot, stored = self.snapshot, list(self.stored_fields)
         for group in self.groups(sum(self.column(name).row_bytes for name in self.fields)):
             rows, blocks = snapshot.records(group.rows), {}
             whole, ids = (group.steps == rows[:, records.STEPS]).tolist(), group.ids.tolist()
@@ -110,7 +192,7 @@ class View:
     def fingerprint(self) -> str:
         """A hash of the episodes' own checksums. Only pieces and assigned fields have to be read for it."""
         hasher = xxhash.xxh3_128(repr([(f.name, f.kind, f.shape, f.dtype.name) for f in self.fields.values()]).encode())
-        splits = {name: records.checksum([ascii(name).encode()]) for name in self.snapshot.root.splits}
+        splits = {name: records.checksum([ascii(name).encode()]) for name in self.split_names}
         if self.spans.cuts is not None or self.assigned:
             for episode, _, split in self.stored_episodes():
                 sums = [records.checksum(block.data for block in blocks) for blocks in episode.blocks.values()]

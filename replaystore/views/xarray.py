@@ -37,7 +37,7 @@ class _Coordinate(BackendArray):
 
 def to_xarray(view: View) -> xr.Dataset:
     rows = {kind: RowIndex(view.spans, kind) for kind in ("step", "state")}
-    column_names = view.snapshot.root.attrs.get("column_names")
+    column_names = view.attrs.get("column_names")
     variables: dict[str, Any] = {}
     coordinates: dict[str, Any] = {}
     for path, field in view.fields.items():
@@ -51,7 +51,7 @@ def to_xarray(view: View) -> xr.Dataset:
         for name, values in (("episode_id", view.spans.ids), ("t", view.spans.first_t)):
             lazy = indexing.LazilyIndexedArray(_Coordinate(rows[kind], values, counts=name == "t"))
             coordinates[prefix + name + "=" * (prefix + name in variables)] = xr.Variable([kind], lazy)
-    return xr.Dataset(variables, coordinates, attrs=dict(view.snapshot.root.attrs))
+    return xr.Dataset(variables, coordinates, attrs=dict(view.attrs))
 
 
 def _lazy(column: Column, rows: RowIndex) -> Any:

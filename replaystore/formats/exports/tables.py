@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from replaystore import _progress
 from replaystore._extras import require
 from replaystore._nesting import is_under
-from replaystore.dataset import Dataset
+from replaystore.dataset import Dataset, view_of
 from replaystore.errors import InvalidValueError
 from replaystore.formats.builtin.exported_tables import ALIASES, LEADING, NAMES, TRAILING
 from replaystore.formats.containers.cells import guarded
@@ -143,7 +143,7 @@ def _blocks(data: Dataset, paths: list[str], size: int, notes: ConversionLog) ->
 def _episode_blocks(data: Dataset, paths: list[str], notes: ConversionLog) -> Iterator[Block]:
     size = _block_rows(data)
     with _progress.task("Exporting", data.num_steps) as advance:
-        for episode, episode_id, split in data._view.stored_episodes():
+        for episode, episode_id, split in view_of(data).stored_episodes():
             count = episode.steps + (not episode.flags & records.NO_LAST_OBSERVATION)
             terminated = bool(episode.flags & records.TERMINATED)
             fields = {path: _resized(iter(episode.blocks[path]), size) for path in paths}

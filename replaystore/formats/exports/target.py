@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaystore import _progress
-from replaystore.dataset import Dataset
+from replaystore.dataset import Dataset, view_of
 from replaystore.formats.containers import lazy
 from replaystore.formats.containers.lazy import Array
 from replaystore.formats.log import ConversionLog
@@ -45,7 +45,7 @@ class ExportEpisode:
 
 def episodes(data: Dataset, notes: ConversionLog) -> Iterator[ExportEpisode]:
     """Each episode, which is counted in `notes` with the steps that the caller has left it."""
-    view = data._view
+    view = view_of(data)
     with _progress.task("Exporting", data.num_steps) as advance:
         for position, (stored, episode_id, split) in enumerate(view.stored_episodes()):
             has_last = not stored.flags & NO_LAST_OBSERVATION
@@ -89,7 +89,7 @@ def window(array: Array, start: int, stop: int) -> Array:
 
 
 def lacks_last_observation(data: Dataset) -> NDArray[np.bool_]:
-    return (data._view.spans.flags & NO_LAST_OBSERVATION).astype(bool)
+    return (view_of(data).spans.flags & NO_LAST_OBSERVATION).astype(bool)
 
 
 def note_labels(data: Dataset, notes: ConversionLog) -> None:
@@ -99,7 +99,7 @@ def note_labels(data: Dataset, notes: ConversionLog) -> None:
         notes.left_out("Which split an episode is in", "To keep them apart, export each with --split.")
     if any(table["metadata"]):
         notes.left_out("The episodes' metadata")
-    if (data._view.spans.flags & RESUMED).any():
+    if (view_of(data).spans.flags & RESUMED).any():
         notes.left_out("Which episodes resume a longer run")
     note_attrs(data, notes)
 

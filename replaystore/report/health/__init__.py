@@ -8,7 +8,7 @@ import numpy as np
 
 from replaystore import _progress
 from replaystore._nesting import is_under
-from replaystore.dataset import Dataset
+from replaystore.dataset import Dataset, view_of
 from replaystore.report.health import actions, endings, repeats, values
 from replaystore.report.health.findings import CHECKS, SEVERITIES, Finding, Health
 from replaystore.report.pictures import is_picture
@@ -21,7 +21,7 @@ __all__ = ["CHECKS", "Finding", "Health", "check"]
 
 def check(data: Dataset, *, most_bytes: float = math.inf) -> Health:
     """Run every check that applies. Past about `most_bytes`, the largest fields are checked in random episodes only."""
-    view = data._view
+    view = view_of(data)
     if not len(data):
         return Health([], dict.fromkeys(CHECKS, "there are no episodes"), {})
     views, bounds = _within(view, most_bytes), actions.bounds_of(view)

@@ -33,7 +33,7 @@ def bounds_of(view: View) -> dict[str, Bounds]:
     for name, field in view.fields.items():
         if is_under(name, "actions"):
             try:
-                space = view.snapshot.root.attrs["env"]["action_space"]
+                space = view.attrs["env"]["action_space"]
                 for key in name.split("/")[1:]:
                     space = space["spaces"][int(key) if space["type"] == "Tuple" else key]
                 found[name] = Bounds(*(np.broadcast_to(edge, field.shape).ravel() for edge in _edges(space)))

@@ -25,7 +25,7 @@ def duplicates(view: View, chance: bool) -> Iterator[Finding]:
     order = np.lexsort((splits, first))
     original = order[np.searchsorted(first[order], first)]
     copies, leaked = original != np.arange(len(ids)), splits != splits[original]
-    split_names = view.snapshot.root.splits
+    split_names = view.split_names
     luck = " With discrete observations, short episodes may be equal by chance." if chance else ""
     if leaked.any():
         copy = int(leaked.argmax())

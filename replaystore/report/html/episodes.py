@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from replaystore._arrays import Array
-from replaystore.dataset import Dataset
+from replaystore.dataset import Dataset, view_of
 from replaystore.errors import InvalidValueError
 from replaystore.report.html import charts
 from replaystore.report.html.clips import Clip, clip
@@ -71,7 +71,7 @@ def choose(data: Dataset, returns: Array, ids: Sequence[int] | None) -> list[tup
 
 def shown(label: str, episode: Dataset, among: int) -> ShownEpisode:
     """One of `among` episodes, which share the page's room equally."""
-    view, fields = episode._view, in_order(episode.fields)
+    view, fields = view_of(episode), in_order(episode.fields)
     cameras = [field for field in fields if is_picture(field)][:_MOST_CAMERAS]
     goals = {field.name: goal for field in fields if (goal := _desired_goal(view, field))}
     plotted = [field for field in fields if not is_picture(field) and field not in goals.values()]
@@ -88,7 +88,7 @@ def shown(label: str, episode: Dataset, among: int) -> ShownEpisode:
         steps=episode.num_steps,
         total=float(view.returns()[0]),
         terminated=bool(view.spans.terminated[0]),
-        split=view.snapshot.root.splits[view.spans.splits[0]],
+        split=view.split_names[view.spans.splits[0]],
         metadata={key: _as_text(value) for key, value in metadata.items()},
         panel_width=width,
         panels=[_panel(view, field, goals.get(field.name), points, width) for field in plotted],

@@ -12,7 +12,7 @@ from rich.filesize import decimal
 
 from replaystore import __version__, _progress
 from replaystore._extras import require
-from replaystore.dataset import Dataset
+from replaystore.dataset import Dataset, view_of
 from replaystore.report import health
 from replaystore.report.html import charts, distributions, episodes
 from replaystore.views.overview import overview
@@ -24,9 +24,9 @@ _FPS = 20  # of a dataset that does not say
 def page(data: Dataset, episode_ids: Sequence[int] | None = None) -> str:
     """Of a large dataset it reads a sample, and says so. It names the store, but not the folders above it."""
     jinja2, style = require("jinja2", "report"), charts.style()
-    view, returns = data._view, data._view.returns()
+    view, returns = view_of(data), view_of(data).returns()
     chosen = episodes.choose(data, returns, episode_ids)
-    facts, checked = overview(data, scan=False), health.check(data, most_bytes=_CHECKED_BYTES)
+    facts, checked = overview(view, scan=False), health.check(data, most_bytes=_CHECKED_BYTES)
     with style, np.errstate(all="ignore"), _progress.task("Drawing", len(chosen) + 1) as advance:
         drawn: dict[str, Any] = {"episodes": []}
         for label, episode in chosen:
@@ -45,11 +45,11 @@ def page(data: Dataset, episode_ids: Sequence[int] | None = None) -> str:
     name = facts.store.rstrip("/").rpartition("/")[2]
     html: str = templates.get_template("report.html").render(
         name=name,
-        address=repr(facts.store if view.snapshot.source.remote else name),
+        address=repr(facts.store if view.is_remote else name),
         facts=facts,
         health=checked,
         checks=health.CHECKS,
-        splits=[view.snapshot.root.splits[split] for split in distributions.shown_splits(view)],
+        splits=[view.split_names[split] for split in distributions.shown_splits(view)],
         colors=charts.COLORS,
         margins=(charts.LEFT, charts.RIGHT),
         fps=facts.fps or _FPS,

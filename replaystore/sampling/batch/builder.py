@@ -8,7 +8,7 @@ import numpy as np
 
 from replaystore._arrays import Array, Ints
 from replaystore._nesting import is_under
-from replaystore.dataset import Dataset
+from replaystore.dataset import Dataset, view_of
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.sampling import rng
 from replaystore.sampling.batch import goals
@@ -19,7 +19,6 @@ from replaystore.sampling.batch.index import ItemIndex, ItemLocations
 from replaystore.sampling.batch.plan import Items, RewardTransform
 from replaystore.sampling.batch.rewards import Sums
 from replaystore.stats import Affine, Normalizer
-from replaystore.storage.snapshot import EPISODES, METADATA
 from replaystore.views.spans import Spans
 
 
@@ -55,9 +54,9 @@ def _state_counts(spans: Spans) -> Ints:
 class BatchBuilder:
     def __init__(self, recipe: SamplerConfig, data: Dataset, older: "BatchBuilder | None" = None) -> None:
         """`older` is on an earlier snapshot of the same selection, and what it has counted is not counted again."""
-        self.recipe, self.data, self.view = recipe, data, data._view
+        self.recipe, self.data, self.view = recipe, data, view_of(data)
         fields, spans = self.view.fields, self.view.spans
-        if older is not None and older.view.snapshot.root.end.deleted != self.view.snapshot.root.end.deleted:
+        if older is not None and older.view.totals.deleted != self.view.totals.deleted:
             older = None
         self.numbering: ItemIndex = older.numbering.following(spans) if older else ItemIndex(spans, recipe.items.counts)
         if not len(self.numbering):
@@ -74,18 +73,11 @@ class BatchBuilder:
         self.paths_read |= set(recipe.hindsight._paths(fields) if recipe.hindsight else ())
         for path in self.paths_read:
             self.view.column(path).prepare()
-        if self.view.snapshot.root.options.is_ring:
-            self._keep_fingerprint_rows()
+        if self.view.options.is_ring:
+            self.view.map_episode_table()
         self._outputs = [(path, self.view.column(path), self._role(path)) for path in recipe.paths]
         self.normalizer: Normalizer | None = None
         self._affines: Mapping[str, Affine] = {}
-
-    def _keep_fingerprint_rows(self) -> None:
-        """Map what `state_dict` and `data[i]` read, so that it stays readable after the ring has freed it."""
-        columns = self.view.snapshot.columns
-        reads_every_field = self.view.spans.cuts is not None or self.view.assigned
-        for array in columns if reads_every_field else (EPISODES, METADATA):
-            columns[array].prepare()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self.recipe, self.data, self.normalizer)
