@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import replaystore as rs
+from replaystore.dataset.dataset import view_of
 from replaystore.views.overview import SplitOverview, Spread, overview
 
 
