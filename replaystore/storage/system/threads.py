@@ -203,15 +203,18 @@ def _finish_running() -> None:
         task._wait_if_running()
 
 
+def after_fork(callback: Callable[[], object]) -> None:
+    """Run `callback` in every forked child. Only the thread that forked exists there."""
+    os.register_at_fork(after_in_child=callback)
+
+
 def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 _codec = Pool("codec", core_count())
 _disk = Pool("disk", _WAITERS)
-
-
-os.register_at_fork(after_in_child=_running.clear)
+after_fork(_running.clear)
 
 
 def on_all_cores(function: Callable[[T], R], items: Sequence[T]) -> list[R]:

@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from replaystore.errors import StorageError
+from replaystore.storage.system.threads import after_fork
 
 R = TypeVar("R")
 
@@ -33,7 +34,7 @@ def _after_fork() -> None:
     _state = _State(forked="obstore" in sys.modules)
 
 
-os.register_at_fork(after_in_child=_after_fork)
+after_fork(_after_fork)
 
 
 def in_this_process() -> bool:
