@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import resource
 import weakref
 from typing import Any
 
@@ -60,3 +61,9 @@ def will_need(address: int, size: int) -> None:
     step = MOST_REQUESTED
     for start in range(address - address % PAGE, address + size, step):
         _libc.madvise(start, min(step, address + size - start), mmap.MADV_WILLNEED)
+
+
+def major_page_faults() -> int:
+    """About how many pages this process has read from disk: its major faults, plus what read-ahead brought in."""
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_majflt + usage.ru_inblock // 8  # in blocks of 512 bytes
