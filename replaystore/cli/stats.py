@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from replaystore._messages import counted
 from replaystore.cli._options import scheduler
 from replaystore.errors import InvalidValueError
 
@@ -96,8 +97,8 @@ def _show(data: "Dataset", stats: "Stats", levels: Sequence[float], split: str |
         columns = [field.mean, field.std, field.min, *map(field.quantile, levels), field.max]
         shown = field.count.size if everything else min(field.count.size, _MOST_FEATURES)
         for k, label in zip(range(shown), _labels(data, name, field.count.shape), strict=False):
-            counted = [f"{field.nonfinite.flat[k]:,}"] * any_nonfinite
-            rows.append([name if k == 0 else "", label, *(number(column.flat[k]) for column in columns), *counted])
+            nonfinite = [f"{field.nonfinite.flat[k]:,}"] * any_nonfinite
+            rows.append([name if k == 0 else "", label, *(number(column.flat[k]) for column in columns), *nonfinite])
         if shown < field.count.size:
             rows.append(["", f"{field.count.size - shown:,} more"])
             cut = True
