@@ -104,7 +104,7 @@ def _show(data: "Dataset", stats: "Stats", levels: Sequence[float], split: str |
             cut = True
     screen = console()
     scope = "All splits" if split is None else f"Split {split}"
-    screen.print(text(f"{scope}: {counted(len(data), 'episode')}, {data.num_steps:,} steps", "bold"))
+    screen.print(text(f"{scope}: {counted(len(data), 'episode')}, {counted(data.num_steps, 'step')}", "bold"))
     screen.print("", table(["field", "feature"], headings, rows))
     if cut:
         screen.print("\n--field NAME shows every feature of a field.")

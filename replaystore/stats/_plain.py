@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from replaystore._messages import counted
 from replaystore.errors import InvalidValueError
 
 
@@ -54,7 +55,7 @@ def shape_in(plain: Any) -> tuple[int, ...]:
 def counts_in(plain: Any, key: str, shape: tuple[int, ...]) -> NDArray[np.int64]:
     values = entry(plain, key, list)
     if len(values) != math.prod(shape) or not all(type(value) is int and 0 <= value < 2**62 for value in values):
-        raise malformed(key, f"{math.prod(shape)} counts", values)
+        raise malformed(key, counted(math.prod(shape), "count"), values)
     return np.array(values, np.int64).reshape(shape)
 
 
@@ -66,5 +67,5 @@ def floats_in(plain: Any, key: str, shape: tuple[int, ...], null: float | None =
         null is not None if value is None else type(value) in (int, float) and abs(value) <= largest for value in values
     )
     if len(values) != math.prod(shape) or not all(fine):
-        raise malformed(key, f"{math.prod(shape)} finite numbers", values)
+        raise malformed(key, counted(math.prod(shape), "finite number"), values)
     return np.array([null if value is None else value for value in values], np.float64).reshape(shape)

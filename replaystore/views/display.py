@@ -9,7 +9,7 @@ from replaystore.views.view import View
 def _headline(view: View) -> str:
     root, episodes, steps = view.snapshot.root, len(view.spans), view.spans.total_steps
     unit = "episode" if view.spans.cuts is None else "piece"
-    return f"{counted(episodes, unit)}, {steps:,} steps, from {view.location!r} at version {root.commit}"
+    return f"{counted(episodes, unit)}, {counted(steps, 'step')}, from {view.location!r} at version {root.commit}"
 
 
 def _rows(view: View) -> list[tuple[str, ...]]:

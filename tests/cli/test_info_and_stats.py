@@ -94,6 +94,11 @@ def test_stats(store):
     assert has_line(output, "channel 2", "9", "0", "9", "9", "9", "0")
 
 
+def test_one_step_is_singular(store):
+    assert has_line(run("stats", store, "--split", "val"), "Split val: 1 episode, 1 step")
+    assert "1 episode, 1 step, from" in repr(rs.open(store).split("val"))
+
+
 def test_stats_as_json(store):
     found = json.loads(
         run("stats", store, "--split", "val", "--field", "observations/arm", "--quantile", 0.5, "--json")

@@ -37,6 +37,11 @@ def test_the_best_median_and_worst_are_shown_by_id():
     assert headings(page(data, [4, 0])) == [("", "4"), ("", "0")]
 
 
+def test_a_count_of_one_is_singular():
+    html = page(stored([{"observations": [0, 1]}], attrs={"fps": 1}))
+    assert "in 1 field<" in html and "1 step a second" in html and "1 step ·" in html
+
+
 ODD = {
     "empty": [],
     "one step": [{"observations": [0, 1]}],

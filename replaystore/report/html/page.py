@@ -12,6 +12,7 @@ from rich.filesize import decimal
 
 from replaystore import __version__, _progress
 from replaystore._extras import require
+from replaystore._messages import counted
 from replaystore.dataset import Dataset, view_of
 from replaystore.report import health
 from replaystore.report.html import charts, distributions, episodes
@@ -40,7 +41,7 @@ def page(data: Dataset, episode_ids: Sequence[int] | None = None) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"number": _number, "bytes": lambda size: "" if size is None else decimal(size)}
+    templates.filters |= {"number": _number, "counted": counted, "bytes": lambda size: "" if size is None else decimal(size)}
     script = resources.files(__package__).joinpath("templates/player.js").read_text()
     name = facts.store.rstrip("/").rpartition("/")[2]
     html: str = templates.get_template("report.html").render(
