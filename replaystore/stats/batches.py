@@ -1,4 +1,4 @@
-"""Finding the rows in a batch or an episode."""
+"""Extract each field's rows from a batch or an episode, without padding."""
 
 import math
 from collections.abc import Mapping
@@ -11,11 +11,11 @@ from replaystore.errors import InvalidValueError
 from replaystore.schema import BATCH_KEYS, EPISODE_KEYS
 from replaystore.stats.features import numbers
 
-_OWN_MASK = {"observations": "valid_states", "actions": "valid", "rewards": "valid"}
+_MASK_OF_GROUP = {"observations": "valid_states", "actions": "valid", "rewards": "valid"}
 
 
 def rows_in(batch: Any, leading: int | Mapping[str, int] | None) -> dict[str, NDArray[Any]]:
-    """Each field of `batch` as [N, *row_shape], without padding. `Stats.of` gives the rules."""
+    """Return each field of `batch` as [N, *row_shape], without padding. `Stats.of` documents the rules."""
     if not isinstance(batch, Mapping):
         batch = {"observations": batch}
     goals = [key for key in batch if f"{key}_offset" in batch] if "episode_id" in batch else []
@@ -23,38 +23,40 @@ def rows_in(batch: Any, leading: int | Mapping[str, int] | None) -> dict[str, ND
     fields = _nesting.flatten({key: value for key, value in batch.items() if key not in skipped})
     masks = {key: numbers(key, batch[key]).astype(bool) for key in ("valid", "valid_states") if key in batch}
 
-    axes = dict.fromkeys(fields, next(iter(masks.values())).ndim if masks else 1)
+    leading_axes = dict.fromkeys(fields, next(iter(masks.values())).ndim if masks else 1)
     for goal in goals:
-        axes |= dict.fromkeys(_nesting.expand(goal, fields), numbers(goal, batch[f"{goal}_offset"]).ndim)
+        leading_axes |= dict.fromkeys(_nesting.expand(goal, fields), numbers(goal, batch[f"{goal}_offset"]).ndim)
     if leading is not None:
-        for name, count in leading.items() if isinstance(leading, Mapping) else dict.fromkeys(fields, leading).items():
-            axes |= dict.fromkeys(_nesting.expand(name, fields), _arguments.integer("leading", count, least=0))
+        by_name = leading if isinstance(leading, Mapping) else dict.fromkeys(fields, leading)
+        for name, count in by_name.items():
+            leading_axes |= dict.fromkeys(_nesting.expand(name, fields), _arguments.integer("leading", count, least=0))
 
     rows = {}
+    goal_paths = _nesting.expand(goals, fields)  # a window has one goal, which is never padding
     for path, value in fields.items():
-        array = numbers(repr(path), value)
-        if array.ndim < axes[path]:
+        array, axes = numbers(repr(path), value), leading_axes[path]
+        if array.ndim < axes:
             raise InvalidValueError(
-                f"{path!r} has shape {array.shape}, but {axes[path]} of its axes should count rows. "
+                f"{path!r} has shape {array.shape}, but {axes} of its axes should count rows. "
                 "Say how many do with leading=; a single row has 0."
             )
-        front, row_shape = array.shape[: axes[path]], array.shape[axes[path] :]
-        mask = _mask_for(path, front, masks)
+        row_shape = array.shape[axes:]
+        mask = None if path in goal_paths else _mask_for(path, array.shape[:axes], masks)
         if mask is not None:
             array = array[mask]
         rows[path] = array.reshape(math.prod(array.shape[: array.ndim - len(row_shape)]), *row_shape)
     return rows
 
 
-def _mask_for(path: str, front: tuple[int, ...], masks: Mapping[str, NDArray[Any]]) -> NDArray[Any] | None:
-    """The mask of the rows that are not padding, for a field whose row axes have the shape `front`."""
-    for mask in masks.values():
-        if front[: mask.ndim] == mask.shape:
+def _mask_for(path: str, leading_shape: tuple[int, ...], masks: Mapping[str, NDArray[Any]]) -> NDArray[Any] | None:
+    """Return the mask of a field's real rows: chosen by the field's name if that is known, and otherwise by shape."""
+    own = _MASK_OF_GROUP.get(path.partition("/")[0])
+    candidates = {own: masks[own]} if own and own in masks else masks
+    for mask in candidates.values():
+        if leading_shape[: mask.ndim] == mask.shape:
             return mask
-    own = _OWN_MASK.get(path.partition("/")[0])
-    for name, mask in masks.items():
-        applies = own not in masks or name == own
-        if applies and len(front) >= mask.ndim and not mask.all():
+    for name, mask in candidates.items():
+        if len(leading_shape) >= mask.ndim and not mask.all():
             raise InvalidValueError(
                 f"This batch has padding, but {path!r} has only some positions of the window, and the batch does not "
                 "say which. Use data.stats(), or leave the padding out yourself: "

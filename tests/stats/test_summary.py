@@ -4,8 +4,10 @@ import pickle
 import numpy as np
 import pytest
 
+import replaystore as rs
 from replaystore.errors import InvalidValueError, UnknownNameError
 from replaystore.stats import FieldStats, Moments, Stats
+from tests.helpers import counting, dataset_of
 
 
 def with_quantiles(rows, levels):
@@ -91,6 +93,34 @@ def test_of_windows_leaves_padding_out():
         "rewards": 2,
         "goal": [15],
     }
+
+
+@pytest.mark.parametrize(
+    ("name", "positions", "mask"),
+    [
+        ("observations", [1, 2, 3], "valid_states"),
+        ("actions", [0, 0, 1, 2], "valid"),
+        ("rewards", [0, 1, 2, 2], "valid"),
+    ],
+)
+def test_positions_that_fit_the_other_mask_do_not_get_it(name, positions, mask):
+    windows = rs.Windows(dataset_of([counting(5)]), steps=3, pad=(2, 2), fields={name: positions})
+    with pytest.raises(InvalidValueError, match=rf"padding.*batch\['{mask}'\]"):
+        Stats.of(windows.take(range(len(windows))))
+    assert Stats.of(windows.take([2, 3]))[name].count == 2 * len(positions)  # these have no padding
+
+
+def test_a_missing_last_observation_is_not_counted_through_the_step_mask():
+    data = dataset_of([{"observations": [1.0, 2.0], "actions": [0, 0], "terminated": True}])
+    batch = rs.Windows(data, steps=2, fields={"observations": [1, 2]}).take([0])
+    assert batch["valid"].all()
+    with pytest.raises(InvalidValueError, match="padding"):
+        Stats.of(batch)
+
+
+def test_a_goal_is_not_masked_whatever_its_shape():
+    batch = {"goal": [[1.0, 3.0]], "goal_offset": [1], "valid": [[True, False]], "episode_id": [0]}
+    assert Stats.of(batch, leading=2)["goal"].mean == 2
 
 
 def test_leading_says_which_axes_are_rows():

@@ -41,7 +41,11 @@ def page(data: Dataset, episode_ids: Sequence[int] | None = None) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"number": _number, "counted": counted, "bytes": lambda size: "" if size is None else decimal(size)}
+    templates.filters |= {
+        "number": _number,
+        "counted": counted,
+        "bytes": lambda size: "" if size is None else decimal(size),
+    }
     script = resources.files(__package__).joinpath("templates/player.js").read_text()
     name = facts.store.rstrip("/").rpartition("/")[2]
     html: str = templates.get_template("report.html").render(
