@@ -1,3 +1,5 @@
+"""Fixtures for tests that read from or publish to a server. A conftest.py imports them."""
+
 import os
 import shutil
 import uuid
@@ -6,10 +8,10 @@ import pytest
 
 import replaystore as rs
 from replaystore.storage.sources.remote import retry
-from tests.transfer.servers.hub import TOKEN, HubServer
-from tests.transfer.servers.s3 import BUCKET, s3_server
-from tests.transfer.servers.static import StaticServer
-from tests.transfer.stores import write_store
+from tests.servers.hub import TOKEN, HubServer
+from tests.servers.s3 import BUCKET, s3_server
+from tests.servers.static import StaticServer
+from tests.servers.stores import write_store
 
 
 @pytest.fixture(autouse=True)

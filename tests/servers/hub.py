@@ -14,7 +14,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 import yaml
 
-from tests.transfer.servers.base import Reply, Server, ranged
+from tests.servers.base import Reply, Server, ranged
 
 TOKEN = "hf_loopbacktoken"
 FIRST_COMMIT = "f" * 40

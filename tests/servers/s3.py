@@ -15,7 +15,7 @@ import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from tests.transfer.servers.base import Reply, Server
+from tests.servers.base import Reply, Server
 
 BUCKET, KEY_ID, SECRET = "datasets", "loopback-key-id", "loopback-secret-key"
 _PORTS = ("master.port", "volume.port", "filer.port", "s3.port")

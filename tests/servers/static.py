@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from tests.transfer.servers.base import Reply, Server, ranged
+from tests.servers.base import Reply, Server, ranged
 
 
 class StaticServer(Server):

@@ -10,7 +10,7 @@ import zarr
 import replaystore as rs
 from replaystore import errors
 from replaystore.storage.system.memory import address_of
-from tests.transfer.stores import assert_same, batches, write_store
+from tests.servers.stores import assert_same, batches, write_store
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ from obstore.store import from_url
 import replaystore as rs
 from replaystore import errors
 from replaystore.storage.sources.remote import bucket
-from tests.transfer.servers.base import Reply
-from tests.transfer.servers.s3 import BUCKET, KEY_ID, SECRET
-from tests.transfer.stores import assert_same, batches, printed
+from tests.servers.base import Reply
+from tests.servers.s3 import BUCKET, KEY_ID, SECRET
+from tests.servers.stores import assert_same, batches, printed
 
 SHARD = "observations.joint=20angles/c.0.0"
 

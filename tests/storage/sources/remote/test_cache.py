@@ -17,8 +17,8 @@ from replaystore.storage.sources.base import Extent
 from replaystore.storage.sources.locations import open_source
 from replaystore.storage.sources.remote import downloader, source
 from replaystore.transfer import resumable
-from tests.transfer.servers.static import StaticServer
-from tests.transfer.stores import assert_fetched_once, assert_same, batches, cache_bytes, folder_bytes
+from tests.servers.static import StaticServer
+from tests.servers.stores import assert_fetched_once, assert_same, batches, cache_bytes, folder_bytes
 
 SHARD = "observations.joint=20angles/c.0.0"
 

@@ -8,9 +8,9 @@ from replaystore import errors
 from replaystore.storage.sources.remote import retry
 from replaystore.storage.sources.remote.hub import Hub
 from replaystore.storage.sources.remote.urls import origin_at
-from tests.transfer.servers.base import Reply
-from tests.transfer.servers.hub import TOKEN, Repository
-from tests.transfer.stores import assert_same, printed
+from tests.servers.base import Reply
+from tests.servers.hub import TOKEN, Repository
+from tests.servers.stores import assert_same, printed
 
 pytestmark = pytest.mark.filterwarnings("ignore:Use .content=:DeprecationWarning")  # within huggingface_hub
 ADDRESS = "hf://datasets/lab/walk"

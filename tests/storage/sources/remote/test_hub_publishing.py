@@ -11,8 +11,8 @@ from replaystore import errors
 from replaystore.cli import main
 from replaystore.storage.sources.remote import retry
 from replaystore.storage.sources.remote.urls import target_at
-from tests.transfer.servers.base import Reply
-from tests.transfer.servers.hub import Repository
+from tests.servers.base import Reply
+from tests.servers.hub import Repository
 
 pytestmark = pytest.mark.filterwarnings("ignore:Use .content=:DeprecationWarning")  # within huggingface_hub
 ADDRESS = "hf://datasets/lab/walk"

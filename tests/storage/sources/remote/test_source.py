@@ -14,8 +14,8 @@ from replaystore import errors
 from replaystore.cli import main
 from replaystore.storage.sources.remote.cache import DATA, Segment
 from replaystore.transfer.rescue import rescue
-from tests.transfer.servers.base import Reply
-from tests.transfer.stores import cache_bytes
+from tests.servers.base import Reply
+from tests.servers.stores import cache_bytes
 
 SHARD = "observations.joint=20angles/c.0.0"
 PAGE = Reply(200, b"<html>Please try later</html>")

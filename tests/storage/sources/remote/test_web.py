@@ -19,8 +19,8 @@ from replaystore import errors
 from replaystore.storage.sources.remote import backend, retry
 from replaystore.storage.sources.remote import web as web_module
 from replaystore.storage.sources.remote.urls import origin_at
-from tests.transfer.servers.base import Reply
-from tests.transfer.stores import assert_fetched_once, assert_same, batches, folder_bytes, printed, write_store
+from tests.servers.base import Reply
+from tests.servers.stores import assert_fetched_once, assert_same, batches, folder_bytes, printed, write_store
 
 ANGLES = "observations.joint=20angles"
 
