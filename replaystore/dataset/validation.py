@@ -9,6 +9,7 @@ import xxhash
 
 from replaystore import _arguments as check
 from replaystore._arrays import Array
+from replaystore._messages import advice
 from replaystore._nesting import expand, flatten, is_under
 from replaystore.dataset.runs import Receipt
 from replaystore.errors import InvalidTypeError, InvalidValueError, StorageError, UnknownNameError
@@ -94,12 +95,13 @@ def cast(name: str, values: Array, dtype: np.dtype[Any], rounding: bool) -> Arra
                 values != values
             )
     if not kept.all():
-        advice = "Convert it first"
+        fix = "Convert it first"
         if dtype.kind == "f" and not rounding:
-            advice += f", or allow rounding with dtypes={{{name!r}: {dtype.name!r}}}"
+            option = advice(python=f"dtypes={{{name!r}: {dtype.name!r}}}", command=f"convert's --dtype {name}={dtype}")
+            fix += f", or allow rounding with {option}"
         raise InvalidTypeError(
             f"Field {name!r} is stored as {dtype}, which cannot hold the {values.dtype} value "
-            f"{values[~kept].flat[0].item()!r} without loss. {advice}."
+            f"{values[~kept].flat[0].item()!r} without loss. {fix}."
         )
     return result
 

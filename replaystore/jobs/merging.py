@@ -10,6 +10,7 @@ import numpy as np
 from replaystore import _arguments as check
 from replaystore import _progress
 from replaystore._arrays import Ints
+from replaystore._messages import advice
 from replaystore.dataset import Dataset, create, open, view_of
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.jobs import task_indices
@@ -146,7 +147,9 @@ def _common_fields(sources: list[tuple[str, Dataset]]) -> dict[str, Field]:
     ]
     if faults:
         more = f"; and {len(faults) - 20:,} more" if len(faults) > 20 else ""
-        raise InvalidValueError(
-            f"Datasets to merge need the same fields: {'; '.join(faults[:20])}{more}. Mend that with rs.transform."
+        fix = advice(
+            python="Make them agree with rs.transform, which takes dtypes= and a function that changes the fields.",
+            command="Make one of them again with `replaystore convert`, where --dtype FIELD=TYPE sets a field's dtype.",
         )
+        raise InvalidValueError(f"Datasets to merge need the same fields: {'; '.join(faults[:20])}{more}. {fix}")
     return fields

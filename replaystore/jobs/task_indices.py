@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaystore._arrays import Array
+from replaystore._messages import advice
 from replaystore.dataset import Dataset, view_of
 from replaystore.errors import InvalidValueError
 from replaystore.schema import Field
@@ -60,10 +61,11 @@ def reconcile(sources: list[tuple[str, Dataset]], fields: dict[str, Field]) -> R
     renumbered = _renumbering(tables, set(uses))
     largest = max(new for numbers in renumbered for new in numbers.values())
     if np.array(largest).astype(field.dtype).item() != largest:
-        raise InvalidValueError(
-            f"{example}, and {field.dtype} is too small to give every task its own index. "
-            f'First widen it with rs.transform(data, dict, path, dtypes={{"{FIELD}": "int64"}}).'
+        fix = advice(
+            python=f'First widen it with rs.transform(data, dict, path, dtypes={{"{FIELD}": "int64"}}).',
+            command=f"Make the stores again with `replaystore convert --dtype {FIELD}=int64`.",
         )
+        raise InvalidValueError(f"{example}, and {field.dtype} is too small to give every task its own index. {fix}")
     warning = (
         f"{example}. So {FIELD} was renumbered, and each index now stands for one task. "
         'The old and new numbers are in attrs["merged"]["sources"].'

@@ -96,6 +96,22 @@ def test_the_command(tmp_path, monkeypatch):
     assert without_target.exit_code == 1 and "already exists" in without_target.output
 
 
+def test_the_command_gives_advice_about_dtypes_that_a_command_can_follow(tmp_path, monkeypatch):
+    def run(line):
+        return CliRunner().invoke(main, line.split())
+
+    monkeypatch.chdir(tmp_path)
+    for dtype in ("float32", "float64"):
+        np.savez(f"{dtype}.npz", observations=np.arange(5, dtype=dtype), actions=np.arange(4))
+        assert run(f"convert {dtype}.npz {dtype}").exit_code == 0
+    refused = run("merge float32 float64 both")
+    assert refused.exit_code == 1 and "--dtype FIELD=TYPE" in refused.output and "rs." not in refused.output
+    with pytest.raises(InvalidValueError, match=r"rs\.transform"):
+        rs.merge(["float32", "float64"], "both")
+    assert run("convert float32.npz wide --dtype observations=float64").exit_code == 0
+    assert run("merge wide float64 both").exit_code == 0
+
+
 def test_a_built_store_is_as_open_to_other_users_as_the_umask_says(tmp_path):
     before = os.umask(0o027)
     try:

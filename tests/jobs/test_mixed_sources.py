@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import replaystore as rs
+from replaystore._messages import command_line
 from replaystore.errors import InvalidValueError
 from replaystore.jobs.merging import MergeWarning
 from tests.jobs.episodes import episode, store
@@ -106,6 +107,8 @@ def test_a_dtype_too_small_for_new_task_indices_is_refused_with_advice_that_work
     a = tasked(tmp_path / "a", {127: "pick"}, [[127]], 0, "int8")
     b = tasked(tmp_path / "b", {127: "pour"}, [[127]], 10, "int8")
     with pytest.raises(InvalidValueError, match="int8 is too small"):
+        rs.merge([a, b], tmp_path / "merged")
+    with command_line(), pytest.raises(InvalidValueError, match="convert --dtype task_index=int64"):
         rs.merge([a, b], tmp_path / "merged")
     wide = [
         rs.transform(data, dict, tmp_path / str(k), dtypes={"task_index": "int64"}) for k, data in enumerate([a, b])

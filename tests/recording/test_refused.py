@@ -12,7 +12,7 @@ from replaystore.recording import outbox
 
 
 def test_large_episodes_before_a_refused_one_are_stored_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr("replaystore.dataset.intake.BLOCK_BYTES", 8)
+    monkeypatch.setattr("replaystore.dataset.validation.BLOCK_BYTES", 8)
     writer = rs.create(tmp_path / "store", sync=False)
     env = rs.gym.record(gymnasium.make_vec("CartPole-v1", 2, "sync", max_episode_steps=2), writer)
     actions = np.array([0, 1])
