@@ -1,1 +1,7 @@
-"""The only code that knows bytes, files and Zarr. docs/format.md specifies what it reads and writes."""
+"""The files of a store: committing to them, and reading rows from them. docs/format.md describes the bytes."""
+
+from replaystore.storage.columns import raw, zstd
+from replaystore.storage.columns.encoding import register
+
+register(raw.ENCODING)
+register(zstd.ENCODING)

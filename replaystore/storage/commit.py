@@ -11,12 +11,12 @@ from replaystore._arrays import Array, Ints
 from replaystore.errors import InvalidValueError
 from replaystore.schema import Field
 from replaystore.storage import recovery
-from replaystore.storage.columns.appenders import Appender, RawAppender, ZstdAppender
+from replaystore.storage.columns.appender import Appender
+from replaystore.storage.columns.encoding import open_appender
 from replaystore.storage.format import records
 from replaystore.storage.format import root as roots
-from replaystore.storage.format.root import Counts, Root
+from replaystore.storage.format.root import DELETED, EPISODES, METADATA, STATISTICS, Counts, Root
 from replaystore.storage.ring import evict
-from replaystore.storage.snapshot import DELETED, EPISODES, METADATA, STATISTICS
 from replaystore.storage.sources.folder import Folder
 from replaystore.storage.system import disk
 
@@ -31,14 +31,19 @@ class StoredEpisode(NamedTuple):
 
 
 class Commit:
+    """Collects changes to a store. Rows are written as they arrive, and `finish` makes them all visible at once."""
+
     def __init__(self, folder: Folder, root: Root, durable: bool) -> None:
-        self._folder, self._base, self._durable = folder, root, durable
-        self.root = root  # with what was changed so far, apart from the counts
+        self._folder = folder
+        self._base = root
+        self._durable = durable
+        self.root = root  # includes the changes so far, except for the row counts
         self.next_id = root.next_id
         self.published: list[None] = []  # not empty once readers can see the change, even if `finish` then raises
         self._appenders: dict[str, Appender] = {}
-        self._episodes: list[list[int]] = []
-        self._steps, self._bytes = root.end.steps, root.end.metadata
+        self._episodes: list[list[int]] = []  # new rows of the episode table
+        self._steps = root.end.steps
+        self._bytes = root.end.metadata
 
     def set_fields(self, fields: list[Field]) -> None:
         recovery.remove_unlisted_arrays(self._folder)
@@ -54,7 +59,8 @@ class Commit:
             if len(self.root.splits) == roots.MAX_SPLITS:
                 raise InvalidValueError(f"A store has up to {roots.MAX_SPLITS} splits. Put labels in metadata instead.")
             self.root = replace(self.root, splits=(*self.root.splits, split))
-        size, code = len(episode.metadata), self.root.splits.index(split)
+        size = len(episode.metadata)
+        code = self.root.splits.index(split)
         row = [0, episode_id, self._steps, episode.steps, episode.flags, code, self.root.commit + 1, self._bytes, size]
         row.append(records.checksum([episode.metadata]))
         for name in self.root.fields:
@@ -66,11 +72,13 @@ class Commit:
         if size:
             self._appender(METADATA).add(np.frombuffer(episode.metadata, np.uint8))
         self._episodes.append(row)
-        self._steps, self._bytes = self._steps + episode.steps, self._bytes + size
+        self._steps += episode.steps
+        self._bytes += size
         self.next_id = max(self.next_id, episode_id + 1)
 
     def delete(self, rows: Ints, ids: Ints) -> None:
-        self._add_records(DELETED, np.stack([rows, ids, rows, np.full_like(rows, self.root.commit + 1)], axis=1))
+        commits = np.full_like(rows, self.root.commit + 1)
+        self._add_records(DELETED, np.stack([np.zeros_like(rows), ids, rows, commits], axis=1))
 
     def save_statistics(self, name: str, data: bytes) -> None:
         if len(self.root.statistics) == roots.MAX_SAVED_STATISTICS or len(data) > roots.MAX_STATISTICS_BYTES:
@@ -81,7 +89,7 @@ class Commit:
         self.root = replace(self.root, statistics=self.root.statistics | {name: entry})
 
     def finish(self) -> tuple[Root, bytes] | None:
-        """Make the change visible and, if durable, safe. None if nothing was changed."""
+        """Replace the root, syncing first if durable. Return the new root and its bytes, or None if nothing changed."""
         if self._episodes:
             self._add_records(EPISODES, np.array(self._episodes, np.int64))
         if not self._appenders and self.root == self._base and self.next_id == self._base.next_id:
@@ -97,8 +105,9 @@ class Commit:
         if new_arrays:
             recovery.publish_arrays(self._folder, root, durable=False)
         if self._durable and (new_arrays or not self._base.synced):
-            disk.sync_tree(self._folder.location)  # this commit stands on rows that an unsynced writer left
-        data, touched = root.encode(), [path for appender in self._appenders.values() for path in appender.touched]
+            disk.sync_tree(self._folder.location)  # the new folders, or the rows that an unsynced writer left
+        data = root.encode()
+        touched = [path for appender in self._appenders.values() for path in appender.touched]
         disk.replace(self._folder.path(roots.KEY), data, self._durable, after=touched, done=self.published)
         if root.first != self._base.first:
             recovery.remove_freed_shards(self._folder, root, self._base)
@@ -114,7 +123,5 @@ class Commit:
 
     def _appender(self, array: str) -> Appender:
         if array not in self._appenders:
-            layout = self.root.layouts[array]
-            kind = ZstdAppender if layout.compressed else RawAppender
-            self._appenders[array] = kind(self._folder, layout, self.root.extent(array)[1], self._durable)
+            self._appenders[array] = open_appender(self._folder, self.root, array, self._durable)
         return self._appenders[array]

@@ -19,7 +19,9 @@ class EpisodeTable:
     """Entry k describes table row `first + k`. `step_starts` has one more entry: where the last episode ends."""
 
     def __init__(self, first: int, arrays: list[AppendOnlyArray], ascending: bool, metadata_end: int) -> None:
-        self.first, self._arrays, self._metadata_end = first, arrays, metadata_end
+        self.first = first
+        self._arrays = arrays
+        self._metadata_end = metadata_end
         self.ascending = ascending  # whether ids rise with the rows, as they do unless a selection was saved
         self.ids: Ints = arrays[0].values
         self.step_starts: Ints = arrays[1].values
@@ -47,22 +49,25 @@ class EpisodeTable:
         return table
 
 
-def checked_rows(column: StoredColumn, start: int, stop: int) -> Iterator[tuple[int, Ints]]:
-    """Blocks of a self-checking array, each with the number of its first row."""
+def checked_rows(column: StoredColumn | None, start: int, stop: int) -> Iterator[tuple[int, Ints]]:
+    """Yield (first row number, rows) in blocks, from a table with a CHECK column. An empty store has no `column`."""
+    if column is None:
+        return
     size = max((1 << 20) // column.row_bytes, 1)
     for at in range(start, stop, size):
         rows = column.read(at, min(at + size, stop))
-        refuse_rows(column, at, rows[:, records.CHECK] == records.row_checks(rows, at))
+        require_good_rows(column, at, rows[:, records.CHECK] == records.row_checks(rows, at))
         yield at, rows
 
 
-def refuse_rows(column: StoredColumn, first: int, good: NDArray[np.bool_]) -> None:
+def require_good_rows(column: StoredColumn, first: int, good: NDArray[np.bool_]) -> None:
+    """Raise an error that names the first bad row, if any. `good[0]` is for row `first`."""
     if not good.all():
         row = first + int(good.argmin())
         raise column.source.damaged(column.layout.key(row // column.layout.shard_rows), f"is damaged at row {row}")
 
 
-def plausible(root: Root, columns: Ints) -> NDArray[np.bool_]:
+def rows_in_bounds(root: Root, columns: Ints) -> NDArray[np.bool_]:
     """Which rows of the episode table, given transposed, stay inside the store."""
     limits = (
         (records.ID, 0, root.next_id - 1),
@@ -76,17 +81,17 @@ def plausible(root: Root, columns: Ints) -> NDArray[np.bool_]:
     )
     good: NDArray[np.bool_] = columns[records.FIRST_STEP] + columns[records.STEPS] <= root.end.steps
     good &= columns[records.FIRST_BYTE] + columns[records.BYTES] <= root.end.metadata
-    for index, least, most in limits:
-        good &= (columns[index] >= least) & (columns[index] <= most)
+    for index, low, high in limits:
+        good &= (columns[index] >= low) & (columns[index] <= high)
     return good
 
 
 def _read_rows(root: Root, column: StoredColumn | None, start: int, step: int, byte: int) -> list[AppendOnlyArray]:
     """Rows from `start` on, whose steps and metadata must run without a gap from `step` and `byte` to the end."""
     count = root.end.episodes - start
-    for shard in column.layout.shards(start, root.end.episodes) if column else ():
-        assert column is not None
-        column.check_shard(shard)  # before allocating what the root merely claims
+    if column is not None:
+        for shard in column.layout.shards(start, root.end.episodes):
+            column.check_shard(shard)  # before allocating memory for a count that only the root states
     try:
         arrays = [AppendOnlyArray.empty(count + (index == records.FIRST_STEP), dtype) for index, dtype in _KEPT]
     except MemoryError as error:
@@ -96,8 +101,8 @@ def _read_rows(root: Root, column: StoredColumn | None, start: int, step: int, b
             columns = np.ascontiguousarray(rows[:, : records.METADATA_CHECKSUM].T)
             ends = columns[records.FIRST_STEP] + columns[records.STEPS]
             byte_ends = columns[records.FIRST_BYTE] + columns[records.BYTES]
-            good = plausible(root, columns) & (columns[records.FIRST_STEP] == np.append(step, ends[:-1]))
-            refuse_rows(column, at, good & (columns[records.FIRST_BYTE] == np.append(byte, byte_ends[:-1])))
+            good = rows_in_bounds(root, columns) & (columns[records.FIRST_STEP] == np.append(step, ends[:-1]))
+            require_good_rows(column, at, good & (columns[records.FIRST_BYTE] == np.append(byte, byte_ends[:-1])))
             step, byte = int(ends[-1]), int(byte_ends[-1])
             for array, (index, _) in zip(arrays, _KEPT, strict=True):
                 array.values[at - start : at - start + len(rows)] = columns[index]

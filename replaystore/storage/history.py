@@ -9,12 +9,10 @@ from replaystore.errors import StaleSnapshotError
 from replaystore.storage.columns.raw import RawColumn
 from replaystore.storage.episode_table import checked_rows
 from replaystore.storage.format import records
-from replaystore.storage.format import root as roots
-from replaystore.storage.format.root import Root
+from replaystore.storage.format.root import DELETED, EPISODES, Root
 from replaystore.storage.sources.base import ByteSource, DamagedFileError
 from replaystore.storage.sources.locations import read_root
 
-_ARRAYS = ("/" + roots.EPISODES, "/" + roots.DELETED)
 NEWEST_ROWS = 256  # comparing all rows would make a refresh cost as much as opening the store
 
 
@@ -35,7 +33,7 @@ class History:
     ) -> None:
         self._source = source
         self._root = root
-        arrays = [array for array in _ARRAYS if source.live and root.extent(array)[1]]
+        arrays = [array for array in (EPISODES, DELETED) if source.live and root.extent(array)[1]]
         self._columns = {array: RawColumn(source, root, array) for array in arrays}
         if older is not None:
             for array, column in older._columns.items():
@@ -43,10 +41,10 @@ class History:
         self._confirmed: object = None  # the revision of the root file at which the marks last matched
         if marks is None:
             self._confirmed = source.confirm(root.id)
-            marks = [mark for array in self._columns for mark in self._newest(array)]
+            marks = [mark for array in self._columns for mark in self._newest_marks(array)]
         self.marks = marks
 
-    def _newest(self, array: str) -> list[Mark]:
+    def _newest_marks(self, array: str) -> list[Mark]:
         column = self._columns[array]
         first = max(column.first, column.end - NEWEST_ROWS)
         size = column.layout.shard_rows
@@ -63,11 +61,11 @@ class History:
     def confirm_at(self, revision: object) -> None:
         """`confirm`, given what the source's own `confirm` returned. Rows are read only if the root file changed."""
         if revision != self._confirmed:
-            if not all(map(self._still_holds, self.marks)):
-                raise replaced(self._source)
+            if not all(map(self._still_matches, self.marks)):
+                raise replaced_error(self._source)
             self._confirmed = revision
 
-    def _still_holds(self, mark: Mark) -> bool:
+    def _still_matches(self, mark: Mark) -> bool:
         try:
             if self._mark(mark.array, mark.start, mark.stop) == mark:
                 return True
@@ -84,13 +82,13 @@ class History:
 def follows(root: Root, older: Root) -> bool:
     """Whether `root` can be a later commit of the same store, as far as the two roots show."""
     grown = all(a >= b for a, b in zip(root.first + root.end, older.first + older.end, strict=True))
-    if root.first.episodes >= older.end.episodes:  # a ring buffer let all those episodes go, and so all their rows
+    if root.first.episodes >= older.end.episodes:  # a ring buffer evicted all the older episodes
         grown = grown and root.first.steps >= older.end.steps and root.first.metadata >= older.end.metadata
     same_splits = root.splits[: len(older.splits)] == older.splits
     return root.id == older.id and grown and same_splits and (not older.fields or root.layouts == older.layouts)
 
 
-def replaced(source: ByteSource) -> StaleSnapshotError:
+def replaced_error(source: ByteSource) -> StaleSnapshotError:
     return StaleSnapshotError(
         f"The store at {source.location} was replaced by another, or restored from a backup. Open it again."
     )

@@ -1,6 +1,6 @@
 """Clearing away what unfinished commits left, and bringing each array's own `zarr.json` up to date.
 
-Readers and commits are right without any of it: it frees space, and serves other Zarr tools. The caller holds the lock.
+Correctness does not depend on this. It frees space, and serves other Zarr tools. The caller holds the lock.
 """
 
 import os
@@ -8,10 +8,10 @@ import re
 
 import numpy as np
 
+from replaystore.storage.columns.encoding import open_column
 from replaystore.storage.format import documents
 from replaystore.storage.format.layout import ABSENT, ENTRY_BYTES, ArrayLayout
 from replaystore.storage.format.root import KEY, MAX_BYTES, Root
-from replaystore.storage.snapshot import open_column
 from replaystore.storage.sources.base import DamagedFileError
 from replaystore.storage.sources.folder import Folder
 from replaystore.storage.system import disk
@@ -20,6 +20,7 @@ SHARD = re.compile(r"c\.([0-9]+)(\.0)*")
 
 
 def tidy(folder: Folder, root: Root, durable: bool) -> None:
+    """Remove uncommitted shards and index entries. A writer calls this when it opens and closes a store."""
     if durable:
         disk.sync_path(folder.location)  # a killed writer may have renamed this root without syncing that
     disk.remove(folder.path(KEY + ".new"))
@@ -34,12 +35,13 @@ def tidy(folder: Folder, root: Root, durable: bool) -> None:
             if name == KEY + ".new" or ((match := SHARD.fullmatch(name)) and int(match[1]) not in kept):
                 disk.remove(os.path.join(directory, name))
         if end % layout.shard_rows:
-            open_column(folder, root, array).check_shard(end // layout.shard_rows)  # or new rows could not be read
+            open_column(folder, root, array).check_shard(end // layout.shard_rows)  # never append to a damaged shard
             _reset_entries(folder, layout, end)
     publish_arrays(folder, root, durable)
 
 
 def publish_arrays(folder: Folder, root: Root, durable: bool) -> None:
+    """Write each array's own `zarr.json`, if it is out of date."""
     for array, layout in root.layouts.items():
         key, data = f"{layout.name}/{KEY}", documents.seal(root.zarr_metadata(array))
         try:
@@ -62,16 +64,15 @@ def remove_unlisted_arrays(folder: Folder) -> None:
     for entry in list(os.scandir(folder.location)):
         if entry.is_dir(follow_symlinks=False):
             names = os.listdir(entry.path)
-            if all(name in (KEY, KEY + ".new") or SHARD.fullmatch(name) for name in names) and _is_ours(
-                folder, entry.name
-            ):
+            only_array_files = all(name in (KEY, KEY + ".new") or SHARD.fullmatch(name) for name in names)
+            if only_array_files and _is_ours(folder, entry.name):
                 for name in names:
                     disk.remove(os.path.join(entry.path, name))
                 os.rmdir(entry.path)
 
 
 def _is_ours(folder: Folder, name: str) -> bool:
-    """Whether a folder is something other than a store of its own, or another program's array."""
+    """False if the folder is a nested store, or an array that another program wrote."""
     data = folder.document(f"{name}/{KEY}", MAX_BYTES) or b""
     document = documents.parse_object(data)
     return document is None or (documents.is_sealed(data) and document.get("node_type") == "array")

@@ -1,36 +1,39 @@
-"""Which episodes a ring buffer lets go."""
+"""Evicting the oldest episodes of a ring buffer."""
 
 from dataclasses import replace
 
 import numpy as np
 
+from replaystore.storage.columns.encoding import open_column
 from replaystore.storage.episode_table import checked_rows
 from replaystore.storage.format import records
-from replaystore.storage.format.root import Root
-from replaystore.storage.snapshot import DELETED, EPISODES, open_column
+from replaystore.storage.format.root import DELETED, EPISODES, Root
 from replaystore.storage.sources.folder import Folder
 
 
 def evict(folder: Folder, root: Root) -> Root:
     """`root` without the oldest episodes that exceed its capacity. The newest always stays.
 
-    A deleted episode takes disk space until its turn comes, and so counts like any other.
+    A deleted episode takes disk space until it is evicted, so it counts like any other.
     """
     options, first, end = root.options, root.first, root.end
-    least_step = end.steps - (options.keep_steps or end.steps)
+    min_step = end.steps - (options.keep_steps or end.steps)
     row = max(first.episodes, end.episodes - (options.keep_episodes or end.episodes))
-    if row == first.episodes and first.steps >= least_step:
+    if row == first.episodes and first.steps >= min_step:
         return root
-    table, size = open_column(folder, root, EPISODES), 16
-    while True:
+    table = open_column(folder, root, EPISODES)
+    size = 16
+    while True:  # find the first episode that starts at `min_step` or later, in ever larger reads
         _, rows = next(checked_rows(table, row, min(row + size, end.episodes)))
-        skip = min(int(np.searchsorted(rows[:, records.FIRST_STEP], least_step)), len(rows) - 1)
-        row, record, size = row + skip, rows[skip].tolist(), size * 4
-        if record[records.FIRST_STEP] >= least_step or row == end.episodes - 1:
+        skip = min(int(np.searchsorted(rows[:, records.FIRST_STEP], min_step)), len(rows) - 1)
+        record = rows[skip].tolist()
+        row += skip
+        size *= 4
+        if record[records.FIRST_STEP] >= min_step or row == end.episodes - 1:
             break
     if row == first.episodes:
         return root
-    deleted = first.deleted
+    deleted = first.deleted  # the leading deletions that refer to evicted episodes can go too
     for _, rows in checked_rows(open_column(folder, root, DELETED), first.deleted, end.deleted):
         gone = np.logical_and.accumulate(rows[:, records.DELETED_ROW] < row)
         deleted += int(gone.sum())

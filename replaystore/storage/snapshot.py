@@ -7,28 +7,18 @@ import numpy as np
 
 from replaystore._arrays import Ints
 from replaystore.errors import StaleSnapshotError, UnknownNameError
-from replaystore.storage.columns.raw import RawColumn
-from replaystore.storage.columns.stored import StoredColumn
-from replaystore.storage.columns.zstd import ZstdColumn
-from replaystore.storage.episode_table import EpisodeTable, checked_rows, refuse_rows
+from replaystore.storage.columns.encoding import open_column
+from replaystore.storage.episode_table import EpisodeTable, checked_rows, require_good_rows
 from replaystore.storage.format import records
-from replaystore.storage.format import root as roots
 from replaystore.storage.format.documents import parse_object
-from replaystore.storage.format.root import Root
-from replaystore.storage.history import History, Mark, follows, replaced
+from replaystore.storage.format.root import DELETED, EPISODES, METADATA, STATISTICS, Root
+from replaystore.storage.history import History, Mark, follows, replaced_error
 from replaystore.storage.sources.base import ByteSource, DamagedFileError
 from replaystore.storage.sources.locations import read_root
 
-EPISODES, METADATA, DELETED, STATISTICS = (
-    "/" + name for name in (roots.EPISODES, roots.METADATA, roots.DELETED, roots.STATISTICS)
-)
-_CHECKSUM_ON_OPENING = 4 << 20
-_STEPS_ON_TRUST = 1 << 22
+_MAX_CHECKED_BYTES = 4 << 20  # of the last episode, per field, when a store is opened
+_MAX_UNCHECKED_STEPS = 1 << 22
 ATTEMPTS = 100  # a ring buffer may free rows between the reading of its root and of those rows
-
-
-def open_column(source: ByteSource, root: Root, array: str) -> StoredColumn:
-    return (ZstdColumn if root.layouts[array].compressed else RawColumn)(source, root, array)
 
 
 class Snapshot:
@@ -37,8 +27,9 @@ class Snapshot:
         self._history = History(source, root, older=older._history if older else None)
         confirming = source.also_confirming(self._history.confirm_at)  # columns confirm after each read from disk
         self.columns = {array: open_column(confirming, root, array) for array in root.layouts}
-        for array, column in older.columns.items() if older else ():
-            self.columns[array].inherit(column)
+        if older is not None:
+            for array, column in older.columns.items():
+                self.columns[array].inherit(column)
         self.table: EpisodeTable = EpisodeTable.read(root, self.columns.get(EPISODES), older.table if older else None)
         unchanged = older is not None and older.root.end.deleted == root.end.deleted
         self.deletions: Ints = older.deletions if older and unchanged else self._read_deletions()
@@ -55,7 +46,7 @@ class Snapshot:
                 if root == older.root:
                     return older
                 if not follows(root, older.root):
-                    raise replaced(source)
+                    raise replaced_error(source)
             try:
                 snapshot = cls(source, root, older)
                 if older is None:
@@ -79,11 +70,11 @@ class Snapshot:
             raise UnknownNameError(f"{self.source.location} has versions 0 to {root.commit}, not {version}.")
         if version < root.last_eviction:
             raise StaleSnapshotError(
-                f"The ring buffer has let episodes of version {version} go. "
-                f"Versions {root.last_eviction} to {root.commit} are still whole."
+                f"The ring buffer has evicted episodes of version {version}. "
+                f"Versions {root.last_eviction} to {root.commit} are still complete."
             )
         end = root.first._replace(statistics=root.end.statistics)
-        for at, rows in checked_rows(self.columns[EPISODES], end.episodes, root.end.episodes) if root.fields else ():
+        for at, rows in checked_rows(self.columns.get(EPISODES), end.episodes, root.end.episodes):
             if count := int(np.searchsorted(rows[:, records.COMMIT], version, side="right")):
                 last = rows[count - 1].tolist()
                 steps = last[records.FIRST_STEP] + last[records.STEPS]
@@ -95,7 +86,8 @@ class Snapshot:
     def live_rows(self, start: int = 0) -> Ints:
         """The table rows, from `start` on, of the episodes that are not deleted."""
         start = max(start, self.root.first.episodes)
-        rows, deleted = np.arange(start, self.root.end.episodes), self.deletions[:, records.DELETED_ROW]
+        rows = np.arange(start, self.root.end.episodes)
+        deleted = self.deletions[:, records.DELETED_ROW]
         return np.delete(rows, deleted[deleted >= start] - start) if len(deleted) else rows
 
     def records(self, rows: Ints) -> Ints:
@@ -106,8 +98,9 @@ class Snapshot:
 
     def metadata(self, episodes: Ints) -> list[dict[str, Any]]:
         """The metadata of episodes, given as their `records`. Neighbours are read together."""
-        column, result = self.columns.get(METADATA), []
-        data, origin = b"", 0
+        column = self.columns.get(METADATA)
+        result = []
+        data, origin = b"", 0  # the bytes read last, and their offset in the array
         ends = episodes[:, records.FIRST_BYTE] + episodes[:, records.BYTES]
         wanted = episodes[:, [records.ID, records.FIRST_BYTE, records.BYTES, records.METADATA_CHECKSUM]].tolist()
         for k, (episode, start, size, checksum) in enumerate(wanted):
@@ -138,18 +131,19 @@ class Snapshot:
         )
 
     def _read_deletions(self) -> Ints:
-        root, blocks = self.root, [np.empty((0, records.DELETION_COLUMNS), np.int64)]
-        for at, rows in checked_rows(self.columns[DELETED], *root.extent(DELETED)) if root.fields else ():
+        root = self.root
+        blocks = [np.empty((0, records.DELETION_COLUMNS), np.int64)]
+        for at, rows in checked_rows(self.columns.get(DELETED), *root.extent(DELETED)):
             targets = rows[:, records.DELETED_ROW]
-            refuse_rows(self.columns[DELETED], at, (targets >= 0) & (targets < root.end.episodes))
+            require_good_rows(self.columns[DELETED], at, (targets >= 0) & (targets < root.end.episodes))
             blocks.append(rows)
         return np.concatenate(blocks)
 
     def _check_size(self) -> None:
-        """Some work allocates by the step, so one field's files must bear out a large count before it is believed."""
-        if self.root.end.steps - self.root.first.steps > _STEPS_ON_TRUST:
+        """Some code allocates memory per step. So check a large step count against one field's files first."""
+        if self.root.end.steps - self.root.first.steps > _MAX_UNCHECKED_STEPS:
             fields = [self.columns[name] for name in self.root.fields]
-            column = max(fields, key=lambda column: (not column.layout.compressed, column.layout.shard_rows))
+            column = max(fields, key=lambda column: (column.layout.is_raw, column.layout.shard_rows))
             for shard in column.layout.shards(column.first, column.end):
                 column.check_shard(shard)
 
@@ -163,8 +157,8 @@ class Snapshot:
         for checksum, field in zip(record[records.FIELD_CHECKSUMS :], self.root.fields.values(), strict=True):
             column = self.columns[field.name]
             start = record[records.FIRST_STEP] + (row if field.kind == "state" else 0)
-            if deleted or (column.end - start) * column.row_bytes > _CHECKSUM_ON_OPENING:
-                column.read(column.end - 1, column.end)  # an episode of many chunks shows as missing chunks
+            if deleted or (column.end - start) * column.row_bytes > _MAX_CHECKED_BYTES:
+                column.read(column.end - 1, column.end)  # a large incomplete episode lacks its last chunk
             elif records.checksum([column.read(start, column.end)]) != checksum:
                 raise self.mismatch(field.name, start, record[records.ID])
 

@@ -1,5 +1,6 @@
-"""A store that is open for writing: making it, and taking turns with other writers."""
+"""A store that is open for writing: creating it, and committing under the writers' lock."""
 
+import errno
 import os
 import shutil
 import uuid
@@ -26,12 +27,12 @@ class Store:
         self._failure: StorageError | None = None
         if not exist_ok or not os.path.isdir(folder.location):
             refuse_occupied(folder.location, allow_folder=exist_ok)
-        with _translated(folder.location):
+        with _translating_errors(folder.location):
             _make_folders(folder.location, durable)
         with self._locked():
-            if _is_vacant(folder.location):
+            if _is_empty(folder.location):
                 disk.replace(folder.path(roots.KEY), replace(new, synced=durable).encode(), durable)
-            elif not exist_ok or not {roots.KEY, roots.EPISODES, ".zgroup"} & set(os.listdir(folder.location)):
+            elif not exist_ok or not {roots.KEY, roots.EPISODES[1:], ".zgroup"} & set(os.listdir(folder.location)):
                 refuse_occupied(folder.location)
             self._encoded = read_root_bytes(folder)
             self.root = roots.decode(self._encoded, folder.location)  # the newest that this writer has seen
@@ -42,7 +43,7 @@ class Store:
 
     @contextmanager
     def commit(self) -> Iterator[Commit]:
-        """All that is done to the commit happens at once when the block ends, or not at all if it raises."""
+        """Yield a commit. Its changes take effect together when the block ends, or not at all if the block raises."""
         with self._locked():
             commit = Commit(self.folder, self._reread(), self.durable)
             yield commit
@@ -75,19 +76,21 @@ class Store:
         if self._failure is not None:
             raise StorageError(
                 f"This writer stopped at an earlier error ({self._failure}) Every committed episode is safe. "
-                "Mend the cause, then go on with rs.append(path)."
+                "Fix the cause, then continue with rs.append(path)."
             )
         try:
-            with _translated(self.folder.location), disk.locked(self.folder.location):
+            with _translating_errors(self.folder.location), disk.locked(self.folder.location):
                 yield
         except StorageError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR) and not os.path.isdir(self.folder.location):
+                raise self.folder.translate(roots.KEY, error, "write") from error  # says that the store is gone
             if error.errno is not None:  # after a failed write or sync, the system's cache may differ from the disk
                 self._failure = error
             raise
 
 
 @contextmanager
-def _translated(location: str) -> Iterator[None]:
+def _translating_errors(location: str) -> Iterator[None]:
     try:
         yield
     except ReplayStoreError:
@@ -96,13 +99,13 @@ def _translated(location: str) -> Iterator[None]:
         raise os_error(error, f"write to {location}") from error
 
 
-def _is_vacant(path: str) -> bool:
+def _is_empty(path: str) -> bool:
     return set(os.listdir(path)) <= {roots.KEY + ".new"}
 
 
 def refuse_occupied(path: str, allow_folder: bool = False) -> None:
-    with _translated(path):
-        if os.path.lexists(path) and not (os.path.isdir(path) and (allow_folder or _is_vacant(path))):
+    with _translating_errors(path):
+        if os.path.lexists(path) and not (os.path.isdir(path) and (allow_folder or _is_empty(path))):
             is_store = os.path.exists(os.path.join(path, roots.KEY))
             remove = "remove what is there"
             otherwise = advice(python="add to the store with rs.append", command=remove) if is_store else remove
@@ -112,7 +115,7 @@ def refuse_occupied(path: str, allow_folder: bool = False) -> None:
 
 
 def _make_folders(path: str, durable: bool) -> None:
-    """Whoever made the folders above `path`, a store is lost with any of them that is not on the disk yet."""
+    """Create `path`. If durable, sync every folder above it: a power cut that loses one of them loses the store."""
     if not os.path.isdir(path):
         _make_folders(os.path.dirname(path), durable=False)
         disk.make_folder(path)
@@ -124,19 +127,19 @@ def _make_folders(path: str, durable: bool) -> None:
 
 @contextmanager
 def staged(path: str) -> Iterator[str]:
-    """A path beside `path` for a new file or folder, which takes its place, synced, if the block ends well."""
+    """Yield a temporary path for a new file or folder. If the block succeeds, sync it and rename it to `path`."""
     path = os.path.realpath(path)
     refuse_occupied(path)
     parent, name = os.path.split(path)
     scratch = os.path.join(parent, f".{name[:100]}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        with _translated(path):
+        with _translating_errors(path):
             _make_folders(parent, durable=True)
             disk.make_folder(scratch)
         new = os.path.join(scratch, "new")
         yield new
         refuse_occupied(path)
-        with _translated(path):
+        with _translating_errors(path):
             disk.sync_tree(scratch)
             os.rename(new, path)
             disk.sync_path(parent)

@@ -1,4 +1,4 @@
-"""Work in independent parts, run by dask: on the user's cluster if there is one, and else on local threads.
+"""Running independent tasks with dask: on the user's cluster if there is one, and otherwise on local threads.
 
 A task must be picklable, and safe to run twice: a cluster repeats the work of a worker that it has lost.
 """
@@ -15,17 +15,17 @@ from replaystore.errors import InvalidTypeError, StorageError
 from replaystore.storage.system.threads import Pool, core_count
 
 T = TypeVar("T")
-_AHEAD = 4  # tasks in hand for each thread
+_AHEAD = 4  # tasks submitted at a time, per thread
 
 
 def run_tasks(tasks: Iterable[Callable[[], T]], *, urgent: bool = False) -> Generator[T, None, None]:
     """The result of each task, in order. Tasks go to dask a few per thread at a time, so memory stays bounded."""
     client = _client()
-    yield from _locally(iter(tasks)) if client is None else _on_cluster(client, iter(tasks), urgent)
+    yield from _run_locally(iter(tasks)) if client is None else _run_on_cluster(client, iter(tasks), urgent)
 
 
 def run_task(task: Callable[[], T]) -> T:
-    """The result of one task, which goes before any that are waiting."""
+    """Run one task, ahead of any that are queued."""
     [result] = run_tasks([task], urgent=True)
     return result
 
@@ -43,20 +43,20 @@ def _client() -> Any:
     return owner if hasattr(owner, "submit") else None
 
 
-def _locally(tasks: Iterator[Callable[[], T]]) -> Iterator[T]:
+def _run_locally(tasks: Iterator[Callable[[], T]]) -> Iterator[T]:
     from dask.base import compute, get_scheduler
     from dask.delayed import delayed
 
     while wave := list(itertools.islice(tasks, _AHEAD * core_count())):
         if len(wave) == 1:
-            yield wave[0]()  # here, where its progress shows and Ctrl-C reaches it
+            yield wave[0]()  # in this thread, so that its progress shows and Ctrl-C reaches it
         elif get_scheduler():  # the user's choice, which may be to run everything in this thread
             yield from compute(*(delayed(_call)(_Opaque(task)) for task in wave))
         else:
-            yield from _on_threads(wave)
+            yield from _run_on_threads(wave)
 
 
-def _on_threads(wave: list[Callable[[], T]]) -> tuple[T, ...]:
+def _run_on_threads(wave: list[Callable[[], T]]) -> tuple[T, ...]:
     """dask's scheduler takes locks in Python, so it runs in a thread of its own, where no interrupt lands."""
     from dask.base import compute
     from dask.delayed import delayed
@@ -82,7 +82,7 @@ def _on_threads(wave: list[Callable[[], T]]) -> tuple[T, ...]:
         del scheduler  # ends its thread, even if a traceback keeps this frame
 
 
-def _on_cluster(client: Any, tasks: Iterator[Callable[[], T]], urgent: bool) -> Iterator[T]:
+def _run_on_cluster(client: Any, tasks: Iterator[Callable[[], T]], urgent: bool) -> Iterator[T]:
     from distributed import KilledWorker
 
     pending: deque[Any] = deque()
@@ -95,7 +95,7 @@ def _on_cluster(client: Any, tasks: Iterator[Callable[[], T]], urgent: bool) -> 
             yield pending.popleft().result()
     except KilledWorker as error:
         raise StorageError(
-            "Every worker that tried one of the tasks died, most often for want of memory. See the workers' logs."
+            "Every worker that tried one of the tasks died, most often from lack of memory. See the workers' logs."
         ) from error
     except CancelledError as error:
         raise StorageError(f"The cluster dropped the work, or is gone: {error}") from error

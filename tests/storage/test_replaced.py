@@ -127,3 +127,10 @@ def test_a_restored_ring_that_has_turned_over_is_refused(tmp_path, monkeypatch):
     for use in (data.refresh, lambda: data[1]):
         with pytest.raises(StaleSnapshotError, match="restored from a backup"):
             use()
+
+
+def test_a_writer_says_that_its_store_is_gone(tmp_path):
+    writer = rs.create(tmp_path / "gone.zarr")
+    shutil.rmtree(tmp_path / "gone.zarr")
+    with pytest.raises(StaleSnapshotError, match="is gone: it was moved or deleted"):
+        writer.add_episode(observations=[0, 1], actions=[0])

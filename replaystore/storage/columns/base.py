@@ -1,4 +1,4 @@
-"""A column turns row numbers into an array. Raw, compressed, remote and in-memory fields all look like this."""
+"""A column turns row numbers into an array. Every field is read this way, however it is stored."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ import numpy as np
 
 from replaystore._arrays import Array, Ints
 
-BLOCK_BYTES = 8 << 20  # how much of a column is in memory at a time while it streams past
+BLOCK_BYTES = 8 << 20  # how much of a column is in memory at a time when it is streamed
 
 
 class Affine(Protocol):
@@ -28,7 +28,8 @@ class Affine(Protocol):
 
 
 def run_rows(starts: Ints, counts: Ints) -> Ints:
-    """
+    """The row numbers in runs of consecutive rows.
+
     >>> run_rows(np.array([10, 5]), np.array([2, 3]))
     array([10, 11,  5,  6,  7])
     """
@@ -37,6 +38,8 @@ def run_rows(starts: Ints, counts: Ints) -> Ints:
 
 
 class Column(ABC):
+    """`dtype`, `shape` and `row_bytes` describe a decoded row."""
+
     def __init__(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
         self.dtype, self.shape = dtype, shape
         self.row_bytes = math.prod(shape) * dtype.itemsize
@@ -46,13 +49,14 @@ class Column(ABC):
         """A new array of shape `rows.shape + self.shape`. Row -1 reads as zeros."""
 
     def read(self, start: int, stop: int) -> Array:
-        """Rows [start, stop), in a way that leaves nothing behind in this process's memory."""
+        """Rows [start, stop), for streaming: a stored column reads them without mapping or caching anything."""
         return self.take(np.arange(start, stop))
 
     def read_runs(self, starts: Ints, counts: Ints) -> Array:
         """`read` of many runs of rows, end to end. Runs that lie close together are read in one go."""
         starts, counts = starts[counts > 0], counts[counts > 0]
-        stops, offsets = starts + counts, np.concatenate([[0], np.cumsum(counts)])
+        stops = starts + counts
+        offsets = np.concatenate([[0], np.cumsum(counts)])
         gaps = starts[1:] - stops[:-1]
         if len(starts) and not gaps.any():
             return self.read(int(starts[0]), int(stops[-1]))
@@ -69,7 +73,7 @@ class Column(ABC):
     def gather(self, rows: Ints, affine: Affine | None = None) -> Array:
         """`take` for a batch, normalised if `affine` is given; row -1 is zeros after that too.
 
-        `rows` is [groups, batch, ...]. Rows at one place in different groups lie near each other.
+        `rows` is [groups, batch, ...]. `rows[:, i]` should be close together, like an observation and the next one.
         """
         values = self.take(rows)
         if affine is not None:
@@ -84,7 +88,7 @@ class Column(ABC):
         """Start fetching each run of rows [start, stop), in large reads."""
 
     def prepare(self) -> None:  # noqa: B027
-        """Do now what first reads would do, where that is cheap: damage shows early, and a ring cannot free rows."""
+        """Map the files now, if that is cheap. Damage then shows early, and rows that a ring frees stay readable."""
 
     def blocks(self, start: int, stop: int) -> Iterator[Array]:
         """Rows [start, stop) in bounded pieces."""
@@ -99,10 +103,12 @@ class MemoryColumn(Column):
     def __init__(self, values: Array, starts: Ints, offsets: Ints) -> None:
         super().__init__(values.dtype, values.shape[1:])
         order = np.argsort(starts)
-        self._values, self._starts, self._moves = values, starts[order], (offsets - starts)[order]
+        self._values = values
+        self._starts = starts[order]
+        self._shifts = (offsets - starts)[order]
 
     def take(self, rows: Ints) -> Array:
         runs = np.searchsorted(self._starts, rows, side="right") - 1
-        values = self._values.take(rows + self._moves[runs], axis=0, mode="clip")  # rows between runs hold nothing
+        values = self._values.take(rows + self._shifts[runs], axis=0, mode="clip")  # rows between runs are undefined
         values[rows < 0] = 0
         return values

@@ -1,6 +1,5 @@
 """The compiled gather: from row numbers to addresses, and from addresses into a batch."""
 
-import mmap
 from collections.abc import Callable
 from typing import Any
 
@@ -13,11 +12,10 @@ from numpy.typing import NDArray
 
 from replaystore._arrays import Floats, Ints
 from replaystore._jit import kernel
-from replaystore.storage.system.memory import MOST_REQUESTED
+from replaystore.storage.system.memory import MAX_REQUEST_BYTES, PAGE, WILL_NEED
 
-_TILE = 512  # values normalised at a time: they, their shifts and their gains stay in the first cache
-_AHEAD = 24  # rows are requested from memory this many before they are copied, so that the misses overlap
-_PAGE, _WILLNEED, _MOST_REQUESTED = mmap.PAGESIZE, mmap.MADV_WILLNEED, MOST_REQUESTED
+_TILE = 512  # values normalised at a time: with their shifts and gains, they fit the L1 cache
+_AHEAD = 24  # a row is prefetched this many rows before it is copied, so that cache misses overlap
 _POINTER, _INT32, _INT64 = ir.IntType(8).as_pointer(), ir.IntType(32), ir.IntType(64)
 _intrinsic: Callable[[Any], Callable[..., Any]] = intrinsic  # callers leave out the first argument
 
@@ -53,17 +51,17 @@ def _prefetch(typing: Any, address: Any) -> Any:
 def _will_need(typing: Any, address: Any, size: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         kind = ir.FunctionType(_INT32, [_INT64, _INT64, _INT32])
-        builder.call(cgutils.get_or_insert_function(builder.module, kind, "madvise"), [*args, _INT32(_WILLNEED)])
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, "madvise"), [*args, _INT32(WILL_NEED)])
 
     return types.void(types.int64, types.int64), generate
 
 
 @kernel
-def _find(rows: Ints, pages: Ints, bounds: Ints) -> Ints:
-    """The address of each row, or 0 for row -1; none at all if a row is out of bounds or its page is not in view.
+def _addresses(rows: Ints, pages: Ints, bounds: Ints) -> Ints:
+    """The address of each row, or 0 for row -1. Empty if any row is out of bounds or its page is not mapped.
 
     `bounds` is (shift, first, end, the bytes of a row). Rows [first, end) may be read, a page is 2^shift rows, and
-    `pages` holds the address of each from the one that holds row `first`.
+    `pages` holds the pages' addresses, starting with the page of row `first`.
     """
     shift, first, end, size = bounds[0], bounds[1], bounds[2], bounds[3]
     base, mask, sources = first >> shift, (1 << shift) - 1, np.empty_like(rows)
@@ -82,7 +80,7 @@ def _find(rows: Ints, pages: Ints, bounds: Ints) -> Ints:
 
 
 @kernel
-def _request(address: int, size: int) -> None:
+def _prefetch_row(address: int, size: int) -> None:
     for offset in range(0, min(size, 384), 64):
         _prefetch(address + offset)
     _prefetch(address + min(size, 384) - 1)
@@ -104,12 +102,12 @@ def _copy_row(target: int, source: int, size: int) -> None:
 def _copy_part(sources: Ints, low: int, high: int, size: int, target: int, pitch: int) -> None:
     """Copy the row at `sources[group, i]`, for i in [low, high), to row `group * pitch + i` of `target`.
 
-    Groups are walked side by side: an observation and the next one lie together, and so cost one miss.
+    The inner loop is over groups: an observation and the next one are adjacent, so they cost one cache miss.
     """
     groups, count = sources.shape
     for i in range(low, high):
         for group in range(groups):
-            _request(sources[group, np.uint64(min(i + _AHEAD, count - 1))], size)
+            _prefetch_row(sources[group, np.uint64(min(i + _AHEAD, count - 1))], size)
             _copy_row(target + (group * pitch + i) * size, sources[group, np.uint64(i)], size)
 
 
@@ -121,8 +119,8 @@ def copy(sources: Ints, size: int, target: int) -> None:
 
 @kernel
 def gather(rows: Ints, pages: Ints, bounds: Ints, groups: int, out: NDArray[np.uint8]) -> bool:
-    """Copy rows into `out`. They come in `groups` of equal size."""
-    sources = _find(rows, pages, bounds)
+    """Copy rows, which form `groups` of equal size, into `out`. False if `_addresses` failed."""
+    sources = _addresses(rows, pages, bounds)
     if len(sources):
         copy(sources.reshape(groups, -1), bounds[3], np.int64(out.ctypes.data))  # type: ignore[arg-type]
     return len(sources) > 0
@@ -130,19 +128,19 @@ def gather(rows: Ints, pages: Ints, bounds: Ints, groups: int, out: NDArray[np.u
 
 @kernel
 def gather_runs(rows: Ints, pages: Ints, bounds: Ints, length: int, out: NDArray[np.uint8]) -> bool:
-    """`gather` for windows of `length` rows. One whose rows follow each other in a page moves in one piece."""
+    """`gather` for windows of `length` rows. Consecutive rows in one page are copied in one call."""
     windows, span, target = rows.reshape(-1, length), length * bounds[3], np.int64(out.ctypes.data)
     firsts = np.empty(len(windows), np.int64)
     for i in range(len(windows)):
-        window, strays = windows[i], 0
+        window, mismatch = windows[i], 0
         for j in range(length):
-            strays |= window[j] - j - window[0]
-        whole = strays == 0 and window[0] >> bounds[0] == window[-1] >> bounds[0] and window[-1] < bounds[2]
-        firsts[i] = window[0] if whole else -1
-    sources = _find(firsts, pages, bounds)
+            mismatch |= window[j] - j - window[0]
+        is_run = mismatch == 0 and window[0] >> bounds[0] == window[-1] >> bounds[0] and window[-1] < bounds[2]
+        firsts[i] = window[0] if is_run else -1
+    sources = _addresses(firsts, pages, bounds)
     for i in range(len(sources)):
         ahead = sources[min(i + 6, len(sources) - 1)]
-        _prefetch(ahead)  # its two ends, for their pages' addresses: the processor fetches what is between by itself
+        _prefetch(ahead)  # only the two ends, to load the TLB: the hardware prefetcher does the rest
         _prefetch(ahead + span - 1)
         if sources[i]:
             _memcpy(target + i * span, sources[i], span)
@@ -158,28 +156,28 @@ def gather_normalized(
     bounds: Ints,
     groups: int,
     like: NDArray[Any],
-    steps: Floats,
+    shift_gain: Floats,
     limits: tuple[float, float],
     out: NDArray[np.float32],
 ) -> bool:
     """`gather` of float rows through a normalizer's affine map. Row -1 stays zero.
 
-    `steps` is each feature's shift and gain, and `limits` are the clips before and after.
+    `shift_gain` is each feature's shift and gain, and `limits` are the clips before and after.
     """
-    found = _find(rows, pages, bounds)
+    found = _addresses(rows, pages, bounds)
     if not len(found):
         return False
-    sources, features, size = found.reshape(groups, -1), steps.shape[1], bounds[3]
+    sources, features, size = found.reshape(groups, -1), shift_gain.shape[1], bounds[3]
     count, tile = sources.shape[1], max(_TILE // features, 1)
     raw, (clip_raw, clip) = np.empty(groups * tile * features, like.dtype), limits
     shift, gain = np.empty(tile * features), np.empty(tile * features)
     for row in range(tile):
         for j in range(features):
-            shift[row * features + j], gain[row * features + j] = steps[0, j], steps[1, j]
+            shift[row * features + j], gain[row * features + j] = shift_gain[0, j], shift_gain[1, j]
     for low in range(0, count, tile):
         high = min(low + tile, count)
         _copy_part(sources, low, high, size, np.int64(raw.ctypes.data) - low * size, tile)
-        for group in range(groups):  # many rows end to end: a loop over the few features of one would not vectorise
+        for group in range(groups):  # one loop over many rows: a loop over one row's few features would not vectorise
             source, at = np.uint64(group * tile * features), np.uint64((group * count + low) * features)
             if clip_raw == clip == np.inf:
                 for j in range(np.uint64((high - low) * features)):
@@ -204,17 +202,17 @@ def scatter(sources: Ints, targets: Ints, size: int) -> None:
 
 @kernel
 def request_from_disk(rows: Ints, pages: Ints, bounds: Ints) -> bool:
-    """Have the kernel start reading all these rows, so that the disk works on many at once. Neighbours go together."""
-    sources = _find(rows, pages, bounds)
+    """Ask the operating system to start reading all these sorted rows. Adjacent rows share one request."""
+    sources = _addresses(rows, pages, bounds)
     start = stop = 0
     for source in sources:
-        low, high = source // _PAGE * _PAGE, (source + bounds[3] + _PAGE - 1) // _PAGE * _PAGE
-        if source and start <= low <= stop and high - start <= _MOST_REQUESTED:
+        low, high = source // PAGE * PAGE, (source + bounds[3] + PAGE - 1) // PAGE * PAGE
+        if source and start <= low <= stop and high - start <= MAX_REQUEST_BYTES:
             stop = max(stop, high)
         elif source:
-            for at in range(start, stop, _MOST_REQUESTED):
-                _will_need(at, min(stop - at, _MOST_REQUESTED))
+            for at in range(start, stop, MAX_REQUEST_BYTES):
+                _will_need(at, min(stop - at, MAX_REQUEST_BYTES))
             start, stop = low, high
-    for at in range(start, stop, _MOST_REQUESTED):
-        _will_need(at, min(stop - at, _MOST_REQUESTED))
+    for at in range(start, stop, MAX_REQUEST_BYTES):
+        _will_need(at, min(stop - at, MAX_REQUEST_BYTES))
     return len(sources) > 0

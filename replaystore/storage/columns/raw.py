@@ -1,18 +1,22 @@
-"""Columns of uncompressed rows. After its index, a shard is one contiguous array that kernels read in place."""
+"""The "raw" encoding. After its index, a shard is one contiguous array of rows, which kernels read in place."""
 
+import os
 from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 
 from replaystore._arrays import Array, Bytes, Ints
+from replaystore.storage.columns.appender import Appender
 from replaystore.storage.columns.base import Affine
-from replaystore.storage.columns.stored import Page, StoredColumn, compiled
-from replaystore.storage.format.layout import ENTRY_BYTES
+from replaystore.storage.columns.encoding import Encoding
+from replaystore.storage.columns.stored import Page, StoredColumn, load_kernels
+from replaystore.storage.format.layout import ENTRY_BYTES, ArrayLayout
 from replaystore.storage.format.root import Root
 from replaystore.storage.sources.base import ByteSource, Extent
-from replaystore.storage.system import buffers
+from replaystore.storage.system import buffers, disk
 
+# Rows of these dtypes are normalised inside the gather. The empty array tells the kernel the dtype.
 _FUSED = {np.dtype(dtype): np.empty(0, dtype) for dtype in (np.float32, np.float64)}
 
 
@@ -20,7 +24,7 @@ class RawColumn(StoredColumn):
     def __init__(self, source: ByteSource, root: Root, array: str) -> None:
         super().__init__(source, root, array)
         self._bounds = np.array([self.page_rows.bit_length() - 1, self.first, self.end, self.row_bytes])
-        self._checked: dict[int, int] = {}  # how many index entries of each shard were found right
+        self._checked: dict[int, int] = {}  # for each shard, how many index entries have been checked
 
     def inherit(self, older: Self) -> None:
         super().inherit(older)
@@ -29,12 +33,14 @@ class RawColumn(StoredColumn):
 
     def check_shard(self, shard: int) -> None:
         layout = self.layout
-        done, chunks, key = self._checked.get(shard, 0), layout.chunks_in(shard, self.end), layout.key(shard)
+        done = self._checked.get(shard, 0)
+        chunks = layout.chunks_in(shard, self.end)
         if done < chunks:
+            key = layout.key(shard)
             entries = self.source.read(key, done * ENTRY_BYTES, (chunks - done) * ENTRY_BYTES)
-            if entries.tobytes() != layout.raw_entries(done, chunks).tobytes():
+            if entries.tobytes() != _index_entries(layout, done, chunks).tobytes():
                 raise self.source.damaged(key, "has a wrong index: it is damaged, or another program rewrote it")
-            self.source.require(key, layout.raw_size(chunks))
+            self.source.require(key, _file_size(layout, chunks))
             self._checked[shard] = chunks
 
     def _read_shard(self, shard: int, start: int, out: Array) -> None:
@@ -53,10 +59,10 @@ class RawColumn(StoredColumn):
         return [Page(view) for view in self.source.views(extents)]
 
     def _run(self, kernel: Callable[..., bool], rows: Ints, *arguments: Any) -> None:
-        """Call a kernel that gives up where a row's page is not in view, and again once it is."""
-        resident = self._resident
-        while not (len(resident.addresses) and kernel(rows, resident.addresses, self._bounds, *arguments)):
-            resident = self._view(self._pages_of(rows))
+        """Call a gather kernel. If it reports that a page is not mapped, map the pages and call it again."""
+        mapped = self._resident
+        while not (len(mapped.addresses) and kernel(rows, mapped.addresses, self._bounds, *arguments)):
+            mapped = self._map_pages(self._pages_of(rows))
 
     def take(self, rows: Ints) -> Array:
         taken: Array = self.gather(rows.reshape(1, -1)).reshape(rows.shape + self.shape)
@@ -69,20 +75,64 @@ class RawColumn(StoredColumn):
         if not rows.size:
             return out
         if affine is not None:
-            steps = np.empty((2, *self.shape))
-            steps[0], steps[1] = affine.shift, affine.gain
+            shift_gain = np.empty((2, *self.shape))
+            shift_gain[0], shift_gain[1] = affine.shift, affine.gain
             limits = affine.clip_raw, affine.clip
-            arguments = (len(rows), _FUSED[self.dtype], steps.reshape(2, -1), limits, out.ravel())
-            self._run(compiled().gather_normalized, rows.ravel(), *arguments)
-        elif (length := rows.size // (len(rows) * rows.shape[1])) >= 8:
-            self._run(compiled().gather_runs, rows.ravel(), length, out.ravel().view(np.uint8))
+            arguments = (len(rows), _FUSED[self.dtype], shift_gain.reshape(2, -1), limits, out.ravel())
+            self._run(load_kernels().gather_normalized, rows.ravel(), *arguments)
+        elif (length := rows.size // (len(rows) * rows.shape[1])) >= 8:  # windows, long enough to copy as runs
+            self._run(load_kernels().gather_runs, rows.ravel(), length, out.ravel().view(np.uint8))
         else:
-            self._run(compiled().gather, rows.ravel(), len(rows), out.ravel().view(np.uint8))
+            self._run(load_kernels().gather, rows.ravel(), len(rows), out.ravel().view(np.uint8))
         return out
 
     def prefetch(self, rows: Ints) -> None:
         if rows.size:
-            self._run(compiled().request_from_disk, np.sort(rows, axis=None))
+            self._run(load_kernels().request_from_disk, np.sort(rows, axis=None))
 
     def _bytes_of(self, page: Page, start: int, stop: int) -> Bytes:
         return page.view[start * self.row_bytes : stop * self.row_bytes]
+
+    def salvage(self, key: str, start: int, stop: int) -> Bytes:
+        return self.source.read(key, self.layout.index_bytes + start * self.row_bytes, (stop - start) * self.row_bytes)
+
+
+class RawAppender(Appender):
+    def _flush(self, last: bool) -> None:
+        layout, data = self._layout, self._take_pending()
+        while len(data):
+            shard, row = divmod(self._written, layout.shard_rows)
+            size = min(len(data), (layout.shard_rows - row) * layout.row_bytes)
+            stop = self._written + size // layout.row_bytes
+            old_chunks = layout.chunks_in(shard, self._written)
+            chunks = layout.chunks_in(shard, stop)
+            offset = layout.index_bytes + row * layout.row_bytes
+            descriptor = self._open(shard, row == 0, _file_size(layout, old_chunks))
+            try:
+                disk.write(descriptor, data[:size], offset)
+                if chunks > old_chunks:
+                    if offset + size < _file_size(layout, chunks):  # Zarr needs the last chunk at full size
+                        disk.write(descriptor, b"\0", _file_size(layout, chunks) - 1)
+                    disk.write(descriptor, _index_entries(layout, old_chunks, chunks), old_chunks * ENTRY_BYTES)
+            finally:
+                os.close(descriptor)
+            data, self._written = data[size:], stop
+
+
+def _file_size(layout: ArrayLayout, chunks: int) -> int:
+    return layout.index_bytes + chunks * layout.chunk_bytes
+
+
+def _index_entries(layout: ArrayLayout, start: int, stop: int) -> Ints:
+    """The offset and size of chunks [start, stop) of a shard."""
+    entries = np.full((stop - start, 2), layout.chunk_bytes, np.int64)
+    entries[:, 0] = np.arange(_file_size(layout, start), _file_size(layout, stop), layout.chunk_bytes)
+    return entries
+
+
+def _choose_rows(row_bytes: int) -> tuple[float, float]:
+    """Even a small shard has a full index and a full last chunk. These sizes keep the sum of the two small."""
+    return (64 << 10) / row_bytes, (128 << 20) / row_bytes
+
+
+ENCODING = Encoding("raw", [], _choose_rows, RawColumn, RawAppender)

@@ -1,4 +1,4 @@
-"""What raw and compressed columns share: the committed rows of one Zarr array, viewed a page at a time."""
+"""The base class for reading one Zarr array of a store. It memory-maps the array's files, a page at a time."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -22,8 +22,8 @@ _CHECK_BEFORE_ALLOCATING = 64 << 20
 
 
 @cache
-def compiled() -> Any:
-    """The kernels, imported at the first gather: writing and streaming do without Numba's start-up time."""
+def load_kernels() -> Any:
+    """The kernels. They are imported at the first gather, so code that does not sample never waits for Numba."""
     from replaystore.storage.columns import kernels
 
     return kernels
@@ -34,37 +34,39 @@ class Page(NamedTuple):
     entries: Ints | None = None  # of a compressed page: the offset in `view`, and the size, of each chunk
 
 
-class Resident(NamedTuple):
-    """The pages in view. It is replaced, never changed, so whoever holds one may use its addresses."""
+class MappedPages(NamedTuple):
+    """The mapped pages. This is immutable, so its addresses stay valid for as long as a thread refers to it."""
 
     pages: dict[int, Page]
-    addresses: Ints  # of each page from the column's first; 0 where it is not in view
+    addresses: Ints  # of every page of the column, in order; 0 for a page that is not mapped
 
 
 class StoredColumn(Column):
-    """A page is a shard of a local store, and a part of one where bytes have to be fetched."""
+    """The committed rows [first, end) of an array. A page is a shard, or part of a shard if the store is remote."""
 
     def __init__(self, source: ByteSource, root: Root, array: str) -> None:
         self.layout = layout = root.layouts[array]
         super().__init__(layout.dtype, layout.shape)
-        self.source, self._root, self._array = source, root, array
+        self.source = source
+        self._root = root
+        self._array = array
         self.first, self.end = root.extent(array)
         self.page_rows = layout.shard_rows
-        page_bytes, self._most_pages = source.paging(root, array)
+        page_bytes, self._max_pages = source.paging(root, array)
         if page_bytes is not None:
             wanted = power_of_two_within(page_bytes / self.row_bytes)
             self.page_rows = min(max(wanted, layout.chunk_rows), layout.shard_rows)
         self._all_pages = self._pages_between(self.first, self.end)
         self._fetched_indexes: set[int] = set()
-        self._resident = Resident({}, np.zeros(0, np.int64))
-        self._outgrown: Page | None = None
+        self._resident = MappedPages({}, np.zeros(0, np.int64))
+        self._old_last_page: Page | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.source, self._root, self._array)
 
     @abstractmethod
     def _load(self, pages: list[int]) -> list[Page]:
-        """View these pages, having checked all that could make reading them unsafe."""
+        """Map these pages, after checking everything that could make reading them unsafe."""
 
     @abstractmethod
     def _read_shard(self, shard: int, start: int, out: Array) -> None:
@@ -78,31 +80,35 @@ class StoredColumn(Column):
     def check_shard(self, shard: int) -> None:
         """Check a shard's index and size."""
 
+    @abstractmethod
+    def salvage(self, key: str, start: int, stop: int) -> Bytes:
+        """The decoded bytes of rows [start, stop) of one shard, even if other parts of the shard are damaged."""
+
     def inherit(self, older: Self) -> None:
-        """Take over from the same column in an earlier snapshot all that has not changed."""
+        """Reuse the unchanged pages of the same column in an earlier snapshot."""
         pages = older._resident.pages
         changed = older.end // self.page_rows if self.end > older.end else -1
-        self._outgrown = pages.get(changed, older._outgrown)  # keeps the map that the longer page will share
+        self._old_last_page = pages.get(changed, older._old_last_page)  # keeps its mapping alive for reuse
         if pages:
-            self._publish({n: page for n, page in pages.items() if n != changed and n in self._all_pages})
+            self._set_pages({n: page for n, page in pages.items() if n != changed and n in self._all_pages})
 
     def prepare(self) -> None:
-        if not self.source.remote and len(self._all_pages) <= self._most_pages:
-            self._view(list(self._all_pages))
+        if not self.source.remote and len(self._all_pages) <= self._max_pages:
+            self._map_pages(list(self._all_pages))
 
     def read(self, start: int, stop: int) -> Array:
         try:
             return self._read(start, stop)
-        except StaleSnapshotError:  # freed rows are still there for a snapshot that has them in view
+        except StaleSnapshotError:  # a ring buffer freed these rows, but pages that are mapped can still be read
             if not all(page in self._resident.pages for page in self._pages_between(start, stop)):
                 raise
         return super().read(start, stop)
 
     def _read(self, start: int, stop: int) -> Array:
         layout = self.layout
-        with self._explained():
+        with self._detecting_staleness():
             if not self.first <= start <= stop <= self.end:
-                raise self._outside()
+                raise self._range_error()
             if (stop - start) * self.row_bytes > _CHECK_BEFORE_ALLOCATING:
                 for shard in layout.shards(start, stop):
                     self.check_shard(shard)
@@ -117,7 +123,7 @@ class StoredColumn(Column):
     def _pages_of(self, rows: Ints) -> list[int]:
         rows = rows[rows != -1]
         if len(rows) and not self.first <= rows.min() <= rows.max() < self.end:
-            raise self._outside()
+            raise self._range_error()
         pages: list[int] = np.unique(rows // self.page_rows).tolist()
         return pages
 
@@ -127,60 +133,61 @@ class StoredColumn(Column):
     def prefetch_runs(self, starts: Ints, stops: Ints) -> None:
         runs = zip(starts.tolist(), stops.tolist(), strict=True)
         parts = [(page, start, stop) for start, stop in runs for page in self._pages_between(start, stop)]
-        resident = self._view(list(dict.fromkeys(page for page, _, _ in parts)))
+        mapped = self._map_pages(list(dict.fromkeys(page for page, _, _ in parts)))
         for page, start, stop in parts:
             base = page * self.page_rows
-            stored = self._bytes_of(resident.pages[page], max(start - base, 0), stop - base)
+            stored = self._bytes_of(mapped.pages[page], max(start - base, 0), stop - base)
             will_need(address_of(stored), len(stored))
 
-    def _view(self, wanted: list[int]) -> Resident:
-        """Bring these pages into view. Past the limit, the others that came first make room."""
-        resident = self._resident
-        missing = [page for page in wanted if page not in resident.pages]
-        if not missing and len(resident.addresses):
-            return resident
-        with self._explained():
+    def _map_pages(self, wanted: list[int]) -> MappedPages:
+        """Map these pages. If that exceeds the limit, unmap the oldest other pages."""
+        mapped = self._resident
+        missing = [page for page in wanted if page not in mapped.pages]
+        if not missing and len(mapped.addresses):
+            return mapped
+        with self._detecting_staleness():
             if self.source.remote:
                 self._fetch_indexes(missing)
             loaded = dict(zip(missing, self._load(missing), strict=True))
             self.source.confirm(self._root.id)
         older = self._resident  # another thread may have replaced it meanwhile
-        pages = older.pages | {n: resident.pages.get(n) or loaded[n] for n in wanted if n not in older.pages}
+        pages = older.pages | {n: mapped.pages.get(n) or loaded[n] for n in wanted if n not in older.pages}
         if released := self.source.to_release(page.view for page in pages.values()):
             numbers = list(pages)
             for page in {numbers[position] for position in released}.difference(wanted):
                 del pages[page]
-        if len(pages) > self._most_pages:
+        if len(pages) > self._max_pages:
             needed = set(wanted)
-            for page in [page for page in pages if page not in needed][: len(pages) - self._most_pages]:
+            for page in [page for page in pages if page not in needed][: len(pages) - self._max_pages]:
                 del pages[page]
-        return self._publish(pages, older)
+        return self._set_pages(pages, older)
 
     def _fetch_indexes(self, pages: list[int]) -> None:
-        """All at once, where checking shard after shard would wait for a request each."""
+        """Fetch the shard indexes of these pages in parallel, before `_load` reads them one by one."""
         layout = self.layout
         shards = {page * self.page_rows // layout.shard_rows for page in pages} - self._fetched_indexes
         self.source.prefetch([Extent(layout.key(n), 0, layout.chunks_in(n, self.end) * ENTRY_BYTES) for n in shards])
         self._fetched_indexes |= shards
 
-    def _publish(self, pages: dict[int, Page], older: Resident | None = None) -> Resident:
-        """Any page of `older` that is among `pages` is the very same, and so keeps its address."""
-        first, known = self._all_pages.start, older.pages if older else {}
+    def _set_pages(self, pages: dict[int, Page], older: MappedPages | None = None) -> MappedPages:
+        """Make `pages` the mapped pages. Those that `older` has too must be the same objects."""
+        first = self._all_pages.start
+        known = older.pages if older else {}
         addresses = np.zeros(len(self._all_pages), np.int64)
         if older and known:
             places = np.fromiter(pages, np.int64, len(pages)) - first
             addresses[places] = older.addresses[places]
         for number in pages.keys() - known.keys():
             addresses[number - first] = address_of(pages[number].view)
-        resident = self._resident = Resident(pages, addresses)
-        return resident
+        mapped = self._resident = MappedPages(pages, addresses)
+        return mapped
 
-    def _outside(self) -> OutOfRangeError:
+    def _range_error(self) -> OutOfRangeError:
         return OutOfRangeError(f"A row of {self.layout.name} outside {self.first} to {self.end - 1} was asked for.")
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
-        """A file that is gone is no damage if a ring buffer freed it, or the whole store was replaced."""
+    def _detecting_staleness(self) -> Iterator[None]:
+        """Report a missing file as a stale snapshot, not as damage, if a ring freed it or the store was replaced."""
         try:
             yield
         except DamagedFileError as error:

@@ -1,4 +1,4 @@
-"""JSON documents that carry their own checksum, so that a changed byte in one is noticed."""
+"""JSON documents that carry their own checksum, the "seal", and the JSON that users store."""
 
 import json
 from typing import Any

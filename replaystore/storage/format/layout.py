@@ -1,30 +1,58 @@
 """Where the rows of one array lie in its shard files, and the Zarr metadata that says so."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 ENTRY_BYTES = 16  # an index entry is a chunk's offset and size, each a little-endian uint64
-ABSENT = 0xFF  # every byte of the entry of a chunk that is not there
-ZSTD_LEVEL = 3
+ABSENT = 0xFF  # fills the index entry of a chunk that has not been written
 MAX_CHUNKS_PER_SHARD = 1 << 16
 MAX_SHARDS = 1 << 24
 
 
 @dataclass(frozen=True)
+class EncodingSpec:
+    """What the format needs to know about an encoding. `columns.encoding.Encoding` adds the reader and the appender.
+
+    Attributes:
+        name: the value of `compression=` that selects it.
+        codecs: the Zarr codecs that follow "bytes" in each chunk.
+        choose_rows: takes the decoded bytes of a row, and returns the rows for a chunk and for a shard.
+    """
+
+    name: str
+    codecs: list[dict[str, Any]]
+    choose_rows: Callable[[int], tuple[float, float]]
+
+
+ENCODINGS: dict[str, EncodingSpec] = {}  # by name; filled by `columns.encoding.register`
+
+
+@dataclass(frozen=True)
 class ArrayLayout:
-    """Chunks and shards span whole rows, and a power of two of them, so finding a row takes shifts alone."""
+    """The chunks and shards of one array. Each holds a power of two of rows, so a row is found with bit shifts.
+
+    `row_bytes` and `chunk_bytes` are decoded sizes. They are also the stored sizes only if `is_raw`.
+    """
 
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
-    compressed: bool
+    encoding: str
     chunk_rows: int
     shard_rows: int
+
+    @property
+    def is_raw(self) -> bool:
+        return not ENCODINGS[self.encoding].codecs
+
+    @property
+    def compressed(self) -> bool:
+        return not self.is_raw
 
     @cached_property
     def row_bytes(self) -> int:
@@ -39,6 +67,7 @@ class ArrayLayout:
         return self.shard_rows // self.chunk_rows * ENTRY_BYTES
 
     def key(self, shard: int) -> str:
+        """The path of a shard's file in the store."""
         return f"{self.name}/c.{shard}" + ".0" * len(self.shape)
 
     def shards(self, start: int, stop: int) -> range:
@@ -49,27 +78,21 @@ class ArrayLayout:
         """How many chunks of `shard` are in use when the array has `end` rows."""
         return -(-min(max(end - shard * self.shard_rows, 0), self.shard_rows) // self.chunk_rows)
 
-    def raw_size(self, chunks: int) -> int:
-        """The size of a raw shard of that many chunks."""
-        return self.index_bytes + chunks * self.chunk_bytes
-
-    def raw_entries(self, start: int, stop: int) -> NDArray[np.uint64]:
-        """The index entries of chunks [start, stop) of a raw shard."""
-        entries = np.full((stop - start, 2), self.chunk_bytes, np.uint64)
-        entries[:, 0] = np.arange(self.raw_size(start), self.raw_size(stop), self.chunk_bytes)
-        return entries
-
     def zarr_metadata(self, rows: int, dimension: str, attributes: dict[str, Any]) -> dict[str, Any]:
         dimensions = [dimension, *(f"{self.name}:{axis + 1}" for axis in range(len(self.shape)))]
-        return {"attributes": attributes, **self._codecs, "shape": [rows, *self.shape], "dimension_names": dimensions}
+        return {
+            "attributes": attributes,
+            **self._fixed_metadata,
+            "shape": [rows, *self.shape],
+            "dimension_names": dimensions,
+        }
 
     @cached_property
-    def _codecs(self) -> dict[str, Any]:
+    def _fixed_metadata(self) -> dict[str, Any]:
         plain = {"name": "bytes", "configuration": {"endian": "little"}}
-        zstd = {"name": "zstd", "configuration": {"level": ZSTD_LEVEL, "checksum": True}}
         sharding = {
             "chunk_shape": [self.chunk_rows, *self.shape],
-            "codecs": [plain, zstd] if self.compressed else [plain],
+            "codecs": [plain, *ENCODINGS[self.encoding].codecs],
             "index_codecs": [plain],
             "index_location": "start",
         }
@@ -94,19 +117,10 @@ def power_of_two_within(limit: float) -> int:
 
 
 def choose_layout(
-    name: str, dtype: np.dtype[Any], shape: tuple[int, ...], compressed: bool, most_rows: float = math.inf
+    name: str, dtype: np.dtype[Any], shape: tuple[int, ...], encoding: str, max_rows: float = math.inf
 ) -> ArrayLayout:
-    """Sizes for a new array, from the bytes of a row alone. `most_rows` caps the shards of a ring buffer.
-
-    A raw shard starts with its whole index and ends with a whole chunk; 64 KiB chunks in 128 MiB shards keep the sum
-    of the two small. A compressed chunk is decoded whole to read one row, so it is short, but frames compress about
-    twice as well in fours as alone.
-    """
-    row = math.prod(shape) * dtype.itemsize
-    if compressed:
-        chunk_rows = power_of_two_within(max((32 << 10) / row, min(4, (1 << 20) / row)))
-        shard_rows = power_of_two_within(min((512 << 20) / row, 8192 * chunk_rows, most_rows))
-    else:
-        chunk_rows = power_of_two_within((64 << 10) / row)
-        shard_rows = power_of_two_within(min((128 << 20) / row, most_rows))
-    return ArrayLayout(name, dtype, shape, compressed, min(chunk_rows, max(shard_rows // 4, 1)), shard_rows)
+    """The layout of a new array. `max_rows` limits the rows in a shard, as a ring buffer needs."""
+    chunk, shard = ENCODINGS[encoding].choose_rows(math.prod(shape) * dtype.itemsize)
+    shard_rows = power_of_two_within(min(shard, max_rows))
+    chunk_rows = min(power_of_two_within(chunk), max(shard_rows // 4, 1))
+    return ArrayLayout(name, dtype, shape, encoding, chunk_rows, shard_rows)

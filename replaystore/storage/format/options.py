@@ -12,8 +12,8 @@ from replaystore._messages import advice
 from replaystore._nesting import flatten, is_under
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.schema import storable_dtype
+from replaystore.storage.format.layout import ENCODINGS
 
-_COMPRESSIONS = ("auto", "raw", "zstd")
 _ASSUMED_STEPS = 32  # per episode, to size the shards of a ring that counts episodes
 
 
@@ -48,17 +48,18 @@ class StoreOptions:
             return str(choice)
         return "zstd" if _is_worth_compressing(shape, dtype) else "raw"
 
-    def most_shard_rows(self, row_bytes: int, per_episode: int | None = None) -> float:
-        """A ring frees whole shards, so each holds about an eighth of it, but never so little that files abound.
+    def max_shard_rows(self, row_bytes: int, per_episode: int | None = None) -> float:
+        """A ring buffer frees whole shards, so a shard holds about an eighth of the ring, and at least a few KiB.
 
-        `per_episode` is given for an array that grows by about that many rows an episode, rather than one a step.
+        Give `per_episode` for an array that grows by about that many rows per episode, and not by one per step.
         """
-        rows, scale = math.inf, (per_episode or _ASSUMED_STEPS) / _ASSUMED_STEPS
+        rows = math.inf
+        scale = (per_episode or _ASSUMED_STEPS) / _ASSUMED_STEPS
         if self.keep_steps is not None:
             rows = max(self.keep_steps * scale / 8, (4 << 10) / row_bytes)
         if self.keep_episodes is not None:
-            least = (4 << 10 if per_episode else 32 << 10) / row_bytes
-            rows = min(rows, max(self.keep_episodes * _ASSUMED_STEPS * scale / 8, least))
+            min_rows = (4 << 10 if per_episode else 32 << 10) / row_bytes
+            rows = min(rows, max(self.keep_episodes * _ASSUMED_STEPS * scale / 8, min_rows))
         return rows
 
 
@@ -105,7 +106,7 @@ def _dtypes(name: str, value: Any) -> dict[str, str]:
 
 def _compression(name: str, value: Any) -> str | dict[str, str]:
     def choice(label: str, item: Any) -> str:
-        return "raw" if item is None else str(check.one_of(label, item, _COMPRESSIONS))
+        return "raw" if item is None else str(check.one_of(label, item, ("auto", *ENCODINGS)))
 
     if isinstance(value, Mapping):
         return {path: choice(f"{name}[{path!r}]", item) for path, item in flatten(value).items()}

@@ -17,6 +17,7 @@ DELETED_ROW, DELETED_COMMIT, DELETION_COLUMNS = 2, 3, 4
 
 
 def signed(digest: int) -> int:
+    """A uint64 as the int64 with the same bits."""
     return digest - (digest >> 63 << 64)
 
 

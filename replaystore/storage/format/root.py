@@ -1,6 +1,7 @@
 """The root `zarr.json`: one commit of a store. Replacing this file is what makes a change visible."""
 
 import json
+import math
 import re
 import uuid
 from dataclasses import dataclass, field, replace
@@ -13,9 +14,9 @@ from replaystore import _arguments as check
 from replaystore.errors import InvalidValueError
 from replaystore.schema import DTYPES, MAX_ROW_BYTES, Field, array_name, check_field, check_names, dtype_name, row_bytes
 from replaystore.storage.format import documents, records
-from replaystore.storage.format.layout import MAX_CHUNKS_PER_SHARD, MAX_SHARDS, ArrayLayout, choose_layout
+from replaystore.storage.format.damage import damaged_file
+from replaystore.storage.format.layout import ENCODINGS, MAX_CHUNKS_PER_SHARD, MAX_SHARDS, ArrayLayout, choose_layout
 from replaystore.storage.format.options import StoreOptions
-from replaystore.storage.sources.base import DamagedFileError
 
 FORMAT = 1
 KEY = "zarr.json"
@@ -25,12 +26,15 @@ MAX_ARRAY_BYTES = 1 << 48
 MAX_SPLITS = 4096
 MAX_SAVED_STATISTICS = 1024
 MAX_STATISTICS_BYTES = 1 << 30
-EPISODES, METADATA, DELETED, STATISTICS = "_episodes", "_metadata", "_deleted", "_statistics"
+CACHE_KEY = "_cache/zarr.json"  # cached statistics, which are no part of any commit
+MAX_CACHE_BYTES = 64 << 20
+# The store's own arrays, as keys of `Root.layouts`. The slash keeps them apart from field names.
+EPISODES, METADATA, DELETED, STATISTICS = "/_episodes", "/_metadata", "/_deleted", "/_statistics"
 _ADVICE = "Restore it from a copy, or rescue the episodes with `replaystore copy --skip-damaged`."
 
 
 class Counts(NamedTuple):
-    """A row number in each kind of array. A state array's is `steps + episodes`: one more row an episode."""
+    """A row number in each kind of array. For a state field it is `steps + episodes`."""
 
     episodes: int = 0
     steps: int = 0
@@ -41,7 +45,7 @@ class Counts(NamedTuple):
 
 @dataclass(frozen=True)
 class Root:
-    """Rows [first, end) are the store. `first` stays at zero unless a ring buffer has let episodes go."""
+    """The state of a store at one commit. It holds rows [first, end). `first` is zero until a ring buffer evicts."""
 
     options: StoreOptions
     attrs: dict[str, Any]
@@ -55,22 +59,20 @@ class Root:
     splits: tuple[str, ...] = ("train", "val")
     statistics: dict[str, tuple[int, int, int]] = field(default_factory=dict)  # start, size and checksum
     fields: dict[str, Field] = field(default_factory=dict)
-    layouts: dict[str, ArrayLayout] = field(
-        default_factory=dict
-    )  # by field path, and by "/" + name for the store's own
+    layouts: dict[str, ArrayLayout] = field(default_factory=dict)  # of the fields' arrays, and of the store's own
 
     def with_fields(self, fields: list[Field]) -> "Root":
         """This root with the arrays for its first episode laid out."""
-        layouts, most = {}, self.options.most_shard_rows
+        layouts = {}
         for new in fields:
-            compressed = new.compression == "zstd"
-            layouts[new.name] = choose_layout(
-                array_name(new.name), new.dtype, new.shape, compressed, most(row_bytes(new))
-            )
-        for name, (dtype, shape) in _own_arrays(len(fields)).items():
-            row = dtype.itemsize * int(np.prod(shape))
-            ring = np.inf if name == STATISTICS else most(row, per_episode=32 if name == METADATA else 1)
-            layouts["/" + name] = choose_layout(name, dtype, shape, False, min(ring, (32 << 20) / row))
+            max_rows = self.options.max_shard_rows(row_bytes(new))
+            layouts[new.name] = choose_layout(array_name(new.name), new.dtype, new.shape, new.compression, max_rows)
+        for array, (dtype, shape) in _own_arrays(len(fields)).items():
+            size = dtype.itemsize * math.prod(shape)
+            max_rows = (32 << 20) / size
+            if array != STATISTICS:  # a ring buffer never frees those
+                max_rows = min(max_rows, self.options.max_shard_rows(size, per_episode=32 if array == METADATA else 1))
+            layouts[array] = choose_layout(array[1:], dtype, shape, "raw", max_rows)
         return replace(self, fields={new.name: new for new in fields}, layouts=layouts)
 
     def extent(self, array: str) -> tuple[int, int]:
@@ -82,8 +84,8 @@ class Root:
         return self.first.steps + self.first.episodes, self.end.steps + self.end.episodes
 
     def zarr_metadata(self, array: str) -> dict[str, Any]:
-        layout, known = self.layouts[array], self.fields.get(array)
-        dimension = known.kind if known else f"{layout.name}:0"
+        layout = self.layouts[array]
+        dimension = self.fields[array].kind if array in self.fields else f"{layout.name}:0"
         return layout.zarr_metadata(self.extent(array)[1], dimension, {"name": array.lstrip("/")})
 
     def encode(self) -> bytes:
@@ -129,7 +131,7 @@ class Root:
 
 
 def decode(data: bytes, location: str) -> Root:
-    """Read a root that anyone may have written. All that later code relies on is checked here."""
+    """Parse an untrusted root. Everything that later code relies on is checked here."""
     document = documents.parse_object(data)
     attributes = (document or {}).get("attributes")
     state = attributes.get("replaystore") if isinstance(attributes, dict) else None
@@ -143,12 +145,10 @@ def decode(data: bytes, location: str) -> Root:
     try:
         if not documents.is_sealed(data) or version != FORMAT or not isinstance(attributes, dict):
             raise ValueError("it is cut short, or was changed by another program")
-        return _checked(attributes["replaystore"], attributes["attrs"])
+        return _parse_state(attributes["replaystore"], attributes["attrs"])
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
         reason = f"it lacks {error}" if type(error) is KeyError else str(error).rstrip(".")
-        damaged = DamagedFileError(f"{location}/{KEY} is damaged: {reason:.300}. {_ADVICE}")
-        damaged.key, damaged.fault = KEY, f"is damaged: {reason:.300}"
-        raise damaged from error
+        raise damaged_file(location, KEY, f"is damaged: {reason:.300}", _ADVICE) from error
 
 
 def foreign_store(location: str) -> InvalidValueError:
@@ -159,7 +159,7 @@ def foreign_store(location: str) -> InvalidValueError:
 
 
 def check_label(what: str, name: Any) -> str:
-    """The name of a split, or of saved statistics."""
+    """Check the name of a split, or of saved statistics."""
     if not isinstance(name, str) or not 0 < len(name) <= 200:
         raise InvalidValueError(f"{what} must be text of 1 to 200 characters, not {name!r:.80}.")
     return str(name)
@@ -174,7 +174,7 @@ def _own_arrays(field_count: int) -> dict[str, tuple[np.dtype[Any], tuple[int, .
     }
 
 
-def _checked(state: dict[str, Any], attrs: Any) -> Root:
+def _parse_state(state: dict[str, Any], attrs: Any) -> Root:
     def count(name: str, value: Any) -> int:
         return check.integer(name, value, 0, MAX_COUNT)
 
@@ -195,7 +195,7 @@ def _checked(state: dict[str, Any], attrs: Any) -> Root:
         )
         for name, (start, size, checksum) in state["statistics"].items()
     }
-    fields, layouts = _arrays_of(json.dumps([state["fields"], state["rows"]]))
+    fields, layouts = _parse_arrays_cached(json.dumps([state["fields"], state["rows"]]))
     root = Root(
         options=StoreOptions.checked(state["options"]),
         attrs=attrs,
@@ -219,15 +219,17 @@ def _checked(state: dict[str, Any], attrs: Any) -> Root:
 
 
 @lru_cache(maxsize=8)
-def _arrays_of(text: str) -> tuple[dict[str, Field], dict[str, ArrayLayout]]:
+def _parse_arrays_cached(text: str) -> tuple[dict[str, Field], dict[str, ArrayLayout]]:
     """Every commit of a store lists the same arrays, and checking them is most of the cost of reading a root."""
-    return checked_arrays(*json.loads(text))
+    return parse_arrays(*json.loads(text))
 
 
-def checked_arrays(entries: list[Any], rows: dict[str, Any]) -> tuple[dict[str, Field], dict[str, ArrayLayout]]:
-    def layout(name: str, dtype: np.dtype[Any], shape: tuple[int, ...], compressed: bool) -> ArrayLayout:
+def parse_arrays(entries: list[Any], rows: dict[str, Any]) -> tuple[dict[str, Field], dict[str, ArrayLayout]]:
+    """The fields and layouts that the "fields" and "rows" of an untrusted root describe."""
+
+    def layout(name: str, dtype: np.dtype[Any], shape: tuple[int, ...], encoding: str) -> ArrayLayout:
         chunk_rows, shard_rows = (check.integer(f"The rows of {name}", number) for number in rows[name])
-        result = ArrayLayout(name, dtype, shape, compressed, chunk_rows, shard_rows)
+        result = ArrayLayout(name, dtype, shape, encoding, chunk_rows, shard_rows)
         if chunk_rows.bit_count() != 1 or shard_rows.bit_count() != 1 or result.chunk_bytes > MAX_ROW_BYTES:
             raise ValueError(f"{name} needs chunks of up to 256 MiB, and a power of two rows in chunks and shards")
         if not 1 <= shard_rows // chunk_rows <= MAX_CHUNKS_PER_SHARD:
@@ -242,12 +244,12 @@ def checked_arrays(entries: list[Any], rows: dict[str, Any]) -> tuple[dict[str, 
             check.one_of("kind", entry["kind"], ("state", "step")),
             tuple(check.integer("An axis", size, 1, MAX_ROW_BYTES) for size in entry["shape"][:64]),
             np.dtype(check.one_of("dtype", entry["dtype"], DTYPES)),
-            check.one_of("compression", entry["compression"], ("raw", "zstd")),
+            check.one_of("compression", entry["compression"], tuple(ENCODINGS)),
         )
         check_field(new)
-        layouts[new.name] = layout(array_name(new.name), new.dtype, new.shape, new.compression == "zstd")
+        layouts[new.name] = layout(array_name(new.name), new.dtype, new.shape, new.compression)
     if fields:
         if list(fields) != sorted(fields) or not any(name.partition("/")[0] == "observations" for name in fields):
             raise ValueError("its fields must be sorted by name, and include observations")
-        layouts |= {"/" + name: layout(name, *array, False) for name, array in _own_arrays(len(fields)).items()}
+        layouts |= {array: layout(array[1:], *row, "raw") for array, row in _own_arrays(len(fields)).items()}
     return fields, layouts

@@ -1,8 +1,8 @@
-"""A stand-in for a lost root, from the arrays' own documents and the self-checking rows of the episode table.
+"""Rebuilding a lost root from each array's own `zarr.json` and from the episode table.
 
-It serves to verify and rescue, and is never written. What only the root held is gone: attrs, options, saved statistics
-and the names of further splits. Nor is it known where the last commit ended, so a whole episode that a killed writer
-had not yet committed counts too.
+The result is used to verify and rescue, and is never written. It lacks what only the root held: attrs, options, saved
+statistics and the names of extra splits. The end of the last commit is unknown too, so a complete episode that a
+killed writer had not yet committed is included.
 """
 
 import os
@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from replaystore.storage.columns.encoding import open_column
 from replaystore.storage.format import documents, records
 from replaystore.storage.format import root as roots
+from replaystore.storage.format.layout import ENCODINGS
 from replaystore.storage.format.options import StoreOptions
-from replaystore.storage.format.root import Counts, Root
+from replaystore.storage.format.root import DELETED, EPISODES, Counts, Root
 from replaystore.storage.integrity.salvage import Faults, intact_rows
 from replaystore.storage.recovery import SHARD
-from replaystore.storage.snapshot import DELETED, EPISODES, open_column
 from replaystore.storage.sources.base import DamagedFileError
 from replaystore.storage.sources.folder import Folder
 
@@ -38,12 +39,12 @@ class Rootless(Folder):
 
 
 def rebuilt_root(folder: Rootless) -> Root | None:
-    """None if more than the root is missing that this needs."""
+    """The rebuilt root, or None if the files that it is built from are damaged too."""
     try:
         arrays = _array_documents(folder)
         root = _with_arrays(arrays)
-        root = _with_episodes(folder, root, arrays[roots.EPISODES]["shape"][0])
-        root = _with_deletions(folder, root, arrays[roots.DELETED]["shape"][0])
+        root = _with_episodes(folder, root, arrays[EPISODES[1:]]["shape"][0])
+        root = _with_deletions(folder, root, arrays[DELETED[1:]]["shape"][0])
         return roots.decode(root.encode(), folder.location)
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError):  # all of it is untrusted
         return None
@@ -66,42 +67,43 @@ def _with_arrays(arrays: dict[str, Any]) -> Root:
         rows[name] = [sharding["chunk_shape"][0], array["chunk_grid"]["configuration"]["chunk_shape"][0]]
         if not name.startswith("_"):
             entry = {"name": array["attributes"]["name"], "kind": array["dimension_names"][0]}
-            compression = "zstd" if len(sharding["codecs"]) > 1 else "raw"
-            entries.append(
-                entry | {"shape": array["shape"][1:], "dtype": array["data_type"], "compression": compression}
-            )
-    fields, layouts = roots.checked_arrays(sorted(entries, key=lambda entry: entry["name"]), rows)
-    if list(layouts[EPISODES].shape) != arrays[roots.EPISODES]["shape"][1:]:
+            [encoding] = [spec.name for spec in ENCODINGS.values() if spec.codecs == sharding["codecs"][1:]]
+            entries.append(entry | {"shape": array["shape"][1:], "dtype": array["data_type"], "compression": encoding})
+    fields, layouts = roots.parse_arrays(sorted(entries, key=lambda entry: entry["name"]), rows)
+    if list(layouts[EPISODES].shape) != arrays[EPISODES[1:]]["shape"][1:]:
         raise ValueError("a field is missing, so the table's checksums cannot be matched to the others")
     return Root(StoreOptions(), {}, fields=fields, layouts=layouts)
 
 
 def _all_rows(folder: Folder, root: Root, array: str) -> Root:
-    """`root` with every row that the shard files of a self-checking array have room for."""
+    """`root`, with the extent of a table widened to cover all its shard files."""
     layout = root.layouts[array]
     names = os.listdir(os.path.dirname(folder.path(layout.key(0))))
     shards = [int(match[1]) for name in names if (match := SHARD.fullmatch(name))]
-    first, end = min(shards, default=0) * layout.shard_rows, (max(shards, default=-1) + 1) * layout.shard_rows
+    first = min(shards, default=0) * layout.shard_rows
+    end = (max(shards, default=-1) + 1) * layout.shard_rows
     if max(shards, default=0) - min(shards, default=0) > 2 * len(shards) + 1000:
         raise ValueError("hardly any of the shards are there")
     return replace(root, first=root.first._replace(**{array[2:]: first}), end=root.end._replace(**{array[2:]: end}))
 
 
 def _with_episodes(folder: Folder, root: Root, at_least: int) -> Root:
-    everything, first, end = _all_rows(folder, root, EPISODES), None, Counts()
-    most = np.zeros(records.FIELD_CHECKSUMS, np.int64)
+    everything = _all_rows(folder, root, EPISODES)
+    first, end = None, Counts()
+    largest = np.zeros(records.FIELD_CHECKSUMS, np.int64)
     for numbers, rows in intact_rows(open_column(folder, everything, EPISODES), Faults()):
         if len(rows):
             starts = rows[:, [records.FIRST_STEP, records.FIRST_BYTE]]
             ends = (starts + rows[:, [records.STEPS, records.BYTES]]).max(axis=0).tolist()
             first = first or Counts(everything.first.episodes, *starts[0].tolist())
             end = Counts(max(int(numbers[-1]) + 1, at_least), max(end.steps, ends[0]), max(end.metadata, ends[1]))
-            most = np.maximum(most, rows[:, : records.FIELD_CHECKSUMS].max(axis=0))
+            largest = np.maximum(largest, rows[:, : records.FIELD_CHECKSUMS].max(axis=0))
     if first is None:
         raise ValueError("no episode is listed")
-    further = (f"split {code}" for code in range(2, min(int(most[records.SPLIT]) + 1, roots.MAX_SPLITS)))
-    next_id, commit = max(int(most[records.ID]) + 1, end.episodes), int(most[records.COMMIT])
-    return replace(root, first=first, end=end, next_id=next_id, commit=commit, splits=(*root.splits, *further))
+    extra_splits = (f"split {code}" for code in range(2, min(int(largest[records.SPLIT]) + 1, roots.MAX_SPLITS)))
+    next_id = max(int(largest[records.ID]) + 1, end.episodes)
+    commit = int(largest[records.COMMIT])
+    return replace(root, first=first, end=end, next_id=next_id, commit=commit, splits=(*root.splits, *extra_splits))
 
 
 def _with_deletions(folder: Folder, root: Root, at_least: int) -> Root:

@@ -1,4 +1,4 @@
-"""A walk over every checksum of a store that goes on past damage. `verify` reports it, and a rescue acts on it."""
+"""Checking every checksum of a store, without stopping at damage. `verify` and rescues both use this."""
 
 import itertools
 from collections import deque
@@ -15,22 +15,22 @@ from replaystore._arrays import Array, Ints
 from replaystore.errors import InvalidValueError
 from replaystore.stats import Stats
 from replaystore.storage.columns.base import BLOCK_BYTES
+from replaystore.storage.columns.encoding import open_column
 from replaystore.storage.columns.stored import StoredColumn
-from replaystore.storage.episode_table import EpisodeTable, plausible
+from replaystore.storage.episode_table import EpisodeTable, rows_in_bounds
 from replaystore.storage.format import documents, records
 from replaystore.storage.format import root as roots
+from replaystore.storage.format.root import CACHE_KEY, DELETED, EPISODES, MAX_CACHE_BYTES, METADATA, STATISTICS
 from replaystore.storage.integrity.lost_root import LOSSES, Rootless, rebuilt_root
 from replaystore.storage.integrity.salvage import Faults, SalvageColumn, intact_rows
-from replaystore.storage.snapshot import DELETED, EPISODES, METADATA, STATISTICS, open_column
 from replaystore.storage.sources.base import ByteSource, DamagedFileError
 from replaystore.storage.sources.folder import Folder
 from replaystore.storage.sources.locations import read_root
 from replaystore.storage.tasks import run_tasks
-from replaystore.views.train_statistics import CACHE_KEY, MAX_CACHE_BYTES
 
 _TASK_BYTES = 64 << 20
 _TASK_SHARDS = 64
-_MOST_INFERRED_IDS = 1 << 20
+_MAX_INFERRED_IDS = 1 << 20
 
 
 class Runs(NamedTuple):
@@ -46,17 +46,17 @@ class Runs(NamedTuple):
 
 
 class IntegrityScan:
-    """Making one checks all but the episodes. `sound_episodes` checks those, and the findings are whole at its end."""
+    """The constructor checks documents, shard indexes and statistics. Exhaust `sound_episodes()` to check the data."""
 
     def __init__(self, source: ByteSource, root: roots.Root) -> None:
         self.source, self.root = source, root
         self.columns = {array: open_column(source, root, array) for array in root.layouts}
         self.faults = Faults()
-        self.sound = 0  # episodes
-        self.damaged: list[int] = []  # the ids of the others
+        self.sound = 0  # how many episodes match their checksums
+        self.damaged: list[int] = []  # the ids of those that do not
         self.unnamed = 0  # episodes whose id is lost with their row of the table
         self.lost_deletions = 0
-        self.statistics: list[str] = []  # the names of those that are sound
+        self.statistics: list[str] = []  # the names of the saved statistics that can be read
         self.lost_statistics: list[str] = []
         self._deleted = np.empty(0, np.int64)
         self._check_documents()
@@ -66,7 +66,7 @@ class IntegrityScan:
             self._read_deletions()
 
     def runs(self, array: str, numbers: Ints, rows: Ints) -> Runs:
-        """For the episodes at rows `numbers` of the table, which are `rows`."""
+        """Locate episodes in `array`, given their row `numbers` in the episode table and those `rows`."""
         if array == METADATA:
             columns = (records.ID, records.FIRST_BYTE, records.BYTES, records.METADATA_CHECKSUM)
             return Runs(*(rows[:, index] for index in columns))
@@ -77,10 +77,11 @@ class IntegrityScan:
         return Runs(rows[:, records.ID], starts, counts, checksums)
 
     def sound_episodes(self) -> Iterator[tuple[Ints, Ints]]:
-        """The episodes that are whole and not deleted, in groups: their numbers in the table, and their rows."""
+        """Yield (row numbers, rows) of the episode table in groups, for episodes that are intact and not deleted."""
         if not self.root.fields:
             return
-        arrays, waiting = [*self.root.fields, METADATA], deque[tuple[Ints, Ints]]()
+        arrays = [*self.root.fields, METADATA]
+        waiting: deque[tuple[Ints, Ints]] = deque()  # groups whose tasks have been handed out
 
         def tasks() -> Iterator[partial[tuple[NDArray[np.bool_], Faults]]]:
             for group in self._groups():
@@ -93,8 +94,9 @@ class IntegrityScan:
             while found := list(itertools.islice(results, len(arrays))):
                 numbers, rows = waiting.popleft()
                 for _, faults in found:
-                    self._note_all(faults)
-                good, live = np.logical_and.reduce([good for good, _ in found]), ~np.isin(numbers, self._deleted)
+                    self._add_faults(faults)
+                good = np.logical_and.reduce([good for good, _ in found])
+                live = ~np.isin(numbers, self._deleted)
                 self.damaged += rows[live & ~good, records.ID].tolist()
                 self.sound += int(np.count_nonzero(live & good))
                 yield numbers[live & good], rows[live & good]
@@ -102,59 +104,62 @@ class IntegrityScan:
 
     def _groups(self) -> Iterator[tuple[Ints, Ints]]:
         row_bytes = max(self.columns[name].row_bytes for name in self.root.fields)
-        for numbers, rows in self._listed():
+        for numbers, rows in self._valid_rows():
             sizes = (rows[:, records.STEPS] + 1) * float(row_bytes) + rows[:, records.BYTES]
-            for low, high in _cut(sizes, _TASK_BYTES):
+            for low, high in _group_by_size(sizes, _TASK_BYTES):
                 yield numbers[low:high], rows[low:high]
 
-    def _listed(self) -> Iterator[tuple[Ints, Ints]]:
-        """The rows of the table that can be believed, which never overlap. The others are counted as lost."""
+    def _valid_rows(self) -> Iterator[tuple[Ints, Ints]]:
+        """Yield the table rows that pass their check and do not overlap earlier ones. Count the rest as lost."""
         root, column = self.root, self.columns[EPISODES]
-        following, last_id, ends = root.first.episodes, -1, np.array([[root.first.steps, root.first.metadata]])
+        next_row = root.first.episodes
+        last_id = -1
+        ends = np.array([[root.first.steps, root.first.metadata]])  # where the episodes so far end
         gaps: list[range] = []
-        ascending, ids_are_rows = True, root.next_id == root.end.episodes
+        ascending = True
+        ids_are_rows = root.next_id == root.end.episodes  # if so, the id of a lost row is known
         for numbers, rows in intact_rows(column, self.faults):
-            numbers, rows = self._believed(column, numbers, rows, plausible(root, rows.T))
+            numbers, rows = self._keep_good(column, numbers, rows, rows_in_bounds(root, rows.T))
             starts = rows[:, [records.FIRST_STEP, records.FIRST_BYTE]]
             reach = np.maximum.accumulate(np.vstack([ends, starts + rows[:, [records.STEPS, records.BYTES]]]))
-            after_gap = np.diff(numbers, prepend=following - 1) > 1
-            self._believed(column, numbers, rows, after_gap | (starts == reach[:-1]).all(axis=1))
-            numbers, rows = self._believed(column, numbers, rows, np.asarray((starts >= reach[:-1]).all(axis=1)))
+            after_gap = np.diff(numbers, prepend=next_row - 1) > 1
+            self._keep_good(column, numbers, rows, after_gap | (starts == reach[:-1]).all(axis=1))
+            numbers, rows = self._keep_good(column, numbers, rows, np.asarray((starts >= reach[:-1]).all(axis=1)))
             if len(rows):
-                edges, ids = np.append(following - 1, numbers), rows[:, records.ID]
+                edges, ids = np.append(next_row - 1, numbers), rows[:, records.ID]
                 gaps += [range(edges[k] + 1, edges[k + 1]) for k in np.flatnonzero(np.diff(edges) > 1)]
                 ascending &= bool((np.diff(ids, prepend=last_id) > 0).all())
                 ids_are_rows &= bool((ids == numbers).all())
-                following, last_id, ends = int(numbers[-1]) + 1, int(ids[-1]), reach[-1:]
+                next_row, last_id, ends = int(numbers[-1]) + 1, int(ids[-1]), reach[-1:]
                 yield numbers, rows
-        if following < root.end.episodes:
-            gaps.append(range(following, root.end.episodes))
+        if next_row < root.end.episodes:
+            gaps.append(range(next_row, root.end.episodes))
         elif ends[0].tolist() != [root.end.steps, root.end.metadata]:
-            self.faults.note(roots.KEY, "counts more rows than the episode table lists")
+            self.faults.add(roots.KEY, "counts more rows than the episode table lists")
         if not ascending and not gaps:
-            with self.faults.noting():
+            with self.faults.catching():
                 EpisodeTable.read(root, column)  # finds an id that is used twice
         self._count_lost(gaps, ids_are_rows)
 
     def _count_lost(self, gaps: list[range], ids_are_rows: bool) -> None:
         lost = sum(map(len, gaps))
-        if ids_are_rows and lost <= _MOST_INFERRED_IDS:
+        if ids_are_rows and lost <= _MAX_INFERRED_IDS:
             self.damaged += np.setdiff1d(np.fromiter(itertools.chain(*gaps), np.int64), self._deleted).tolist()
         else:
             deleted = np.diff(np.searchsorted(self._deleted, [(gap.start, gap.stop) for gap in gaps]))
             self.unnamed = lost - int(deleted.sum())
 
-    def _believed(self, column: StoredColumn, numbers: Ints, rows: Ints, good: NDArray[np.bool_]) -> tuple[Ints, Ints]:
+    def _keep_good(self, column: StoredColumn, numbers: Ints, rows: Ints, good: NDArray[np.bool_]) -> tuple[Ints, Ints]:
         for number in numbers[~good].tolist():
             key = column.layout.key(number // column.layout.shard_rows)
-            self.faults.note(key, f"contradicts the rest of the store at row {number}")
+            self.faults.add(key, f"contradicts the rest of the store at row {number}")
         return numbers[good], rows[good]
 
     def _read_deletions(self) -> None:
         column, blocks = self.columns[DELETED], [self._deleted]
         for numbers, rows in intact_rows(column, self.faults):
             inside = (rows[:, records.DELETED_ROW] >= 0) & (rows[:, records.DELETED_ROW] < self.root.end.episodes)
-            blocks.append(self._believed(column, numbers, rows, inside)[1][:, records.DELETED_ROW])
+            blocks.append(self._keep_good(column, numbers, rows, inside)[1][:, records.DELETED_ROW])
         self._deleted = np.unique(np.concatenate(blocks))
         self.lost_deletions = column.end - column.first - sum(map(len, blocks))
 
@@ -166,11 +171,11 @@ class IntegrityScan:
                     yield partial(_check_shards, column, shards[at : at + _TASK_SHARDS])
 
         for faults in run_tasks(tasks()):
-            self._note_all(faults)
+            self._add_faults(faults)
 
     def _check_statistics(self) -> None:
         for name in self.root.statistics:
-            with self.faults.noting():
+            with self.faults.catching():
                 self.saved_statistics(name)
                 self.statistics.append(name)
         self.lost_statistics = [name for name in self.root.statistics if name not in self.statistics]
@@ -186,42 +191,42 @@ class IntegrityScan:
         raise self.source.damaged(key, f"holds damaged statistics {name!r}")
 
     def _check_documents(self) -> None:
-        """The files that serve other Zarr tools or save time. The next writer puts them right."""
+        """Check each array's `zarr.json` and the statistics cache. The next writer repairs these."""
         for array, layout in self.root.layouts.items():
             key, expected = f"{layout.name}/{roots.KEY}", self.root.zarr_metadata(array)
-            with self.faults.noting():
+            with self.faults.catching():
                 data = self.source.document(key, roots.MAX_BYTES)
                 shape = (documents.parse_object(data or b"") or {}).get("shape")
                 if isinstance(shape, list) and shape and type(shape[0]) is int:
                     expected["shape"][0] = shape[0]  # brought up to date only when a writer opens or closes
                 if data != documents.seal(expected):
-                    self.faults.note(key, "is missing" if data is None else "is cut short, or was changed")
-        with self.faults.noting():
+                    self.faults.add(key, "is missing" if data is None else "is cut short, or was changed")
+        with self.faults.catching():
             data = self.source.document(CACHE_KEY, MAX_CACHE_BYTES)
             if data is not None and not documents.is_sealed(data):
-                self.faults.note(CACHE_KEY, "is cut short, or was changed")
+                self.faults.add(CACHE_KEY, "is cut short, or was changed")
 
-    def _note_all(self, faults: Faults) -> None:
+    def _add_faults(self, faults: Faults) -> None:
         for key, fault in faults.items():
-            self.faults.note(key, fault)
+            self.faults.add(key, fault)
 
 
 def inspect(source: ByteSource) -> IntegrityScan:
-    """Start on a store. A folder whose root is lost is inspected through a stand-in, if one can be made."""
+    """Start a scan. If a local store has lost its root, the scan uses a rebuilt one where possible."""
     try:
         root = read_root(source)
     except DamagedFileError as error:
         folder = Rootless(source.location) if isinstance(source, Folder) else None
-        if folder is None or (stand_in := rebuilt_root(folder)) is None:
+        if folder is None or (rebuilt := rebuilt_root(folder)) is None:
             raise
-        inspection = IntegrityScan(folder, stand_in)
-        inspection.faults[roots.KEY] = f"{error.fault}; {LOSSES}"
-        return inspection
+        scan = IntegrityScan(folder, rebuilt)
+        scan.faults[roots.KEY] = f"{error.fault}; {LOSSES}"
+        return scan
     return IntegrityScan(source, root)
 
 
-def _cut(sizes: Array, limit: int) -> Iterator[tuple[int, int]]:
-    """Neighbours in groups of up to twice the limit. Anything larger than the limit comes alone."""
+def _group_by_size(sizes: Array, limit: int) -> Iterator[tuple[int, int]]:
+    """Split into ranges whose sizes sum to at most twice the limit. An item above the limit gets its own range."""
     large = sizes > limit
     edges = np.flatnonzero((np.diff(np.cumsum(sizes) // limit) > 0) | large[1:] | large[:-1]) + 1
     return itertools.pairwise([0, *edges.tolist(), len(sizes)])
@@ -230,22 +235,24 @@ def _cut(sizes: Array, limit: int) -> Iterator[tuple[int, int]]:
 def _check_shards(column: StoredColumn, shards: range) -> Faults:
     faults = Faults()
     for shard in shards:
-        with faults.noting():
+        with faults.catching():
             column.check_shard(shard)
     return faults
 
 
 def _check_runs(column: StoredColumn, runs: Runs, is_json: bool) -> tuple[NDArray[np.bool_], Faults]:
-    """Which episodes are right in this array, and the files to blame for the others."""
-    good, faults, forgiving = np.zeros(len(runs.ids), bool), Faults(), SalvageColumn(column)
-    for low, high in _cut(runs.counts * float(column.row_bytes), BLOCK_BYTES):
+    """Return which episodes match their checksums in this array, and the faults found in the others."""
+    good = np.zeros(len(runs.ids), bool)
+    faults = Faults()
+    salvaged = SalvageColumn(column)
+    for low, high in _group_by_size(runs.counts * float(column.row_bytes), BLOCK_BYTES):
         together = None
         if high - low > 1:
             with suppress(DamagedFileError):
-                together = forgiving.read_runs(runs.starts[low:high], runs.counts[low:high])
+                together = salvaged.read_runs(runs.starts[low:high], runs.counts[low:high])
         offset = 0
         for k, (episode, start, count, checksum) in enumerate(np.transpose(runs.part(low, high)).tolist(), low):
-            blocks = forgiving.blocks(start, start + count) if together is None else [together[offset : offset + count]]
+            blocks = salvaged.blocks(start, start + count) if together is None else [together[offset : offset + count]]
             offset += count
             try:
                 if is_json:
@@ -254,12 +261,12 @@ def _check_runs(column: StoredColumn, runs: Runs, is_json: bool) -> tuple[NDArra
                 else:
                     good[k] = records.checksum(blocks) == checksum
             except DamagedFileError as error:
-                faults.note(error.key, error.fault)
+                faults.add(error.key, error.fault)
                 continue
             shards = range(0) if good[k] else column.layout.shards(start, start + count)
-            doubt = ", unless the fault is in another file of that episode" if len(shards) > 1 else ""
+            caveat = ", unless the fault is in another file of that episode" if len(shards) > 1 else ""
             for shard in shards:
-                faults.note(column.layout.key(shard), f"does not match the checksum of episode {episode}{doubt}")
+                faults.add(column.layout.key(shard), f"does not match the checksum of episode {episode}{caveat}")
     return good, faults
 
 

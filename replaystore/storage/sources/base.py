@@ -1,16 +1,14 @@
-"""Where a store's bytes come from. Columns and snapshots read a folder, a zip and a URL through this alone."""
+"""Where a store's bytes come from. Columns and snapshots read folders, zips and URLs only through this class."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from replaystore._arrays import Bytes
-from replaystore.errors import DamagedStoreError
-
-if TYPE_CHECKING:
-    from replaystore.storage.format.root import Root
+from replaystore.storage.format.damage import DamagedFileError, damaged_file
+from replaystore.storage.format.root import Root
 
 
 class Extent(NamedTuple):
@@ -21,22 +19,6 @@ class Extent(NamedTuple):
     size: int
 
 
-class DamagedFileError(DamagedStoreError):
-    """One file of a store is missing or wrong."""
-
-    key = ""
-    fault = ""  # what is wrong with it, as the rest of a sentence that starts with `key`
-
-
-def damaged_file(location: str, key: str, fault: str) -> DamagedFileError:
-    error = DamagedFileError(
-        f"{location}{'/' * bool(key)}{key} {fault}. `replaystore verify` lists the damage, "
-        "and `replaystore copy --skip-damaged` rescues the other episodes."
-    )
-    error.key, error.fault = key, fault
-    return error
-
-
 class ByteSource(ABC):
     """Reads files by key. A file that is missing, or too short for what is asked, raises `self.damaged(...)`.
 
@@ -45,13 +27,13 @@ class ByteSource(ABC):
 
     location: str  # for messages, so it holds no credentials
     live = False  # whether a writer may be adding commits
-    remote = False  # whether bytes are dear: nothing is then read before it is needed
+    remote = False  # whether reads are expensive, so that nothing should be read before it is needed
     page_bytes: int | None = None  # about how much one view should cover; None for a whole shard
     most_views = 32768  # how many views a snapshot may keep; Linux allows a process about 65,000 maps
 
     @abstractmethod
     def document(self, key: str, limit: int) -> bytes | None:
-        """A whole small file, or None if there is none. One of more than `limit` bytes is damaged."""
+        """The contents of a small file, or None if it does not exist. Over `limit` bytes, it counts as damaged."""
 
     @abstractmethod
     def read_into(self, key: str, start: int, out: Bytes) -> None:
@@ -76,15 +58,15 @@ class ByteSource(ABC):
         """This source, with a `confirm` that also calls `check` on the revision. Only a live source needs it."""
         return self
 
-    def paging(self, root: "Root", array: str) -> tuple[int | None, int]:
+    def paging(self, root: Root, array: str) -> tuple[int | None, int]:
         """About how many bytes a view of this array should cover, and how many views its column may keep."""
         return self.page_bytes, max(self.most_views // len(root.layouts), 1)
 
     def prefetch(self, extents: Sequence[Extent]) -> None:  # noqa: B027
-        """Where bytes are dear, fetch these all at once: they are about to be read one by one."""
+        """If the source is remote, fetch these extents in parallel. They are about to be read one by one."""
 
     def to_release(self, views: Iterable[Bytes]) -> Collection[int]:
-        """The positions of those among a column's views, in the order they came, that it should no longer keep."""
+        """Given a column's views, oldest first, return the positions of the views that it should drop."""
         return ()
 
     def read(self, key: str, start: int, size: int) -> Bytes:

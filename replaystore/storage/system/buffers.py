@@ -1,4 +1,4 @@
-"""Memory for large batches. The system would zero fresh pages for each, which costs as much as filling them."""
+"""Reuses the memory of large batches. The system zeroes new pages, which costs as much as filling them."""
 
 import math
 import weakref
@@ -14,7 +14,7 @@ _spare: deque[Bytes] = deque(maxlen=2)
 
 
 class _Loan:
-    """The base of a batch's array, and so alive for as long as any view of it is."""
+    """The base object of a batch's array. When the last view of the array is dropped, the memory becomes spare."""
 
     def __init__(self, memory: Bytes) -> None:
         self.__array_interface__ = memory.__array_interface__
@@ -22,7 +22,7 @@ class _Loan:
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """`np.empty`, perhaps in the memory of an array that nothing refers to any more."""
+    """Like `np.empty`, but it may reuse the memory of an array that was dropped."""
     size = math.prod(shape) * dtype.itemsize
     if size not in _SIZES:
         return np.empty(shape, dtype)

@@ -1,4 +1,4 @@
-"""Every call by which a writer changes the file system. Crash tests replace these and nothing else."""
+"""Locking, writing and syncing the files of a store."""
 
 import errno
 import fcntl
@@ -20,7 +20,7 @@ _forking = threading.RLock()
 
 
 def _drop_locks() -> None:
-    """A child shares its parent's locks through these descriptors, and would keep them if the parent were killed."""
+    """Close the locks that a forked child inherited. Otherwise it would hold them after its parent was killed."""
     while _locks:
         os.close(_locks.popitem()[1])
 
@@ -31,7 +31,7 @@ os.register_at_fork(after_in_child=_drop_locks)
 
 @contextmanager
 def locked(folder: str) -> Iterator[None]:
-    """The writers' lock. It is on the folder itself, and the system frees it however its holder ends."""
+    """The writers' lock. It is on the folder itself, and the system releases it if the process dies."""
     holder = (folder, os.getpid(), threading.get_ident())
     if holder in _locks:
         raise reentry_error(f"A writer of {folder}")
@@ -52,7 +52,7 @@ def locked(folder: str) -> Iterator[None]:
 
 
 def create(path: str) -> int:
-    """A new, empty file in the place of whatever an unfinished commit left there."""
+    """Create an empty file, replacing any that an unfinished commit left, and return its descriptor."""
     remove(path)
     return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
 
@@ -113,10 +113,10 @@ def remove(path: str) -> bool:
 
 
 def replace(path: str, data: bytes, durable: bool, after: Sequence[str] = (), done: list[None] | None = None) -> None:
-    """Give a file new contents, all at once. The caller holds the lock.
+    """Replace a file's contents atomically. The caller holds the lock.
 
-    If `durable`, the files and folders in `after` are safe first. The disk takes several syncs in the time of one.
-    `done` gains an item at the moment when the new contents become visible.
+    If `durable`, the files and folders in `after` are synced first, in parallel, which is as fast as syncing one.
+    An item is appended to `done` at the moment when the new contents become visible, even if this then raises.
     """
     descriptor = create(path + ".new")
     try:
@@ -126,6 +126,6 @@ def replace(path: str, data: bytes, durable: bool, after: Sequence[str] = (), do
     if durable:
         side_by_side(sync_path, [*after, path + ".new"])
     done = [] if done is None else done
-    done.extend(map(os.rename, [path + ".new"], [path]))  # one C call, so no interrupt comes between rename and note
+    done.extend(map(os.rename, [path + ".new"], [path]))  # one C call, so no interrupt can separate the two
     if durable:
         sync_path(os.path.dirname(path))

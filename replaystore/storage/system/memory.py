@@ -12,7 +12,8 @@ import numpy as np
 from replaystore._arrays import Bytes
 
 PAGE = mmap.PAGESIZE
-MOST_REQUESTED = 128 << 10  # Linux reads no more than its read-ahead size for one request, and this is the usual one
+WILL_NEED = mmap.MADV_WILLNEED
+MAX_REQUEST_BYTES = 128 << 10  # Linux reads at most its read-ahead size for one request, and this is the default
 _MAP_FIXED = 0x10  # on Linux and macOS alike
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -28,7 +29,7 @@ class _Map:
         if address == ctypes.c_void_p(-1).value:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         weakref.finalize(self, _libc.munmap, address, skip + size).atexit = False  # threads may still be reading
-        _libc.madvise(address, skip + size, mmap.MADV_RANDOM)  # or each miss reads hundreds of KiB around it
+        _libc.madvise(address, skip + size, mmap.MADV_RANDOM)  # otherwise each page fault reads far ahead
         self.__array_interface__ = {"data": (address + skip, True), "shape": (size,), "typestr": "|u1", "version": 3}
 
 
@@ -38,13 +39,13 @@ def map_file(descriptor: int, start: int, size: int) -> Bytes:
 
 
 def reserve(start: int, size: int) -> Bytes:
-    """Room for `map_over` to join stretches of several files, lying within its pages as byte `start` of one would."""
+    """Reserve `size` bytes of address space for `map_over`, with the page alignment of file offset `start`."""
     room = mmap.mmap(-1, start % PAGE + size, mmap.MAP_PRIVATE, mmap.PROT_READ)
     return np.frombuffer(room, np.uint8)[start % PAGE :]
 
 
 def map_over(part: Bytes, descriptor: int, start: int) -> None:
-    """Show an open file in a part of what `reserve` gave. Neighbouring parts must meet at the border of a page."""
+    """Map an open file over a slice of a `reserve` result. Adjacent slices must meet at a page boundary."""
     skip = start % PAGE
     address, size = address_of(part) - skip, skip + len(part)
     if _libc.mmap(address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, descriptor, start - skip) != address:
@@ -58,9 +59,9 @@ def address_of(array: np.ndarray[Any, Any]) -> int:
 
 def will_need(address: int, size: int) -> None:
     """Start reading mapped bytes from disk, without waiting for them."""
-    step = MOST_REQUESTED
+    step = MAX_REQUEST_BYTES
     for start in range(address - address % PAGE, address + size, step):
-        _libc.madvise(start, min(step, address + size - start), mmap.MADV_WILLNEED)
+        _libc.madvise(start, min(step, address + size - start), WILL_NEED)
 
 
 def major_page_faults() -> int:

@@ -16,8 +16,8 @@ def shrink_shards(monkeypatch):
     choose = root.choose_layout
 
     def small(name, *arguments):
-        scale = {root.METADATA: 4, root.STATISTICS: 64}.get(name, 1)
-        chunk, shard = (2, 4) if name in (root.EPISODES, root.DELETED) else (4 * scale, 16 * scale)
+        scale = {root.METADATA: 4, root.STATISTICS: 64}.get("/" + name, 1)
+        chunk, shard = (2, 4) if "/" + name in (root.EPISODES, root.DELETED) else (4 * scale, 16 * scale)
         return replace(choose(name, *arguments), chunk_rows=chunk, shard_rows=shard)
 
     monkeypatch.setattr(root, "choose_layout", small)

@@ -22,18 +22,20 @@ from tests.storage.durability.storm import is_locked
 pytestmark = pytest.mark.usefixtures("small_shards")
 SOURCE = str(Path(rs.__file__).parent)
 LOCKING = {module.__file__ for module in (disk, store, contextlib, _interrupts, threads)}
-WRITING = tuple(
-    f"{SOURCE}/{name}.py"
+WRITING = {
+    str(Path(SOURCE, f"{name}.py").resolve(strict=True))
     for name in (
         "dataset/writer",
-        "dataset/creating",
-        "storage/appenders",
+        "dataset/opening",
+        "storage/columns/appender",
+        "storage/columns/raw",
+        "storage/columns/zstd/appender",
         "storage/recovery",
-        "record/recorder",
-        "record/outbox",
+        "recording/recorder",
+        "recording/outbox",
         "gym/_recording",
     )
-)
+}
 
 
 def interrupted(action, tried):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import zstandard
 
-from replaystore.storage.columns import zstd_codec
+from replaystore.storage.columns.zstd import codec as zstd_codec
 
 CHUNK = np.arange(4096).astype(np.uint8)
 FRAME = zstd_codec.compress(CHUNK)
