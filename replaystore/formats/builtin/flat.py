@@ -64,6 +64,7 @@ def _split(arrays: dict[str, Array], options: ReadOptions, notes: ConversionLog)
     """All the arrays as one run of rows, or one for each number in their keys."""
     episodes = {} if _observation_keys(arrays) else numbered.episode_keys(arrays)
     if not episodes:
+        _refuse_unreadable_episodes(arrays, options, notes)
         yield _rows(arrays, options, notes)
         return
     first = next(iter(episodes.values()))
@@ -75,7 +76,7 @@ def _split(arrays: dict[str, Array], options: ReadOptions, notes: ConversionLog)
         return
 
     lengths = {arrays[key].shape[:1] for keys in episodes.values() for key in keys.values()}
-    is_named_so = all(re.match(r"(episode|ep|traj|trajectory|demo|rollout)[_-]?\d+/", key) for key in first.values())
+    is_named_so = all(re.match(rf"{numbered.EPISODE_WORD}\d+/", key) for key in first.values())
     text = f"Each number in the keys {example} and so on is an episode"
     advice = "If they are features or agents of the same steps, name them with --column observations=KEY,KEY."
     notes.assumed(text, advice, quiet=is_named_so or len(lengths - {()}) > 2, episodes=len(episodes))
@@ -86,6 +87,22 @@ def _split(arrays: dict[str, Array], options: ReadOptions, notes: ConversionLog)
         rows = _rows({name: arrays[key] for name, key in keys.items()}, options, notes)
         rows.metadata["episode"] = number
         yield rows
+
+
+def _refuse_unreadable_episodes(arrays: dict[str, Array], options: ReadOptions, notes: ConversionLog) -> None:
+    """Refuse numbered keys that may be episodes, unless the user's `columns` say that they are features."""
+    if not (keys := numbered.unreadable_episode_keys(arrays)):
+        return
+    advice = (
+        "If each number is an episode, rename the keys to the form 'episode_0/observations', 'episode_0/actions', "
+        "or write the episodes with rs.create and add_episode."
+    )
+    if not numbered.are_asked_by_number(keys, options):
+        raise InvalidValueError(
+            f"The keys {listed(keys, 3)} look like numbered episodes, in a layout that is not read. {advice} "
+            "Only if they are features of the same steps, name them with --column observations=KEY,KEY."
+        )
+    notes.assumed(f"The numbered keys {listed(keys, 3)} are features of the same steps, as --column says", advice)
 
 
 def _observation_keys(arrays: dict[str, Array]) -> list[str]:

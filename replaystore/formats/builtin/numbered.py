@@ -5,11 +5,13 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 
+from replaystore._nesting import is_under
 from replaystore.errors import UnknownNameError
 from replaystore.formats.containers.lazy import Array
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting import names
 
+EPISODE_WORD = r"(episode|ep|traj|trajectory|demo|rollout)[_-]?"
 _NUMBERED = re.compile(r"([^/]*?)[_-]?([0-9]{1,9})(?:/(.+))?")
 
 
@@ -47,6 +49,37 @@ def episode_keys(arrays: Mapping[str, Array]) -> dict[int, dict[str, str]]:
     if is_one_group or has_vectors or has_rewards or len(lengths) > 1:
         return dict(sorted(found.items()))
     return {}
+
+
+def unreadable_episode_keys(arrays: Mapping[str, Array]) -> list[str]:
+    """One key for each number, if the keys look like episodes in a layout that `episode_keys` does not read.
+
+    >>> import numpy as np
+    >>> unreadable_episode_keys({"obs/ep0": np.zeros(5), "obs/ep1": np.zeros(5)})
+    ['obs/ep0', 'obs/ep1']
+    >>> unreadable_episode_keys({"obs/cam0": np.zeros(5), "obs/cam1": np.zeros(5)})
+    []
+    """
+    families: dict[tuple[str, str], list[str]] = defaultdict(list)  # the text before and after a number -> keys
+    for key, array in arrays.items():
+        for number in re.finditer("[0-9]+", key if array.shape else ""):
+            families[key[: number.start()], key[number.end() :]].append(key)
+    families = {around: keys for around, keys in families.items() if len(keys) > 1}
+    in_families = {key for keys in families.values() for key in keys}
+    others = [key for key in arrays if key not in in_families]
+    if any(is_under(target, "observations") for target in names.usual_meaning(others)):
+        return []
+    for (before, _), keys in families.items():
+        if len({arrays[key].shape[1:] for key in keys}) > 1:
+            continue  # episodes have the same row shape
+        if re.search(rf"(^|[/_-]){EPISODE_WORD}$", before, re.IGNORECASE):
+            return keys
+        lengths = {arrays[key].shape[:1] for key in keys}
+        shares_steps = names.usual_meaning([key for key in others if arrays[key].shape[:1] in lengths])
+        is_bare_number = before[-1:] in ("", "/")
+        if not shares_steps and (is_bare_number or len(lengths) > 1):
+            return keys
+    return []
 
 
 def are_asked_by_number(keys: list[str], options: ReadOptions) -> bool:

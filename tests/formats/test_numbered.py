@@ -1,0 +1,58 @@
+"""Flat sources whose keys or files are numbered, and so may be episodes."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from tests.formats import makers
+
+pytestmark = pytest.mark.usefixtures("no_other_warnings")
+N = np.arange(6.0)
+
+
+def numbered(*templates, lengths=(4, 4, 4)):
+    return {name.format(n): np.full((rows, 2), n) for name in templates for n, rows in enumerate(lengths)}
+
+
+@pytest.mark.parametrize("lengths", [(4, 4, 4), (4, 5, 3)])
+@pytest.mark.parametrize(
+    "templates",
+    [
+        ("observations/episode_{}",),
+        ("observations/episode_{}", "actions/episode_{}"),
+        ("obs/{}", "act/{}"),
+        ("ep{}_obs", "ep{}_act"),
+        ("data/traj_{}/obs", "data/traj_{}/act"),
+    ],
+)
+def test_layouts_of_episodes_that_are_not_read_are_refused(tmp_path, refused, templates, lengths):
+    arrays = numbered(*templates, lengths=lengths)
+    for source in (makers.hdf5(tmp_path / "a.h5", arrays), makers.npz(tmp_path / "a.npz", **arrays), arrays):
+        refused(source, "look like numbered episodes.*'episode_0/observations'")
+
+
+def test_the_advice_of_the_refusal_is_right(convert):
+    assert convert(numbered("episode_{}/observations", "episode_{}/actions")).lengths.tolist() == [4, 4, 4]
+    with pytest.warns(UserWarning, match="features of the same steps"):
+        data = convert(numbered("obs/{}"), columns={"observations": "obs/0,obs/1,obs/2"})
+    assert data.fields["observations"].shape == (6,)
+
+
+@pytest.mark.parametrize(
+    "arrays", [numbered("obs/{}") | {"act": N[:4]}, numbered("obs/cam{}"), numbered("obs/agent_{}", "act/agent_{}")]
+)
+def test_numbered_features_stay_features(convert, arrays):
+    data = convert(arrays)
+    assert (len(data), len(data[0]["observations"])) == (1, 3)
+
+
+def test_rows_without_any_end_are_a_warning_in_every_container(tmp_path, convert):
+    arrays = {"obs": N, "act": N, "reward": N}
+    pd.DataFrame(arrays).to_csv(tmp_path / "a.csv", index=False)
+    for source in (
+        tmp_path / "a.csv",
+        makers.hdf5(tmp_path / "a.h5", arrays),
+        makers.npz(tmp_path / "a.npz", **arrays),
+    ):
+        with pytest.warns(UserWarning, match="Nothing marks an episode's end"):
+            convert(source)
