@@ -56,3 +56,11 @@ def test_rows_without_any_end_are_a_warning_in_every_container(tmp_path, convert
     ):
         with pytest.warns(UserWarning, match="Nothing marks an episode's end"):
             convert(source)
+
+
+def test_the_summary_of_numbered_and_other_keys_agrees_with_itself(convert):
+    with pytest.warns(UserWarning, match="'time', 'actions', which belongs to no numbered episode"):
+        data = convert(numbered("traj_{}/obs", "traj_{}/actions") | {"time": N, "actions": N})
+    assert data.attrs["source"]["keys"] == {"read": 4, "stored": 2, "left_out": 2}
+    assert "is an episode (3 episodes)" in said(data, "assumed")
+    assert "all the rows are one episode" not in said(data, "assumed")

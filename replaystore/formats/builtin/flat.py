@@ -14,10 +14,12 @@ import numpy as np
 from replaystore._nesting import flatten, is_under
 from replaystore.errors import InvalidValueError
 from replaystore.formats.builtin import numbered
+from replaystore.formats.builtin.folders import source_keys
 from replaystore.formats.containers import hdf5, media, npz
 from replaystore.formats.containers.lazy import Array, Lazy
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
+from replaystore.formats.segmenting.columns import ROLES
 from replaystore.formats.segmenting.names import usual_meaning, usual_successors
 from replaystore.formats.source import SourceRows, counting
 
@@ -82,10 +84,17 @@ def _split(arrays: dict[str, Array], options: ReadOptions, notes: ConversionLog)
     notes.assumed(text, advice, quiet=is_named_so or len(lengths - {()}) > 2, episodes=len(episodes))
     in_episodes = {key for keys in episodes.values() for key in keys.values()}
     if others := [key for key in arrays if key not in in_episodes]:
-        notes.left_out(f"{listed(others)}, which belongs to no numbered episode", keys=others)
+        # The ledger gets "/actions", because "actions" stands for the numbered keys there.
+        notes.left_out(f"{listed(others)}, which belongs to no numbered episode", keys=[f"/{key}" for key in others])
     for number, keys in counting(list(episodes.items())):
         rows = _rows({name: arrays[key] for name, key in keys.items()}, options, notes)
         rows.metadata["episode"] = number
+        has_successors = rows.successors or any(name.startswith("next_") for name in keys)
+        if not (
+            has_successors or options.episode_steps or source_keys(ROLES, rows, options)
+        ):  # nothing cuts it further
+            step_keys = source_keys(("actions", "rewards", "observations"), rows, options)
+            rows.ends = rows.arrays[step_keys[0]].shape[:1] if step_keys else None
         yield rows
 
 

@@ -5,10 +5,12 @@ from functools import partial
 from pathlib import Path
 
 from replaystore._messages import counted
+from replaystore._nesting import is_under
 from replaystore.errors import NotFoundError
 from replaystore.formats.containers import files
 from replaystore.formats.log import ConversionLog
 from replaystore.formats.options import ReadOptions
+from replaystore.formats.segmenting.names import as_list, select
 from replaystore.formats.source import SourceDataset, SourceRows, counting, in_parts, naturally
 
 SUFFIXES = {
@@ -53,3 +55,14 @@ def _each(read: FileReader, paths: Sequence[Path], options: ReadOptions, notes: 
         for rows in read(path, options, notes):
             rows.metadata["file"] = path.name
             yield rows
+
+
+def source_keys(targets: Sequence[str], rows: SourceRows, options: ReadOptions) -> list[str]:
+    """The keys that these fields or roles are read from. The user's `columns` override the format's meaning."""
+    keys = []
+    for target in targets:
+        meaning = {path: key for path, key in rows.meaning.items() if is_under(path, target)}
+        if target in options.columns:
+            meaning = select(target, options.columns[target], list(rows.arrays))
+        keys += [key for some in meaning.values() for key in as_list(some)]
+    return keys
