@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from tests.formats import makers
+from tests.formats.makers import said
 
 pytestmark = pytest.mark.usefixtures("no_other_warnings")
 N = np.arange(6.0)
@@ -64,3 +65,16 @@ def test_the_summary_of_numbered_and_other_keys_agrees_with_itself(convert):
     assert data.attrs["source"]["keys"] == {"read": 4, "stored": 2, "left_out": 2}
     assert "is an episode (3 episodes)" in said(data, "assumed")
     assert "all the rows are one episode" not in said(data, "assumed")
+
+
+@pytest.mark.parametrize("suffix", ["npz", "h5"])
+@pytest.mark.parametrize(("key", "columns"), [("timeouts", {}), ("over", {"truncated": "over"})])
+def test_an_episode_that_runs_on_into_the_next_file(tmp_path, convert, suffix, key, columns):
+    (folder := tmp_path / "run").mkdir()
+    for number, flags in enumerate([N < 0, N == 5, N < 0]):
+        arrays = {"obs": N, "act": N, key: flags}
+        path = folder / f"{number}.{suffix}"
+        makers.npz(path, **arrays) if suffix == "npz" else makers.hdf5(path, arrays)
+    with pytest.warns(UserWarning, match=r"may go on in the next file.*\(1 file\)"):
+        convert(folder, columns=columns)
+    assert convert(folder, columns=columns, episode_steps=6).attrs["source"]["warnings"] == []

@@ -90,9 +90,7 @@ def _split(arrays: dict[str, Array], options: ReadOptions, notes: ConversionLog)
         rows = _rows({name: arrays[key] for name, key in keys.items()}, options, notes)
         rows.metadata["episode"] = number
         has_successors = rows.successors or any(name.startswith("next_") for name in keys)
-        if not (
-            has_successors or options.episode_steps or source_keys(ROLES, rows, options)
-        ):  # nothing cuts it further
+        if not (has_successors or options.episode_steps or source_keys(ROLES, rows, options)):
             step_keys = source_keys(("actions", "rewards", "observations"), rows, options)
             rows.ends = rows.arrays[step_keys[0]].shape[:1] if step_keys else None
         yield rows

@@ -7,7 +7,7 @@ from pathlib import Path
 from replaystore._messages import counted
 from replaystore._nesting import is_under
 from replaystore.errors import NotFoundError
-from replaystore.formats.containers import files
+from replaystore.formats.containers import files, lazy
 from replaystore.formats.log import ConversionLog
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting.names import as_list, select
@@ -45,16 +45,32 @@ def file_by_file(read: FileReader, container: str) -> Callable[[Path, ReadOption
         if len(paths) == 1:
             return SourceDataset([partial(read, paths[0])])
         size = sum(path.stat().st_size for path in paths)
-        return SourceDataset([partial(_each, read, run) for run in in_parts(paths, size)])
+        return SourceDataset([partial(_each, read, run, paths[-1]) for run in in_parts(paths, size)])
 
     return source
 
 
-def _each(read: FileReader, paths: Sequence[Path], options: ReadOptions, notes: ConversionLog) -> Iterator[SourceRows]:
+def _each(
+    read: FileReader, paths: Sequence[Path], last_path: Path, options: ReadOptions, notes: ConversionLog
+) -> Iterator[SourceRows]:
     for path in counting(paths):
         for rows in read(path, options, notes):
             rows.metadata["file"] = path.name
             yield rows
+            if path != last_path and _has_only_unset_end_flags(rows, options):
+                text = "A file's end cuts an episode that may go on in the next file, since no end flag is set"
+                advice = "If it does, join the arrays and convert a dict. If it is a time limit, use --episode-steps."
+                notes.warn(text, advice, files=1)
+
+
+def _has_only_unset_end_flags(rows: SourceRows, options: ReadOptions) -> bool:
+    """Whether a file has end flags but sets none. Segmenting warns of the rows that follow a flag which is set."""
+    if rows.ends is not None or "episode" in rows.metadata or source_keys(["episode", "first"], rows, options):
+        return False
+    flags = [rows.arrays[key] for key in source_keys(["terminated", "truncated", "done"], rows, options)]
+    if not flags or flags[0].shape[0] == options.episode_steps:
+        return False
+    return not any((block == 1).any() for flag in flags for _, block in lazy.blocks(flag))
 
 
 def source_keys(targets: Sequence[str], rows: SourceRows, options: ReadOptions) -> list[str]:
