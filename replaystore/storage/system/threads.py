@@ -7,8 +7,9 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
 from replaystore._interrupts import start_thread
@@ -17,8 +18,10 @@ from replaystore.errors import StorageError
 T = TypeVar("T")
 R = TypeVar("R")
 _WAITERS = 8
+_POLL_SECONDS = 0.1  # how often a waiting task checks whether it was abandoned
+_EXIT_GRACE_SECONDS = 1.0  # how long Python's exit waits for detached tasks
 
-_current = threading.local()  # in a pool's thread, `job` is the job of the task that it runs
+_current = threading.local()  # in a pool's thread, `task` is the running task
 _running: set["Task[Any]"] = set()
 _exiting = False
 
@@ -28,12 +31,11 @@ class AbandonedError(StorageError):
 
 
 class _Job:
-    """Tasks that are given up together. `wanted` is held until then, so that `pause` can wait on it."""
+    """The tasks of one `Pool.map` call. The caller holds `active` for as long as it wants their results."""
 
-    def __init__(self) -> None:
-        self.abandoned = False
-        self.wanted = threading.Lock()
-        self.finished: SimpleQueue[Task[Any]] | None = None
+    def __init__(self, wait: bool) -> None:
+        self.active = threading.Lock()
+        self.finished: SimpleQueue[Task[Any]] | None = None if wait else SimpleQueue()
 
 
 class Task(Generic[R]):
@@ -44,6 +46,7 @@ class Task(Generic[R]):
     def __init__(self, call: Callable[[], R], job: _Job | None) -> None:
         self._call = call
         self._job = job
+        self._is_detached = job is not None and job.finished is not None  # nobody waits for it once it is abandoned
         self._error: BaseException | None = None
         self._busy = threading.Lock()  # held while the call runs
         self._unfinished = threading.Lock()
@@ -64,19 +67,24 @@ class Task(Generic[R]):
         with self._busy:
             pass
 
-    def _run(self, is_wanted: bool) -> None:
-        job = _current.job = self._job
-        _current.in_pool = True
+    def _raise_if_abandoned(self) -> None:
+        if _exiting or (self._job is not None and not self._job.active.locked()):
+            raise AbandonedError("This work was stopped: its caller gave up, or Python is exiting.")
+
+    def _run(self, has_pool: bool) -> None:
+        job = self._job
+        _current.task = self
         with self._busy:
             _running.add(self)
             try:
-                if _exiting or not is_wanted or (job is not None and job.abandoned):
-                    raise AbandonedError("The work was stopped before this part of it began.")
+                if not has_pool:
+                    raise AbandonedError("This work was stopped before it began.")
+                self._raise_if_abandoned()
                 self._value = self._call()
             except BaseException as error:
                 self._error = error
             del self._call
-            self._job = _current.job = None
+            self._job = _current.task = None
             _running.discard(self)
         self._unfinished.release()
         if job is not None and job.finished is not None:
@@ -105,23 +113,34 @@ class Pool:
 
         With `wait`, the error is that of the earliest item, and it is raised once no call is running. Only a second
         interrupt cuts that wait short. Without `wait`, the first error to happen is raised at once, and running calls
-        end at their next `pause`.
+        are detached: they end at their next `pause`, and Python's exit waits for them only briefly.
         """
         if len(items) <= 1:
             return [function(item) for item in items]
-        job = _Job()
-        job.finished = None if wait else SimpleQueue()
-        tasks = [Task(partial(function, item), job) for item in items]
+        return self._run_all([partial(function, item) for item in items], wait)
+
+    def call_detached(self, function: Callable[[], R]) -> R:
+        """Call a function that may block for long, such as a request, without making a pool task impossible to stop.
+
+        From a task, the call moves to this pool's threads, and the task raises `AbandonedError` as `pause` does.
+        """
+        task = getattr(_current, "task", None)
+        if task is None or task._is_detached:
+            return function()
+        return self._run_all([function], wait=False)[0]
+
+    def _run_all(self, calls: list[Callable[[], R]], wait: bool) -> list[R]:
+        job = _Job(wait)
+        tasks = [Task(call, job) for call in calls]
         try:
-            with job.wanted:
+            with job.active:
                 for task in tasks:
                     self._put(task)
                 if job.finished is not None:
                     for _ in tasks:
-                        job.finished.get().result()
+                        _next_finished(job.finished).result()
                 return [task.result() for task in tasks]
         finally:
-            job.abandoned = True
             if wait:
                 for task in tasks:
                     task._wait_if_running()
@@ -163,13 +182,15 @@ def _work(queue: SimpleQueue[Any], owner: weakref.ref[Pool], seats: Iterator[int
     if next(seats) >= threads:
         return
     while (task := queue.get()) is not owner:
-        task._run(is_wanted=owner() is not None)
+        task._run(has_pool=owner() is not None)
         del task
     queue.put(owner)  # for the next thread
 
 
 def _run_here(task: Task[Any]) -> None:
     """Without threads. A last episode may still have to be written while Python exits."""
+    if task._is_detached:
+        pause(0)  # a task that Python's exit waits for must not start a blocking call
     try:
         task._value = task._call()
     except Exception as error:
@@ -179,28 +200,37 @@ def _run_here(task: Task[Any]) -> None:
         task._job.finished.put(task)
 
 
-def pause(seconds: float) -> None:
-    """Sleep. In a call made by `Pool.map`, raise `AbandonedError` as soon as that `map` has given up.
+def _next_finished(finished: SimpleQueue[Task[Any]]) -> Task[Any]:
+    while True:
+        with suppress(Empty):
+            return finished.get(timeout=_POLL_SECONDS)
+        pause(0)
 
-    A pool's thread also raises it if Python is exiting.
-    """
-    if _exiting and getattr(_current, "in_pool", False):
-        raise AbandonedError("Python is exiting.")
-    job: _Job | None = getattr(_current, "job", None)
-    if job is None:
+
+def pause(seconds: float) -> None:
+    """Sleep. In a pool's task, raise `AbandonedError` once its `Pool.map` has given up or Python is exiting."""
+    task: Task[Any] | None = getattr(_current, "task", None)
+    if task is None:
         time.sleep(seconds)
-    elif job.wanted.acquire(timeout=seconds):
-        job.wanted.release()
-        raise AbandonedError("The work that this was a part of has stopped.")
+        return
+    deadline = time.monotonic() + seconds
+    task._raise_if_abandoned()
+    while (remaining := deadline - time.monotonic()) > 0:
+        time.sleep(min(remaining, _POLL_SECONDS))
+        task._raise_if_abandoned()
 
 
 @atexit.register
 def _finish_running() -> None:
-    """Python kills daemon threads when it exits, and some libraries abort the process if that happens inside them."""
+    """Wait for running tasks: Python kills daemon threads at exit, which aborts the process inside some libraries.
+
+    Detached tasks only wait for a server, and may do so for minutes. They get a short grace period.
+    """
     global _exiting
     _exiting = True
-    for task in list(_running):
-        task._wait_if_running()
+    deadline = time.monotonic() + _EXIT_GRACE_SECONDS
+    while any(not task._is_detached or time.monotonic() < deadline for task in list(_running)):
+        time.sleep(0.005)
 
 
 def after_fork(callback: Callable[[], object]) -> None:

@@ -26,6 +26,7 @@ from numpy.typing import NDArray
 from replaystore._interrupts import contextmanager
 from replaystore.errors import InvalidValueError, ReplayStoreError, StorageError
 from replaystore.storage.system import disk
+from replaystore.storage.system.threads import pause
 
 BLOCK = 16 << 10
 DATA = 1 << 20  # where the bytes start; before them lie the remote file's size and the flags
@@ -116,7 +117,7 @@ def filling(segments: Sequence[Segment], deadline: float) -> Iterator[None]:
     try:
         for segment in segments:
             while not segment.try_lock() and time.monotonic() < deadline:
-                time.sleep(0.01)
+                pause(0.01)
         yield
     finally:
         try:  # noqa: SIM105

@@ -15,6 +15,7 @@ CONNECTIONS = 16
 ATTEMPTS = 9
 FIRST_WAIT = 0.25  # seconds; it doubles, so that all waits come to about a minute
 LONGEST_WAIT = 330.0  # the Hub counts requests in windows of five minutes
+_single_requests = Pool("request", CONNECTIONS)  # separate, so that they do not queue behind a large download
 
 
 @cache
@@ -31,7 +32,7 @@ def retrying(attempt: Callable[[], R], attempts: int = ATTEMPTS, unanswered: int
     """Try with growing waits. A server that does not answer at all gets only `unanswered` attempts."""
     for count in itertools.count(1):
         try:
-            return attempt()
+            return _single_requests.call_detached(attempt)
         except TransientError as error:
             if error.wait > LONGEST_WAIT:
                 raise TransientError(f"{error}, and asks for a wait of {error.wait:.0f} s. Try again then.") from None
