@@ -101,6 +101,15 @@ class Segment:
         for start, stop in runs:
             disk.write(self.descriptor, b"\1" * -(-(stop - start) // BLOCK), _FLAGS + start // BLOCK)
 
+    def contradicts(self, other: "Segment", start: int, stop: int) -> bool:
+        """Whether a block in [start, stop) is present here with other bytes than in `other`, which has them all."""
+        if self.remote_size not in (0, other.remote_size):
+            return True
+        first = start // BLOCK
+        blocks = first + np.flatnonzero(self.present(-(-stop // BLOCK))[first:])
+        offsets = (DATA + BLOCK * blocks).tolist()
+        return any(os.pread(self.descriptor, BLOCK, at) != os.pread(other.descriptor, BLOCK, at) for at in offsets)
+
     def try_lock(self) -> bool:
         """False if another reader has the lock. Where there are no locks, there is nobody to wait for."""
         try:
@@ -157,6 +166,9 @@ class Cache:
         except FileNotFoundError:
             self.subfolder("segments")
             return Segment(path)
+
+    def existing_segment(self, name: str) -> Segment | None:
+        return self.segment(name) if os.path.exists(f"{self._segments}/{name}.segment") else None
 
     def discard(self, prefix: str) -> None:
         """Remove the segments whose names start with `prefix`."""

@@ -128,8 +128,11 @@ class Downloader:
             for wave in filter(None, waves):
                 self._fill(wave, use, ahead)
 
+    def _segment_name(self, key: str, base: int) -> str:
+        return self._file_prefix(key) + digest(self._edition, self.segment_bytes, key, base)
+
     def segment(self, key: str, base: int) -> Segment:
-        name = self._file_prefix(key) + digest(self._edition, self.segment_bytes, key, base)
+        name = self._segment_name(key, base)
         segment = self._cache.segment(name)
         if (size := segment.remote_size) and segment.is_shorter(self.length(size, base)):  # by some other program
             disk.remove(segment.path)
@@ -221,6 +224,16 @@ class Downloader:
                 raise _SuspectReplyError(need.key, self._changed())
             arrived[segment, size, self.length(size, need.base)].append((start, min(stop, size - need.base)))
         side_by_side(lambda item: Segment.publish(*item, arrived[item]), list(arrived))
+        if self._namespace:
+            for request in requests:
+                self._discard_shared_if_different(request)
+
+    def _discard_shared_if_different(self, request: _Request) -> None:
+        """Drop a file from the shared cache if the server now sends other bytes, as it does once an upload is done."""
+        need, segment, start, stop = request
+        shared = self._cache.existing_segment(self._segment_name(need.key, need.base).removeprefix(self._namespace))
+        if shared is not None and shared.contradicts(segment, start, stop):
+            self._cache.discard(self._file_prefix(need.key).removeprefix(self._namespace))
 
     def _download(self, request: _Request) -> int:
         """Write a run into its segment, and return the size of the remote file. A retry goes on where it broke off."""

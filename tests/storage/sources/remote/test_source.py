@@ -15,7 +15,7 @@ from replaystore.cli import main
 from replaystore.storage.sources.remote.cache import DATA, Segment
 from replaystore.transfer.rescue import rescue
 from tests.servers.base import Reply
-from tests.servers.stores import cache_bytes
+from tests.servers.stores import batches, cache_bytes
 
 SHARD = "observations.joint=20angles/c.0.0"
 PAGE = Reply(200, b"<html>Please try later</html>")
@@ -83,6 +83,40 @@ def test_verify_and_rescue_read_the_server_and_leave_the_cache_alone(web, url, l
     assert rescue(url, tmp_path / "rescued").damaged_files == {SHARD: "is missing"}
     assert cache_bytes() == cached
     assert_reads(url, local)
+
+
+@pytest.mark.parametrize("name", ["walk.zarr", "walk.zip"])
+def test_verify_drops_cached_bytes_that_differ_from_the_servers(web, local, name):
+    """Sampling checks no checksum of uncompressed rows, so it caches the zeros of a half-uploaded file."""
+    local.save(web.folder / "walk.zip")
+    address, path = f"{web.url}/{name}", web.folder / name / (SHARD if name == "walk.zarr" else "")
+    good = path.read_bytes()
+    middle = len(good) // 2
+    path.write_bytes(good[:middle] + bytes(50_000) + good[middle + 50_000 :])
+
+    def angles(data):
+        batch = rs.Transitions(data, fields=["observations/joint angles"]).take(np.arange(data.num_steps))
+        return batch["observations"]["joint angles"]
+
+    assert not np.array_equal(angles(rs.open(address)), angles(local))
+    assert not rs.verify(address).ok
+    path.write_bytes(good)
+    assert rs.verify(address).ok
+    np.testing.assert_array_equal(angles(rs.open(address)), angles(local))
+
+
+@pytest.mark.parametrize("kept", [0, 0.5], ids=["index", "chunks"])
+@pytest.mark.parametrize("read", [list, batches])
+def test_a_half_uploaded_compressed_shard_is_fetched_again(web, local, kept, read):
+    local.save(web.folder / "compact.zarr")
+    address, path = f"{web.url}/compact.zarr", web.folder / "compact.zarr/observations.camera/c.0.0.0"
+    data, good = rs.open(address), path.read_bytes()
+    shutil.rmtree(os.environ["REPLAYSTORE_CACHE"])
+    path.write_bytes(good[: int(kept * len(good))].ljust(len(good), b"\0"))
+    with pytest.raises(errors.DamagedStoreError):
+        read(data)
+    path.write_bytes(good)
+    np.testing.assert_equal(read(rs.open(address)), read(local))
 
 
 def test_verify_reads_a_zip_from_the_server(web, local):
