@@ -21,6 +21,7 @@ class TransientError(StorageError):
 
     wait = 0.0  # the seconds that the server asked for
     answered = False
+    advice = "Check the address, or try again later."  # for when the attempts run out
 
 
 class OfflineError(StorageError):
@@ -42,6 +43,7 @@ class Backend(ABC):
     location: str  # for messages, so it holds no credentials
     identity: str  # differs whenever the files may differ, as they do between two servers with a bucket of one name
     access_advice: str
+    rate_limit_advice = "Wait a few minutes, or use fewer workers."
 
     @abstractmethod
     def get(self, key: str, start: int, stop: int) -> AbstractContextManager[Reply]:
@@ -64,6 +66,7 @@ class Backend(ABC):
         if status in (408, 429) or (status >= 500 and status != 501):
             error = TransientError(answer)
             error.wait, error.answered = wait, True
+            error.advice = f"The rate limit was hit. {self.rate_limit_advice}" if status == 429 else "Try again later."
             return error
         return StorageError(f"{answer}.")
 

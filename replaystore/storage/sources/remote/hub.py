@@ -25,6 +25,10 @@ _SMALL_BYTES = 1 << 20
 
 class Hub(Web, WritableBackend):
     access_advice = "The dataset is private, read-only or absent. Check its name; run `hf auth login` or set HF_TOKEN."
+    rate_limit_advice = (
+        "The Hub counts requests in windows of five minutes. Wait, or log in with `hf auth login` for a higher limit. "
+        "To read with fewer requests, download the store with `replaystore copy`."
+    )
     most_files_in_folder = 10_000
     shows_card = True
     has_visibility = True

@@ -35,8 +35,8 @@ def retrying(attempt: Callable[[], R], attempts: int = ATTEMPTS, unanswered: int
             return _single_requests.call_detached(attempt)
         except TransientError as error:
             if error.wait > LONGEST_WAIT:
-                raise TransientError(f"{error}, and asks for a wait of {error.wait:.0f} s. Try again then.") from None
+                raise TransientError(f"{error}, and asks for a wait of {error.wait:.0f} s. {error.advice}") from None
             if count >= (attempts if error.answered else min(attempts, unanswered)):
-                raise TransientError(f"{error}, in {count} attempts. Check the address, or try again later.") from None
+                raise TransientError(f"{error}, in {count} attempts. {error.advice}") from None
             pause(error.wait + FIRST_WAIT * 2 ** (count - 1) * random.SystemRandom().uniform(0.5, 1.5))
     raise AssertionError("the count has no end")

@@ -94,6 +94,14 @@ def test_the_rate_limit_is_waited_out(hub, local, monkeypatch):
     assert len(rs.open(ADDRESS)) == 1 and 280 < waits[0] < 281
 
 
+@pytest.mark.parametrize("headers", [{}, {"RateLimit": '"resolvers";r=0;t=900'}])
+def test_a_lasting_rate_limit_says_what_to_do(hub, headers):
+    hub.fail(Reply(429, headers=headers), times=np.inf)
+    with pytest.raises(errors.StorageError, match=r"429.*rate limit was hit.*hf auth login") as caught:
+        rs.open(ADDRESS)
+    assert "address" not in str(caught.value)
+
+
 def test_too_many_files_for_a_folder_are_refused_before_any_is_sent(hub, local, monkeypatch):
     monkeypatch.setattr(Hub, "most_files_in_folder", 1)
     with pytest.raises(errors.InvalidValueError, match="several paths"):
