@@ -13,7 +13,7 @@ from replaystore.cli._options import store_folder
 @click.option("--keep", type=click.Path(), callback=store_folder, help="Write the store here, and leave it.")
 def command(episodes: int, keep: Path | None) -> None:
     """Record, sample and fit a dynamics model, in under a minute."""
-    from replaystore.cli._tour import tour
+    from replaystore.cli._demo import tour
 
     with tempfile.TemporaryDirectory(prefix="replaystore-demo-") as folder:
         for line in tour(keep or Path(folder, "pendulum.zarr"), episodes):

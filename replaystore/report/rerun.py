@@ -11,7 +11,7 @@ from replaystore._arrays import Array
 from replaystore._extras import require
 from replaystore.dataset import Dataset, view_of
 from replaystore.errors import StorageError
-from replaystore.report.pictures import is_picture, plane, to_pixels
+from replaystore.report.images import is_picture, plane, to_pixels
 from replaystore.report.reading import feature_names, in_order
 from replaystore.schema import Field
 from replaystore.views.overview import frames_per_second

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from replaystore.stats import _plain
+from replaystore.stats import _json
 from replaystore.stats.summary import FieldStats
 
 METHODS = ("standard", "minmax", "quantile")
@@ -21,8 +21,8 @@ class Affine:
     """
 
     def __init__(self, shift: ArrayLike, scale: ArrayLike, clip_raw: float = math.inf, clip: float = math.inf) -> None:
-        self.shift, self.scale = map(_plain.frozen, np.broadcast_arrays(shift, scale))
-        self.gain = _plain.frozen(1 / self.scale)
+        self.shift, self.scale = map(_json.frozen, np.broadcast_arrays(shift, scale))
+        self.gain = _json.frozen(1 / self.scale)
         self.clip_raw, self.clip = clip_raw, clip
 
     def __reduce__(self) -> tuple[Any, ...]:

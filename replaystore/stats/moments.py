@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from replaystore.errors import InvalidValueError
-from replaystore.stats import _plain
+from replaystore.stats import _json
 from replaystore.stats.features import by_feature, feature_shape, is_planar, numbers
 
 _PIECE = 1 << 21  # values converted or copied at a time
@@ -36,7 +36,7 @@ class Moments:
 
     def __post_init__(self) -> None:
         for name, dtype in _DTYPES.items():
-            object.__setattr__(self, name, _plain.frozen(getattr(self, name), dtype))
+            object.__setattr__(self, name, _json.frozen(getattr(self, name), dtype))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Moments, tuple(getattr(self, name) for name in _DTYPES)
@@ -90,18 +90,18 @@ class Moments:
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON: the shape, and flat lists with null for an infinity."""
-        return {"shape": list(self.shape), **{name: _plain.listed(getattr(self, name)) for name in _DTYPES}}
+        return {"shape": list(self.shape), **{name: _json.listed(getattr(self, name)) for name in _DTYPES}}
 
     @classmethod
     def from_dict(cls, plain: Any) -> "Moments":
         """The exact inverse of `to_dict`."""
-        shape = _plain.shape_in(plain)
-        count, nonfinite = (_plain.counts_in(plain, key, shape) for key in ("count", "nonfinite"))
+        shape = _json.shape_in(plain)
+        count, nonfinite = (_json.counts_in(plain, key, shape) for key in ("count", "nonfinite"))
         nulls = {"mean": None, "m2": math.inf, "min": math.inf, "max": -math.inf}
-        mean, m2, low, high = (_plain.floats_in(plain, key, shape, null) for key, null in nulls.items())
+        mean, m2, low, high = (_json.floats_in(plain, key, shape, null) for key, null in nulls.items())
         empty = (mean == 0) & (m2 == 0) & (low == math.inf) & (high == -math.inf)
         if not np.where(count > 0, (m2 >= 0) & (low <= high), empty).all():
-            raise _plain.malformed("moments", "count, m2, min and max that agree", plain)
+            raise _json.malformed("moments", "count, m2, min and max that agree", plain)
         return cls(count, nonfinite, mean, m2, low, high)
 
 

@@ -11,7 +11,7 @@ from replaystore import _arguments, _nesting
 from replaystore._attributes import Guarded
 from replaystore._caller import warn
 from replaystore.errors import InvalidTypeError, InvalidValueError, UnknownNameError
-from replaystore.stats import _plain
+from replaystore.stats import _json
 from replaystore.stats.affine import METHODS, QUANTILES, Affine, fit
 from replaystore.stats.features import numbers
 from replaystore.stats.summary import Stats
@@ -178,7 +178,7 @@ class Normalizer(Guarded):
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON, from which `from_dict` restores every bit."""
         fields = {
-            path: {"shape": list(a.shift.shape), "shift": _plain.listed(a.shift), "scale": _plain.listed(a.scale)}
+            path: {"shape": list(a.shift.shape), "shift": _json.listed(a.shift), "scale": _json.listed(a.scale)}
             for path, a in self._affines.items()
         }
         return {"fields": fields, **self._clips, "options": self._options and _fit_options(**self._options)}
@@ -187,14 +187,14 @@ class Normalizer(Guarded):
     def from_dict(cls, plain: Mapping[str, Any]) -> "Normalizer":
         """The normalizer that `to_dict` described."""
         values = {
-            path: tuple(_plain.floats_in(field, key, _plain.shape_in(field)) for key in ("shift", "scale"))
-            for path, field in _plain.named(plain, "fields").items()
+            path: tuple(_json.floats_in(field, key, _json.shape_in(field)) for key in ("shift", "scale"))
+            for path, field in _json.named(plain, "fields").items()
         }
-        options = _plain.entry(plain, "options", Mapping, type(None))
+        options = _json.entry(plain, "options", Mapping, type(None))
         if options is not None:
-            options = _fit_options(*(_plain.entry(options, key, object) for key in ("fields", "method", "min_std")))
+            options = _fit_options(*(_json.entry(options, key, object) for key in ("fields", "method", "min_std")))
         normalizer = cls.__new__(cls)
-        normalizer._set(values, _plain.entry(plain, "clip", object), _plain.entry(plain, "clip_raw", object), options)
+        normalizer._set(values, _json.entry(plain, "clip", object), _json.entry(plain, "clip_raw", object), options)
         return normalizer
 
     def __eq__(self, other: object) -> bool:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from replaystore import _arguments, _nesting
 from replaystore._attributes import Guarded
 from replaystore.errors import InvalidTypeError, InvalidValueError, UnknownNameError
-from replaystore.stats import _plain
+from replaystore.stats import _json
 from replaystore.stats.batches import rows_in
 from replaystore.stats.mixture import mixed_moments, mixed_quantiles
 from replaystore.stats.moments import Moments
@@ -27,13 +27,13 @@ class FieldStats(Guarded):
     def __init__(self, moments: Moments, dtype: DTypeLike, quantiles: Mapping[float, ArrayLike] | None = None) -> None:
         self._moments = moments
         self._dtype = np.dtype(np.dtype(dtype).name)
-        self._quantiles = {float(q): _plain.frozen(values) for q, values in sorted((quantiles or {}).items())}
+        self._quantiles = {float(q): _json.frozen(values) for q, values in sorted((quantiles or {}).items())}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FieldStats, (self._moments, self._dtype, self._quantiles)
 
     def _known(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
-        return _plain.frozen(np.where(self.count > 0, values, np.nan))
+        return _json.frozen(np.where(self.count > 0, values, np.nan))
 
     @property
     def count(self) -> NDArray[np.int64]:
@@ -84,20 +84,20 @@ class FieldStats(Guarded):
         return self._to_dict() == other._to_dict()
 
     def _to_dict(self) -> dict[str, Any]:
-        quantiles = [{"q": q, "values": _plain.listed(values)} for q, values in self._quantiles.items()]
+        quantiles = [{"q": q, "values": _json.listed(values)} for q, values in self._quantiles.items()]
         return {"dtype": self._dtype.name, **self._moments.to_dict(), "quantiles": quantiles}
 
     @classmethod
     def _from_dict(cls, plain: Any) -> "FieldStats":
-        moments, dtype = Moments.from_dict(plain), _plain.entry(plain, "dtype", str)
+        moments, dtype = Moments.from_dict(plain), _json.entry(plain, "dtype", str)
         if dtype not in _DTYPES:
-            raise _plain.malformed("dtype", "the name of a bool, integer or float dtype", dtype)
+            raise _json.malformed("dtype", "the name of a bool, integer or float dtype", dtype)
         quantiles = {}
-        for quantile in _plain.entry(plain, "quantiles", list):
-            q = _plain.entry(quantile, "q", float, int)
+        for quantile in _json.entry(plain, "quantiles", list):
+            q = _json.entry(quantile, "q", float, int)
             if not 0 <= q <= 1:
-                raise _plain.malformed("q", "a number between 0 and 1", q)
-            quantiles[q] = _plain.floats_in(quantile, "values", moments.shape, np.nan)
+                raise _json.malformed("q", "a number between 0 and 1", q)
+            quantiles[q] = _json.floats_in(quantile, "values", moments.shape, np.nan)
         return cls(moments, dtype, quantiles)
 
     def _cells(self) -> dict[str, str]:
@@ -196,7 +196,7 @@ class Stats(Guarded, Mapping[str, Any]):
     @classmethod
     def from_dict(cls, plain: Mapping[str, Any]) -> "Stats":
         """The statistics that `to_dict` described."""
-        return cls({path: FieldStats._from_dict(field) for path, field in _plain.named(plain, "fields").items()})
+        return cls({path: FieldStats._from_dict(field) for path, field in _json.named(plain, "fields").items()})
 
     def _table(self) -> list[list[str]]:
         rows = [{"field": repr(path)[1:-1], **field._cells()} for path, field in self._fields.items()]

@@ -11,7 +11,7 @@ from replaystore._nesting import is_under
 from replaystore.dataset import Dataset, view_of
 from replaystore.report.health import actions, endings, repeats, values
 from replaystore.report.health.findings import CHECKS, SEVERITIES, Finding, Health
-from replaystore.report.pictures import is_picture
+from replaystore.report.images import is_picture
 from replaystore.report.reading import within
 from replaystore.schema import Field, row_bytes
 from replaystore.views.view import View

@@ -7,7 +7,7 @@ import numpy as np
 from replaystore._arrays import Array, Ints
 from replaystore._messages import counted
 from replaystore.report.health.findings import Finding
-from replaystore.report.pictures import is_picture
+from replaystore.report.images import is_picture
 from replaystore.report.reading import BLOCK_BYTES, sample_numbers, table_at
 from replaystore.schema import Field
 from replaystore.views.spans import RowIndex

@@ -8,7 +8,7 @@ import numpy as np
 
 from replaystore._arrays import Array
 from replaystore._extras import require
-from replaystore.report.pictures import plane, to_pixels
+from replaystore.report.images import plane, to_pixels
 from replaystore.storage.columns.base import Column
 
 _MOST_FRAMES = 400

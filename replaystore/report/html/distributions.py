@@ -7,7 +7,7 @@ import numpy as np
 
 from replaystore._arrays import Array
 from replaystore.report.html import charts
-from replaystore.report.pictures import is_picture, plane
+from replaystore.report.images import is_picture, plane
 from replaystore.report.reading import feature_names, in_order, sample_numbers, table_at
 from replaystore.schema import Field
 from replaystore.views.spans import RowIndex

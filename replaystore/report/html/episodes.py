@@ -14,7 +14,7 @@ from replaystore.dataset import Dataset, view_of
 from replaystore.errors import InvalidValueError
 from replaystore.report.html import charts
 from replaystore.report.html.clips import Clip, clip
-from replaystore.report.pictures import is_picture
+from replaystore.report.images import is_picture
 from replaystore.report.reading import feature_names, in_order
 from replaystore.schema import Field
 from replaystore.views.view import View
