@@ -1,4 +1,4 @@
-"""The command line. Each command is a module here with a `command`, which imports the library only when it runs."""
+"""The command line. Each module here defines one `command`, which imports NumPy and the core only when it runs."""
 
 import importlib
 import warnings
@@ -17,7 +17,7 @@ def _printable_lines(message: object) -> str:
 
 
 def _show_warning(message: Warning | str, *args: Any, **kwargs: Any) -> None:
-    """Without the file and the line of code that Python would add, or the colours that Gymnasium adds."""
+    """Print a warning without the source line that Python adds, or the colours that Gymnasium adds."""
     click.echo(f"Warning: {_printable_lines(click.unstyle(str(message)))}", err=True)
 
 

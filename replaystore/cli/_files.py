@@ -1,4 +1,4 @@
-"""Files that commands write."""
+"""Write a command's output file atomically."""
 
 import os
 import tempfile
@@ -9,7 +9,7 @@ from pathlib import Path
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A scratch file that takes the place of `path` if the block ends well."""
+    """Yield a temporary path, and move it to `path` on success. Unlike `storage.store.staged`, this overwrites."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".replaystore-") as folder:
         yield Path(folder, path.name)

@@ -14,7 +14,7 @@ _CONNECT_SECONDS = 10
 
 
 def store_folder(context: click.Context, parameter: click.Parameter, text: str | None) -> Path | None:
-    """The callback for a store to be written. It checks the text first: a `Path` makes a folder name of a URL."""
+    """Convert the name of a store to be written. A URL is refused first, since `Path` would take it for a folder."""
     from replaystore.storage.sources.locations import writable_path
 
     return None if text is None else Path(writable_path(text))

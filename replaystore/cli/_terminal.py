@@ -1,5 +1,6 @@
-"""Tables on the terminal. A store's text is only ever shown: never read as markup, nor sent as a control code."""
+"""Print tables on the terminal. Text from a store is never interpreted as markup or as control codes."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 from rich import box
@@ -43,6 +44,6 @@ def number(value: float | None) -> str:
     >>> [number(value) for value in (None, 3.0, 0.123456, -12345.678, 1e-9)]
     ['-', '3', '0.1235', '-12,346', '1e-09']
     """
-    if value is None or value != value:
+    if value is None or math.isnan(value):
         return "-"
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"

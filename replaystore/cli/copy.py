@@ -4,8 +4,9 @@ import json
 
 import click
 
+import replaystore as rs
 from replaystore._messages import counted
-from replaystore.cli.verify import damage
+from replaystore.cli.verify import describe_damage
 
 
 @click.command("copy")
@@ -18,28 +19,29 @@ from replaystore.cli.verify import damage
 @click.option("--private", is_flag=True, help="Create a new Hub repository as private. Without this, it is public.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(
-    source: str, target: str, skip_damaged: bool, private: bool, as_json: bool, **described: str | None
+    source: str, target: str, skip_damaged: bool, private: bool, as_json: bool, **attributes: str | None
 ) -> None:
     """Copy a store, or rescue a damaged one.
 
     SOURCE and TARGET are folders, zips or URLs. The copy is compact and keeps ids, splits, metadata and saved
-    statistics. It appears whole or not at all, and only where nothing is yet. If a transfer is
-    interrupted, the same command goes on with it.
+    statistics. The copy appears only when it is complete, and overwrites nothing. To resume an
+    interrupted transfer, run the same command again.
     """
-    from replaystore.dataset import open
     from replaystore.transfer.rescue import rescue
 
-    found, attrs = None, {key: text for key, text in described.items() if text is not None}
+    verification = None
+    attrs = {key: text for key, text in attributes.items() if text is not None}
     if skip_damaged:
-        found = rescue(source, target, attrs, private or None)
-        episodes = found.sound_episodes
+        verification = rescue(source, target, attrs, private or None)
+        episodes = verification.sound_episodes
     else:
-        data = open(source)
+        data = rs.open(source)
         data.save(target, attrs=attrs, private=private or None)
         episodes = len(data)
     if as_json:
-        click.echo(json.dumps({"episodes": episodes, "source": None if found is None else found.to_dict()}, indent=2))
+        damage = None if verification is None else verification.to_dict()
+        click.echo(json.dumps({"episodes": episodes, "source": damage}, indent=2))
         return
     click.echo(f"Copied {counted(episodes, 'episode')}.")
-    if found is not None and not found.ok:
-        click.echo("\n".join([f"Left out what is damaged in {found.location}:", *damage(found)]))
+    if verification is not None and not verification.ok:
+        click.echo("\n".join([f"Left out what is damaged in {verification.location}:", *describe_damage(verification)]))

@@ -1,4 +1,4 @@
-"""`replaystore demo`"""
+"""`replaystore demo`."""
 
 import tempfile
 from pathlib import Path
@@ -13,8 +13,8 @@ from replaystore.cli._options import store_folder
 @click.option("--keep", type=click.Path(), callback=store_folder, help="Write the store here, and leave it.")
 def command(episodes: int, keep: Path | None) -> None:
     """Record, sample and fit a dynamics model, in under a minute."""
-    from replaystore.cli._demo import tour
+    from replaystore.cli._demo import run_demo
 
     with tempfile.TemporaryDirectory(prefix="replaystore-demo-") as folder:
-        for line in tour(keep or Path(folder, "pendulum.zarr"), episodes):
+        for line in run_demo(keep or Path(folder, "pendulum.zarr"), episodes):
             click.echo(line)

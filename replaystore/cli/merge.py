@@ -25,7 +25,7 @@ from replaystore.cli._options import scheduler
 def command(stores: Sequence[str], target: str, duplicates: str, as_json: bool) -> None:
     """Join stores with the same fields into a new one.
 
-    Episodes are numbered anew. They keep their splits, and their metadata says where each came from.
+    Episodes get new ids. They keep their splits, and their metadata says where each came from.
 
     \b
     Example:
@@ -40,5 +40,5 @@ def command(stores: Sequence[str], target: str, duplicates: str, as_json: bool) 
         click.echo(json.dumps({"store": target, "episodes": len(data), "steps": data.num_steps} | merged))
         return
     click.echo(f"Merged into {target}. Episodes: {len(data):,}. Steps: {data.num_steps:,}.")
-    for remark in merged["warnings"]:
-        click.echo("\n".join(map(printable, remark.split("\n"))))
+    for warning in merged["warnings"]:
+        click.echo("\n".join(map(printable, warning.split("\n"))))

@@ -3,21 +3,20 @@
 import ast
 import importlib
 import json
+import math
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+import replaystore as rs
 from replaystore._messages import counted
 from replaystore.cli._options import store_folder
 from replaystore.errors import InvalidValueError
-
-if TYPE_CHECKING:
-    from replaystore import Writer
 
 
 @click.command("record")
@@ -63,51 +62,53 @@ def command(
     from replaystore.gym import _making, collect
 
     sys.path.insert(0, str(Path.cwd()))  # for the modules of --policy and of an ENV_ID such as module:Name-v0
-    act = None if policy is None else _policy(policy)
+    act = None if policy is None else _import_policy(policy)
     with (
-        _making.made(env_id, envs=envs, parallel=parallel, options=_pairs(options)) as env,
-        _writing(store, append, {} if val_fraction is None else {"val_fraction": val_fraction}) as writer,
+        _making.made(env_id, envs=envs, parallel=parallel, options=_parse_pairs(options)) as env,
+        _open_writer(store, append, {} if val_fraction is None else {"val_fraction": val_fraction}) as writer,
     ):
         episodes = None if steps else episodes or 10
-        new = collect(env, writer, policy=act, episodes=episodes, steps=steps, seed=seed, infos=_pairs(infos))
-        held, mean_return = len(writer.dataset()), float(new.table()["return"].mean())
-        if len(new) and "env_id" in new.table()["metadata"].iloc[0]:
+        new = collect(env, writer, policy=act, episodes=episodes, steps=steps, seed=seed, infos=_parse_pairs(infos))
+        total = len(writer.dataset())
+        table = new.table()
+        mean_return = float(table["return"].mean())
+        if len(new) and "env_id" in table["metadata"].iloc[0]:
             other = f"{new.attrs['env'].get('id')!r:.80}"
             click.echo(f"{store} was made for another environment, {other}, and now holds both.", err=True)
     if as_json:
-        summary = {"store": str(store), "episodes": len(new), "steps": new.num_steps, "episodes_in_store": held}
-        click.echo(json.dumps(summary | {"mean_return": mean_return if abs(mean_return) < float("inf") else None}))
+        summary = {"store": str(store), "episodes": len(new), "steps": new.num_steps, "episodes_in_store": total}
+        click.echo(json.dumps(summary | {"mean_return": mean_return if math.isfinite(mean_return) else None}))
     else:
         click.echo(
             f"Recorded {counted(len(new), 'episode')} of {env_id} ({counted(new.num_steps, 'step')}, mean return "
-            f"{mean_return:,.2f}). {store} holds {counted(held, 'episode')}."
+            f"{mean_return:,.2f}). {store} holds {counted(total, 'episode')}."
         )
 
 
 @contextmanager
-def _writing(store: Path, append: bool, options: dict[str, Any]) -> Iterator["Writer"]:
-    """A writer. After a failure, say what was kept, and leave no empty new store in the way of the next try."""
-    import replaystore as rs
+def _open_writer(store: Path, append: bool, options: dict[str, Any]) -> Iterator["rs.Writer"]:
+    """Open a writer. After a failure, say what was kept, or remove an empty new store so that a retry works."""
+    from replaystore.storage.format import root
 
-    if not append and (store / "zarr.json").exists():
+    if not append and (store / root.KEY).exists():
         raise InvalidValueError(f"{store} already holds a store. Add to it with --append, or choose another path.")
-    is_ours = not append and not store.exists()
+    is_new = not append and not store.exists()
     writer = (rs.append if append else rs.create)(store, **options)
-    before = rs.open(store).version
+    first_version = rs.open(store).version
     try:
         with writer:
             yield writer
     except BaseException:
         data = rs.open(store)
-        if len(data) and data.version != before:
+        if len(data) and data.version != first_version:
             click.echo(f"Stopped early. {store} holds {counted(len(data), 'episode')}; --append adds more.", err=True)
-        elif is_ours and not len(data):
+        elif is_new and not len(data):
             shutil.rmtree(store)
         raise
 
 
-def _policy(name: str) -> Callable[[Any], Any]:
-    """The function that "module:function" names. "folder/module.py:object.method" works too."""
+def _import_policy(name: str) -> Callable[[Any], Any]:
+    """Import the function that "module:function" names. "folder/module.py:object.method" works too."""
     module, _, attributes = name.rpartition(":")
     if module.endswith(".py"):
         sys.path.insert(0, str(Path(module).parent.resolve()))
@@ -128,10 +129,10 @@ def _policy(name: str) -> Callable[[Any], Any]:
     return function
 
 
-def _pairs(items: Sequence[str]) -> dict[str, Any]:
-    """Each value as JSON or a Python literal if it is one, and otherwise as text.
+def _parse_pairs(items: Sequence[str]) -> dict[str, Any]:
+    """Parse NAME=VALUE items. A value is read as JSON or as a Python literal if possible, and otherwise as text.
 
-    >>> _pairs(["g=9.8", "slippery=False", "lit=true", "mode=dense", "cost"])
+    >>> _parse_pairs(["g=9.8", "slippery=False", "lit=true", "mode=dense", "cost"])
     {'g': 9.8, 'slippery': False, 'lit': True, 'mode': 'dense', 'cost': None}
     """
     pairs: dict[str, Any] = {}

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import click
+from rich.filesize import decimal
 
+import replaystore as rs
 from replaystore.cli._files import replacing
 
 
@@ -39,10 +41,8 @@ def command(store: str, output: Path, episodes: Sequence[str], as_json: bool) ->
     """
     if output.suffix.lower() not in (".html", ".htm"):
         raise click.BadParameter(f"{output} must end in .html, so that a browser opens it.", param_hint="--output")
-    ids = _ids(",".join(episodes)) if episodes else None
-    from rich.filesize import decimal
+    ids = _parse_ids(",".join(episodes)) if episodes else None
 
-    import replaystore as rs
     from replaystore.report.html.page import page
 
     data = rs.open(store)
@@ -51,9 +51,9 @@ def command(store: str, output: Path, episodes: Sequence[str], as_json: bool) ->
     click.echo(json.dumps({"report": str(output), "bytes": size}) if as_json else f"Wrote {output} ({decimal(size)}).")
 
 
-def _ids(text: str) -> list[int]:
+def _parse_ids(text: str) -> list[int]:
     """
-    >>> _ids("3, 17 20-22")
+    >>> _parse_ids("3, 17 20-22")
     [3, 17, 20, 21, 22]
     """
     ids: list[int] = []

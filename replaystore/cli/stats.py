@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+import replaystore as rs
 from replaystore._messages import counted
 from replaystore.cli._options import scheduler
+from replaystore.cli._terminal import console, number, table, text
 from replaystore.errors import InvalidValueError
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-    from replaystore import Dataset, Stats
+    from replaystore._arrays import Array
     from replaystore.stats import FieldStats
 
-_MOST_FEATURES = 64  # shown of a field that --field did not name
+_MAX_FEATURES = 64  # shown for each field, unless --field is given
 
 
 @click.command("stats")
@@ -42,8 +42,6 @@ def command(
       replaystore stats cheetah.zarr --field observations
       replaystore stats cheetah.zarr --split train --quantile 0.01 --quantile 0.99 --save v1
     """
-    import replaystore as rs
-
     data = rs.open(store)
     if save is not None:
         _check_saving(data, save)
@@ -55,17 +53,17 @@ def command(
         with rs.append(store) as writer:
             writer.save_stats(save, stats)
     if as_json:
-        described = {name: _plain(field, levels) for name, field in stats.items()}
+        by_field = {name: _to_json(field, levels) for name, field in stats.items()}
         summary = {"split": split, "episodes": len(data), "steps": data.num_steps, "saved_as": save}
-        click.echo(json.dumps(summary | {"fields": described}, allow_nan=False))
+        click.echo(json.dumps(summary | {"fields": by_field}, allow_nan=False))
     else:
-        _show(data, stats, levels, split, everything=bool(fields))
+        _show(data, stats, levels, split, show_all=bool(fields))
         if save is not None:
             click.echo(f"\nSaved as {save!r}.")
 
 
-def _check_saving(data: "Dataset", name: str) -> None:
-    """Refuse before the work what would be refused after it."""
+def _check_saving(data: "rs.Dataset", name: str) -> None:
+    """Refuse --save before the statistics are computed, if saving them would fail."""
     from replaystore.dataset import view_of
 
     view = view_of(data)
@@ -77,40 +75,41 @@ def _check_saving(data: "Dataset", name: str) -> None:
         raise InvalidValueError(f"The store already has statistics named {name!r}. Choose another name.")
 
 
-def _plain(field: "FieldStats", levels: Sequence[float]) -> dict[str, Any]:
+def _to_json(field: "FieldStats", levels: Sequence[float]) -> dict[str, Any]:
     import numpy as np
 
-    def listed(values: "NDArray[Any]") -> Any:
+    def to_list(values: "Array") -> Any:
         return np.where(np.isfinite(values), values.astype(object), np.array(None)).tolist()
 
-    plain = {name: listed(getattr(field, name)) for name in ("count", "nonfinite", "mean", "std", "min", "max")}
-    return plain | {"quantiles": {str(q): listed(field.quantile(q)) for q in levels}}
+    entries = {name: to_list(getattr(field, name)) for name in ("count", "nonfinite", "mean", "std", "min", "max")}
+    return entries | {"quantiles": {str(q): to_list(field.quantile(q)) for q in levels}}
 
 
-def _show(data: "Dataset", stats: "Stats", levels: Sequence[float], split: str | None, everything: bool) -> None:
-    from replaystore.cli._terminal import console, number, table, text
-
+def _show(data: "rs.Dataset", stats: "rs.Stats", levels: Sequence[float], split: str | None, show_all: bool) -> None:
     any_nonfinite = any(field.nonfinite.any() for field in stats.values())
-    headings = ["mean", "std", "min", *(f"{100 * q:g}%" for q in levels), "max"] + ["non-finite"] * any_nonfinite
-    rows, cut = [], False
+    headings = ["mean", "std", "min", *(f"{100 * q:g}%" for q in levels), "max"]
+    if any_nonfinite:
+        headings.append("non-finite")
+    rows = []
+    truncated = False
     for name, field in stats.items():
         columns = [field.mean, field.std, field.min, *map(field.quantile, levels), field.max]
-        shown = field.count.size if everything else min(field.count.size, _MOST_FEATURES)
-        for k, label in zip(range(shown), _labels(data, name, field.count.shape), strict=False):
-            nonfinite = [f"{field.nonfinite.flat[k]:,}"] * any_nonfinite
+        shown = field.count.size if show_all else min(field.count.size, _MAX_FEATURES)
+        for k, label in zip(range(shown), _feature_labels(data, name, field.count.shape), strict=False):
+            nonfinite = [f"{field.nonfinite.flat[k]:,}"] if any_nonfinite else []
             rows.append([name if k == 0 else "", label, *(number(column.flat[k]) for column in columns), *nonfinite])
         if shown < field.count.size:
             rows.append(["", f"{field.count.size - shown:,} more"])
-            cut = True
+            truncated = True
     screen = console()
     scope = "All splits" if split is None else f"Split {split}"
     screen.print(text(f"{scope}: {counted(len(data), 'episode')}, {counted(data.num_steps, 'step')}", "bold"))
     screen.print("", table(["field", "feature"], headings, rows))
-    if cut:
+    if truncated:
         screen.print("\n--field NAME shows every feature of a field.")
 
 
-def _labels(data: "Dataset", name: str, shape: tuple[int, ...]) -> Iterator[str]:
+def _feature_labels(data: "rs.Dataset", name: str, shape: tuple[int, ...]) -> Iterator[str]:
     """A name for each of a field's features."""
     import numpy as np
 

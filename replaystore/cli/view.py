@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+import replaystore as rs
 from replaystore.cli._files import replacing
 from replaystore.errors import InvalidValueError
 
@@ -26,7 +27,6 @@ def command(store: str, episode: int | None, save: Path | None) -> None:
     """
     if save is not None and save.suffix.lower() != ".rrd":
         raise click.BadParameter(f"{save} must end in .rrd, so that Rerun opens it.", param_hint="--save")
-    import replaystore as rs
     from replaystore.report.rerun import play
 
     data = rs.open(store)

@@ -1,1 +1,1 @@
-"""What a dataset holds, for people: its overview, health checks and views."""
+"""Tools to inspect a dataset: health checks, the HTML report and the Rerun viewer."""

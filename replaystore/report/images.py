@@ -1,4 +1,4 @@
-"""Which fields are camera frames, and how to show them."""
+"""Convert the rows of image fields to frames that can be displayed."""
 
 import numpy as np
 
@@ -6,14 +6,15 @@ from replaystore._arrays import Array
 from replaystore.schema import Field, has_channels_last, is_image
 
 
-def is_picture(field: Field) -> bool:
+def is_image_field(field: Field) -> bool:
     return is_image(field.shape, field.dtype)
 
 
-def plane(rows: Array) -> Array:
-    """Rows of a picture field as [time, height, width] or [time, height, width, 3]. Of a stack, the newest frame.
+def to_frames(rows: Array) -> Array:
+    """Return images as [time, height, width] or [time, height, width, 3]. A frame stack gives its newest frame.
 
-    >>> [plane(np.zeros((5, *shape))).shape[1:] for shape in [(9, 8, 3), (3, 9, 8), (4, 9, 8), (9, 8, 1), (2, 9, 8, 3)]]
+    >>> shapes = [(9, 8, 3), (3, 9, 8), (4, 9, 8), (9, 8, 1), (2, 9, 8, 3)]
+    >>> [to_frames(np.zeros((5, *shape))).shape[1:] for shape in shapes]
     [(9, 8, 3), (9, 8, 3), (9, 8), (9, 8), (9, 8, 3)]
     """
     if rows.ndim == 5:
@@ -26,7 +27,7 @@ def plane(rows: Array) -> Array:
 
 
 def to_pixels(frames: Array) -> Array:
-    """Frames as uint8. Depths, floats and small class numbers are stretched over its range, all frames alike."""
+    """Return frames as uint8. Depths, floats and small class ids are scaled to 0..255, with one scale for all."""
     if frames.dtype == np.uint8 and frames.max() >= 32:
         return frames
     values = frames.astype(np.float32)

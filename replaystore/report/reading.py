@@ -1,15 +1,15 @@
-"""Reading as much of a field as a check or a plot needs, in bounded memory."""
+"""Read a field in blocks or as a sample, in bounded memory, and name and order fields for display."""
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from replaystore._arrays import Array, Ints
+from replaystore.report.images import is_image_field
 from replaystore.schema import Field
-from replaystore.storage.columns.base import Column
 from replaystore.views.overview import column_names
 from replaystore.views.spans import RowIndex, Spans
 from replaystore.views.view import View
@@ -20,66 +20,89 @@ _SAMPLE_VALUES = 2 << 20
 
 
 class Block(NamedTuple):
-    """Consecutive rows, flattened. They belong to the spans `spans`, each of which begins at its row in `starts`."""
+    """Consecutive rows, flattened. `spans` are the episodes that they cover, and `starts` the first row of each."""
 
     values: Array
     spans: slice
     starts: Ints
 
     def reduce(self, ufunc: np.ufunc, per_row: ArrayLike) -> Array:
-        """A value for each span, from one for each row."""
+        """Reduce a value per row to a value per span."""
         reduced: Array = ufunc.reduceat(per_row, self.starts, axis=0)
         return reduced
 
 
-def blocks(column: Column, rows: RowIndex, overlap: int = 0) -> Iterator[Block]:
-    """All of `rows`. Each block after the first begins with the last `overlap` rows of the one before."""
-    size = max(BLOCK_BYTES // column.row_bytes, 16 * overlap, 1)
-    for at in range(0, rows.total, size):
-        start, stop = max(at - overlap, 0), min(at + size, rows.total)
-        first, last = rows.spans_of(np.array([start, stop - 1])).tolist()
-        values = column.read_runs(*rows.runs(start, stop)).reshape(stop - start, -1)
-        yield Block(values, slice(first, last + 1), np.maximum(rows.offsets[first : last + 1] - start, 0))
+class FieldReader:
+    """Reads one field of a view, or of some of its `spans`. Rows are numbered from 0, one span after another."""
+
+    def __init__(self, view: View, field: Field, spans: Spans | None = None) -> None:
+        self.field = field
+        self.spans = view.spans if spans is None else spans
+        self.rows = RowIndex(self.spans, field.kind)
+        self.size = math.prod(field.shape)  # features in a row
+        self.is_image = is_image_field(field)
+        self.column = view.column(field.name)
+        self._names = column_names(view.attrs, field)
+
+    def blocks(self, overlap: int = 0) -> Iterator[Block]:
+        """Read all rows. Each block repeats the last `overlap` rows of the previous block."""
+        rows, size = self.rows, max(BLOCK_BYTES // self.column.row_bytes, 16 * overlap, 1)
+        for offset in range(0, rows.total, size):
+            start, stop = max(offset - overlap, 0), min(offset + size, rows.total)
+            first, last = rows.spans_of(np.array([start, stop - 1])).tolist()
+            values = self.column.read_runs(*rows.runs(start, stop)).reshape(stop - start, -1)
+            yield Block(values, slice(first, last + 1), np.maximum(rows.offsets[first : last + 1] - start, 0))
+
+    def read(self, numbers: Ints) -> Array:
+        return self.column.read_runs(self.rows.stored(numbers), np.ones_like(numbers))
+
+    def table(self, numbers: Ints) -> Array:
+        """Read these rows as float64, with a column for each feature, and NaN for every value that is not finite."""
+        table = self.read(numbers).reshape(len(numbers), self.size).astype(np.float64)
+        table[~np.isfinite(table)] = np.nan
+        return table
+
+    def sample(self, total: int) -> Ints:
+        """Return the numbers below `total` or, if that many rows are too large, a repeatable stratified sample."""
+        count = max(min(_SAMPLE_ROWS, _SAMPLE_VALUES // self.size), 1)
+        if total <= count:
+            return np.arange(total)
+        edges = np.linspace(0, total, count + 1).astype(np.int64)
+        return np.random.default_rng(0).integers(edges[:-1], edges[1:])
+
+    def feature_names(self, features: Ints | range) -> list[str]:
+        """The store's own names for these features, or else their indices in a row."""
+        if self._names:
+            return [self._names[k][:60] for k in features]
+        shape = self.field.shape
+        return [str(list(map(int, np.unravel_index(k, shape)))) if shape else self.field.name for k in features]
 
 
-def sample_numbers(total: int, field: Field) -> Ints:
-    """All of `total` row numbers, or one at random from each of many equal stretches. The same on every run."""
-    count = max(min(_SAMPLE_ROWS, _SAMPLE_VALUES // math.prod(field.shape)), 1)
-    if total <= count:
-        return np.arange(total)
-    edges = np.linspace(0, total, count + 1).astype(np.int64)
-    return np.random.default_rng(0).integers(edges[:-1], edges[1:])
-
-
-def table_at(column: Column, rows: RowIndex, numbers: Ints) -> Array:
-    """These rows as float64, with a column for each feature, and NaN for every value that is not finite."""
-    values = column.read_runs(rows.stored(numbers), np.ones_like(numbers))
-    table = values.reshape(len(numbers), math.prod(column.shape)).astype(np.float64)
-    table[~np.isfinite(table)] = np.nan
-    return table
-
-
-def within(spans: Spans, most_rows: float) -> Spans:
-    """`spans`, or a random choice of about `most_rows` rows, in order. One span that is longer is cut short."""
-    if spans.steps.sum() + len(spans) <= most_rows:
+def sample_spans(spans: Spans, max_rows: float) -> Spans:
+    """Choose random spans with about `max_rows` rows in all, in order. If the first choice is longer, cut it short."""
+    if spans.steps.sum() + len(spans) <= max_rows:
         return spans
     order = np.random.default_rng(0).permutation(len(spans))
-    count = int(np.searchsorted(np.cumsum(spans.steps[order] + 1), most_rows, side="right"))
+    count = int(np.searchsorted(np.cumsum(spans.steps[order] + 1), max_rows, side="right"))
     if count:
         return spans[np.sort(order[:count])]
-    one = spans[order[:1]]
-    return Spans(one.table, one.rows, np.stack([one.first_t, one.steps.clip(max=max(int(most_rows), 1))], axis=1))
+    span = spans[order[:1]]
+    return Spans(span.table, span.rows, np.stack([span.first_t, span.steps.clip(max=max(int(max_rows), 1))], axis=1))
 
 
-def feature_names(view: View, field: Field, features: Ints) -> list[str]:
-    """The store's own names for these features, or else their places in a row."""
-    if names := column_names(view.attrs, field):
-        return [names[feature][:60] for feature in features]
-    return [str(list(map(int, np.unravel_index(k, field.shape)))) if field.shape else field.name for k in features]
+def episode_facts(view: View) -> dict[str, Any]:
+    """Describe the only episode of `view`."""
+    return {
+        "id": int(view.spans.ids[0]),
+        "steps": int(view.spans.steps[0]),
+        "terminated": bool(view.spans.terminated[0]),
+        "split": view.split_names[view.spans.splits[0]],
+        "metadata": view.metadata()[0],
+    }
 
 
-def in_order(fields: dict[str, Field]) -> list[Field]:
-    """Observations, actions, rewards, then the rest. Past eight observations, they make way for actions and rewards."""
+def display_order(fields: dict[str, Field]) -> list[Field]:
+    """Observations, actions, rewards, then the rest. Observations after the eighth go behind the rewards."""
     groups = {
         group: [field for name, field in fields.items() if name.partition("/")[0] == group]
         for group in ("observations", "actions", "rewards")

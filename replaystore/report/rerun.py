@@ -1,4 +1,4 @@
-"""An episode in the Rerun viewer."""
+"""Send an episode to the Rerun viewer."""
 
 import json
 import math
@@ -11,18 +11,18 @@ from replaystore._arrays import Array
 from replaystore._extras import require
 from replaystore.dataset import Dataset, view_of
 from replaystore.errors import StorageError
-from replaystore.report.images import is_picture, plane, to_pixels
-from replaystore.report.reading import feature_names, in_order
+from replaystore.report.images import is_image_field, to_frames, to_pixels
+from replaystore.report.reading import FieldReader, display_order, episode_facts
 from replaystore.schema import Field
-from replaystore.views.overview import frames_per_second
+from replaystore.views.overview import Overview
 from replaystore.views.view import View
 
-_MOST_SERIES = 64  # a wider field is shown as a tensor
-_MOST_PLOTS = 8  # in the first layout; the other fields are a click away
+_MAX_SERIES = 64  # a wider field is shown as a tensor
+_MAX_PLOTS = 8  # in the first layout; the other fields are a click away
 
 
 def play(data: Dataset, episode_id: int, save: str | None = None) -> None:
-    """Open the viewer on an episode or, with `save`, write the recording there. Each field is an entity of its name."""
+    """Open the viewer on an episode or, with `save`, write the recording there. Each field is one entity."""
     view = view_of(data.select([episode_id]))
     rr = require("rerun", "view")
     with rr.RecordingStream("replaystore") as recording:
@@ -36,69 +36,62 @@ def play(data: Dataset, episode_id: int, save: str | None = None) -> None:
             raise StorageError(f"Rerun could not start: {error} {advice}") from error
         recording.send_recording_name(f"Episode {episode_id}")
         recording.send_blueprint(_layout(rr, view))
-        recording.log("metadata", rr.TextDocument(_described(view), media_type="text/plain"), static=True)
+        facts = json.dumps(episode_facts(view), indent=2)
+        recording.log("metadata", rr.TextDocument(facts, media_type="text/plain"), static=True)
         with _progress.task("Sending fields", len(view.fields)) as advance:
             for field in view.fields.values():
-                _send(rr, recording, view, field)
+                _send(rr, recording, FieldReader(view, field), Overview(view).fps)
                 advance(1)
         recording.flush()
         recording.disconnect()
 
 
-def _path(rr: Any, field: Field) -> str:
+def _entity_path(rr: Any, field: Field) -> str:
+    """The entity path of a field. Rerun reserves names that start with two underscores."""
     parts = field.name.split("/")
-    return str(rr.new_entity_path([f"field {part}" if part.startswith("__") else part for part in parts]))  # reserved
-
-
-def _described(view: View) -> str:
-    facts = {
-        "id": int(view.spans.ids[0]),
-        "steps": int(view.spans.steps[0]),
-        "terminated": bool(view.spans.terminated[0]),
-        "split": view.split_names[view.spans.splits[0]],
-        "metadata": view.metadata()[0],
-    }
-    return json.dumps(facts, indent=2)
+    return str(rr.new_entity_path([f"field {part}" if part.startswith("__") else part for part in parts]))
 
 
 def _layout(rr: Any, view: View) -> Any:
-    views, fields = rr.blueprint, in_order(view.fields)
-    cameras = [views.Spatial2DView(origin=_path(rr, field), name=field.name) for field in fields if is_picture(field)]
-    plots = [
-        (views.TimeSeriesView if math.prod(field.shape) <= _MOST_SERIES else views.TensorView)(
-            origin=_path(rr, field), name=field.name
-        )
-        for field in fields
-        if not is_picture(field)
-    ]
+    views = rr.blueprint
+    cameras, plots = [], []
+    for field in display_order(view.fields):
+        source = {"origin": _entity_path(rr, field), "name": field.name}
+        if is_image_field(field):
+            cameras.append(views.Spatial2DView(**source))
+        else:
+            view_class = views.TimeSeriesView if math.prod(field.shape) <= _MAX_SERIES else views.TensorView
+            plots.append(view_class(**source))
     side = views.Grid(*cameras, views.TextDocumentView(origin="metadata", name="episode"))
-    columns = [side, views.Vertical(*plots[:_MOST_PLOTS])] if plots else [side]
+    columns = [side, views.Vertical(*plots[:_MAX_PLOTS])] if plots else [side]
     shares = [3 if cameras else 1, 3][: len(columns)]
     return views.Blueprint(views.Horizontal(*columns, column_shares=shares), views.TimePanel(timeline="step"))
 
 
-def _send(rr: Any, recording: Any, view: View, field: Field) -> None:
-    path, size, fps = _path(rr, field), math.prod(field.shape), frames_per_second(view.attrs)
-    start, t = int(view.spans.starts(field.kind)[0]), int(view.spans.first_t[0])
-    series = size <= _MOST_SERIES and not is_picture(field)
-    if series:
-        recording.log(path, rr.SeriesLines(names=feature_names(view, field, np.arange(size))), static=True)
-    for block in view.column(field.name).blocks(start, start + int(view.spans.counts(field.kind)[0])):
-        steps, t = np.arange(t, t + len(block)), t + len(block)
-        if series:
+def _send(rr: Any, recording: Any, reader: FieldReader, fps: float | None) -> None:
+    path = _entity_path(rr, reader.field)
+    is_series = reader.size <= _MAX_SERIES and not reader.is_image
+    if is_series:
+        recording.log(path, rr.SeriesLines(names=reader.feature_names(range(reader.size))), static=True)
+    t = int(reader.spans.first_t[0])
+    for block in reader.blocks():
+        steps = np.arange(t, t + len(block.values))
+        t += len(steps)
+        if is_series:
             times = [rr.TimeColumn("step", sequence=steps)]
             times += [rr.TimeColumn("time", duration=steps / fps)] if fps else []
-            values = block.reshape(len(block), size).astype(np.float64)
-            recording.send_columns(path, times, rr.Scalars.columns(scalars=values))
+            recording.send_columns(path, times, rr.Scalars.columns(scalars=block.values.astype(np.float64)))
             continue
-        for step, row in zip(steps.tolist(), plane(block) if is_picture(field) else block, strict=True):
+        rows = block.values.reshape(-1, *reader.field.shape)
+        rows = to_frames(rows) if reader.is_image else rows + np.uint8(0)  # a Tensor takes no bools
+        for step, row in zip(steps.tolist(), rows, strict=True):
             recording.set_time("step", sequence=step)
             if fps:
                 recording.set_time("time", duration=step / fps)
-            recording.log(path, _picture(rr, row) if is_picture(field) else rr.Tensor(row + np.uint8(0)))  # no bools
+            recording.log(path, _image(rr, row) if reader.is_image else rr.Tensor(row))
 
 
-def _picture(rr: Any, frame: Array) -> Any:
+def _image(rr: Any, frame: Array) -> Any:
     if frame.ndim == 2 and frame.dtype != np.uint8 and frame.dtype.kind != "b":
         return rr.DepthImage(np.ascontiguousarray(frame))
     return rr.Image(np.ascontiguousarray(frame if frame.dtype == np.uint8 else to_pixels(frame)))

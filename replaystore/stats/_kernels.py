@@ -8,31 +8,33 @@ from numpy.typing import NDArray
 
 from replaystore._jit import kernel
 
-_LANES = 256  # values summed side by side: enough to fill the vector units, few enough for the first cache
+_LANES = 256  # values summed in parallel: enough to fill the vector units, few enough for the L1 cache
 _DEPTH = 128  # values in each lane before it is merged
+_COUNT, _MEAN, _M2, _MIN, _MAX = range(5)  # the columns of `totals`
 
 
 @kernel
 def _merge(totals: NDArray[np.float64], f: int, n: float, mean: float, m2: float, low: float, high: float) -> None:
-    count = totals[f, 0]
+    """Merge the moments of `n` more values into those of feature `f`."""
+    count = totals[f, _COUNT]
     if count == 0:
-        totals[f, 1], totals[f, 2] = mean, m2
+        totals[f, _MEAN], totals[f, _M2] = mean, m2
     else:
         share = n / (count + n)
-        delta = mean - totals[f, 1]
-        totals[f, 1] += delta * share if math.isfinite(delta) else mean * share - totals[f, 1] * share
-        totals[f, 2] += m2 + delta * delta * (count * share)
-    totals[f, 0] = count + n
-    totals[f, 3] = min(totals[f, 3], low)
-    totals[f, 4] = max(totals[f, 4], high)
+        delta = mean - totals[f, _MEAN]
+        totals[f, _MEAN] += delta * share if math.isfinite(delta) else mean * share - totals[f, _MEAN] * share
+        totals[f, _M2] += m2 + delta * delta * (count * share)
+    totals[f, _COUNT] = count + n
+    totals[f, _MIN] = min(totals[f, _MIN], low)
+    totals[f, _MAX] = max(totals[f, _MAX], high)
 
 
 @kernel
 def accumulate(values: NDArray[Any], totals: NDArray[np.float64]) -> None:
     """Merge the finite `values`, a flattened [N, features] table, into each feature's count, mean, m2, min, max.
 
-    Narrow rows are laid side by side and wide ones cut up, to make tiles of at most `_DEPTH` by `_LANES`. Each lane of
-    a tile sums its distances from its own first value, which is what keeps a small spread around a large mean.
+    Narrow rows are joined and wide rows are split, to make tiles of at most `_DEPTH` by `_LANES`. Each lane of
+    a tile sums its distances from its own first value, which preserves a small variance around a large mean.
     """
     features = len(totals)
     first, sums, squares = np.empty(_LANES), np.empty(_LANES), np.empty(_LANES)
@@ -73,8 +75,8 @@ def accumulate(values: NDArray[Any], totals: NDArray[np.float64]) -> None:
 
 
 @kernel
-def tally(table: NDArray[Any], counts: NDArray[np.int64]) -> None:
-    """Count each column's values. `counts` has a line per column, and a place for every value of the unsigned dtype."""
+def count_values(table: NDArray[Any], counts: NDArray[np.int64]) -> None:
+    """Count each column's values. `counts` is [columns, every value of the unsigned dtype]."""
     for i in range(table.shape[0]):
         for f in range(table.shape[1]):
             counts[f, table[i, f]] += 1

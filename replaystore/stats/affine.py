@@ -11,7 +11,7 @@ from replaystore.stats.summary import FieldStats
 
 METHODS = ("standard", "minmax", "quantile")
 QUANTILES = (0.01, 0.99)
-_CONSTANT = 1e-6  # a feature with less spread is shifted but not scaled
+_MIN_SPREAD = 1e-6  # a feature with less spread is shifted but not scaled
 
 
 class Affine:
@@ -21,8 +21,8 @@ class Affine:
     """
 
     def __init__(self, shift: ArrayLike, scale: ArrayLike, clip_raw: float = math.inf, clip: float = math.inf) -> None:
-        self.shift, self.scale = map(_json.frozen, np.broadcast_arrays(shift, scale))
-        self.gain = _json.frozen(1 / self.scale)
+        self.shift, self.scale = map(_json.read_only_copy, np.broadcast_arrays(shift, scale))
+        self.gain = _json.read_only_copy(1 / self.scale)
         self.clip_raw, self.clip = clip_raw, clip
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -39,20 +39,17 @@ class Affine:
         return y.astype(np.float32)
 
     def inverse(self, y: ArrayLike) -> NDArray[np.float32]:
-        """float32(y * scale + shift): what was clipped stays lost."""
+        """float32(y * scale + shift). Clipping is not undone."""
         return np.asarray(np.asarray(y, np.float64) * self.scale + self.shift, np.float32)
 
     def fits(self, shape: tuple[int, ...]) -> bool:
-        """Whether an array of this shape ends in a row."""
+        """Whether `shift` broadcasts against the last axes of this shape."""
         ours = self.shift.shape
         return len(shape) >= len(ours) and all(a in (1, b) for a, b in zip(ours[::-1], shape[::-1], strict=False))
 
-    def __repr__(self) -> str:
-        return f"Affine(shape={self.shift.shape}, clip_raw={self.clip_raw}, clip={self.clip})"
-
 
 def fit(field: FieldStats, method: str, min_std: float | None) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Shift and scale. A feature that had no finite value is left as it is."""
+    """Return the shift and the scale. A feature without any finite value gets 0 and 1."""
     if method == "standard":
         shift, spread = field.mean, field.std
     else:
@@ -61,5 +58,5 @@ def fit(field: FieldStats, method: str, min_std: float | None) -> tuple[NDArray[
     if method == "standard" and min_std is not None:
         scale = np.maximum(spread, min_std)
     else:
-        scale = np.where(spread < _CONSTANT, 1.0, spread)
+        scale = np.where(spread < _MIN_SPREAD, 1.0, spread)
     return np.where(np.isnan(shift), 0.0, shift), np.where(np.isnan(scale), 1.0, scale)

@@ -1,4 +1,4 @@
-"""Which of a row's values share one statistic."""
+"""Group the values of a row into features, each of which has its own statistics."""
 
 import math
 from collections.abc import Sequence
@@ -27,7 +27,8 @@ def feature_shape(row_shape: Sequence[int], dtype: DTypeLike) -> tuple[int, ...]
     >>> feature_shape((128,), "uint8"), feature_shape((3, 3), "uint8"), feature_shape((96, 96, 3), "float32")
     ((128,), (3, 3), (96, 96, 3))
     """
-    shape, dtype = tuple(map(int, row_shape)), np.dtype(dtype)
+    shape = tuple(map(int, row_shape))
+    dtype = np.dtype(dtype)
     if dtype.kind != "u" or dtype.itemsize > 2 or len(shape) < 2 or 0 in shape:
         return shape
     if len(shape) == 2:
@@ -43,10 +44,10 @@ def is_planar(row_shape: Sequence[int], dtype: DTypeLike) -> bool:
     return len(shape) > 1 and shape != tuple(row_shape)
 
 
-def by_feature(rows: NDArray[Any]) -> NDArray[Any]:
-    """`rows` as a table with a column for each feature, and a line for each row or pixel."""
+def feature_table(rows: NDArray[Any]) -> NDArray[Any]:
+    """`rows` as a table with a column for each feature, and a row for each step or pixel."""
     features = math.prod(feature_shape(rows.shape[1:], rows.dtype))
-    if is_planar(rows.shape[1:], rows.dtype):  # copied plane by plane, and seen transposed: columns are contiguous
+    if is_planar(rows.shape[1:], rows.dtype):  # a transposed view of a copy, so that each column is contiguous
         return rows.reshape(len(rows), features, math.prod(rows.shape[-2:])).swapaxes(0, 1).reshape(features, -1).T
     return rows.reshape(rows.size // max(features, 1), features)
 

@@ -1,4 +1,4 @@
-"""Statistics of values drawn from one of two fields by chance, as goals are under hindsight relabelling."""
+"""Statistics of a random mixture of two fields, such as desired and achieved goals under hindsight relabelling."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ MIXING_LEVELS = tuple(k / 1000 for k in range(1, 1000))  # with these, a mixture
 
 
 def mixed_moments(a: Moments, b: Moments, weight_of_b: float) -> Moments:
-    """The exact moments of the mixture, under the count of both. A side without values has no weight."""
+    """The exact moments of the mixture, with the sum of both counts. A field without values has no weight."""
     if a.shape != b.shape:
         raise InvalidValueError(f"Fields of shapes {a.shape} and {b.shape} cannot share their statistics.")
     w = np.where(a.count == 0, 1.0, np.where(b.count == 0, 0.0, weight_of_b))
@@ -27,9 +27,9 @@ def mixed_moments(a: Moments, b: Moments, weight_of_b: float) -> Moments:
 def mixed_quantiles(
     levels: Sequence[float], a: NDArray[np.float64], b: NDArray[np.float64], weight_of_b: float
 ) -> dict[float, NDArray[np.float64]]:
-    """The mixture's quantiles, from each side's [min, *quantiles at `levels`, max], with straight lines in between.
+    """The mixture's quantiles, from each field's [min, *quantiles at `levels`, max], interpolated linearly.
 
-    Each lies between the two sides' own, and its rank is right to within the gap between neighbouring levels.
+    Each result lies between the two fields' quantiles. Its rank is off by at most the gap between adjacent levels.
     """
     if not levels:
         return {}
@@ -37,11 +37,11 @@ def mixed_quantiles(
     ranks = [0.0, *levels, 1.0]
     mixed = np.empty_like(a[1:-1])
     for feature in np.ndindex(a.shape[1:]):
-        one, two = a[:, *feature], b[:, *feature]
-        low, high = np.minimum(one, two)[1:-1], np.maximum(one, two)[1:-1]
+        of_a, of_b = a[:, *feature], b[:, *feature]
+        low, high = np.minimum(of_a, of_b)[1:-1], np.maximum(of_a, of_b)[1:-1]
         for _ in range(60):  # bisection, since a repeated value is a jump in the distribution
             middle = (low + high) / 2
-            below = (1 - weight_of_b) * np.interp(middle, one, ranks) + weight_of_b * np.interp(middle, two, ranks)
-            low, high = np.where(below < levels, middle, low), np.where(below < levels, high, middle)
+            rank = (1 - weight_of_b) * np.interp(middle, of_a, ranks) + weight_of_b * np.interp(middle, of_b, ranks)
+            low, high = np.where(rank < levels, middle, low), np.where(rank < levels, high, middle)
         mixed[:, *feature] = high
     return dict(zip(levels, mixed, strict=True))

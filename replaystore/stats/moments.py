@@ -1,4 +1,4 @@
-"""Count, mean, spread and range of each feature, in a form that merges."""
+"""Count, mean, spread and range of each feature, in a form that can be merged."""
 
 import math
 from dataclasses import dataclass
@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from replaystore.errors import InvalidValueError
 from replaystore.stats import _json
-from replaystore.stats.features import by_feature, feature_shape, is_planar, numbers
+from replaystore.stats.features import feature_shape, feature_table, is_planar, numbers
 
-_PIECE = 1 << 21  # values converted or copied at a time
+_BLOCK_VALUES = 1 << 21  # values converted or copied at a time
 _DTYPES = {"count": np.int64, "nonfinite": np.int64, "mean": float, "m2": float, "min": float, "max": float}
 
 
@@ -19,7 +19,7 @@ _DTYPES = {"count": np.int64, "nonfinite": np.int64, "mean": float, "m2": float,
 class Moments:
     """Read-only arrays of one shape. `m2` is the sum of squared distances from the mean.
 
-    `count` is of the finite values, and the others are only counted in `nonfinite`. A feature without any finite value
+    `count` counts the finite values. The others are only counted, in `nonfinite`. A feature without any finite value
     has mean 0, m2 0, min inf and max -inf.
 
     >>> both = Moments.of([1.0, 2.0]) + Moments.of([6.0, np.nan])
@@ -36,7 +36,7 @@ class Moments:
 
     def __post_init__(self) -> None:
         for name, dtype in _DTYPES.items():
-            object.__setattr__(self, name, _json.frozen(getattr(self, name), dtype))
+            object.__setattr__(self, name, _json.read_only_copy(getattr(self, name), dtype))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Moments, tuple(getattr(self, name) for name in _DTYPES)
@@ -47,28 +47,27 @@ class Moments:
 
     @classmethod
     def of(cls, rows: ArrayLike) -> "Moments":
-        """Of an array [N, *row_shape]. The same values give the same bits, however they lie in memory."""
+        """Compute the moments of an array [N, *row_shape]. The result does not depend on its memory layout."""
         rows = numbers("rows", rows)
         if rows.ndim == 0:
             raise InvalidValueError(f"Statistics need an array with a row per step, not the single value {rows}.")
         shape = feature_shape(rows.shape[1:], rows.dtype)
         features = math.prod(shape)
-        totals = np.zeros((features, 5))
-        totals[:, 3:] = np.inf, -np.inf
+        totals = np.tile([0, 0, 0, np.inf, -np.inf], (features, 1))  # count, mean, m2, min, max
         if rows.size:
             from replaystore.stats import _kernels
 
-            step = max(1, _PIECE // (rows.size // len(rows)))
+            step = max(1, _BLOCK_VALUES // (rows.size // len(rows)))
             for start in range(0, len(rows), step):
-                table = by_feature(rows[start : start + step])
+                table = feature_table(rows[start : start + step])
                 width = 1 if is_planar(rows.shape[1:], rows.dtype) else features
                 for left in range(0, features, width):
-                    _kernels.accumulate(_flat(table[:, left : left + width]), totals[left : left + width])
+                    _kernels.accumulate(_kernel_input(table[:, left : left + width]), totals[left : left + width])
         count, mean, m2, low, high = totals.T.reshape(5, *shape)
         return cls(count, rows.size // max(features, 1) - count, mean, m2, low, high)
 
     def __add__(self, other: "Moments") -> "Moments":
-        """Of both sets of rows together (Chan, Golub and LeVeque)."""
+        """Return the moments of both sets of rows together (Chan, Golub and LeVeque)."""
         if not isinstance(other, Moments):
             return NotImplemented
         if self.shape != other.shape:
@@ -90,23 +89,23 @@ class Moments:
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON: the shape, and flat lists with null for an infinity."""
-        return {"shape": list(self.shape), **{name: _json.listed(getattr(self, name)) for name in _DTYPES}}
+        return {"shape": list(self.shape), **{name: _json.to_list(getattr(self, name)) for name in _DTYPES}}
 
     @classmethod
     def from_dict(cls, plain: Any) -> "Moments":
         """The exact inverse of `to_dict`."""
-        shape = _json.shape_in(plain)
-        count, nonfinite = (_json.counts_in(plain, key, shape) for key in ("count", "nonfinite"))
+        shape = _json.read_shape(plain)
+        count, nonfinite = (_json.read_counts(plain, key, shape) for key in ("count", "nonfinite"))
         nulls = {"mean": None, "m2": math.inf, "min": math.inf, "max": -math.inf}
-        mean, m2, low, high = (_json.floats_in(plain, key, shape, null) for key, null in nulls.items())
+        mean, m2, low, high = (_json.read_floats(plain, key, shape, null) for key, null in nulls.items())
         empty = (mean == 0) & (m2 == 0) & (low == math.inf) & (high == -math.inf)
         if not np.where(count > 0, (m2 >= 0) & (low <= high), empty).all():
-            raise _json.malformed("moments", "count, m2, min and max that agree", plain)
+            raise _json.malformed_error("moments", "count, m2, min and max that agree", plain)
         return cls(count, nonfinite, mean, m2, low, high)
 
 
-def _flat(table: NDArray[Any]) -> NDArray[Any]:
-    """The values as Numba takes them, and always read-only, so that it compiles once for each dtype."""
+def _kernel_input(table: NDArray[Any]) -> NDArray[Any]:
+    """Flatten to a dtype that Numba supports. The result is read-only, so that kernels compile once per dtype."""
     dtype = table.dtype.newbyteorder("=")
     if dtype.kind == "f":
         dtype = np.dtype(np.float32 if dtype.itemsize <= 4 else np.float64)

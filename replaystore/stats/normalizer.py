@@ -54,13 +54,11 @@ class Normalizer(Guarded):
                 f"stats must be a Stats, such as data.stats() or data.stored_stats(), not a {type(stats).__name__}. "
                 "For your own shifts and scales, use Normalizer.from_values."
             )
-        options = _fit_options(fields, method, min_std)
+        options = _check_options(fields, method, min_std)
         values = {}
-        for path, chosen in _methods(stats, options["fields"], options["method"]).items():
+        for path, chosen in _method_by_field(stats, options["fields"], options["method"]).items():
             if stats[path].count.size and not (stats[path].count + stats[path].nonfinite).any():
-                raise InvalidValueError(
-                    f"The statistics of {path!r} are of no rows. Use those of at least one episode."
-                )
+                raise InvalidValueError(f"The statistics of {path!r} cover no rows. Use those of at least one episode.")
             try:
                 values[path] = fit(stats[path], chosen, options["min_std"])
             except UnknownNameError:
@@ -79,13 +77,13 @@ class Normalizer(Guarded):
         self._options = options
         self._clips: dict[str, Any] = {"clip_raw": _limit("clip_raw", clip_raw), "clip": _limit("clip", clip)}
         limits = {name: math.inf if limit is None else limit for name, limit in self._clips.items()}
-        self._affines = {path: Affine(*_shift_and_scale(path, pair), **limits) for path, pair in values.items()}
+        self._affines = {path: Affine(*_check_shift_and_scale(path, pair), **limits) for path, pair in values.items()}
 
     @classmethod
     def from_values(
         cls, values: Mapping[str, Any], *, clip: float | None = None, clip_raw: float | None = None
     ) -> "Normalizer":
-        """From `{field: (shift, scale)}`, flat or nested. Each is a number or broadcasts against a row."""
+        """Build from `{field: (shift, scale)}`, flat or nested. Each is a number or broadcasts against a row."""
         if not isinstance(values, Mapping):
             raise InvalidTypeError(f"Expected a dict like {{'observations': (shift, scale)}}, not {values!r:.80}.")
         flat = _nesting.flatten(values)
@@ -104,18 +102,18 @@ class Normalizer(Guarded):
         return self._apply(Affine.__call__, batch, field)
 
     def inverse(self, batch: Any, *, field: str | None = None) -> Any:
-        """Back to the stored units, as float32. What was clipped stays lost."""
+        """Convert back to the stored units, as float32. Clipping is not undone."""
         return self._apply(Affine.inverse, batch, field)
 
     def _apply(self, function: _Map, batch: Any, field: str | None) -> Any:
         matched = False
 
-        def noting(affine: Affine, values: NDArray[Any]) -> NDArray[np.float32]:
+        def apply_and_record(affine: Affine, values: NDArray[Any]) -> NDArray[np.float32]:
             nonlocal matched
             matched = True
             return function(affine, values)
 
-        result = self._apply_to_fields(noting, batch, field)
+        result = self._apply_to_fields(apply_and_record, batch, field)
         if not matched:
             keys = f", and no key of {list(batch)!r:.200} leads to one" if isinstance(batch, Mapping) else ""
             warn(
@@ -126,20 +124,22 @@ class Normalizer(Guarded):
 
     def _apply_to_fields(self, function: _Map, batch: Any, field: str | None) -> Any:
         if field is not None:
-            _nesting.expand([_stored(field)], self._affines)
-            return self._walk(function, batch, _stored(field))
+            _nesting.expand([_field_of_key(field)], self._affines)
+            return self._walk(function, batch, _field_of_key(field))
         if isinstance(batch, Mapping):
-            inside = not any(self._knows(_stored(key)) for key in batch) and "observations" not in batch
-            if inside and any(self._knows(f"observations/{key}") for key in batch):
+            is_batch = "observations" in batch or any(self._has_field_under(_field_of_key(key)) for key in batch)
+            if not is_batch and any(
+                self._has_field_under(f"observations/{key}") for key in batch
+            ):  # one dict observation
                 return self._walk(function, batch, "observations")
-            return {key: self._walk(function, value, _stored(key)) for key, value in batch.items()}
+            return {key: self._walk(function, value, _field_of_key(key)) for key, value in batch.items()}
         if len(self._affines) > 1:
             raise InvalidValueError(
                 f"A bare array could be any of {', '.join(self._affines)}. Pass a dict, or say which with field=."
             )
         return self._walk(function, batch, next(iter(self._affines), ""))
 
-    def _knows(self, name: Any) -> bool:
+    def _has_field_under(self, name: Any) -> bool:
         return isinstance(name, str) and any(_nesting.is_under(path, name) for path in self._affines)
 
     def _walk(self, function: _Map, value: Any, path: str) -> Any:
@@ -151,7 +151,7 @@ class Normalizer(Guarded):
                     "the shape of its statistics."
                 )
             return function(affine, array)
-        if not self._knows(path):
+        if not self._has_field_under(path):
             return value
         if isinstance(value, tuple):  # an observation of a Tuple space
             return tuple(self._walk(function, item, f"{path}/{i}") for i, item in enumerate(value))
@@ -162,12 +162,12 @@ class Normalizer(Guarded):
 
     @property
     def _quantiles_needed(self) -> tuple[float, ...]:
-        """What the statistics given to `_refitted` must have."""
+        """The quantiles that the statistics given to `_refitted` must have."""
         method = self._options["method"] if self._options else "standard"
         return QUANTILES if "quantile" in (method.values() if isinstance(method, dict) else [method]) else ()
 
     def _refitted(self, stats: Stats) -> "Normalizer":
-        """With the same options, on other statistics."""
+        """Return a normalizer with the same options, fitted to other statistics."""
         if self._options is None:
             raise InvalidValueError(
                 "This normalizer was made by from_values, so there is no method to refit it with. "
@@ -178,23 +178,27 @@ class Normalizer(Guarded):
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON, from which `from_dict` restores every bit."""
         fields = {
-            path: {"shape": list(a.shift.shape), "shift": _json.listed(a.shift), "scale": _json.listed(a.scale)}
+            path: {"shape": list(a.shift.shape), "shift": _json.to_list(a.shift), "scale": _json.to_list(a.scale)}
             for path, a in self._affines.items()
         }
-        return {"fields": fields, **self._clips, "options": self._options and _fit_options(**self._options)}
+        return {"fields": fields, **self._clips, "options": self._options and _check_options(**self._options)}
 
     @classmethod
     def from_dict(cls, plain: Mapping[str, Any]) -> "Normalizer":
         """The normalizer that `to_dict` described."""
         values = {
-            path: tuple(_json.floats_in(field, key, _json.shape_in(field)) for key in ("shift", "scale"))
-            for path, field in _json.named(plain, "fields").items()
+            path: tuple(_json.read_floats(field, key, _json.read_shape(field)) for key in ("shift", "scale"))
+            for path, field in _json.read_dict(plain, "fields").items()
         }
-        options = _json.entry(plain, "options", Mapping, type(None))
+        options = _json.read_entry(plain, "options", Mapping, type(None))
         if options is not None:
-            options = _fit_options(*(_json.entry(options, key, object) for key in ("fields", "method", "min_std")))
+            options = _check_options(
+                *(_json.read_entry(options, key, object) for key in ("fields", "method", "min_std"))
+            )
         normalizer = cls.__new__(cls)
-        normalizer._set(values, _json.entry(plain, "clip", object), _json.entry(plain, "clip_raw", object), options)
+        normalizer._set(
+            values, _json.read_entry(plain, "clip", object), _json.read_entry(plain, "clip_raw", object), options
+        )
         return normalizer
 
     def __eq__(self, other: object) -> bool:
@@ -207,7 +211,7 @@ class Normalizer(Guarded):
         return f"Normalizer({', '.join(f'{name}={value!r}' for name, value in settings.items() if value is not None)})"
 
 
-def _stored(key: Any) -> Any:
+def _field_of_key(key: Any) -> Any:
     """The field that a batch key was read from."""
     return key.removeprefix("next_") if isinstance(key, str) and _nesting.is_under(key, "next_observations") else key
 
@@ -221,14 +225,14 @@ def _limit(name: str, value: Any) -> float | None:
     return float(value)
 
 
-def _fit_options(fields: Any, method: Any, min_std: Any) -> dict[str, Any]:
+def _check_options(fields: Any, method: Any, min_std: Any) -> dict[str, Any]:
     """The options, checked and copied into plain JSON."""
     if fields is not None:
         fields = [fields] if isinstance(fields, str) or not isinstance(fields, Iterable) else list(fields)
         if not all(isinstance(name, str) for name in fields):
             raise InvalidTypeError(f"fields must be names of fields, not {fields!r:.80}.")
     if isinstance(method, Mapping):
-        method = {name: _arguments.one_of("method", one, METHODS) for name, one in _nesting.flatten(method).items()}
+        method = {name: _arguments.one_of("method", item, METHODS) for name, item in _nesting.flatten(method).items()}
     else:
         _arguments.one_of("method", method, METHODS)
     if min_std is not None:
@@ -236,9 +240,9 @@ def _fit_options(fields: Any, method: Any, min_std: Any) -> dict[str, Any]:
     return {"fields": fields, "method": method, "min_std": min_std}
 
 
-def _methods(stats: Stats, fields: list[str] | None, method: str | dict[str, str]) -> dict[str, str]:
-    """The fields to normalise, each with its method. Of the names in `method`, a field's own beats its group's."""
-    paths = [path for path in stats if path == _stored(path)]
+def _method_by_field(stats: Stats, fields: list[str] | None, method: str | dict[str, str]) -> dict[str, str]:
+    """The fields to normalise, each with its method. In `method`, a field's entry overrides its group's."""
+    paths = [path for path in stats if path == _field_of_key(path)]
     by_name = method if isinstance(method, dict) else {}
     if fields is None:
         _nesting.expand(by_name or ["observations"], paths)
@@ -246,9 +250,8 @@ def _methods(stats: Stats, fields: list[str] | None, method: str | dict[str, str
         floats = [path for path in paths if stats[path]._dtype.kind == "f"]
         fields = [path for path in floats if any(_nesting.is_under(path, group) for group in groups)]
         fields += [name for name in by_name if name in paths]
-    methods = dict.fromkeys(
-        _nesting.expand(map(_stored, fields), paths), "standard" if by_name == method else str(method)
-    )
+    default = method if isinstance(method, str) else "standard"
+    methods = dict.fromkeys(_nesting.expand(map(_field_of_key, fields), paths), default)
     for name in sorted(by_name, key=len):
         named = [path for path in _nesting.expand(name, paths) if path in methods]
         if not named:
@@ -257,7 +260,7 @@ def _methods(stats: Stats, fields: list[str] | None, method: str | dict[str, str
     return methods
 
 
-def _shift_and_scale(path: str, pair: Any) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+def _check_shift_and_scale(path: str, pair: Any) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise InvalidTypeError(f"Expected (shift, scale) for {path!r}, but found {pair!r:.80}.")
     shift, scale = (numbers(f"The shift and scale of {path!r}", part).astype(np.float64) for part in pair)

@@ -8,28 +8,23 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from replaystore import _arguments, _progress
-from replaystore.stats.features import by_feature
+from replaystore.stats.features import feature_table
 from replaystore.stats.moments import Moments
 
-# In a sample of n rows a quantile's rank has a standard error of at most 0.5 / sqrt(n): 0.1% is 5.8 of those.
-_SAMPLE = 1 << 23
-_HELD_BYTES = 1 << 28  # of values or histograms; more features than fit take further passes
+# In a sample of n rows, a quantile's rank has a standard error of at most 0.5 / sqrt(n). Here 0.1% is 5.8 such errors.
+_SAMPLE_ROWS = 1 << 23
+_MEMORY_BYTES = 1 << 28  # of values or histograms; more features than fit take further passes
 _BLOCK_BYTES = 1 << 23  # read at a time
 
 Read = Callable[[NDArray[np.int64]], NDArray[Any]]
 
 
-def sample_rows(total_rows: int, row_shape: Sequence[int], dtype: DTypeLike) -> NDArray[np.int64]:
-    """The sorted row numbers that `quantiles_of` reads."""
-    return np.concatenate([np.empty(0, np.int64), *_blocks(total_rows, row_shape, np.dtype(dtype))])
-
-
-def _blocks(total: int, row_shape: Sequence[int], dtype: np.dtype[Any]) -> Iterator[NDArray[np.int64]]:
-    """All rows, or one at random from each of `_SAMPLE` equal stretches, which no period in the data can fool.
+def _sample_blocks(total: int, row_shape: Sequence[int], dtype: np.dtype[Any]) -> Iterator[NDArray[np.int64]]:
+    """Yield the row numbers to read, in blocks: all, or a stratified sample, which periodic data cannot bias.
 
     Images need as many rows as anything else, since the pixels of a frame may all be alike.
     """
-    size = min(total, _SAMPLE)
+    size = min(total, _SAMPLE_ROWS)
     step = max(1, _BLOCK_BYTES // max(8, math.prod(row_shape) * dtype.itemsize))
     bits = np.random.PCG64(0)  # unlike a Generator's methods, its raw stream is the same in every NumPy
     for start in range(0, size, step):
@@ -54,26 +49,28 @@ def quantiles_of(
     {0.5: array(0.), 0.99: array(100.)}
     """
     levels = np.array(sorted({_arguments.real("A quantile", q, 0, 1) for q in qs}))
-    dtype, features = np.dtype(dtype), moments.count.size
+    dtype = np.dtype(dtype)
+    features = moments.count.size
     found = np.full((len(levels), features), np.nan)
     if len(levels) and total_rows and features:
-        size = min(total_rows, _SAMPLE)
-        lines = size * (math.prod(row_shape) // features)
-        value_bytes, histogram_bytes = lines * dtype.itemsize, 8 * 256**dtype.itemsize
-        counted = dtype.kind == "u" and histogram_bytes < value_bytes and dtype.itemsize <= 2
-        width = max(1, _HELD_BYTES // (histogram_bytes if counted else value_bytes))
+        size = min(total_rows, _SAMPLE_ROWS)
+        per_feature = size * (math.prod(row_shape) // features)
+        value_bytes = per_feature * dtype.itemsize
+        histogram_bytes = 8 * 256**dtype.itemsize
+        use_histogram = dtype.kind == "u" and histogram_bytes < value_bytes and dtype.itemsize <= 2
+        width = max(1, _MEMORY_BYTES // (histogram_bytes if use_histogram else value_bytes))
         with _progress.task("Quantiles", size * math.ceil(features / width)) as advance:
 
             def tables(columns: slice) -> Iterator[NDArray[Any]]:
-                for rows in _blocks(total_rows, row_shape, dtype):
-                    yield by_feature(np.asarray(read(rows), dtype))[:, columns]
+                for rows in _sample_blocks(total_rows, row_shape, dtype):
+                    yield feature_table(np.asarray(read(rows), dtype))[:, columns]
                     advance(len(rows))
 
             for left in range(0, features, width):
                 columns = slice(left, min(left + width, features))
-                method = _by_counting if counted else _by_sorting
-                found[:, columns] = method(tables(columns), (columns.stop - left, lines), dtype, levels)
-        # What is known of all rows beats the sample, which may have missed the extremes or every finite value.
+                method = _by_counting if use_histogram else _by_sorting
+                found[:, columns] = method(tables(columns), (columns.stop - left, per_feature), dtype, levels)
+        # The sample may miss the extremes, or every finite value. The moments cover all rows, so use them there.
         found = np.where(np.isnan(found), moments.mean.ravel(), found)
         found[levels == 0], found[levels == 1] = moments.min.ravel(), moments.max.ravel()
         found[:, moments.count.ravel() == 0] = np.nan
@@ -83,13 +80,15 @@ def quantiles_of(
 def _by_sorting(
     tables: Iterable[NDArray[Any]], shape: tuple[int, int], dtype: np.dtype[Any], levels: NDArray[np.float64]
 ) -> NDArray[np.float64]:
-    values, counts, filled = np.empty(shape, dtype), np.zeros(shape[0], np.int64), 0
+    values = np.empty(shape, dtype)  # [features, values per feature]
+    counts = np.zeros(shape[0], np.int64)
+    filled = 0
     for table in tables:
         part = values[:, filled : filled + len(table)]
         part[...] = table.T
         finite = np.isfinite(part)
         if not finite.all():
-            part[~finite] = np.inf  # sorts behind the values that count
+            part[~finite] = np.inf  # sorts after the finite values
         counts += np.count_nonzero(finite, axis=1)
         filled += len(table)
     values.sort(axis=1)
@@ -103,21 +102,22 @@ def _by_counting(
 
     counts = np.zeros((shape[0], 256**dtype.itemsize), np.int64)
     for table in tables:
-        _kernels.tally(table.astype(dtype.newbyteorder("="), order="C"), counts)
+        _kernels.count_values(table.astype(dtype.newbyteorder("="), order="C"), counts)
     np.cumsum(counts, axis=1, out=counts)
 
-    def at(ranks: NDArray[np.int64]) -> NDArray[Any]:
+    def values_at(ranks: NDArray[np.int64]) -> NDArray[Any]:
         return np.stack([np.searchsorted(upto, ranks[:, f], side="right") for f, upto in enumerate(counts)], axis=1)
 
-    return _interpolate(at, counts[:, -1], levels)
+    return _interpolate(values_at, counts[:, -1], levels)
 
 
 def _interpolate(
-    at: Callable[[NDArray[np.int64]], NDArray[Any]], counts: NDArray[np.int64], levels: NDArray[np.float64]
+    values_at: Callable[[NDArray[np.int64]], NDArray[Any]], counts: NDArray[np.int64], levels: NDArray[np.float64]
 ) -> NDArray[np.float64]:
-    """[levels, features], where `at(ranks)` gives each feature's values at those places in its sorted order."""
+    """Return quantiles as [levels, features]. `values_at(ranks)` gives each feature's sorted values at those ranks."""
     position = levels[:, None] * np.maximum(counts - 1, 0)
-    below, above = (at(whole(position).astype(np.int64)).astype(np.float64) for whole in (np.floor, np.ceil))
+    below = values_at(np.floor(position).astype(np.int64)).astype(np.float64)
+    above = values_at(np.ceil(position).astype(np.int64)).astype(np.float64)
     share = position % 1
     with np.errstate(invalid="ignore"):
         between = np.clip(below * (1 - share) + above * share, below, above)

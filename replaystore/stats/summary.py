@@ -1,4 +1,4 @@
-"""Statistics as users see them: of one field, and of many by name."""
+"""The statistics that users get: `FieldStats` for one field, and `Stats` for many."""
 
 import html
 from collections.abc import Collection, Iterator, Mapping
@@ -21,19 +21,19 @@ _DTYPES = {np.dtype(code).name for code in "?" + np.typecodes["AllInteger"] + np
 class FieldStats(Guarded):
     """One field's statistics: read-only arrays with a value per feature, or per channel for images.
 
-    Non-finite values are left out. A feature that has no other has NaN for its mean, std, min, max and quantiles.
+    Non-finite values are left out. A feature without a finite value has NaN for all but its counts.
     """
 
     def __init__(self, moments: Moments, dtype: DTypeLike, quantiles: Mapping[float, ArrayLike] | None = None) -> None:
         self._moments = moments
         self._dtype = np.dtype(np.dtype(dtype).name)
-        self._quantiles = {float(q): _json.frozen(values) for q, values in sorted((quantiles or {}).items())}
+        self._quantiles = {float(q): _json.read_only_copy(values) for q, values in sorted((quantiles or {}).items())}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FieldStats, (self._moments, self._dtype, self._quantiles)
 
-    def _known(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
-        return _json.frozen(np.where(self.count > 0, values, np.nan))
+    def _nan_if_empty(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        return _json.read_only_copy(np.where(self.count > 0, values, np.nan))
 
     @property
     def count(self) -> NDArray[np.int64]:
@@ -47,20 +47,20 @@ class FieldStats(Guarded):
 
     @property
     def mean(self) -> NDArray[np.float64]:
-        return self._known(self._moments.mean)
+        return self._nan_if_empty(self._moments.mean)
 
     @property
     def std(self) -> NDArray[np.float64]:
         """The population standard deviation."""
-        return self._known(np.sqrt(self._moments.m2 / np.maximum(self.count, 1)))
+        return self._nan_if_empty(np.sqrt(self._moments.m2 / np.maximum(self.count, 1)))
 
     @property
     def min(self) -> NDArray[np.float64]:
-        return self._known(self._moments.min)
+        return self._nan_if_empty(self._moments.min)
 
     @property
     def max(self) -> NDArray[np.float64]:
-        return self._known(self._moments.max)
+        return self._nan_if_empty(self._moments.max)
 
     def quantile(self, q: float) -> NDArray[np.float64]:
         """The quantile `q`, which must have been asked for with `data.stats(quantiles=...)`."""
@@ -84,34 +84,35 @@ class FieldStats(Guarded):
         return self._to_dict() == other._to_dict()
 
     def _to_dict(self) -> dict[str, Any]:
-        quantiles = [{"q": q, "values": _json.listed(values)} for q, values in self._quantiles.items()]
+        quantiles = [{"q": q, "values": _json.to_list(values)} for q, values in self._quantiles.items()]
         return {"dtype": self._dtype.name, **self._moments.to_dict(), "quantiles": quantiles}
 
     @classmethod
     def _from_dict(cls, plain: Any) -> "FieldStats":
-        moments, dtype = Moments.from_dict(plain), _json.entry(plain, "dtype", str)
+        moments = Moments.from_dict(plain)
+        dtype = _json.read_entry(plain, "dtype", str)
         if dtype not in _DTYPES:
-            raise _json.malformed("dtype", "the name of a bool, integer or float dtype", dtype)
+            raise _json.malformed_error("dtype", "the name of a bool, integer or float dtype", dtype)
         quantiles = {}
-        for quantile in _json.entry(plain, "quantiles", list):
-            q = _json.entry(quantile, "q", float, int)
+        for quantile in _json.read_entry(plain, "quantiles", list):
+            q = _json.read_entry(quantile, "q", float, int)
             if not 0 <= q <= 1:
-                raise _json.malformed("q", "a number between 0 and 1", q)
-            quantiles[q] = _json.floats_in(quantile, "values", moments.shape, np.nan)
+                raise _json.malformed_error("q", "a number between 0 and 1", q)
+            quantiles[q] = _json.read_floats(quantile, "values", moments.shape, np.nan)
         return cls(moments, dtype, quantiles)
 
     def _cells(self) -> dict[str, str]:
-        """Each statistic in a few characters."""
-        cells = {"shape": str(self._moments.shape), "count": _brief(self.count)}
-        cells |= {name: _brief(getattr(self, name)) for name in ("mean", "std", "min", "max")}
-        cells |= {f"q{q:g}": _brief(values) for q, values in self._quantiles.items()}
+        """Format each statistic as a short table cell."""
+        cells = {"shape": str(self._moments.shape), "count": _format_range(self.count)}
+        cells |= {name: _format_range(getattr(self, name)) for name in ("mean", "std", "min", "max")}
+        cells |= {f"q{q:g}": _format_range(values) for q, values in self._quantiles.items()}
         return cells | ({"nonfinite": str(self.nonfinite.sum())} if self.nonfinite.any() else {})
 
     def __repr__(self) -> str:
         return f"FieldStats({', '.join(f'{name}={cell}' for name, cell in self._cells().items())})"
 
 
-def _brief(values: NDArray[Any]) -> str:
+def _format_range(values: NDArray[Any]) -> str:
     """One number, or the range over the features."""
     known = values[~np.isnan(values)]
     if not known.size:
@@ -135,12 +136,13 @@ class Stats(Guarded, Mapping[str, Any]):
 
     @classmethod
     def of(cls, batch: Any, *, leading: int | Mapping[str, int] | None = None) -> "Stats":
-        """Of a batch, an episode or any dict of arrays. A bare array is taken for observations.
+        """Compute the statistics of a batch, an episode or any dict of arrays. A bare array counts as observations.
 
         The first axis counts rows. In a batch of windows the first two do, and padding is left out. `leading` gives
         another number of such axes, for all fields or by name: `{"observations": 2}` for a batch with history, 0 for
         a single row. Flags, ids, discounts, weights and metadata are skipped. A padded batch is refused if a field has
-        only some positions of the window, since the batch does not say which.
+        only some positions of the window, since the batch does not say which. That is detected by the field's length,
+        so it is missed if the length is unchanged, or if a custom field gets the length of the other mask.
         """
         return cls({path: FieldStats(Moments.of(rows), rows.dtype) for path, rows in rows_in(batch, leading).items()})
 
@@ -156,7 +158,7 @@ class Stats(Guarded, Mapping[str, Any]):
         return len(self._fields)
 
     def __add__(self, other: "Stats") -> "Stats":
-        """Of the rows of both. A field that only one has keeps its moments. Quantiles do not carry over."""
+        """Pool the rows of both. A field that is in only one keeps its moments. Quantiles are dropped."""
         if not isinstance(other, Stats):
             return NotImplemented
         pooled: dict[str, FieldStats] = {}
@@ -174,19 +176,19 @@ class Stats(Guarded, Mapping[str, Any]):
     def _sharing(self, a: str, b: str, weight_of_b: float, keep: Collection[float] | None = None) -> "Stats":
         """These statistics, with the fields `a` and `b` both described as their mixture. Groups are paired by name.
 
-        Its quantiles are as fine as the levels that both have (see `MIXING_LEVELS`); `keep` picks those to return.
+        The quantiles are as precise as the levels that both fields have (see `MIXING_LEVELS`). `keep` selects levels.
         """
         fields = dict(self._fields)
         for path in _nesting.expand(a, fields):
             partner = b + path[len(a) :]
-            one, two = self[path], self[partner]
-            moments = mixed_moments(one._moments, two._moments, weight_of_b)
-            levels = sorted(one._quantiles.keys() & two._quantiles.keys())
-            curves = [np.stack([field.min, *map(field.quantile, levels), field.max]) for field in (one, two)]
+            first, second = self[path], self[partner]
+            moments = mixed_moments(first._moments, second._moments, weight_of_b)
+            levels = sorted(first._quantiles.keys() & second._quantiles.keys())
+            curves = [np.stack([field.min, *map(field.quantile, levels), field.max]) for field in (first, second)]
             quantiles = mixed_quantiles(levels, curves[0], curves[1], weight_of_b)
             quantiles = {q: values for q, values in quantiles.items() if keep is None or q in keep}
-            fields[path] = FieldStats(moments, one._dtype, quantiles)
-            fields[partner] = FieldStats(moments, two._dtype, quantiles)
+            fields[path] = FieldStats(moments, first._dtype, quantiles)
+            fields[partner] = FieldStats(moments, second._dtype, quantiles)
         return Stats(fields)
 
     def to_dict(self) -> dict[str, Any]:
@@ -196,7 +198,7 @@ class Stats(Guarded, Mapping[str, Any]):
     @classmethod
     def from_dict(cls, plain: Mapping[str, Any]) -> "Stats":
         """The statistics that `to_dict` described."""
-        return cls({path: FieldStats._from_dict(field) for path, field in _json.named(plain, "fields").items()})
+        return cls({path: FieldStats._from_dict(field) for path, field in _json.read_dict(plain, "fields").items()})
 
     def _table(self) -> list[list[str]]:
         rows = [{"field": repr(path)[1:-1], **field._cells()} for path, field in self._fields.items()]
@@ -210,9 +212,8 @@ class Stats(Guarded, Mapping[str, Any]):
         return "\n".join(["Stats (a .. b is the range over a field's features)", *lines]) if self else "Stats({})"
 
     def _repr_html_(self) -> str:
-        rows = (
-            "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
-            for tag, row in zip(["th"] + ["td"] * len(self), self._table(), strict=True)
-        )
+        header, *body = self._table()
+        rows = ["".join(f"<th>{html.escape(cell)}</th>" for cell in header)]
+        rows += ["".join(f"<td>{html.escape(cell)}</td>" for cell in row) for row in body]
         caption = "<caption>a .. b is the range over a field's features</caption>"
         return f"<table>{caption}{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"

@@ -1,22 +1,23 @@
-"""How a dataset shows itself in a terminal and in a notebook: shapes, not data."""
+"""A dataset's repr, as text and as HTML for notebooks. It shows counts and shapes, and reads no data."""
 
 from html import escape
 
 from replaystore._messages import counted
+from replaystore.views.overview import Overview, episode_shape
 from replaystore.views.view import View
 
 
 def _headline(view: View) -> str:
-    root, episodes, steps = view.snapshot.root, len(view.spans), view.spans.total_steps
-    unit = "episode" if view.spans.cuts is None else "piece"
-    return f"{counted(episodes, unit)}, {counted(steps, 'step')}, from {view.location!r} at version {root.commit}"
+    facts = Overview(view)
+    episodes = counted(facts.episodes, "episode" if view.spans.cuts is None else "piece")
+    return f"{episodes}, {counted(facts.steps, 'step')}, from {view.location!r} at version {view.version}"
 
 
 def _rows(view: View) -> list[tuple[str, ...]]:
     return [
         (
             name if name.isprintable() else ascii(name),
-            f"[{', '.join(['T+1' if field.kind == 'state' else 'T', *map(str, field.shape)])}]",
+            f"[{episode_shape(field)}]",
             field.dtype.name,
             "assigned" if name in view.assigned else field.compression,
         )
@@ -35,7 +36,7 @@ def as_html(view: View) -> str:
     def line(tag: str, cells: tuple[str, ...]) -> str:
         return "<tr>" + "".join(f'<{tag} style="text-align:left">{escape(cell)}</{tag}>' for cell in cells) + "</tr>"
 
-    head, body = line("th", ("field", "shape", "dtype", "storage")), "".join(line("td", row) for row in _rows(view))
-    return (
-        f"<p><b>Dataset</b> of {escape(_headline(view))}</p><table><thead>{head}</thead><tbody>{body}</tbody></table>"
-    )
+    head = line("th", ("field", "shape", "dtype", "storage"))
+    body = "".join(line("td", row) for row in _rows(view))
+    table = f"<table><thead>{head}</thead><tbody>{body}</tbody></table>"
+    return f"<p><b>Dataset</b> of {escape(_headline(view))}</p>{table}"

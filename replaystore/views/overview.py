@@ -1,16 +1,16 @@
-"""The main facts about a dataset, gathered once for the command line, reports and dataset cards."""
+"""The main facts about a dataset, shared by its repr, its card, `replaystore info` and the HTML report."""
 
 import math
 import os
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from replaystore._arrays import Array
 from replaystore.schema import Field
-from replaystore.storage.sources.base import ByteSource
 from replaystore.views.statistics import tally
 from replaystore.views.train_statistics import train_statistics
 from replaystore.views.view import View
@@ -18,7 +18,7 @@ from replaystore.views.view import View
 
 @dataclass(frozen=True)
 class Spread:
-    """Of one finite number per episode."""
+    """Summary statistics of one number per episode, such as its return. Non-finite numbers are left out."""
 
     mean: float
     std: float
@@ -31,94 +31,122 @@ class Spread:
 class SplitOverview:
     episodes: int
     steps: int
-    mean_return: float | None
-
-
-@dataclass(frozen=True)
-class FieldOverview:
-    kind: str
-    shape: list[int]
-    dtype: str
-    compression: str
-    column_names: list[str] | None
-    bytes_on_disk: int | None
-    nonfinite: int | None  # None if they were not counted
-
-
-@dataclass(frozen=True)
-class Overview:
-    """None stands for what is unknown. All text comes from the store as it is: escape it wherever it is shown."""
-
-    store: str
-    version: int
-    fingerprint: str
-    description: str | None
-    license: str | None
-    citation: str | None
-    environment: str | None
-    fps: float | None
-    episodes: int
-    steps: int
-    terminated: int
-    truncated: int
-    without_last_observation: int
-    lengths: Spread | None
     returns: Spread | None
-    splits: dict[str, SplitOverview]
-    fields: dict[str, FieldOverview]
-    bytes_on_disk: int | None  # of the whole store's files, whatever is selected
-    saved_stats: list[str]
+
+    @property
+    def mean_return(self) -> float | None:
+        return self.returns.mean if self.returns else None
+
+
+class Overview:
+    """A fact that needs a read, or a pass over the episodes, is computed on first use. None means unknown.
+
+    Text comes from the store unchanged, so escape it wherever it is shown. `scan` says whether `nonfinite` may read
+    the data; by default it does for a local store only.
+    """
+
+    def __init__(self, view: View, *, scan: bool | None = None) -> None:
+        self.view = view
+        self._scan = not view.is_remote if scan is None else scan
+        self.episodes = len(view.spans)
+        self.description = _text(view.attrs.get("description"))
+        self.license = _text(view.attrs.get("license"))
+        self.citation = _text(view.attrs.get("citation"))
+        env = view.attrs.get("env")
+        self.environment = _text(env.get("id") if isinstance(env, dict) else env)
+        fps = view.attrs.get("fps")
+        self.fps = fps if isinstance(fps, int | float) and not isinstance(fps, bool) and 0 < fps < 1e12 else None
+
+    @cached_property
+    def steps(self) -> int:
+        return self.view.spans.total_steps
+
+    @cached_property
+    def terminated(self) -> int:
+        return int(self.view.spans.terminated.sum())
+
+    @property
+    def truncated(self) -> int:
+        return self.episodes - self.terminated
+
+    @cached_property
+    def without_last_observation(self) -> int:
+        return int(self.view.spans.lacks_last.sum())
+
+    @cached_property
+    def lengths(self) -> Spread | None:
+        return _spread(self.view.spans.steps)
+
+    @cached_property
+    def episode_returns(self) -> Array:
+        return self.view.returns()
+
+    @cached_property
+    def returns(self) -> Spread | None:
+        return _spread(self.episode_returns)
+
+    @cached_property
+    def splits(self) -> dict[str, SplitOverview]:
+        codes, lengths = self.view.spans.splits, self.view.spans.steps
+        splits = {}
+        for code, name in enumerate(self.view.split_names):
+            members = codes == code
+            returns = _spread(self.episode_returns[members])
+            splits[name] = SplitOverview(int(members.sum()), int(lengths[members].sum()), returns)
+        return splits
+
+    @cached_property
+    def nonfinite(self) -> dict[str, int | None]:
+        """The number of NaN and infinite values in each field."""
+        floats = [name for name, field in self.view.fields.items() if field.dtype.kind == "f"]
+        counts = _count_nonfinite(self.view, floats) if self._scan else dict.fromkeys(floats)
+        return {name: counts.get(name, 0) for name in self.view.fields}
+
+    @cached_property
+    def _folder_bytes(self) -> dict[str, int]:
+        return {} if self.view.is_remote else _bytes_by_folder(self.view.location)
+
+    @property
+    def bytes_on_disk(self) -> int | None:
+        """The size of the whole store, whichever episodes are selected."""
+        return sum(self._folder_bytes.values()) if self._folder_bytes else None
+
+    def field_bytes(self, name: str) -> int | None:
+        """The size of one field in the whole store."""
+        is_stored = name in self.view.stored_fields
+        return self._folder_bytes.get(self.view.snapshot.root.layouts[name].name) if is_stored else None
 
     def to_dict(self) -> dict[str, Any]:
-        """Strict JSON."""
-        return asdict(self)
+        """Return every fact, as strict JSON."""
+        view = self.view
+        facts: dict[str, Any] = {"store": view.location, "version": view.version, "fingerprint": view.fingerprint}
+        attributes = ("description", "license", "citation", "environment", "fps")
+        counts = ("episodes", "steps", "terminated", "truncated", "without_last_observation")
+        facts |= {name: getattr(self, name) for name in attributes + counts}
+        facts["lengths"] = asdict(self.lengths) if self.lengths else None
+        facts["returns"] = asdict(self.returns) if self.returns else None
+        facts["splits"] = {
+            name: {"episodes": split.episodes, "steps": split.steps, "mean_return": split.mean_return}
+            for name, split in self.splits.items()
+        }
+        facts["fields"] = {
+            name: {
+                "kind": field.kind,
+                "shape": list(field.shape),
+                "dtype": field.dtype.name,
+                "compression": field.compression,
+                "column_names": column_names(view.attrs, field),
+                "bytes_on_disk": self.field_bytes(name),
+                "nonfinite": self.nonfinite[name],
+            }
+            for name, field in view.fields.items()
+        }
+        return facts | {"bytes_on_disk": self.bytes_on_disk, "saved_stats": view.statistics_names}
 
 
-def overview(view: View, *, scan: bool | None = None) -> Overview:
-    """Reads the episode table and the rewards. With `scan` it counts non-finite values too: by default, if local."""
-    attrs = view.attrs
-    spans, root, source = view.spans, view.snapshot.root, view.snapshot.source
-    lengths, returns, sizes = spans.steps, view.returns(), _sizes(source)
-    nonfinite = _nonfinite(view) if (not source.remote if scan is None else scan) else {}
-    splits = {}
-    for number, name in enumerate(root.splits):
-        members = spans.splits == number
-        spread = _spread(returns[members])
-        splits[name] = SplitOverview(int(members.sum()), int(lengths[members].sum()), spread.mean if spread else None)
-    fields = {
-        name: FieldOverview(
-            kind=field.kind,
-            shape=list(field.shape),
-            dtype=field.dtype.name,
-            compression=field.compression,
-            column_names=column_names(attrs, field),
-            bytes_on_disk=sizes.get(root.layouts[name].name) if name in root.fields else None,
-            nonfinite=nonfinite.get(name) if field.dtype.kind == "f" else 0,
-        )
-        for name, field in view.fields.items()
-    }
-    env = attrs.get("env")
-    return Overview(
-        store=source.location,
-        version=view.version,
-        fingerprint=view.fingerprint,
-        description=_text(attrs.get("description")),
-        license=_text(attrs.get("license")),
-        citation=_text(attrs.get("citation")),
-        environment=_text(env.get("id") if isinstance(env, dict) else env),
-        fps=frames_per_second(attrs),
-        episodes=len(spans),
-        steps=spans.total_steps,
-        terminated=int(spans.terminated.sum()),
-        truncated=int((~spans.terminated).sum()),
-        without_last_observation=int(spans.lacks_last.sum()),
-        lengths=_spread(lengths),
-        returns=_spread(returns),
-        splits=splits,
-        fields=fields,
-        bytes_on_disk=sum(sizes.values()) if sizes else None,
-        saved_stats=list(root.statistics),
-    )
+def episode_shape(field: Field, separator: str = ", ") -> str:
+    """The shape of a field in an episode of T steps, such as "T+1, 3"."""
+    return separator.join(["T+1" if field.kind == "state" else "T", *map(str, field.shape)])
 
 
 def column_names(attrs: dict[str, Any], field: Field) -> list[str] | None:
@@ -128,16 +156,11 @@ def column_names(attrs: dict[str, Any], field: Field) -> list[str] | None:
     return list(map(str, names)) if isinstance(names, list) and len(names) == math.prod(field.shape) else None
 
 
-def frames_per_second(attrs: dict[str, Any]) -> float | None:
-    fps = attrs.get("fps")
-    return fps if isinstance(fps, int | float) and not isinstance(fps, bool) and 0 < fps < 1e12 else None
-
-
 def _text(value: Any) -> str | None:
     return value if isinstance(value, str) and value else None
 
 
-def _spread(values: NDArray[Any]) -> Spread | None:
+def _spread(values: Array) -> Spread | None:
     finite = values[np.isfinite(values)].astype(np.float64)
     if not len(finite):
         return None
@@ -145,29 +168,28 @@ def _spread(values: NDArray[Any]) -> Spread | None:
     return Spread(*(float(summary(finite / unit)) * unit for summary in (np.mean, np.std, np.min, np.median, np.max)))
 
 
-def _nonfinite(view: View) -> dict[str, int]:
-    """For a whole store, its statistics already hold the counts of the train split, and only the rest is read."""
-    names = [name for name, field in view.fields.items() if field.dtype.kind == "f"]
-    counts, in_train = dict.fromkeys(names, 0), view.spans.splits == 0
-    whole = view.spans.cuts is None and not view.assigned and np.array_equal(view.spans.rows, view.snapshot.live_rows())
-    if whole and in_train.any():
+def _count_nonfinite(view: View, names: list[str]) -> dict[str, int]:
+    """For a whole store, the train statistics already hold the counts of that split, so only the rest is read."""
+    counts = dict.fromkeys(names, 0)
+    in_train = view.spans.splits == 0
+    is_unchanged = view.spans.cuts is None and not view.assigned
+    if is_unchanged and in_train.any() and np.array_equal(view.spans.rows, view.snapshot.live_rows()):
         counts = {name: int(field.nonfinite.sum()) for name, field in train_statistics(view, names).items()}
         view = replace(view, spans=view.spans[~in_train])
-    for name in names if len(view.spans) else ():
-        counts[name] += int(tally(view, name).total.nonfinite.sum())
+    if len(view.spans):
+        for name in names:
+            counts[name] += int(tally(view, name).total.nonfinite.sum())
     return counts
 
 
-def _sizes(source: ByteSource) -> dict[str, int]:
-    """The bytes under each folder at the store's top, and under "." of the other files. Links are not followed."""
-    if source.remote:
-        return {}
-    if os.path.isfile(source.location):
-        return {".": os.path.getsize(source.location)}
+def _bytes_by_folder(path: str) -> dict[str, int]:
+    """The bytes in each top-level folder of a store, and under "." the rest or the zip. Links are not followed."""
+    if os.path.isfile(path):
+        return {".": os.path.getsize(path)}
     sizes: dict[str, int] = {}
-    for folder, _, files in os.walk(source.location):
-        top = os.path.relpath(folder, source.location).partition(os.sep)[0]
+    for folder, _, files in os.walk(path):
+        top = os.path.relpath(folder, path).partition(os.sep)[0]
         for file in files:
-            with suppress(FileNotFoundError):  # a writer is at work
+            with suppress(FileNotFoundError):  # a writer removed the file meanwhile
                 sizes[top] = sizes.get(top, 0) + os.lstat(os.path.join(folder, file)).st_size
     return sizes

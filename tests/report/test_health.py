@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 import replaystore as rs
 from replaystore.cli import main
+from replaystore.dataset import view_of
 from replaystore.report import reading
 from replaystore.report.health import check
 from replaystore.report.health.repeats import longest_repeats
@@ -142,7 +143,7 @@ def test_a_game_that_waits_is_not_frozen():
     rng = np.random.default_rng(0)
     with rs.create(None) as writer, gymnasium.make("ALE/Breakout-v5") as env:  # the ball comes only on action 1
         data = rs.gym.collect(env, writer, policy=lambda _: int(rng.random() < 0.1), episodes=3, seed=0)
-    assert longest_repeats(data._view, data.fields["observations"]).max() >= 8
+    assert longest_repeats(reading.FieldReader(view_of(data), data.fields["observations"])).max() >= 8
     assert problems(data) == []
 
 
@@ -152,7 +153,7 @@ def test_runs_of_equal_frames_are_counted_as_a_loop_would(monkeypatch):
     shades = [np.cumsum(rng.random(rows) < 0.1).astype(np.uint8) for rows in rng.integers(2, 70, 30)]
     data = stored({"observations": shade[:, None, None] * np.ones((8, 8), np.uint8)} for shade in shades)
     expected = [max(len(list(run)) for _, run in itertools.groupby(shade)) - 1 for shade in shades]
-    assert longest_repeats(data._view, data.fields["observations"]).tolist() == expected
+    assert longest_repeats(reading.FieldReader(view_of(data), data.fields["observations"])).tolist() == expected
 
 
 def store_the_reset(episodes, positions):
@@ -199,9 +200,9 @@ def test_a_time_limit_stored_as_termination():
 def test_a_budget_limits_the_large_fields_and_says_so():
     episodes = [filmed(seed) for seed in range(20)]
     episodes[13]["rewards"][0] = np.nan
-    health = check(stored(episodes), most_bytes=150_000)
+    health = check(stored(episodes), max_bytes=150_000)
     assert health.sampled == {"observations/camera": 0.25} and health.findings[0].ids == [13]
-    assert check(stored([filmed(0, 400)]), most_bytes=70_000).sampled == {
+    assert check(stored([filmed(0, 400)]), max_bytes=70_000).sampled == {
         "observations/camera": pytest.approx(0.26, 0.1)
     }
 

@@ -79,7 +79,7 @@ def test_agrees_with_numpy_whole_and_merged(length, shape, seed):
     ],
 )
 def test_images_are_pooled_by_channel(shape, dtype, features, pooled, monkeypatch):
-    monkeypatch.setattr(moments, "_PIECE", 1000)
+    monkeypatch.setattr(moments, "_BLOCK_VALUES", 1000)
     rows = np.random.default_rng(0).integers(np.iinfo(dtype).max, size=(7, *shape), dtype=dtype)
     found = Moments.of(rows)
     assert found.shape == feature_shape(shape, dtype) == Moments.of(rows[:0]).shape == features

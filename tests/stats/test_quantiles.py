@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from replaystore.errors import InvalidValueError
-from replaystore.stats import Moments, quantiles, quantiles_of, sample_rows
+from replaystore.stats import Moments, quantiles, quantiles_of
 
 LEVELS = [0, 0.01, 0.3, 0.5, 0.99, 1]
 
@@ -24,7 +24,7 @@ def test_exact_on_small_data_whatever_the_memory(length, shape, dtype, budget):
     rows = np.random.default_rng(length).normal(0, 40, (length, *shape))
     rows = rows.astype(dtype) if dtype[0] == "f" else rows.astype(int).astype(dtype)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(quantiles, "_HELD_BYTES", budget)
+        patch.setattr(quantiles, "_MEMORY_BYTES", budget)
         patch.setattr(quantiles, "_BLOCK_BYTES", max(budget, 1000))
         np.testing.assert_allclose(found_for(rows), np.quantile(rows.astype(float), LEVELS, 0), atol=1e-9)
 
@@ -61,8 +61,12 @@ def test_a_huge_periodic_field_is_within_a_thousandth_in_rank():
         assert np.abs(found[q] - q).max() < 0.001
 
 
+def sample_rows(total, row_shape, dtype):
+    return np.concatenate(list(quantiles._sample_blocks(total, row_shape, np.dtype(dtype))))
+
+
 def test_the_sample_is_sorted_distinct_and_independent_of_block_size(monkeypatch):
-    monkeypatch.setattr(quantiles, "_SAMPLE", 1000)
+    monkeypatch.setattr(quantiles, "_SAMPLE_ROWS", 1000)
     np.testing.assert_array_equal(sample_rows(1000, (3,), "f4"), np.arange(1000))
     for total in (1001, 12_345, 2**62):
         rows = sample_rows(total, (3,), "f4")
@@ -73,7 +77,7 @@ def test_the_sample_is_sorted_distinct_and_independent_of_block_size(monkeypatch
 
 
 def test_the_extremes_are_exact_under_sampling(monkeypatch):
-    monkeypatch.setattr(quantiles, "_SAMPLE", 10)
+    monkeypatch.setattr(quantiles, "_SAMPLE_ROWS", 10)
     np.testing.assert_array_equal(found_for(np.arange(10_000.0), [0, 1]), [0, 9999])
 
 

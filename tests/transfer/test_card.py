@@ -8,6 +8,7 @@ from markdown_it import MarkdownIt
 
 import replaystore as rs
 from replaystore.cli import main
+from replaystore.dataset import view_of
 from replaystore.transfer.card import card
 
 CITATION = "@misc{walk,\n  title = {A Walk},\n}"
@@ -28,7 +29,7 @@ def parts(text):
 def card_of(attrs, field="costs", split="train"):
     with rs.create(None, attrs=attrs) as writer:
         writer.add_episode(observations=np.zeros((3, 2)), rewards=[1.0, 2.0], split=split, **{field: [0, 0]})
-        return card(writer.dataset()._view, "hf://datasets/lab/walk", 2000)
+        return card(view_of(writer.dataset()), "hf://datasets/lab/walk", 2000)
 
 
 def test_copy_describes_and_info_shows(web, original, local):

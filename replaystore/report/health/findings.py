@@ -23,7 +23,7 @@ CHECKS = {
 
 @dataclass(frozen=True)
 class Finding:
-    """An error is wrong for certain, a warning most likely, and a note is true of many a sound dataset.
+    """An error is certainly a fault, a warning probably is, and a note is also true of many good datasets.
 
     `ids` are the episodes to look at or to delete. A finding about the dataset as a whole has none.
     """
@@ -41,7 +41,7 @@ class Finding:
 
     @property
     def episodes(self) -> str:
-        return f"{counted(len(self.ids), 'episode')}: {listed(self.ids, 12)}" if self.ids else "Every episode"
+        return f"{counted(len(self.ids), 'episode')}: {join_first(self.ids, 12)}" if self.ids else "Every episode"
 
 
 @dataclass(frozen=True)
@@ -63,15 +63,15 @@ class Health:
     def verdict(self) -> str:
         counts = {severity: sum(f.severity == severity for f in self.findings) for severity in SEVERITIES}
         parts = [counted(count, severity) for severity, count in counts.items() if count]
-        return ", ".join(["No problems found"] * self.ok + parts)
+        return ", ".join(["No problems found", *parts] if self.ok else parts)
 
     def to_dict(self) -> dict[str, Any]:
         return {"ok": self.ok, "findings": [vars(f) for f in self.findings], "not_checked": self.not_checked}
 
 
-def listed(items: Sequence[object], most: int = 8) -> str:
+def join_first(items: Sequence[object], limit: int = 8) -> str:
     """
-    >>> listed([1, 2, 3], most=2)
+    >>> join_first([1, 2, 3], limit=2)
     '1, 2 and 1 more'
     """
-    return ", ".join(map(str, items[:most])) + (f" and {len(items) - most:,} more" if len(items) > most else "")
+    return ", ".join(map(str, items[:limit])) + (f" and {len(items) - limit:,} more" if len(items) > limit else "")

@@ -1,4 +1,4 @@
-"""Plots as inline SVG. They hold numbers alone: every name from a dataset goes around them, in the template."""
+"""Draw plots as inline SVG. They contain only numbers: names from a dataset are added by the escaping template."""
 
 import io
 from collections.abc import Mapping
@@ -36,16 +36,17 @@ def style() -> Any:
 
 
 def histogram(groups: Mapping[int, Array], *, counts: bool = False) -> str | None:
-    """Groups of values, by colour. With `counts`, stacked. Otherwise as shares, over the central 99.8% of values."""
-    groups = {color: _drawable(values[np.isfinite(values)]) for color, values in groups.items()}
+    """Draw groups of values, keyed by colour: as stacked `counts`, or as shares of the central 99.8% of values."""
+    groups = {color: _clip_finite(values[np.isfinite(values)]) for color, values in groups.items()}
     pooled = np.concatenate([np.empty(0), *groups.values()])
     if not len(pooled):
         return None
     low, high = (pooled.min(), pooled.max()) if counts else np.quantile(pooled, [0.001, 0.999], method="nearest")
-    low, high = (low, high) if high > low else (pooled.min(), pooled.max())
-    whole = bool((pooled == pooled.round()).all()) and max(abs(low), abs(high)) < 1e12
+    if high <= low:
+        low, high = pooled.min(), pooled.max()
+    integers = bool((pooled == pooled.round()).all()) and max(abs(low), abs(high)) < 1e12
     bins = int(np.clip(2 * np.sqrt(len(pooled)), 8, _BINS))
-    if whole:
+    if integers:
         size = np.ceil((high - low + 1) / bins)
         edges = np.arange(low - 0.5, high + size, size)
     else:
@@ -53,15 +54,15 @@ def histogram(groups: Mapping[int, Array], *, counts: bool = False) -> str | Non
         edges = np.linspace(low - pad, high + pad, bins + 1)
     axes = _axes(340, 190) if counts else _axes(180, 95, left=16, right=16, x_ticks=3)
     base = np.zeros(len(edges) - 1)
-    for place, (color, values) in enumerate(groups.items()):
+    for layer, (color, values) in enumerate(groups.items()):
         heights = np.histogram(values, edges)[0]
         if counts:
             axes.stairs(base + heights, edges, baseline=base, fill=True, color=COLORS[color], alpha=0.85, linewidth=0)
             base = base + heights
         elif len(values):
-            look = {"linewidth": 1.1} if place else {"fill": True, "alpha": 0.45, "linewidth": 0}
-            axes.stairs(heights / len(values), edges, color=COLORS[color], **look)
-    if whole:
+            options = {"linewidth": 1.1} if layer else {"fill": True, "alpha": 0.45, "linewidth": 0}
+            axes.stairs(heights / len(values), edges, color=COLORS[color], **options)
+    if integers:
         axes.xaxis.get_major_locator().set_params(integer=True)
         axes.set_xlim(*((low - 3, high + 3) if low == high else (edges[0] - 0.5, edges[-1] + 0.5)))
     axes.set_ylim(bottom=0)
@@ -72,37 +73,39 @@ def histogram(groups: Mapping[int, Array], *, counts: bool = False) -> str | Non
     return _svg(axes)
 
 
-def over_order(values: Array, colors: Array) -> str | None:
-    """A value for each episode in turn: up to 1,000 of them as dots, and the mean of each stretch as a line."""
-    places = np.flatnonzero(np.isfinite(values))
-    if not len(places):
+def by_episode(values: Array, colors: Array) -> str | None:
+    """Plot a value per episode, in order: up to 1,000 as dots, and the means of consecutive groups as a line."""
+    indices = np.flatnonzero(np.isfinite(values))
+    if not len(indices):
         return None
-    axes, values = _axes(340, 190), _drawable(values)
-    shown = places if len(places) <= 1000 else np.random.default_rng(0).choice(places, 1000, replace=False)
+    axes = _axes(340, 190)
+    values = _clip_finite(values)
+    shown = indices if len(indices) <= 1000 else np.random.default_rng(0).choice(indices, 1000, replace=False)
+    size = 5 if len(shown) < 100 else 3
     for color in np.unique(colors[shown]):
-        dots, size = shown[colors[shown] == color], 5 if len(shown) < 100 else 3
+        dots = shown[colors[shown] == color]
         axes.plot(dots, values[dots], "o", color=COLORS[color], markersize=size, markeredgewidth=0, alpha=0.65)
-    if len(places) >= 20:
-        stretches = np.array_split(places, min(len(places) // 5, 40))
-        axes.plot([s.mean() for s in stretches], [values[s].mean() for s in stretches], color="#1d2939", linewidth=1.4)
+    if len(indices) >= 20:
+        groups = np.array_split(indices, min(len(indices) // 5, 40))
+        axes.plot([g.mean() for g in groups], [values[g].mean() for g in groups], color="#1d2939", linewidth=1.4)
     axes.xaxis.get_major_locator().set_params(integer=True)
     return _svg(axes)
 
 
-def lines(t: Array, table: Array, span: tuple[int, int], width: int, dashed: Array | None = None) -> str:
+def lines(t: Array, table: Array, t_range: tuple[int, int], width: int, dashed: Array | None = None) -> str:
     """Each column of `table` over time, and of `dashed` in the same colours."""
     axes = _axes(width, 130, x_ticks=width // 80)
-    look = {"linewidth": 1.3 if len(t) <= 300 else 0.8, "marker": "o" if len(t) < 12 else "", "markersize": 3}
+    options = {"linewidth": 1.3 if len(t) <= 300 else 0.8, "marker": "o" if len(t) < 12 else "", "markersize": 3}
     for k in range(table.shape[1]):
-        axes.plot(t, _drawable(table[:, k]), color=COLORS[k], **look)
+        axes.plot(t, _clip_finite(table[:, k]), color=COLORS[k], **options)
         if dashed is not None:
-            axes.plot(t, _drawable(dashed[:, k]), color=COLORS[k], linestyle=(0, (4, 3)), linewidth=1.1)
-    return _over_time(axes, span)
+            axes.plot(t, _clip_finite(dashed[:, k]), color=COLORS[k], linestyle=(0, (4, 3)), linewidth=1.1)
+    return _time_plot_svg(axes, t_range)
 
 
-def heatmap(t: Array, table: Array, span: tuple[int, int], width: int) -> str:
+def heatmap(t: Array, table: Array, t_range: tuple[int, int], width: int) -> str:
     """A stripe for each column of `table`, coloured from its least value to its greatest."""
-    table = _drawable(table)
+    table = _clip_finite(table)
     low, high = np.fmin.reduce(table), np.fmax.reduce(table)
     shades = (table - (low + high) / 2) / np.where(high > low, high - low, 1)
     axes = _axes(width, int(np.clip(8 * table.shape[1], 130, 240)), x_ticks=width // 80)
@@ -110,10 +113,10 @@ def heatmap(t: Array, table: Array, span: tuple[int, int], width: int) -> str:
     axes.imshow(shades.T, aspect="auto", interpolation="none", cmap="RdBu_r", vmin=-0.6, vmax=0.6, extent=extent)
     axes.grid(False)
     axes.yaxis.get_major_locator().set_params(integer=True)
-    return _over_time(axes, span)
+    return _time_plot_svg(axes, t_range)
 
 
-def _drawable(values: Array) -> Array:
+def _clip_finite(values: Array) -> Array:
     values = values.astype(np.float64)
     return np.where(np.isfinite(values), values.clip(-_LARGEST, _LARGEST), np.nan)
 
@@ -126,14 +129,14 @@ def _axes(width: int, height: int, left: int = LEFT, right: int = RIGHT, x_ticks
     axes = figure.add_axes((left / width, 22 / height, 1 - (left + right) / width, 1 - 30 / height))
     for axis, ticks in ((axes.xaxis, x_ticks), (axes.yaxis, 4)):
         axis.set_major_locator(MaxNLocator(ticks, steps=[1, 2, 5, 10], min_n_ticks=2))
-        axis.set_major_formatter(lambda value, _: _tick(value))
+        axis.set_major_formatter(lambda value, _: _format_tick(value))
     axes.grid(axis="y")
     return axes
 
 
-def _tick(value: float) -> str:
+def _format_tick(value: float) -> str:
     """
-    >>> [_tick(value) for value in (0.30000000000000004, -2500, 20_000, 3e6, 1e-5, -0.0)]
+    >>> [_format_tick(value) for value in (0.30000000000000004, -2500, 20_000, 3e6, 1e-5, -0.0)]
     ['0.3', '-2500', '20k', '3M', '1e-05', '0']
     """
     for unit, least, letter in ((1e6, 1e6, "M"), (1e3, 1e4, "k")):
@@ -142,8 +145,8 @@ def _tick(value: float) -> str:
     return f"{value + 0.0:.6g}"
 
 
-def _over_time(axes: Any, span: tuple[int, int]) -> str:
-    axes.set_xlim(*span)
+def _time_plot_svg(axes: Any, t_range: tuple[int, int]) -> str:
+    axes.set_xlim(*t_range)
     axes.xaxis.get_major_locator().set_params(integer=True)
     return _svg(axes)
 

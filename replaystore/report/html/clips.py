@@ -1,19 +1,20 @@
-"""An episode's camera frames, small enough for a web page."""
+"""Encode an episode's camera frames as JPEG images that are small enough for a web page."""
 
 import base64
 import io
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from replaystore._arrays import Array
 from replaystore._extras import require
-from replaystore.report.images import plane, to_pixels
-from replaystore.storage.columns.base import Column
+from replaystore.report.images import to_frames, to_pixels
+from replaystore.report.reading import FieldReader
 
-_MOST_FRAMES = 400
-_MOST_READ_BYTES = 256 << 20
-_LONGEST_SIDE = 320
+_MAX_FRAMES = 400
+_MAX_READ_BYTES = 256 << 20
+_MAX_SIDE = 320
 
 
 @dataclass(frozen=True)
@@ -24,38 +25,40 @@ class Clip:
     frames: list[str]  # JPEG, as data URLs
 
 
-def clip(name: str, column: Column, start: int, rows: int, most_bytes: float) -> Clip:
-    """Rows from `start` on, or as many as fit in `most_bytes`, evenly spread from the first to the last."""
+def clip(reader: FieldReader, max_bytes: float) -> Clip:
+    """Encode the frames of one episode. If they exceed `max_bytes`, keep an evenly spaced subset."""
+    rows = reader.rows.total
 
-    def spread(total: int, count: float) -> Array:
+    def evenly_spaced(total: int, count: float) -> Array:
         return np.linspace(0, total - 1, int(np.clip(count, 1, total))).round().astype(np.int64)
 
     def read(times: Array) -> Array:
-        return to_pixels(np.stack([_smaller(plane(column.read(start + t, start + t + 1))[0]) for t in times.tolist()]))
+        return to_pixels(np.stack([_shrink(to_frames(reader.read(t))[0]) for t in times[:, None]]))
 
-    usual = np.mean([len(_encoded(frame)) for frame in read(spread(rows, 4))])
-    times = spread(rows, min(_MOST_FRAMES, most_bytes / usual, _MOST_READ_BYTES / column.row_bytes))
-    frames = [_encoded(frame) for frame in read(times)]
-    while (size := sum(map(len, frames))) > most_bytes and len(frames) > 1:
-        kept = spread(len(frames), len(frames) * most_bytes / size)
+    frame_bytes = np.mean([len(_jpeg_url(frame)) for frame in read(evenly_spaced(rows, 4))])
+    times = evenly_spaced(rows, min(_MAX_FRAMES, max_bytes / frame_bytes, _MAX_READ_BYTES / reader.column.row_bytes))
+    frames = [_jpeg_url(frame) for frame in read(times)]
+    while (size := sum(map(len, frames))) > max_bytes and len(frames) > 1:
+        kept = evenly_spaced(len(frames), len(frames) * max_bytes / size)
         times, frames = times[kept], [frames[k] for k in kept]
-    return Clip(name, rows, times.tolist(), frames)
+    return Clip(reader.field.name, rows, times.tolist(), frames)
 
 
-def _smaller(frame: Array) -> Array:
-    height, width = frame.shape[:2]
-    if max(height, width) <= _LONGEST_SIDE:
+def _shrink(frame: Array) -> Array:
+    side = max(frame.shape[:2])
+    if side <= _MAX_SIDE:
         return frame
     if frame.dtype == np.uint8:
         image = require("PIL.Image", "report").fromarray(frame)
-        image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+        image.thumbnail((_MAX_SIDE, _MAX_SIDE))
         return np.asarray(image)
-    stride = -(-max(height, width) // _LONGEST_SIDE)  # depths are not to be blended
+    stride = math.ceil(side / _MAX_SIDE)  # interpolation would invent depths
     return frame[::stride, ::stride]
 
 
-def _encoded(pixels: Array) -> str:
-    file, tiny = io.BytesIO(), max(pixels.shape[:2]) <= 128  # shown enlarged, where every flaw shows
+def _jpeg_url(pixels: Array) -> str:
+    file = io.BytesIO()
+    tiny = max(pixels.shape[:2]) <= 128  # it is shown enlarged, so it needs a higher quality
     require("PIL.Image", "report").fromarray(pixels).save(
         file, "JPEG", quality=92 if tiny else 75, subsampling=0 if tiny else 2, optimize=True
     )

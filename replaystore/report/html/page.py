@@ -1,11 +1,11 @@
-"""The report: one HTML page that needs nothing else."""
+"""Render the report: one self-contained HTML page."""
 
 import base64
 import hashlib
+import json
 import math
 from collections.abc import Sequence
 from importlib import resources
-from typing import Any
 
 import numpy as np
 from rich.filesize import decimal
@@ -16,24 +16,27 @@ from replaystore._messages import counted
 from replaystore.dataset import Dataset, view_of
 from replaystore.report import health
 from replaystore.report.html import charts, distributions, episodes
-from replaystore.views.overview import overview
+from replaystore.views.overview import Overview, episode_shape
 
-_CHECKED_BYTES = 500 << 20
-_FPS = 20  # of a dataset that does not say
+_MAX_CHECKED_BYTES = 500 << 20
+_DEFAULT_FPS = 20  # for a dataset without an fps attribute
 
 
 def page(data: Dataset, episode_ids: Sequence[int] | None = None) -> str:
-    """Of a large dataset it reads a sample, and says so. It names the store, but not the folders above it."""
-    jinja2, style = require("jinja2", "report"), charts.style()
-    view, returns = view_of(data), view_of(data).returns()
-    chosen = episodes.choose(data, returns, episode_ids)
-    facts, checked = overview(view, scan=False), health.check(data, most_bytes=_CHECKED_BYTES)
+    """A large dataset is sampled, and the page says so. The page names the store, but not the folders above it."""
+    jinja2 = require("jinja2", "report")
+    style = charts.style()
+    view = view_of(data)
+    facts = Overview(view)
+    chosen = episodes.choose(data, facts.episode_returns, episode_ids)
+    checked = health.check(data, max_bytes=_MAX_CHECKED_BYTES)
     with style, np.errstate(all="ignore"), _progress.task("Drawing", len(chosen) + 1) as advance:
-        drawn: dict[str, Any] = {"episodes": []}
+        shown = []
         for label, episode in chosen:
-            drawn["episodes"].append(episodes.shown(label, episode, len(chosen)))
+            shown.append(episodes.draw(label, episode, len(chosen)))
             advance(1)
-        drawn |= {"summaries": distributions.of_episodes(view, returns), "features": distributions.of_features(view)}
+        summaries = distributions.episode_charts(view, facts.episode_returns)
+        features = distributions.feature_histograms(view)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -41,29 +44,32 @@ def page(data: Dataset, episode_ids: Sequence[int] | None = None) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {
-        "number": _number,
-        "counted": counted,
-        "bytes": lambda size: "" if size is None else decimal(size),
-    }
+    templates.filters |= {"number": _number, "counted": counted, "episode_shape": episode_shape, "bytes": _bytes}
+    templates.filters["as_text"] = lambda item: item if isinstance(item, str) else json.dumps(item, ensure_ascii=False)
     script = resources.files(__package__).joinpath("templates/player.js").read_text()
-    name = facts.store.rstrip("/").rpartition("/")[2]
+    name = view.location.rstrip("/").rpartition("/")[2]
     html: str = templates.get_template("report.html").render(
         name=name,
-        address=repr(facts.store if view.is_remote else name),
+        address=repr(view.location if view.is_remote else name),
         facts=facts,
+        view=view,
         health=checked,
         checks=health.CHECKS,
         splits=[view.split_names[split] for split in distributions.shown_splits(view)],
-        colors=charts.COLORS,
-        margins=(charts.LEFT, charts.RIGHT),
-        fps=facts.fps or _FPS,
+        charts=charts,
+        fps=facts.fps or _DEFAULT_FPS,
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         version=__version__,
-        **drawn,
+        episodes=shown,
+        summaries=summaries,
+        features=features,
     )
     return html
+
+
+def _bytes(size: int | None) -> str:
+    return "" if size is None else decimal(size)
 
 
 def _number(value: float | None, digits: int = 4) -> str:

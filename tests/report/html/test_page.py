@@ -8,8 +8,10 @@ from click.testing import CliRunner
 from playwright.sync_api import expect, sync_playwright
 
 from replaystore.cli import main
+from replaystore.dataset import view_of
 from replaystore.report.html import episodes as shown_episodes
 from replaystore.report.html.page import page
+from replaystore.report.reading import FieldReader
 from tests.report.recordings import filmed, recorded, stored
 
 MARKUP = "\"'></script></title><img src=x onerror=alert(1)><i id=planted>{{7*7}}$\\oops$"
@@ -69,8 +71,8 @@ def test_odd_datasets_make_a_page(episodes):
 
 
 def test_frames_keep_to_their_room_and_the_page_says_so(monkeypatch):
-    monkeypatch.setattr(shown_episodes, "_ALL_FRAME_BYTES", 30_000)
-    monkeypatch.setattr("replaystore.report.html.page._CHECKED_BYTES", 50_000)
+    monkeypatch.setattr(shown_episodes, "_PAGE_FRAME_BYTES", 30_000)
+    monkeypatch.setattr("replaystore.report.html.page._MAX_CHECKED_BYTES", 50_000)
     html = page(stored([filmed(0, 200)]))
     assert 20_000 < sum(map(len, re.findall(r'data:image/jpeg[^"]*', html)[1:])) <= 30_000
     assert re.search(r"\d+ of 201 frames", html) and "the checks read a sample of" in html
@@ -79,15 +81,15 @@ def test_frames_keep_to_their_room_and_the_page_says_so(monkeypatch):
 def test_many_fields_leave_room_for_actions_and_rewards():
     ramp = np.arange(5.0)
     episode = {"observations": dict.fromkeys("abcdefghij", ramp), "actions": ramp[1:], "rewards": ramp[1:]}
-    shown = shown_episodes.shown("", stored([episode]), among=12)
+    shown = shown_episodes.draw("", stored([episode]), among=12)
     assert [panel.name for panel in shown.panels] == ["observations/a", "observations/b", "actions", "rewards"]
-    shown = shown_episodes.shown("", stored([{"observations": ramp, "flat": ramp * 0, "values": ramp}]), among=1)
+    shown = shown_episodes.draw("", stored([{"observations": ramp, "flat": ramp * 0, "values": ramp}]), among=1)
     assert shown.left_out == ["flat"]
 
 
 def test_a_rare_reward_survives_the_thinning_of_a_long_episode():
     data = stored([{"observations": np.zeros(50_001), "rewards": np.arange(50_000) == 31_337}])
-    t, values = shown_episodes._series(data._view, data.fields["rewards"], 100)
+    t, values = shown_episodes._series(FieldReader(view_of(data), data.fields["rewards"]), 100)
     assert len(t) <= 100 and t[values[:, 0] == 1].tolist() == [31_337]
 
 
