@@ -19,19 +19,34 @@ from replaystore.errors import InvalidValueError
 if TYPE_CHECKING:
     from replaystore import Dataset
 
-FORMATS = (
-    *("minari", "d4rl", "robomimic", "d3rlpy", "diffusion_policy", "lerobot", "ogbench", "dreamer"),
-    *("stable_baselines", "imitation", "npz", "rlds", "csv", "parquet"),
-)
 ALIGNMENTS = ("steps", "closing-row", "opening-row", "late-rewards")
 _HEADINGS = {"found": "Found", "assumed": "Assumed", "left_out": "Left out", "warnings": "Warnings"}
-_MOST_FIELDS = 12
+_MAX_FIELDS = 12
+
+
+class FormatOption(click.Option):
+    """`--format`. The registry imports NumPy, so it is loaded only to check a value or to show this option's help."""
+
+    def __init__(self, *args: Any, writable: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, metavar="NAME", callback=self._check, **kwargs)
+        self._writable = writable
+
+    def _names(self) -> list[str]:
+        from replaystore.formats.registry import format_names
+
+        return format_names(writable=self._writable)
+
+    def _check(self, ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
+        return None if value is None else str(click.Choice(self._names()).convert(value, param, ctx))
+
+    def get_help_record(self, ctx: click.Context) -> tuple[str, str]:
+        return "--format NAME", f"One of {', '.join(self._names())}. {self.help}"
 
 
 @click.command("convert")
 @click.argument("source")
 @click.argument("store")
-@click.option("--format", type=click.Choice(FORMATS), metavar="NAME", help=f"One of {', '.join(FORMATS)}.")
+@click.option("--format", cls=FormatOption, help="By default it is detected.")
 @click.option(
     "--column",
     "--columns",
@@ -52,7 +67,7 @@ _MOST_FIELDS = 12
     "late-rewards: the action taken there and the reward that led there.",
 )
 @click.option("--videos/--no-videos", default=True, help="Keep videos and pictures, or leave them out.")
-@click.option("--partial", is_flag=True, help="Convert the whole episodes of an incomplete download.")
+@click.option("--partial", is_flag=True, help="Convert the complete episodes of an incomplete download.")
 @click.option("--fill-chunks", is_flag=True, help="Read a Zarr array's missing chunks as its fill value.")
 @click.option("--separator", metavar="CHAR", help="Between the cells of a CSV file, or 'tab'.  [default: detected]")
 @click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark of a CSV file.  [default: detected]")
@@ -62,7 +77,7 @@ _MOST_FIELDS = 12
 @click.option(
     "--val-fraction", type=float, metavar="F", help="The share for val, if SOURCE has no splits.  [default: 0]"
 )
-@click.option("--split-seed", type=click.IntRange(0), metavar="N", help="Decides which episodes those are.")
+@click.option("--split-seed", type=click.IntRange(0), metavar="N", help="Decides which episodes go to val.")
 @click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
 @scheduler
 def command(
@@ -78,20 +93,20 @@ def command(
       replaystore convert lerobot/pusht pusht.zarr --no-videos --val-fraction 0.1
       replaystore convert log.csv log.zarr --column 'observations=state_*' --column actions=u1,u2
     """
-    options |= {"columns": _pairs("--column", columns), "dtypes": _pairs("--dtype", dtypes)}
+    options |= {"columns": _parse_pairs("--column", columns), "dtypes": _parse_pairs("--dtype", dtypes)}
     from replaystore.formats import convert
 
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module=__name__)  # the summary ends with them
+        warnings.filterwarnings("ignore", module=__name__)  # the summary prints these warnings
         try:
             data = convert(source, store, **{name: value for name, value in options.items() if value is not None})
-        except InvalidValueError as error:  # a command that it suggests can then be pasted
+        except InvalidValueError as error:  # fill in the paths, so that a suggested command can be pasted
             raise InvalidValueError(str(error).replace("SOURCE STORE", shlex.join([source, store]))) from error
     summary = _summary(store, data)
     click.echo(json.dumps(summary) if as_json else _as_text(summary))
 
 
-def _pairs(flag: str, items: Sequence[str]) -> dict[str, str]:
+def _parse_pairs(flag: str, items: Sequence[str]) -> dict[str, str]:
     pairs: dict[str, str] = {}
     for item in items:
         name, equals, value = item.partition("=")
@@ -102,7 +117,8 @@ def _pairs(flag: str, items: Sequence[str]) -> dict[str, str]:
 
 
 def _summary(store: str, data: "Dataset") -> dict[str, Any]:
-    table, source = data.table(), data.attrs["source"]
+    table = data.table()
+    source = data.attrs["source"]
     total = float(table["return"].sum()) if "rewards" in data.fields else None
     return {
         "store": store,
@@ -124,11 +140,11 @@ def _as_text(summary: dict[str, Any]) -> str:
     from replaystore.formats.log import as_warning
 
     episodes, shortest, longest = summary["episodes"], summary["shortest"], summary["longest"]
-    main = ("observations", "actions", "rewards")
-    fields = sorted(
-        summary["fields"].items(), key=lambda item: (*main, item[0].split("/")[0]).index(item[0].split("/")[0])
-    )
-    shown = [f"{path} {f['dtype']}{list(f['shape']) or ''}" for path, f in fields[:_MOST_FIELDS]]
+    main_groups = {"observations": 0, "actions": 1, "rewards": 2}
+    fields = sorted(summary["fields"].items(), key=lambda item: main_groups.get(item[0].split("/")[0], 3))
+    shown = [f"{path} {field['dtype']}{list(field['shape']) or ''}" for path, field in fields[:_MAX_FIELDS]]
+    if len(fields) > len(shown):
+        shown.append(f"and {len(fields) - len(shown)} more")
     facts = {
         "Steps": f"{shortest:,}{f' to {longest:,}' if longest > shortest else ''} an episode",
         "Ends": f"{summary['terminated']:,} terminated, {episodes - summary['terminated']:,} truncated",
@@ -136,29 +152,32 @@ def _as_text(summary: dict[str, Any]) -> str:
         "Splits": ", ".join(f"{name} {count:,}" for name, count in summary["splits"].items()),
         "Rows": _totals(summary["rows"]),
         "Keys": _totals(summary["keys"]),
-        "Fields": "\n".join(shown + [f"and {len(fields) - len(shown)} more"] * (len(fields) > len(shown))),
+        "Fields": "\n".join(shown),
     }
     size = f"{counted(episodes, 'episodes')}, {counted(summary['steps'], 'steps')}"
     lines = [f"Converted {size} from {summary['format']} to {summary['store']}."]
     for label, text in facts.items():
         lines += [f"  {'' if n else label:8}{line}" for n, line in enumerate(text.split("\n") if text else ())]
-    notes = {_HEADINGS[kind]: summary[kind] for kind in _HEADINGS}
-    for kind in ("assumed", "left_out"):  # a note that is a warning too is shown once, among the warnings
-        notes[_HEADINGS[kind]] = [note for note in summary[kind] if as_warning(kind, note) not in summary["warnings"]]
-    return "\n".join([*map(printable, lines), *sections(notes)])
+    messages = {_HEADINGS[kind]: summary[kind] for kind in _HEADINGS}
+    for kind in ("assumed", "left_out"):  # a message that is a warning too is shown once, among the warnings
+        messages[_HEADINGS[kind]] = [
+            message for message in summary[kind] if as_warning(kind, message) not in summary["warnings"]
+        ]
+    return "\n".join([*map(printable, lines), *sections(messages)])
 
 
 def _totals(counts: dict[str, int]) -> str:
     return f"{counts['read']:,} read, {counts['stored']:,} stored, {counts['left_out']:,} left out"
 
 
-def sections(notes: dict[str, list[str]]) -> list[str]:
-    """Each heading that has notes, with those below it."""
+def sections(messages: dict[str, list[str]]) -> list[str]:
+    """The lines of each heading that has messages, followed by its messages as a wrapped list."""
     width = min(shutil.get_terminal_size((100, 0)).columns, 100)
     wrapper = textwrap.TextWrapper(width, "  - ", "    ", break_on_hyphens=False, break_long_words=False)
     lines = []
-    for heading, items in notes.items():
-        lines += [heading] * bool(items)
+    for heading, items in messages.items():
+        if items:
+            lines.append(heading)
         for item in items:
             unbroken = re.sub(r"(--[a-z-]+) (?=\S)", "\\1\0", printable(item))  # a flag stays with its value
             lines.append(wrapper.fill(unbroken).replace("\0", " "))

@@ -5,19 +5,17 @@ import json
 
 import click
 
-from replaystore.cli.convert import sections
-
-FORMATS = ("minari", "d4rl", "diffusion_policy", "npz", "parquet", "csv")
+from replaystore.cli.convert import FormatOption, sections
 
 
 @click.command("export")
 @click.argument("store")
 @click.argument("path")
-@click.option("--format", type=click.Choice(FORMATS), help="Needed unless PATH ends in .hdf5, .npz, .parquet or .csv.")
+@click.option("--format", cls=FormatOption, writable=True, help="Needed unless the ending of PATH implies one.")
 @click.option("--split", metavar="NAME", help="Export only this split.")
 @click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
 def command(store: str, path: str, format: str | None, split: str | None, as_json: bool) -> None:
-    """Write a store in another format, and say what that cannot hold.
+    """Write a store in another format, and say what the format cannot hold.
 
     \b
     Examples:
@@ -27,6 +25,6 @@ def command(store: str, path: str, format: str | None, split: str | None, as_jso
     import replaystore as rs
 
     data = rs.open(store)
-    done = rs.export(data if split is None else data.split(split), path, format=format)
-    lines = [str(done).partition("\n")[0], *sections({"Changed": done.changed, "Left out": done.left_out})]
-    click.echo(json.dumps(dataclasses.asdict(done)) if as_json else "\n".join(lines))
+    result = rs.export(data if split is None else data.split(split), path, format=format)
+    lines = [str(result).partition("\n")[0], *sections({"Changed": result.changed, "Left out": result.left_out})]
+    click.echo(json.dumps(dataclasses.asdict(result)) if as_json else "\n".join(lines))

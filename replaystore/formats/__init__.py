@@ -1,10 +1,11 @@
-"""Other people's formats, in and out.
+"""`convert` makes a store from a dataset in another format, and `export` does the reverse.
 
-`containers` open files as named arrays, `readers` say what a format's names mean, and `episodes` cuts the rows of any
-of them into episodes. `exports` go the other way.
+`containers` opens files as named arrays, `builtin` says what each format's names mean, and `segmenting` cuts the rows
+into episodes. Imports point down this list: conversion, exporting > detection > registry > builtin > segmenting >
+source > containers > log > ledger, options, json_values.
 """
 
 from replaystore.formats.conversion import convert
-from replaystore.formats.exports import export
+from replaystore.formats.exporting import export
 
 __all__ = ["convert", "export"]

@@ -14,7 +14,7 @@ ALIGNMENTS = ("steps", "closing-row", "opening-row", "late-rewards")
 
 @dataclass
 class ReadOptions:
-    """See `convert`. None stands for what the format says, or else for a default that the notes state."""
+    """See `convert`. None means the format's own value, or else a default that the summary states."""
 
     columns: Mapping[str, Any] = field(default_factory=dict)
     episode_steps: int | None = None
@@ -27,7 +27,7 @@ class ReadOptions:
     decimal: str | None = None
     header: int | None = None
     encoding: str = "utf-8-sig"
-    false_successors: frozenset[str] = field(default=frozenset(), init=False)  # found by an earlier attempt
+    false_successors: frozenset[str] = field(default=frozenset(), init=False)  # `next_x` keys that are not `x` later
 
     def __post_init__(self) -> None:
         if not isinstance(self.columns, Mapping):

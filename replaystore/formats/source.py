@@ -1,22 +1,20 @@
-"""What a reader hands over: a source in independent parts, each of which yields rows and says what their keys mean."""
+"""What a reader returns: a dataset in independent parts, each of which yields rows and says what their keys mean."""
 
-import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-import numpy as np
-
 from replaystore import _progress
 from replaystore.formats.containers.lazy import Array
+from replaystore.formats.json_values import plain as plain
 from replaystore.formats.log import ConversionLog
 from replaystore.formats.options import ReadOptions
 
 T = TypeVar("T")
 
-PART_BYTES = 16 << 20  # of a source's files: less is not worth a task
-_MOST_PARTS = 1024
+PART_BYTES = 16 << 20  # the least size of source files that is worth a task of its own
+_MAX_PARTS = 1024
 
 
 @dataclass
@@ -26,14 +24,14 @@ class SourceRows:
     meaning:    field or role (see `meaning.ROLES`) -> key, or list of keys. The user's `columns` override it.
     others:     the group that takes keys without a meaning: "" for the top level, None to leave them out.
     successors: key -> the key that holds its value one step later, where that is not "next_" and the key.
-    ends:       where each episode stops, if the source says so. Flags then only tell why.
-    files:      name -> where its rows stop, if these are the rows of several files.
+    ends:       where each episode stops, if the source says so. Flags then give only the cause.
+    files:      file name -> where its rows stop, if the rows come from several files.
     alignment:  see `convert`. None decides it from blank cells.
-    step_fields: whether further fields describe steps, even where a row has only an observation.
-    terminals:  what an end of unknown cause is taken for; None leaves that to the flags there are.
-    sure:       whether the format's `terminated` flag never stands for a time limit.
+    step_fields: whether extra fields have a value per step, and so none in a row with only an observation.
+    terminals:  "terminated" or "truncated", for an end of unknown cause. None decides from the flags.
+    sure:       True if the format's `terminated` flag never stands for a time limit.
     blanks:     key -> the rows in which it has no value, and holds 0 or NaN.
-    complaints: key -> why it cannot be a field, for the user who asks for it.
+    complaints: key -> why it cannot be a field. This is shown if the user asks for that key.
     names:      key -> a name for each of its features.
     stored_as:  field -> its name in the store, where `meaning` would take that name for a role.
     """
@@ -57,32 +55,32 @@ class SourceRows:
     resumed: bool = False
 
 
-Reading = Callable[[ReadOptions, ConversionLog], Iterator[SourceRows]]
+PartReader = Callable[[ReadOptions, ConversionLog], Iterator[SourceRows]]
 
 
 @dataclass
 class SourceDataset:
-    """A dataset as its reader understood it, before any rows are read.
+    """An opened dataset, before any rows are read.
 
     parts:   picklable and independent, in the order of their episodes.
     attrs:   for the store.
-    details: what else the source says of itself, for `attrs["source"]`.
+    details: the source's other metadata, for `attrs["source"]`.
     """
 
-    parts: list[Reading]
+    parts: list[PartReader]
     attrs: dict[str, Any] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
     state_fields: list[str] = field(default_factory=list)
 
 
-def in_parts(items: Sequence[T], size: int) -> list[Sequence[T]]:
-    """`items`, which take `size` bytes in all, in runs that are each worth a task."""
-    count = max(1, min(size // PART_BYTES, len(items), _MOST_PARTS))
+def split_into_parts(items: Sequence[T], size: int) -> list[Sequence[T]]:
+    """Split `items`, which take `size` bytes in all, into consecutive parts of at least about `PART_BYTES`."""
+    count = max(1, min(size // PART_BYTES, len(items), _MAX_PARTS))
     return [items[len(items) * part // count : len(items) * (part + 1) // count] for part in range(count)]
 
 
-def counting(items: Sequence[T]) -> Iterator[T]:
-    """`items`, with their progress reported."""
+def with_progress(items: Sequence[T]) -> Iterator[T]:
+    """Yield `items`, and advance a progress bar after each."""
     with _progress.task("Reading", len(items)) as advance:
         for item in items:
             yield item
@@ -90,7 +88,7 @@ def counting(items: Sequence[T]) -> Iterator[T]:
 
 
 def naturally(name: object) -> list[Any]:
-    """A key that sorts names by the numbers in them.
+    """A sort key that orders names by the numbers in them.
 
     >>> sorted(["demo_10", "demo_2"], key=naturally)
     ['demo_2', 'demo_10']
@@ -99,23 +97,5 @@ def naturally(name: object) -> list[Any]:
 
 
 def split_name(name: str) -> str:
+    """The store's name for a source's split."""
     return "val" if name in ("valid", "validation") else name
-
-
-def plain(value: Any) -> Any:
-    """`value` as strict JSON, in which numbers that are not finite become text.
-
-    >>> plain({"goal": np.array([1, np.inf]), "task": b"push"})
-    {'goal': [1.0, 'inf'], 'task': 'push'}
-    """
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if isinstance(value, bytes):
-        return value.decode(errors="replace")
-    if value is None or isinstance(value, int | str) or (isinstance(value, float) and math.isfinite(value)):
-        return value
-    return str(value)

@@ -4,6 +4,15 @@ import warnings
 import pytest
 
 import replaystore as rs
+from replaystore.formats.registry import FORMATS
+
+
+@pytest.fixture
+def register():
+    """Adds a format to the registry for one test."""
+    before = list(FORMATS)
+    yield FORMATS.append
+    FORMATS[:] = before
 
 
 @pytest.fixture

@@ -10,10 +10,8 @@ from click.testing import CliRunner
 
 import replaystore as rs
 from replaystore.cli import convert as convert_module
-from replaystore.cli import export as export_module
 from replaystore.cli import main
-from replaystore.formats import builtin as readers
-from replaystore.formats import exports, options, source
+from replaystore.formats import options, source
 from tests.formats import makers
 
 
@@ -24,7 +22,6 @@ def run(tmp_path, monkeypatch):
 
 
 def test_the_commands_offer_what_the_library_has():
-    assert (tuple(readers.READERS), tuple(exports.WRITERS)) == (convert_module.FORMATS, export_module.FORMATS)
     assert convert_module.ALIGNMENTS == options.ALIGNMENTS
 
 

@@ -13,7 +13,7 @@ import zarr
 
 import replaystore as rs
 from replaystore._nesting import flatten
-from replaystore.formats.exports import flat
+from replaystore.formats.builtin.shared import writing
 from tests.formats.makers import column, ends, said
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -62,7 +62,7 @@ def test_round_trips_that_keep_everything(tmp_path, convert, format):
 @pytest.mark.parametrize("format", ["d4rl", "npz", "parquet", "csv"])
 @pytest.mark.parametrize("last", [True, False])
 def test_round_trips_keep_the_arrays(tmp_path, convert, monkeypatch, format, last):
-    monkeypatch.setattr(flat, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(writing, "BLOCK_BYTES", 100)
     data = rich([last] * 3, pictures=format != "csv")
     rs.export(data, tmp_path / NAMES[format])
     np.testing.assert_equal(arrays(convert(tmp_path / NAMES[format])), arrays(data))

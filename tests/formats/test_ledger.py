@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from replaystore.formats import builtin as readers
+from replaystore.formats import registry
 from replaystore.formats.options import ALIGNMENTS
 from replaystore.formats.segmenting import episodes
 from replaystore.formats.source import SourceDataset, SourceRows
@@ -77,11 +77,12 @@ def test_any_flat_source_adds_up(convert, seed):
 
 
 @pytest.fixture
-def reader(monkeypatch, tmp_path):
+def reader(register, tmp_path):
     """Makes a file whose format is read by a function of the test."""
 
     def install(read):
-        monkeypatch.setitem(readers.READERS, "npz", lambda path, options, notes: SourceDataset([read]))
+        format = registry.Format("test", lambda probe: bool(probe.npz_keys), lambda *args: SourceDataset([read]))
+        register(format)
         return makers.npz(tmp_path / "source.npz", obs=np.zeros(1))
 
     return install
@@ -92,25 +93,25 @@ def four_rows():
 
 
 def test_a_reader_that_loses_a_row_is_caught(reader, refused):
-    def read(options, notes):
-        notes.read(rows=5)
+    def read(options, log):
+        log.read(rows=5)
         yield four_rows()
 
     refused(reader(read), "5 rows were read, but 4 stored and 0 left out")
 
 
 def test_a_reader_that_loses_a_key_is_caught(reader, refused):
-    def read(options, notes):
-        notes.read(rows=4, keys=["obs", "act", "cost"])
+    def read(options, log):
+        log.read(rows=4, keys=["obs", "act", "cost"])
         yield four_rows()
 
     refused(reader(read), "'cost' was read, but neither stored nor named")
 
 
 def test_a_reader_that_names_its_losses_passes(reader, convert):
-    def read(options, notes):
-        notes.read(rows=5, keys=["obs", "act", "cost"])
-        notes.left_out("A broken row and key", rows=1, keys=["cost"])
+    def read(options, log):
+        log.read(rows=5, keys=["obs", "act", "cost"])
+        log.left_out("A broken row and key", rows=1, keys=["cost"])
         yield four_rows()
 
     with pytest.warns(UserWarning, match=r"Left out: A broken row and key \(1 row\)"):

@@ -13,8 +13,9 @@ import numpy as np
 import pytest
 
 import replaystore as rs
+from replaystore.formats.builtin import npz
+from replaystore.formats.builtin.shared import writing
 from replaystore.formats.containers import lazy
-from replaystore.formats.exports import flat
 from tests.formats import makers
 from tests.formats.makers import column
 
@@ -98,9 +99,9 @@ def test_ctrl_c_inside_a_finalizer(tmp_path, monkeypatch, job):
 def test_a_long_episode_is_exported_in_blocks(tmp_path, convert, monkeypatch, format):
     data = store(tmp_path / "store", 2, 2000, width=512)[1:]
     rs.export(store(tmp_path / "small", 1, 1), tmp_path / "imports", format=format)
-    for module in (lazy, flat, sys.modules["replaystore.storage.columns.base"]):
+    for module in (lazy, writing, npz, sys.modules["replaystore.storage.columns.base"]):
         monkeypatch.setattr(module, "BLOCK_BYTES", 100_000)
-    monkeypatch.setattr("replaystore.formats.exports.diffusion_policy._CHUNK_BYTES", 200_000)
+    monkeypatch.setattr("replaystore.formats.builtin.diffusion_policy._CHUNK_BYTES", 200_000)
     tracemalloc.start()
     try:
         rs.export(data, tmp_path / "out", format=format)

@@ -1,4 +1,4 @@
-"""LeRobot datasets, versions 2 and 3.
+"""Reads LeRobot datasets.
 
 A row of Parquet is an observation and its action. Video frames are found by the row's timestamp. In version 2 each
 episode has files of its own; in version 3 episodes share them.
@@ -18,14 +18,15 @@ import numpy as np
 from replaystore._extras import require
 from replaystore._nesting import is_under
 from replaystore.errors import InvalidValueError, NotFoundError
-from replaystore.formats.builtin.lerobot_index import Episode, read_index
-from replaystore.formats.builtin.lerobot_video import Camera, FrameCountError
+from replaystore.formats.builtin.lerobot.index import IndexEntry, read_index
+from replaystore.formats.builtin.lerobot.video import Camera, FrameCountError
 from replaystore.formats.containers import arrow, files, media
 from replaystore.formats.containers.lazy import Array
+from replaystore.formats.json_values import plain
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting.columns import drop_flags
-from replaystore.formats.source import SourceDataset, SourceRows, counting, in_parts, plain
+from replaystore.formats.source import SourceDataset, SourceRows, split_into_parts, with_progress
 
 _MEANINGS = {
     "action": "actions",
@@ -38,8 +39,8 @@ _MEANINGS = {
     "done": "done",
     "state": "observations/state",
 }
-_COUNTERS = ("index", "episode_index", "frame_index")  # which a store's own order says as well
-_VIDEO_WEIGHT = 8  # a byte of video is more work than a byte of table
+_COUNTERS = ("index", "episode_index", "frame_index")  # not stored, since the order of rows and episodes implies them
+_VIDEO_WEIGHT = 8  # how much more work a byte of video is than a byte of table
 
 
 @dataclass
@@ -51,32 +52,32 @@ class _Layout:
     unwanted: list[str]  # cameras that are left out
 
 
-def read(folder: Path, options: ReadOptions, notes: ConversionLog) -> SourceDataset:
+def read(folder: Path, options: ReadOptions, log: ConversionLog) -> SourceDataset:
     info = files.read_json(folder, "meta/info.json")
     version = str(info["codebase_version"])
     if not re.match(r"v[23]\.", version):
         raise InvalidValueError(f"{folder} has LeRobot's layout {version!r:.20}, and only v2 and v3 are read.")
     features = info["features"]
-    notes.read(keys=features)
-    unwanted = _unwanted_cameras(features, options, notes)
+    log.read(keys=features)
+    unwanted = _unwanted_cameras(features, options, log)
     cameras = [key for key, feature in features.items() if feature["dtype"] == "video" and key not in unwanted]
-    episodes, tasks = read_index(folder, info, cameras, notes)
+    episodes, tasks = read_index(folder, info, cameras, log)
     if (unlisted := info.get("total_episodes", 0) - len(episodes)) > 0:
-        files.allow_missing(folder, ["meta/episodes"], options, notes, episodes=unlisted)
+        files.allow_missing(folder, ["meta/episodes"], options, log, episodes=unlisted)
 
-    paths = {name: files.inside(folder, name) for episode in episodes for name in _needs(episode)}
+    paths = {name: files.inside(folder, name) for episode in episodes for name in _files_of(episode)}
     sizes = {name: path.stat().st_size for name, path in paths.items() if path.is_file()}
-    unwanted += _drop_absent_cameras(folder, episodes, cameras, sizes, options, notes)
-    whole = _with_all_files(folder, episodes, sizes, options, notes)
+    unwanted += _drop_absent_cameras(folder, episodes, cameras, sizes, options, log)
+    complete = _complete_episodes(folder, episodes, sizes, options, log)
 
     size = sum(size * (1 if name.endswith(".parquet") else _VIDEO_WEIGHT) for name, size in sizes.items())
     layout = _Layout(folder, features, float(info["fps"]), tasks, unwanted)
     details = {key: info[key] for key in ("codebase_version", "robot_type") if key in info}
-    parts = [partial(_rows, layout, run) for run in in_parts(whole, size)]
+    parts = [partial(_read_episodes, layout, run) for run in split_into_parts(complete, size)]
     return SourceDataset(list(parts), plain({"fps": info["fps"]}), plain(details))
 
 
-def _unwanted_cameras(features: dict[str, Any], options: ReadOptions, notes: ConversionLog) -> list[str]:
+def _unwanted_cameras(features: dict[str, Any], options: ReadOptions, log: ConversionLog) -> list[str]:
     """The cameras that the user leaves out. Their files are never opened, so they may be missing or unreadable."""
     cameras = [key for key, feature in features.items() if feature["dtype"] in ("video", "image")]
     if options.videos:
@@ -85,113 +86,113 @@ def _unwanted_cameras(features: dict[str, Any], options: ReadOptions, notes: Con
         cameras = [
             key
             for key in cameras
-            if key not in mapped and any(name == key or is_under(_field(key, True), name) for name in dropped)
+            if key not in mapped and any(name == key or is_under(_field_name(key, True), name) for name in dropped)
         ]
     if cameras:
-        notes.left_out(f"The videos of {listed(cameras)}, as asked", keys=cameras, quiet=True)
+        log.left_out(f"The videos of {listed(cameras)}, as asked", keys=cameras, quiet=True)
     return cameras
 
 
-def _needs(episode: Episode) -> list[str]:
+def _files_of(episode: IndexEntry) -> list[str]:
     return [*episode.tables, *(clip.file for clip in episode.clips.values())]
 
 
 def _drop_absent_cameras(
     folder: Path,
-    episodes: list[Episode],
+    episodes: list[IndexEntry],
     cameras: list[str],
-    present: dict[str, int],
+    file_sizes: dict[str, int],
     options: ReadOptions,
-    notes: ConversionLog,
+    log: ConversionLog,
 ) -> list[str]:
-    absent = [key for key in cameras if not any(episode.clips[key].file in present for episode in episodes)]
-    if not absent or not present:
+    absent = [key for key in cameras if not any(episode.clips[key].file in file_sizes for episode in episodes)]
+    if not absent or not file_sizes:
         return []
-    flags = drop_flags(_field(key, True) for key in absent)
+    flags = drop_flags(_field_name(key, True) for key in absent)
     if not options.partial:
         raise NotFoundError(
             f"{folder} declares the camera {listed(absent)}, but has no video of it at all. "
             f"Leave it out with {flags} or with --partial."
         )
-    notes.left_out(f"The camera {listed(absent)}, which has no video at all", keys=absent)
+    log.left_out(f"The camera {listed(absent)}, which has no video at all", keys=absent)
     for episode in episodes:
         episode.clips = {key: clip for key, clip in episode.clips.items() if key not in absent}
     return absent
 
 
-def _with_all_files(
-    folder: Path, episodes: list[Episode], present: dict[str, int], options: ReadOptions, notes: ConversionLog
-) -> list[Episode]:
-    missing = {name: None for episode in episodes for name in _needs(episode) if name not in present}
-    lost = [episode for episode in episodes if not missing.keys().isdisjoint(_needs(episode))]
+def _complete_episodes(
+    folder: Path, episodes: list[IndexEntry], file_sizes: dict[str, int], options: ReadOptions, log: ConversionLog
+) -> list[IndexEntry]:
+    missing = {name: None for episode in episodes for name in _files_of(episode) if name not in file_sizes}
+    lost = [episode for episode in episodes if not missing.keys().isdisjoint(_files_of(episode))]
     rows = sum(episode.length for episode in lost)
-    files.allow_missing(folder, list(missing), options, notes, episodes=len(lost), rows=rows)
+    files.allow_missing(folder, list(missing), options, log, episodes=len(lost), rows=rows)
     if count := sum(missing.keys().isdisjoint(episode.tables) for episode in lost):
         text = "Among those, episodes that lack only a video"
-        notes.left_out(text, "--no-videos keeps them.", quiet=True, episodes=count)
-    return [episode for episode in episodes if missing.keys().isdisjoint(_needs(episode))]
+        log.left_out(text, "--no-videos keeps them.", quiet=True, episodes=count)
+    return [episode for episode in episodes if missing.keys().isdisjoint(_files_of(episode))]
 
 
-def _rows(
-    layout: _Layout, episodes: Sequence[Episode], options: ReadOptions, notes: ConversionLog
+def _read_episodes(
+    layout: _Layout, episodes: Sequence[IndexEntry], options: ReadOptions, log: ConversionLog
 ) -> Iterator[SourceRows]:
     pa = require("pyarrow", "convert")
     pc = require("pyarrow.compute", "convert")
-    for names, run in groupby(counting(episodes), lambda episode: episode.tables):
+    for names, run in groupby(with_progress(episodes), lambda episode: episode.tables):
         path = layout.folder / names[0]
         indices = [episode.index for episode in episodes if episode.tables == names]
         with files.reading(path):
             table = pa.concat_tables(arrow.parquet(layout.folder / name, ("episode_index", indices)) for name in names)
             for episode in run:
                 first = pc.index(table["episode_index"], episode.index).as_py()
-                own = table.slice(max(first, 0), episode.length)
+                episode_table = table.slice(max(first, 0), episode.length)
                 count = pc.sum(pc.equal(table["episode_index"], episode.index), min_count=0).as_py()
-                if count != episode.length or len(own["episode_index"].unique()) > 1:
-                    problem = f"it should be {episode.length:,} rows on end in {names[0]}, which has {count:,} of it"
-                    _leave_out(layout, episode, problem, "", options, notes)
+                if count != episode.length or len(episode_table["episode_index"].unique()) > 1:
+                    problem = f"it should be {episode.length:,} consecutive rows in {names[0]}, but has {count:,} there"
+                    _refuse_or_skip(layout, episode, problem, "", options, log)
                     continue
                 if not count:
-                    notes.left_out("Episodes without a step", quiet=True, episodes=1)
+                    log.left_out("Episodes without a step", quiet=True, episodes=1)
                     continue
                 with ExitStack() as videos:
                     try:
-                        rows = _table_rows(path, own, episode, layout, videos, notes)
+                        rows = _table_rows(path, episode_table, episode, layout, videos, log)
                     except FrameCountError as error:
-                        _leave_out(layout, episode, str(error), " --no-videos keeps its rows.", options, notes)
+                        _refuse_or_skip(layout, episode, str(error), " --no-videos keeps its rows.", options, log)
                     else:
                         yield rows
 
 
-def _leave_out(
-    layout: _Layout, episode: Episode, problem: str, advice: str, options: ReadOptions, notes: ConversionLog
+def _refuse_or_skip(
+    layout: _Layout, episode: IndexEntry, problem: str, advice: str, options: ReadOptions, log: ConversionLog
 ) -> None:
     if not options.partial:
         raise InvalidValueError(
             f"In {layout.folder}, episode {episode.index} cannot be read: {problem}. --partial leaves it out.{advice}"
         )
-    notes.left_out(f"The episode {episode.index}, since {problem}", advice.strip(), rows=episode.length)
+    log.left_out(f"The episode {episode.index}, since {problem}", advice.strip(), rows=episode.length)
 
 
 def _table_rows(
-    path: Path, table: Any, episode: Episode, layout: _Layout, videos: ExitStack, notes: ConversionLog
+    path: Path, table: Any, episode: IndexEntry, layout: _Layout, videos: ExitStack, log: ConversionLog
 ) -> SourceRows:
-    found = arrow.arrays(table.drop_columns([key for key in layout.unwanted if key in table.column_names]), notes)
+    found = arrow.arrays(table.drop_columns([key for key in layout.unwanted if key in table.column_names]), log)
     arrays = {key: array for key, array in found.arrays.items() if key not in _COUNTERS}
-    notes.used(_COUNTERS)
+    log.used(_COUNTERS)
     if "frame_index" in found.arrays and (np.diff(np.ravel(found.arrays["frame_index"][:])) != 1).any():
-        notes.warn("'frame_index' does not count up by 1, so rows are missing or out of order", episodes=1)
+        log.warn("'frame_index' does not count up by 1, so rows are missing or out of order", episodes=1)
     wanted = {key: feature for key, feature in layout.features.items() if key not in layout.unwanted}
     if lacking := [key for key in wanted if key not in (*table.column_names, *episode.clips, *_COUNTERS)]:
-        notes.left_out(f"{listed(lacking)}, which meta/info.json declares but the tables lack", keys=lacking)
-    notes.used(key for key in table.column_names if key not in found.arrays and key in wanted)  # stored as groups
-    pictured = [key for key, feature in wanted.items() if feature["dtype"] == "image" and key not in lacking]
-    for key in pictured:
+        log.left_out(f"{listed(lacking)}, which meta/info.json declares but the tables lack", keys=lacking)
+    log.used(key for key in table.column_names if key not in found.arrays and key in wanted)  # stored as groups
+    image_keys = [key for key, feature in wanted.items() if feature["dtype"] == "image" and key not in lacking]
+    for key in image_keys:
         arrays.pop(f"{key}/path", None)
         arrays[key] = media.pictures(path, arrays.pop(f"{key}/bytes"))
     for key, clip in episode.clips.items():
         times = np.ravel(arrays["timestamp"][:]).astype(np.float64)
-        arrays[key] = Camera(layout.folder, key, wanted[key], layout.fps).frames(clip, times, videos, notes)
-    meaning = {_field(key, key in pictured or key in episode.clips): key for key in arrays}
+        arrays[key] = Camera(layout.folder, key, wanted[key], layout.fps).frames(clip, times, videos, log)
+    meaning = {_field_name(key, key in image_keys or key in episode.clips): key for key in arrays}
     if any(key.startswith("action.") for key in arrays) and "actions" in meaning:
         meaning = {re.sub("^actions/", "action_parts/", field): key for field, key in meaning.items()}
     return SourceRows(
@@ -199,29 +200,30 @@ def _table_rows(
         meaning,
         ends=[episode.length],
         complaints=found.complaints,
-        names={key: _names(feature.get("names")) for key, feature in layout.features.items()},
-        metadata=_metadata(arrays.get("task_index"), episode, layout, notes),
+        names={key: _feature_names(feature.get("names")) for key, feature in layout.features.items()},
+        metadata=_metadata(arrays.get("task_index"), episode, layout, log),
         split=episode.split,
     )
 
 
-def _metadata(task_index: Array | None, episode: Episode, layout: _Layout, notes: ConversionLog) -> dict[str, Any]:
+def _metadata(task_index: Array | None, episode: IndexEntry, layout: _Layout, log: ConversionLog) -> dict[str, Any]:
     metadata: dict[str, Any] = {"episode": episode.index}
     in_order = [] if task_index is None else list(dict.fromkeys(np.ravel(task_index[:]).tolist()))
     known = [int(index) for index in in_order if index in layout.tasks]
     if len(known) < len(in_order):
-        notes.warn("A 'task_index' is not in the list of tasks, so its text is unknown", episodes=1)
+        log.warn("A 'task_index' is not in the list of tasks, so its text is unknown", episodes=1)
     if len(known) > 1:
         metadata["tasks"] = {str(index): layout.tasks[index] for index in sorted(known)}
     if known or episode.tasks:
         metadata["task"] = layout.tasks[known[0]] if known else episode.tasks[0]
-        notes.found("The task's text is in each episode's metadata")
+        log.found("The task's text is in each episode's metadata")
     return metadata
 
 
-def _field(key: str, is_camera: bool) -> str:
-    """
-    >>> _field("observation.images.top", True), _field("wrist_image", True), _field("next.reward", False)
+def _field_name(key: str, is_camera: bool) -> str:
+    """The field that a LeRobot feature is stored as.
+
+    >>> _field_name("observation.images.top", True), _field_name("wrist_image", True), _field_name("next.reward", False)
     ('observations/images/top', 'observations/wrist_image', 'rewards')
     """
     head, _, rest = key.partition(".")
@@ -232,11 +234,14 @@ def _field(key: str, is_camera: bool) -> str:
     return ("observations/" if is_camera else "") + key.replace(".", "/")
 
 
-def _names(names: Any) -> list[str]:
-    """
-    >>> _names({"motors": ["a", "b"]}), _names([["a", "b"]]), _names(None)
+def _feature_names(names: Any) -> list[str]:
+    """A feature's `names` as a flat list.
+
+    >>> _feature_names({"motors": ["a", "b"]}), _feature_names([["a", "b"]]), _feature_names(None)
     (['a', 'b'], ['a', 'b'], [])
     """
     if isinstance(names, dict | list):
-        return [name for item in (names.values() if isinstance(names, dict) else names) for name in _names(item)]
+        return [
+            name for item in (names.values() if isinstance(names, dict) else names) for name in _feature_names(item)
+        ]
     return [names] if isinstance(names, str) else []

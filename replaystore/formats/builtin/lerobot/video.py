@@ -20,7 +20,7 @@ _PER_METRE = {"m": 1, "mm": 1000}
 
 @dataclass
 class Clip:
-    """An episode's part of a video file, in seconds. Without a `stop` it has the whole file."""
+    """An episode's part of a video file, in seconds. Without a `stop`, the episode has the whole file."""
 
     file: str
     start: float = 0.0
@@ -32,32 +32,32 @@ class FrameCountError(Exception):
 
 
 class Camera:
+    """One video feature of a dataset."""
+
     def __init__(self, folder: Path, key: str, feature: dict[str, Any], fps: float) -> None:
         self._folder = folder
         self._key = key
         self._fps = fps
         self._info = (feature.get("video_info") or {}) | (feature.get("info") or {})
 
-    def frames(self, clip: Clip, times: NDArray[np.float64], opened: ExitStack, notes: ConversionLog) -> Array:
+    def frames(self, clip: Clip, times: NDArray[np.float64], opened: ExitStack, log: ConversionLog) -> Array:
         """The frame for each of an episode's `times`. The file stays open until `opened` is closed."""
         path = self._folder / clip.file
         video = opened.enter_context(media.video(path, self._fps))
-        self._check_count(clip, video.end, times, notes)
+        self._check_count(clip, video.end, times, log)
         is_depth = self._info.get("is_depth_map") or self._info.get("video.is_depth_map")
         if is_depth and video.bits == _DEPTH_BITS:
             codes = video.frames(clip.start + times, luma_only=True)
-            depths = self._depths(path, notes)
+            depths = self._depths(path, log)
             return files.on_demand(path, codes.shape, np.float32, lambda start, stop: depths[codes[start:stop]])
         if is_depth:
             text = f"{self._key!r:.80} is marked as depth, but is {video.pixel_format} and not LeRobot's 12-bit codes"
-            notes.warn(text, "Its pixels are stored as they are, and have no unit.")
+            log.warn(text, "Its pixels are stored as they are, and have no unit.")
         elif video.bits > 8:
-            notes.warn(f"{self._key!r:.80} has {video.bits} bits a channel, so it is stored as uint16 and not uint8")
+            log.warn(f"{self._key!r:.80} has {video.bits} bits a channel, so it is stored as uint16 and not uint8")
         return video.frames(clip.start + times)
 
-    def _check_count(
-        self, clip: Clip, file_end: float | None, times: NDArray[np.float64], notes: ConversionLog
-    ) -> None:
+    def _check_count(self, clip: Clip, file_end: float | None, times: NDArray[np.float64], log: ConversionLog) -> None:
         if not (np.isfinite(times).all() and times.min() > -0.5 / self._fps):
             raise FrameCountError("some of its timestamps are missing or negative, so their frames cannot be found")
         numbers = np.rint(times * self._fps)
@@ -71,15 +71,15 @@ class Camera:
         if available < needed:
             raise FrameCountError(f"{clip.file} has no frame at {clip.start + max(available, 0) / self._fps:.3f} s")
         if clip.stop is None and available > needed:
-            notes.left_out(f"Frames of {self._key!r:.80} after an episode's last row", frames=available - needed)
+            log.left_out(f"Frames of {self._key!r:.80} after an episode's last row", frames=available - needed)
         if not np.array_equal(numbers, np.arange(len(times))):
             text = f"Timestamps do not count up from 0 by 1/fps, so frames of {self._key!r:.80} are skipped or repeated"
-            notes.warn(text, episodes=1)
+            log.warn(text, episodes=1)
 
-    def _depths(self, path: Path, notes: ConversionLog) -> NDArray[np.float32]:
+    def _depths(self, path: Path, log: ConversionLog) -> NDArray[np.float32]:
         """The depth for each code. Codes are evenly spaced in depth, or in log(depth + shift), all in metres."""
         if lacking := [name for name in _DEPTH_DEFAULTS if name not in self._info]:
-            notes.assumed(f"{self._key!r:.80} does not state {', '.join(lacking)}, so LeRobot's defaults apply")
+            log.assumed(f"{self._key!r:.80} does not state {', '.join(lacking)}, so LeRobot's defaults apply")
         info = _DEPTH_DEFAULTS | self._info
         low, high, shift = (float(info[f"video.{name}"]) for name in ("depth_min", "depth_max", "shift"))
         unit = self._info.get("depth_unit") or "mm"
@@ -89,5 +89,5 @@ class Camera:
             metres = np.geomspace(low + shift, high + shift, 1 << _DEPTH_BITS) - shift
         else:
             metres = np.linspace(low, high, 1 << _DEPTH_BITS)
-        notes.found(f"{self._key!r:.80} is depth, and is stored as float32 in {unit}")
+        log.found(f"{self._key!r:.80} is depth, and is stored as float32 in {unit}")
         return (metres * _PER_METRE[unit]).astype(np.float32)

@@ -1,4 +1,4 @@
-"""Between Minari's JSON for Gymnasium spaces and a store's (see `replaystore._spaces`), without Gymnasium."""
+"""Converts Gymnasium spaces between Minari's JSON and a store's (see `replaystore._spaces`), without Gymnasium."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from replaystore.schema import Field
 
 
 def from_minari(form: dict[str, Any]) -> dict[str, Any] | None:
-    """The space in a store's form. Text is no field, so it is None, and a Dict or a Tuple goes without it.
+    """The space in a store's form. Text cannot be a field, so it gives None, and a Dict or a Tuple omits it.
 
     A Tuple that loses a member before its last becomes a Dict, whose keys are the original positions.
 
@@ -31,7 +31,8 @@ def from_minari(form: dict[str, Any]) -> dict[str, Any] | None:
         case "MultiBinary":
             return {"type": kind, "shape": np.atleast_1d(form["n"]).astype(int).tolist()}
         case "Box" | "MultiDiscrete":
-            names, dtype = ("low", "high") if kind == "Box" else ("nvec", "start"), np.dtype(form["dtype"])
+            names = ("low", "high") if kind == "Box" else ("nvec", "start")
+            dtype = np.dtype(form["dtype"])
             values = {name: np.array(form.get(name, 0), dtype) for name in names}
             shape = list(values[names[0]].shape)
             return {"type": kind, "shape": shape, "dtype": dtype.name} | {k: packed(v) for k, v in values.items()}
@@ -44,19 +45,19 @@ def shapes(space: dict[str, Any] | None, path: str) -> dict[str, tuple[int, ...]
         return {}
     if "spaces" not in space:
         return {path: tuple(space.get("shape", ()))}
-    return {k: v for name, part in _parts(space).items() for k, v in shapes(part, f"{path}/{name}").items()}
+    return {k: v for name, part in _subspaces(space).items() for k, v in shapes(part, f"{path}/{name}").items()}
 
 
 def to_minari(fields: Field | dict[str, Any], space: Any) -> dict[str, Any]:
-    """The space of `fields`, one or nested: `space` where it fits them, and otherwise the widest box."""
+    """Minari's JSON for a field or a nested dict of fields: `space` where it fits, and otherwise the widest Box."""
     space = space if isinstance(space, dict) else {}
     if isinstance(fields, dict):
-        parts = {name: to_minari(part, _parts(space).get(name)) for name, part in fields.items()}
-        if space.get("type") != "Dict" and set(parts) == {str(place) for place in range(len(parts))}:
-            return {"type": "Tuple", "subspaces": [parts[str(place)] for place in range(len(parts))]}
+        parts = {name: to_minari(part, _subspaces(space).get(name)) for name, part in fields.items()}
+        if space.get("type") != "Dict" and set(parts) == {str(index) for index in range(len(parts))}:
+            return {"type": "Tuple", "subspaces": [parts[str(index)] for index in range(len(parts))]}
         return {"type": "Dict", "subspaces": parts}
 
-    def full(value: Any) -> Any:
+    def broadcast(value: Any) -> Any:
         return np.broadcast_to(np.array(value, object).astype(dtype), fields.shape).tolist()
 
     dtype = fields.dtype
@@ -66,16 +67,22 @@ def to_minari(fields: Field | dict[str, Any], space: Any) -> dict[str, Any]:
     if kind == "MultiBinary":
         return {"type": kind, "n": fields.shape[0] if len(fields.shape) == 1 else list(fields.shape)}
     if kind == "MultiDiscrete" and dtype.kind in "iu":
-        return {"type": kind, "dtype": dtype.name, "nvec": full(space["nvec"]), "start": full(space["start"])}
+        return {"type": kind, "dtype": dtype.name, "nvec": broadcast(space["nvec"]), "start": broadcast(space["start"])}
     if kind == "Box" and (dtype.kind == "f" or space["dtype"] == dtype.name):
         low, high = space["low"], space["high"]
     elif dtype.kind in "iu":
         low, high = np.iinfo(dtype.name).min, np.iinfo(dtype.name).max
     else:
         low, high = (-np.inf, np.inf) if dtype.kind == "f" else (0, 1)
-    return {"type": "Box", "dtype": dtype.name, "shape": list(fields.shape), "low": full(low), "high": full(high)}
+    return {
+        "type": "Box",
+        "dtype": dtype.name,
+        "shape": list(fields.shape),
+        "low": broadcast(low),
+        "high": broadcast(high),
+    }
 
 
-def _parts(space: dict[str, Any]) -> dict[str, Any]:
+def _subspaces(space: dict[str, Any]) -> dict[str, Any]:
     parts = space.get("spaces", {})
-    return parts if isinstance(parts, dict) else {str(place): part for place, part in enumerate(parts)}
+    return parts if isinstance(parts, dict) else {str(index): part for index, part in enumerate(parts)}

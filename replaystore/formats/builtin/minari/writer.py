@@ -1,4 +1,4 @@
-"""A Minari dataset in HDF5, with pictures stored without loss.
+"""Writes a Minari dataset in HDF5, with pictures stored without loss.
 
 Further fields go into `infos`, whose row t+1 belongs to step t. What Minari has no place for is kept as JSON under a
 key of our own, so that `convert` can restore it.
@@ -16,64 +16,70 @@ import numpy as np
 from replaystore._nesting import is_under, nest
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidValueError
-from replaystore.formats.builtin.minari import MAIN, OURS
+from replaystore.formats.builtin.minari.reader import EXPORT_KEY, MAIN
+from replaystore.formats.builtin.minari.spaces import to_minari
+from replaystore.formats.builtin.shared import hdf5_writer
+from replaystore.formats.builtin.shared.writing import (
+    ExportEpisode,
+    ExportTarget,
+    check_keys,
+    export_episodes,
+    slice_rows,
+)
 from replaystore.formats.containers import lazy
-from replaystore.formats.exports import hdf5_file
-from replaystore.formats.exports.flat import check_keys
-from replaystore.formats.exports.target import ExportEpisode, ExportTarget, episodes, window
 from replaystore.formats.log import ConversionLog, listed
-from replaystore.formats.minari_spaces import to_minari
 from replaystore.schema import is_image
 
 
-def write(data: Dataset, target: ExportTarget, notes: ConversionLog) -> None:
-    tree, attrs = nest(data.fields), data.attrs
+def write(data: Dataset, target: ExportTarget, log: ConversionLog) -> None:
+    tree = nest(data.fields)
+    attrs = data.attrs
     if "actions" not in tree:
         raise InvalidValueError("Minari needs actions, and this dataset has none. Export it as npz or parquet.")
     env = attrs["env"] if isinstance(attrs.get("env"), dict) else {}
     spaces = {name: to_minari(tree[name], env.get(f"{name[:-1]}_space")) for name in ("observations", "actions")}
-    keys = {path: _key(path, spaces) for path in data.fields}
+    keys = {path: _export_key(path, spaces) for path in data.fields}
     check_keys(list(keys.values()))
     if "rewards" not in tree:
-        notes.assumed("Minari needs rewards and there are none, so they are 0")
+        log.assumed("Minari needs rewards and there are none, so they are 0")
     if moved := [path for path, key in keys.items() if key == f"infos/{path}"]:
-        notes.assumed(f"Minari has no place for {listed(moved)} but in 'infos', where row t+1 belongs to step t")
+        log.assumed(f"Minari has no place for {listed(moved)} but in 'infos', where row t+1 belongs to step t")
 
     folder = target.path / "data"
     folder.mkdir(parents=True)
-    with hdf5_file.created(folder / MAIN, track_order=True) as file:
-        for episode in episodes(data, notes):
-            _complete(episode, data, notes)
+    with hdf5_writer.create(folder / MAIN, track_order=True) as file:
+        for episode in export_episodes(data, log):
+            _ensure_last_observation(episode, data, log)
             writes = _write_episode(file.root, episode, keys)
             is_done = not episode.steps
             while not is_done:
                 with file.writing():
                     is_done = next(writes, True)
-    if not notes.lengths:
+    if not log.lengths:
         raise InvalidValueError("No episode has both a step and the observation after it, which Minari needs.")
 
-    kinds = {
+    field_info = {
         path: {"key": re.sub(r"/_index_(?=\d)", "/", keys[path]), "kind": f.kind} for path, f in data.fields.items()
     }
     has_pictures = any(field.dtype == np.uint8 and len(field.shape) > 1 for field in data.fields.values())
-    about = {
-        "dataset_id": _dataset_id(target.final, notes),
+    metadata = {
+        "dataset_id": _dataset_id(target.final, log),
         "minari_version": "0.5.4" if has_pictures else "0.5.0",  # earlier ones would take any picture for a JPEG
         "data_format": "hdf5",
         "jpeg_encoding": False,
-        "total_episodes": notes.lengths.total(),
-        "total_steps": sum(length * count for length, count in notes.lengths.items()),
+        "total_episodes": log.lengths.total(),
+        "total_steps": log.total_steps,
         "dataset_size": round((folder / MAIN).stat().st_size / 1e6, 1),
         "observation_space": json.dumps(spaces["observations"]),
         "action_space": json.dumps(spaces["actions"]),
         **({"env_spec": json.dumps(env["spec"])} if env.get("spec") else {}),
         **({"description": attrs["description"]} if "description" in attrs else {}),
-        OURS: {"fields": kinds, "attrs": {key: value for key, value in attrs.items() if key != "source"}},
+        EXPORT_KEY: {"fields": field_info, "attrs": {key: value for key, value in attrs.items() if key != "source"}},
     }
-    (folder / "metadata.json").write_text(json.dumps(about))
+    (folder / "metadata.json").write_text(json.dumps(metadata))
 
 
-def _dataset_id(path: Path, notes: ConversionLog) -> str:
+def _dataset_id(path: Path, log: ConversionLog) -> str:
     """Minari lists a dataset only if its id is its path below the folder of all datasets."""
     root = os.environ.get("MINARI_DATASETS_PATH")
     roots = [folder for folder in path.parents if root and folder.resolve() == Path(root).resolve()]
@@ -85,41 +91,43 @@ def _dataset_id(path: Path, notes: ConversionLog) -> str:
     if re.fullmatch(r"[-\w][-\w/]+", namespace := place.parent.as_posix()):
         dataset_id = f"{namespace}/{dataset_id}"
     if dataset_id != place.as_posix():
-        notes.assumed(
-            f"The dataset's id is {dataset_id!r}, since {place.as_posix()!r} is no valid id",
+        log.assumed(
+            f"The dataset's id is {dataset_id!r}, since {place.as_posix()!r} is not a valid id",
             "Minari lists the dataset only if its folder has that name.",
         )
     return dataset_id
 
 
-def _key(path: str, spaces: dict[str, Any]) -> str:
+def _export_key(path: str, spaces: dict[str, Any]) -> str:
     """Where a field goes in an episode's group. The members of a tuple are `_index_0` and so on."""
     top, *names = path.split("/")
     if top not in spaces:
         return path if top == "rewards" or (top == "infos" and names) else f"infos/{path}"
-    space, key = spaces[top], top
+    space = spaces[top]
+    key = top
     for name in names:
         is_tuple = space["type"] == "Tuple"
-        space, key = space["subspaces"][int(name) if is_tuple else name], f"{key}/{'_index_' * is_tuple}{name}"
+        space = space["subspaces"][int(name) if is_tuple else name]
+        key += f"/_index_{name}" if is_tuple else f"/{name}"
     return key
 
 
-def _complete(episode: ExportEpisode, data: Dataset, notes: ConversionLog) -> None:
-    """Give the episode the T+1 observations that Minari needs, and never a made-up one that would be learned from."""
+def _ensure_last_observation(episode: ExportEpisode, data: Dataset, log: ConversionLog) -> None:
+    """Give the episode the T+1 observations that Minari needs, without inventing one that a learner would use."""
     if episode.has_last_observation:
         return
     states = [path for path, field in data.fields.items() if field.kind == "state"]
     if episode.terminated:
-        notes.assumed("Where a terminated episode lacks its last observation, the one before is repeated", episodes=1)
+        log.assumed("Where a terminated episode lacks its last observation, the one before is repeated", episodes=1)
         for path in states:
             rows = episode.fields[path]
             episode.fields[path] = lazy.chained(rows, rows[-1:])
     else:
-        notes.left_out("The last step of truncated episodes that lack the observation after it", steps=1)
+        log.left_out("The last step of truncated episodes that lack the observation after it", steps=1)
         episode.steps -= 1
         episode.has_last_observation = True
         for path in episode.fields.keys() - states:
-            episode.fields[path] = window(episode.fields[path], 0, episode.steps)
+            episode.fields[path] = slice_rows(episode.fields[path], 0, episode.steps)
 
 
 def _write_episode(file: Any, episode: ExportEpisode, keys: dict[str, str]) -> Iterator[bool]:
@@ -128,23 +136,23 @@ def _write_episode(file: Any, episode: ExportEpisode, keys: dict[str, str]) -> I
     group = file.create_group(f"episode_{number}")
     arrays: dict[str, lazy.Array] = {
         "rewards": np.broadcast_to(0.0, episode.steps),
-        "terminations": episode.ends(True),
-        "truncations": episode.ends(False),
+        "terminations": episode.end_flags(terminated=True),
+        "truncations": episode.end_flags(terminated=False),
     }
     for key, rows in (arrays | {keys[path]: rows for path, rows in episode.fields.items()}).items():
         if is_under(key, "infos") and rows.shape[0] == episode.steps:
             rows = lazy.chained(np.zeros_like(rows[:1]), rows)
         is_picture = rows.dtype == np.uint8 and is_image(rows.shape[1:], rows.dtype)
-        packing = {"chunks": (1, *rows.shape[1:]), "compression": "gzip", "compression_opts": 1} if is_picture else {}
+        storage = {"chunks": (1, *rows.shape[1:]), "compression": "gzip", "compression_opts": 1} if is_picture else {}
         if rows.shape[0] <= lazy.block_rows(rows):
-            group.create_dataset(key, data=rows[:], **packing)
+            group.create_dataset(key, data=rows[:], **storage)
             continue
-        dataset = group.create_dataset(key, rows.shape, rows.dtype, **packing)
+        dataset = group.create_dataset(key, rows.shape, rows.dtype, **storage)
         for start, block in lazy.blocks(rows):
             dataset[start : start + len(block)] = block
             yield False
     group.require_group("infos")
-    ours = {name: getattr(episode, name) for name in ("split", "resumed", "has_last_observation", "metadata")}
-    group.attrs.update({"id": number, "total_steps": episode.steps, OURS: json.dumps(ours)})
+    export_info = {name: getattr(episode, name) for name in ("split", "resumed", "has_last_observation", "metadata")}
+    group.attrs.update({"id": number, "total_steps": episode.steps, EXPORT_KEY: json.dumps(export_info)})
     if type(seed := episode.metadata.get("seed")) is int and 0 <= seed < 2**64:
         group.attrs["seed"] = seed

@@ -1,7 +1,7 @@
 """Whether the last row of an RLDS dataset's episodes is a step, or holds only the last observation.
 
-By the specification it is no step. But many datasets put a real action or the reward for success there, so the data
-decides, once for the whole dataset.
+The specification says that it is not a step. But many datasets put a real action or the reward for success there, so
+the data decides, once for the whole dataset.
 """
 
 from collections import defaultdict
@@ -15,17 +15,17 @@ from replaystore.formats.containers import lazy
 from replaystore.formats.containers.lazy import Array
 from replaystore.formats.log import ConversionLog
 
-WITHOUT_LAST = "--column next_observations="
+DROP_CLOSING_ROWS = "--column next_observations="
 
 
 @dataclass
 class Ending:
     """What the last rows of one episode show."""
 
-    is_marked: bool  # with `is_last`
-    is_idle: bool  # its action and reward are all zero
+    is_marked: bool  # `is_last` is set on the last row
+    is_idle: bool  # the last row's action and reward are all zero
     is_terminal: bool
-    follows_the_end: bool  # it is terminal, and the discount first falls to 0 on the row before
+    follows_zero_discount: bool  # the last row is terminal, and the discount first falls to 0 on the row before
 
     @classmethod
     def of(cls, arrays: dict[str, Array]) -> "Ending":
@@ -39,37 +39,37 @@ class Ending:
 
 
 @dataclass
-class Sample:
+class SampledEpisode:
     ending: Ending
     split: str | None
-    observations: tuple[bytes, bytes]  # hashes of the last but one, and of the last
+    observations: tuple[bytes, bytes]  # hashes of the last two observations
 
 
-def have_closing_rows(samples: Sequence[Sample], notes: ConversionLog) -> bool:
+def have_closing_rows(samples: Sequence[SampledEpisode], log: ConversionLog) -> bool:
     endings = [sample.ending for sample in samples if sample.ending.is_marked]
     terminal = [ending for ending in endings if ending.is_terminal]
     idle = sum(ending.is_idle for ending in endings)
     if idle == len(endings):
         return True
-    if terminal and all(ending.follows_the_end for ending in terminal):
-        notes.found("The discount is 0 before a terminal last row, so last rows hold only the last observation")
+    if terminal and all(ending.follows_zero_discount for ending in terminal):
+        log.found("The discount is 0 before a terminal last row, so last rows hold only the last observation")
         return True
     text = "An episode's last step has an action or a reward, so it is a step like the others"
     if idle:
         text += f". That goes for all episodes, though it is all zero in {idle:,} of the first {len(endings):,}"
     advice = "If it only holds the last observation, use --alignment closing-row. --alignment steps confirms it."
-    notes.assumed(text, advice)
+    log.assumed(text, advice)
     return False
 
 
-def check_last_observations(samples: Sequence[Sample], notes: ConversionLog) -> None:
+def check_last_observations(samples: Sequence[SampledEpisode], log: ConversionLog) -> None:
     """Warn if episodes that differ all close with one observation, as those of TFDS's D4RL datasets do."""
     by_split = defaultdict(set)
     for sample in samples:
         if sample.ending.is_marked:
             by_split[sample.split].add(sample.observations)
     if any(len(pairs) > 1 and len({last for _, last in pairs}) == 1 for pairs in by_split.values()):
-        notes.warn(
+        log.warn(
             "Different episodes all close with one and the same observation, which looks like a placeholder",
-            f"To leave the closing rows out, use {WITHOUT_LAST} and no --alignment.",
+            f"To leave the closing rows out, use {DROP_CLOSING_ROWS} and no --alignment.",
         )

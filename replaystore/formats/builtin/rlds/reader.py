@@ -1,6 +1,6 @@
-"""RLDS datasets in a TensorFlow Datasets folder. A record is one episode, with each key's steps end to end.
+"""Reads RLDS datasets. A record is one episode, with each key's steps end to end.
 
-`rlds_endings` decides whether an episode's last row is a step.
+`endings` decides whether an episode's last row is a step.
 """
 
 import math
@@ -19,17 +19,19 @@ from numpy.typing import NDArray
 from replaystore import _progress
 from replaystore._nesting import is_under, nest
 from replaystore.errors import InvalidValueError
-from replaystore.formats.builtin import rlds_endings
-from replaystore.formats.builtin.rlds_endings import Ending, Sample
+from replaystore.formats.builtin.rlds import endings
+from replaystore.formats.builtin.rlds.endings import Ending, SampledEpisode
 from replaystore.formats.containers import files, lazy, media, tfrecord
 from replaystore.formats.containers.lazy import Array
+from replaystore.formats.json_values import plain
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting.names import usual_meaning
-from replaystore.formats.source import SourceDataset, SourceRows, in_parts, plain, split_name
+from replaystore.formats.source import SourceDataset, SourceRows, split_into_parts, split_name
 
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
-_SAMPLED_EPISODES = 1000  # at most, of the first 64 MiB, decide what the last rows are
+# The first episodes, up to either limit, decide whether last rows are steps.
+_SAMPLED_EPISODES = 1000
 _SAMPLED_BYTES = 64 << 20
 
 
@@ -47,7 +49,7 @@ class _Shard:
     split: str | None
 
 
-def read(folder: Path, options: ReadOptions, notes: ConversionLog) -> SourceDataset:
+def read(folder: Path, options: ReadOptions, log: ConversionLog) -> SourceDataset:
     info = files.read_json(folder, "dataset_info.json")
     if info.get("fileFormat", "tfrecord") != "tfrecord":
         raise InvalidValueError(f"{folder} is stored as {info['fileFormat']!r:.40}, and only 'tfrecord' is read.")
@@ -57,21 +59,25 @@ def read(folder: Path, options: ReadOptions, notes: ConversionLog) -> SourceData
             f"{folder / 'features.json'} describes no 'steps' in a 'featuresDict'. It is not RLDS, or was written by "
             "an early version of TensorFlow Datasets: write it again with a current one."
         )
-    features = dict(_features(tree, "", notes))
-    if not options.videos and (pictured := [key for key, feature in features.items() if feature.kind == "image"]):
-        notes.left_out(
-            f"The pictures in {listed(map(_name, pictured))}, as asked", keys=map(_name, pictured), quiet=True
+    features = dict(_parse_features(tree, "", log))
+    if not options.videos and (image_keys := [key for key, feature in features.items() if feature.kind == "image"]):
+        log.left_out(
+            f"The pictures in {listed(map(_step_key, image_keys))}, as asked",
+            keys=map(_step_key, image_keys),
+            quiet=True,
         )
-        features |= dict.fromkeys(pictured, _Feature("unread"))
+        features |= dict.fromkeys(image_keys, _Feature("unread"))
     shards = [shard for split in info["splits"] for shard in _shards(folder, info, split)]
     missing = [shard for shard in shards if not shard.path.is_file()]
     lost = sum(shard.episodes for shard in missing)
-    files.allow_missing(folder, [shard.path.name for shard in missing], options, notes, episodes=lost)
+    files.allow_missing(folder, [shard.path.name for shard in missing], options, log, episodes=lost)
     shards = [shard for shard in shards if shard.path.is_file()]
-    closing = _have_closing_rows(shards, features, options, notes)
+    closing = _have_closing_rows(shards, features, options, log)
     parts = [
-        partial(_rows, features, closing, run) for run in in_parts(shards, sum(s.path.stat().st_size for s in shards))
+        partial(_read_shards, features, closing, run)
+        for run in split_into_parts(shards, sum(s.path.stat().st_size for s in shards))
     ]
+    # The TFDS template leaves "TODO(name)" in texts that the author did not fill in.
     attrs = {key: info[key] for key in ("description", "citation") if "TODO(" not in info.get(key, "TODO(")}
     return SourceDataset(list(parts), attrs, {key: info[key] for key in ("name", "version") if key in info})
 
@@ -90,58 +96,58 @@ def _shards(folder: Path, info: dict[str, Any], split: dict[str, Any]) -> Iterat
         yield _Shard(files.inside(folder, name), int(length), label)
 
 
-def _features(node: dict[str, Any], key: str, notes: ConversionLog) -> Iterator[tuple[str, _Feature]]:
+def _parse_features(node: dict[str, Any], key: str, log: ConversionLog) -> Iterator[tuple[str, _Feature]]:
     if "featuresDict" in node:
         for name, child in sorted(node["featuresDict"].get("features", {}).items()):
-            yield from _features(child, f"{key}/{name}".lstrip("/"), notes)
+            yield from _parse_features(child, f"{key}/{name}".lstrip("/"), log)
     elif key == "steps":
-        yield from _features(node["sequence"]["feature"], key, notes)
+        yield from _parse_features(node["sequence"]["feature"], key, log)
     elif "text" in node or node.get("tensor", {}).get("dtype") == "string":
         yield key, _Feature("text")
     elif "classLabel" in node:
         yield key, _Feature("none")
     elif "image" in node or "tensor" in node:
-        about = node.get("image") or node["tensor"]
-        shape = tuple(int(size) for size in about.get("shape", {}).get("dimensions", ()))
+        spec = node.get("image") or node["tensor"]
+        shape = tuple(int(size) for size in spec.get("shape", {}).get("dimensions", ()))
         if "image" in node:
-            yield key, _Feature("image", shape, about.get("dtype", "uint8"))
-        elif min(shape, default=1) > 0 and about["dtype"] != "bfloat16":
-            yield key, _Feature(about.get("encoding") or "none", shape, about["dtype"])
+            yield key, _Feature("image", shape, spec.get("dtype", "uint8"))
+        elif min(shape, default=1) > 0 and spec["dtype"] != "bfloat16":
+            yield key, _Feature(spec.get("encoding") or "none", shape, spec["dtype"])
         else:
-            notes.left_out(f"{key!r:.80}, which has no fixed shape, or a type that NumPy lacks", keys=[_name(key)])
+            log.left_out(f"{key!r:.80}, which has no fixed shape, or a type that NumPy lacks", keys=[_step_key(key)])
             yield key, _Feature("unread")
     else:
-        notes.left_out(f"{key!r:.80}, which is no tensor, picture or text", keys=[_name(key)])
+        log.left_out(f"{key!r:.80}, which is not a tensor, picture or text", keys=[_step_key(key)])
         yield key, _Feature("unread")
 
 
-def _name(key: str) -> str:
+def _step_key(key: str) -> str:
     return key.removeprefix("steps/")
 
 
-def _leaves_out_last(options: ReadOptions) -> bool:
+def _drops_closing_rows(options: ReadOptions) -> bool:
     return "next_observations" in options.columns and not options.columns["next_observations"]
 
 
 def _have_closing_rows(
-    shards: list[_Shard], features: dict[str, _Feature], options: ReadOptions, notes: ConversionLog
+    shards: list[_Shard], features: dict[str, _Feature], options: ReadOptions, log: ConversionLog
 ) -> bool:
-    if _leaves_out_last(options):
+    if _drops_closing_rows(options):
         if options.alignment not in (None, "steps"):
-            raise InvalidValueError(f"{rlds_endings.WITHOUT_LAST} leaves the closing rows out, so drop --alignment.")
+            raise InvalidValueError(f"{endings.DROP_CLOSING_ROWS} leaves the closing rows out, so drop --alignment.")
         return True
     if options.alignment not in (None, "closing-row"):
         return False
     samples = list(islice(_samples(shards, features), _SAMPLED_EPISODES))
-    if options.alignment is None and not rlds_endings.have_closing_rows(samples, notes):
+    if options.alignment is None and not endings.have_closing_rows(samples, log):
         return False
-    rlds_endings.check_last_observations(samples, notes)
+    endings.check_last_observations(samples, log)
     return True
 
 
-def _samples(shards: list[_Shard], features: dict[str, _Feature]) -> Iterator[Sample]:
-    """The first episodes, without decoding any picture."""
-    small = {
+def _samples(shards: list[_Shard], features: dict[str, _Feature]) -> Iterator[SampledEpisode]:
+    """Summarise how the first episodes end, without decoding any picture."""
+    step_features = {
         key: feature
         for key, feature in features.items()
         if is_under(key, "steps") and not is_under(key, "steps/observation") and feature.kind != "image"
@@ -153,7 +159,9 @@ def _samples(shards: list[_Shard], features: dict[str, _Feature]) -> Iterator[Sa
             for example in tfrecord.examples(shard.path):
                 if count := _row_count(example, features):
                     before, last = (_row_hash(example, observed, count, max(count - back, 0)) for back in (2, 1))
-                    yield Sample(Ending.of(_steps(shard.path, example, small)), shard.split, (before, last))
+                    yield SampledEpisode(
+                        Ending.of(_step_arrays(shard.path, example, step_features)), shard.split, (before, last)
+                    )
                 for values in example.values():
                     size += sum(map(len, values)) if values and isinstance(values[0], bytes) else 4 * len(values)
                 if size > _SAMPLED_BYTES:
@@ -167,7 +175,7 @@ def _row_hash(example: dict[str, Any], keys: list[str], count: int, row: int) ->
 
 
 def _row_count(example: dict[str, Any], features: dict[str, _Feature]) -> int:
-    """From `is_first`, which RLDS requires, or else from the longest feature."""
+    """An episode's number of rows: from `is_first`, which RLDS requires, or else from the longest feature."""
     if "steps/is_first" in example:
         return len(example["steps/is_first"])
     return max(
@@ -177,64 +185,64 @@ def _row_count(example: dict[str, Any], features: dict[str, _Feature]) -> int:
     )
 
 
-def _rows(
-    features: dict[str, _Feature], closing: bool, shards: Sequence[_Shard], options: ReadOptions, notes: ConversionLog
+def _read_shards(
+    features: dict[str, _Feature], closing: bool, shards: Sequence[_Shard], options: ReadOptions, log: ConversionLog
 ) -> Iterator[SourceRows]:
     with _progress.task("Reading", sum(shard.episodes for shard in shards)) as advance:
         for shard in shards:
             count = 0
             with files.reading(shard.path):
                 for example in tfrecord.examples(shard.path):
-                    if rows := _episode(shard, example, features, closing, options, notes):
+                    if rows := _episode_rows(shard, example, features, closing, options, log):
                         yield rows
                     count += 1
                     advance(1)
             if count < shard.episodes:
                 lost = shard.episodes - count
-                files.allow_missing(shard.path.parent, [f"the end of {shard.path.name}"], options, notes, episodes=lost)
+                files.allow_missing(shard.path.parent, [f"the end of {shard.path.name}"], options, log, episodes=lost)
 
 
-def _steps(path: Path, example: dict[str, Any], features: dict[str, _Feature]) -> dict[str, Array]:
+def _step_arrays(path: Path, example: dict[str, Any], features: dict[str, _Feature]) -> dict[str, Array]:
     return {
-        _name(key): _array(path, example[key], feature)
+        _step_key(key): _decode(path, example[key], feature)
         for key, feature in features.items()
         if is_under(key, "steps") and feature.kind != "unread"
     }
 
 
-def _episode(
+def _episode_rows(
     shard: _Shard,
     example: dict[str, Any],
     features: dict[str, _Feature],
     closing: bool,
     options: ReadOptions,
-    notes: ConversionLog,
+    log: ConversionLog,
 ) -> SourceRows | None:
     count = _row_count(example, features)
-    notes.read(rows=count)
+    log.read(rows=count)
     if not count:
-        notes.left_out("Episodes without a step", quiet=True, episodes=1)
+        log.left_out("Episodes without a step", quiet=True, episodes=1)
         return None
     if unknown := [key for key in example if key not in features and not any(is_under(key, k) for k in features)]:
-        notes.left_out(f"{listed(sorted(unknown))}, which features.json does not describe", keys=unknown)
-    arrays = _steps(shard.path, example, features)
+        log.left_out(f"{listed(sorted(unknown))}, which features.json does not describe", keys=unknown)
+    arrays = _step_arrays(shard.path, example, features)
     ending = Ending.of(arrays)
     for key, inner in (("is_first", slice(1, None)), ("is_last", slice(-1))):
         if key in arrays and np.any(arrays.pop(key)[inner]):
-            notes.warn(f"{key!r} is set in the middle of a record, which is still stored as one episode", episodes=1)
+            log.warn(f"{key!r} is set in the middle of a record, which is still stored as one episode", episodes=1)
 
-    closes = closing and ending.is_marked
+    has_closing_row = closing and ending.is_marked
     if options.alignment is None and not ending.is_marked:
         text = "An episode's last step is not marked with 'is_last', so it is a step like the others"
         advice = "If it only holds the last observation, use --alignment closing-row. --alignment steps confirms it."
-        notes.assumed(text, advice, episodes=1)
-    elif options.alignment is None and closes and not ending.is_idle:
+        log.assumed(text, advice, episodes=1)
+    elif options.alignment is None and has_closing_row and not ending.is_idle:
         text = "The action and reward beside a last observation, which mean nothing in this dataset"
         advice = "If the last row is a step like the others, use --alignment steps."
-        notes.left_out(text, advice, quiet=ending.follows_the_end, episodes=1)
-    if closes and _leaves_out_last(options):
-        notes.left_out("The closing rows, as asked", quiet=True, rows=1)
-        closes = False
+        log.left_out(text, advice, quiet=ending.follows_zero_discount, episodes=1)
+    if has_closing_row and _drops_closing_rows(options):
+        log.left_out("The closing rows, as asked", quiet=True, rows=1)
+        has_closing_row = False
         count -= 1
         if not count:
             return None
@@ -245,35 +253,32 @@ def _episode(
         arrays,
         usual_meaning(arrays),
         ends=[count],
-        alignment="closing-row" if closes else "steps",
+        alignment="closing-row" if has_closing_row else "steps",
         step_fields=True,
         sure=True,
-        metadata=_metadata(shard.path, example, features, notes),
+        metadata=_metadata(shard.path, example, features, log),
         split=shard.split,
     )
 
 
-def _metadata(
-    path: Path, example: dict[str, Any], features: dict[str, _Feature], notes: ConversionLog
-) -> dict[str, Any]:
+def _metadata(path: Path, example: dict[str, Any], features: dict[str, _Feature], log: ConversionLog) -> dict[str, Any]:
     metadata = {}
     for key, feature in features.items():
         if is_under(key, "steps") or feature.kind == "unread" or not example.get(key):
             continue
-        notes.read(keys=[key])
+        log.read(keys=[key])
         if feature.kind == "image":
-            notes.left_out(f"{key!r:.80}, which is one picture for the whole episode", keys=[key])
+            log.left_out(f"{key!r:.80}, which is one picture for the whole episode", keys=[key])
             continue
-        values = _array(path, example[key], feature)[:]
+        values = _decode(path, example[key], feature)[:]
         metadata[key.removeprefix("episode_metadata/")] = values[0] if len(values) == 1 else values
-        notes.used([key])
+        log.used([key])
     if np.any(metadata.get("invalid", False)):
-        notes.warn("Episodes are marked 'invalid' in their metadata, and were stored all the same", episodes=1)
-    about: dict[str, Any] = plain(nest(metadata))
-    return about
+        log.warn("Episodes are marked 'invalid' in their metadata, and were stored all the same", episodes=1)
+    return dict(plain(nest(metadata)))
 
 
-def _array(path: Path, values: Any, feature: _Feature) -> Array:
+def _decode(path: Path, values: Any, feature: _Feature) -> Array:
     if feature.kind == "none":
         return np.array(values).astype(feature.dtype).reshape(-1, *feature.shape)
     encoded = np.array(list(values), object)
@@ -289,11 +294,11 @@ def _array(path: Path, values: Any, feature: _Feature) -> Array:
         return pictures
     size = math.prod(feature.shape) * np.dtype(feature.dtype).itemsize
 
-    def unpacked(start: int, stop: int) -> NDArray[Any]:
+    def unpack(start: int, stop: int) -> NDArray[Any]:
         rows = [
             zlib.decompressobj().decompress(row, size + 1) if feature.kind == "zlib" else row
             for row in encoded[start:stop]
         ]
         return np.frombuffer(b"".join(rows), feature.dtype)
 
-    return files.on_demand(path, (len(encoded), *feature.shape), feature.dtype, unpacked)
+    return files.on_demand(path, (len(encoded), *feature.shape), feature.dtype, unpack)

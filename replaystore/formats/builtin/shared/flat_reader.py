@@ -1,4 +1,4 @@
-"""Flat arrays under the usual names: D4RL and DSRL files, plain npz files, and dicts.
+"""Reads flat arrays under the usual names, for HDF5 files, npz files and dicts.
 
 Row t holds an observation, the action taken there and the reward that followed. Last observations exist only in
 `next_observations`.
@@ -6,89 +6,54 @@ Row t holds an observation, the action taken there and the reward that followed.
 
 import re
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from replaystore._nesting import flatten, is_under
 from replaystore.errors import InvalidValueError
-from replaystore.formats.builtin import numbered
-from replaystore.formats.builtin.folders import source_keys
-from replaystore.formats.containers import hdf5, media, npz
-from replaystore.formats.containers.lazy import Array, Lazy
+from replaystore.formats.builtin.shared import numbered
+from replaystore.formats.builtin.shared.folders import source_keys
+from replaystore.formats.containers.lazy import Array
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting.columns import ROLES
 from replaystore.formats.segmenting.names import usual_meaning, usual_successors
-from replaystore.formats.source import SourceRows, counting
+from replaystore.formats.source import SourceRows, with_progress
 
 
-def d4rl(path: Path, options: ReadOptions, notes: ConversionLog) -> Iterator[SourceRows]:
-    with hdf5.opened(path) as file:
-        arrays = hdf5.arrays(file, notes)
-        if described := [key for key in arrays if is_under(key, "metadata")]:
-            notes.left_out("'metadata', which describes the policy and not the steps", keys=described, quiet=True)
-        if len(file.attrs):
-            notes.left_out(f"The file's attributes {listed(file.attrs)}, which describe no step", quiet=True)
-        arrays = {key: array for key, array in arrays.items() if key not in described}
-        is_aloha = "compress" in file.attrs or "compress_len" in arrays
-        if "compress_len" in arrays and any(map(media.holds_encoded_pictures, arrays.values())):
-            notes.left_out("'compress_len', which only gives the pictures' sizes", keys=["compress_len"], quiet=True)
-            del arrays["compress_len"]
-        if options.videos:
-            encoded = [key for key, array in arrays.items() if media.holds_encoded_pictures(array)]
-            arrays |= {key: _decoded(path, key, arrays[key], is_aloha, notes) for key in encoded}
-        yield from _split(arrays, options, notes)
+def read_dict(source: Mapping[str, Any], options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
+    yield from read_arrays({key: _as_array(key, value) for key, value in flatten(source).items()}, options, log)
 
 
-def _decoded(path: Path, key: str, encoded: Array, is_aloha: bool, notes: ConversionLog) -> Array:
-    """ALOHA hands its RGB frames to OpenCV, which takes them for BGR. So red and blue are swapped in the JPEG files."""
-    pictures = media.pictures(path, encoded)
-    notes.found(f"{key!r:.80} was stored as JPEG or PNG, and is decoded")
-    if not (is_aloha and pictures.shape[3:] == (3,)):
-        return pictures
-    text = "As in ALOHA, the pictures were encoded with OpenCV, and have the channel order that cv2.imdecode gives"
-    notes.assumed(text, "If red and blue look swapped, reverse the last axis with rs.transform.")
-    return Lazy(pictures.shape, pictures.dtype, lambda start, stop: pictures[start:stop][..., ::-1])
-
-
-def plain_npz(path: Path, options: ReadOptions, notes: ConversionLog) -> Iterator[SourceRows]:
-    with npz.opened(path, notes) as arrays:
-        yield from _split(arrays, options, notes)
-
-
-def in_memory(source: Mapping[str, Any], options: ReadOptions, notes: ConversionLog) -> Iterator[SourceRows]:
-    yield from _split({key: _array(key, value) for key, value in flatten(source).items()}, options, notes)
-
-
-def _split(arrays: dict[str, Array], options: ReadOptions, notes: ConversionLog) -> Iterator[SourceRows]:
-    """All the arrays as one run of rows, or one for each number in their keys."""
+def read_arrays(arrays: dict[str, Array], options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
+    """Yield all the arrays as one run of rows, or a run for each episode if the keys are numbered."""
     episodes = {} if _observation_keys(arrays) else numbered.episode_keys(arrays)
     if not episodes:
-        _refuse_unreadable_episodes(arrays, options, notes)
-        yield _rows(arrays, options, notes)
+        _refuse_unreadable_episodes(arrays, options, log)
+        yield _source_rows(arrays, options, log)
         return
-    first = next(iter(episodes.values()))
+    first_episode = next(iter(episodes.values()))
     example = listed(next(iter(keys.values())) for keys in list(episodes.values())[:2])
-    if numbered.are_asked_by_number(list(arrays), options):
+    if numbered.are_named_in_columns(list(arrays), options):
         text = f"The numbered keys {example} and so on are features of the same steps, as --column says"
-        notes.assumed(text, f"If each number is an episode, name the keys without it: {listed(first)}.")
-        yield _rows(arrays, options, notes)
+        log.assumed(text, f"If each number is an episode, name the keys without it: {listed(first_episode)}.")
+        yield _source_rows(arrays, options, log)
         return
 
     lengths = {arrays[key].shape[:1] for keys in episodes.values() for key in keys.values()}
-    is_named_so = all(re.match(rf"{numbered.EPISODE_WORD}\d+/", key) for key in first.values())
+    has_episode_names = all(re.match(rf"{numbered.EPISODE_WORD}\d+/", key) for key in first_episode.values())
     text = f"Each number in the keys {example} and so on is an episode"
     advice = "If they are features or agents of the same steps, name them with --column observations=KEY,KEY."
-    notes.assumed(text, advice, quiet=is_named_so or len(lengths - {()}) > 2, episodes=len(episodes))
+    log.assumed(text, advice, quiet=has_episode_names or len(lengths - {()}) > 2, episodes=len(episodes))
     in_episodes = {key for keys in episodes.values() for key in keys.values()}
     if others := [key for key in arrays if key not in in_episodes]:
         # The ledger gets "/actions", because "actions" stands for the numbered keys there.
-        notes.left_out(f"{listed(others)}, which belongs to no numbered episode", keys=[f"/{key}" for key in others])
-    for number, keys in counting(list(episodes.items())):
-        rows = _rows({name: arrays[key] for name, key in keys.items()}, options, notes)
+        log.left_out(f"{listed(others)}, which belongs to no numbered episode", keys=[f"/{key}" for key in others])
+    for number, keys in with_progress(list(episodes.items())):
+        rows = _source_rows({name: arrays[key] for name, key in keys.items()}, options, log)
         rows.metadata["episode"] = number
+        # Unless something may cut these rows further, state that they are one episode.
         has_successors = rows.successors or any(name.startswith("next_") for name in keys)
         if not (has_successors or options.episode_steps or source_keys(ROLES, rows, options)):
             step_keys = source_keys(("actions", "rewards", "observations"), rows, options)
@@ -96,7 +61,7 @@ def _split(arrays: dict[str, Array], options: ReadOptions, notes: ConversionLog)
         yield rows
 
 
-def _refuse_unreadable_episodes(arrays: dict[str, Array], options: ReadOptions, notes: ConversionLog) -> None:
+def _refuse_unreadable_episodes(arrays: dict[str, Array], options: ReadOptions, log: ConversionLog) -> None:
     """Refuse numbered keys that may be episodes, unless the user's `columns` say that they are features."""
     if not (keys := numbered.unreadable_episode_keys(arrays)):
         return
@@ -104,19 +69,19 @@ def _refuse_unreadable_episodes(arrays: dict[str, Array], options: ReadOptions, 
         "If each number is an episode, rename the keys to the form 'episode_0/observations', 'episode_0/actions', "
         "or write the episodes with rs.create and add_episode."
     )
-    if not numbered.are_asked_by_number(keys, options):
+    if not numbered.are_named_in_columns(keys, options):
         raise InvalidValueError(
             f"The keys {listed(keys, 3)} look like numbered episodes, in a layout that is not read. {advice} "
             "Only if they are features of the same steps, name them with --column observations=KEY,KEY."
         )
-    notes.assumed(f"The numbered keys {listed(keys, 3)} are features of the same steps, as --column says", advice)
+    log.assumed(f"The numbered keys {listed(keys, 3)} are features of the same steps, as --column says", advice)
 
 
 def _observation_keys(arrays: dict[str, Array]) -> list[str]:
     return [key for target, key in usual_meaning(arrays).items() if is_under(target, "observations")]
 
 
-def _array(key: str, value: Any) -> Array:
+def _as_array(key: str, value: Any) -> Array:
     if isinstance(getattr(value, "dtype", None), np.dtype) and not hasattr(value, "iloc"):
         array: Array = value
         return array
@@ -129,16 +94,15 @@ def _array(key: str, value: Any) -> Array:
         ) from error
 
 
-def _rows(arrays: dict[str, Array], options: ReadOptions, notes: ConversionLog) -> SourceRows:
+def _source_rows(arrays: dict[str, Array], options: ReadOptions, log: ConversionLog) -> SourceRows:
     meaning = usual_meaning(arrays)
     if not options.columns and meaning.keys() == {"observations", "actions"}:
-        seen = arrays[meaning["observations"]].shape
-        acted = arrays[meaning["actions"]].shape
-        if len(seen) > 2 and len(acted) > 1 and acted[1] > 1 and seen[1] - acted[1] in (0, 1):
-            text = (
-                f"The first axis of the observations, of shape {seen}, counts steps, though the actions share two axes"
-            )
-            notes.assumed(
-                text, "If the axes are episodes and steps, write each episode with rs.create and add_episode."
+        shape = arrays[meaning["observations"]].shape
+        action_shape = arrays[meaning["actions"]].shape
+        # Arrays of shape (episodes, steps, ...) have about the same second axis.
+        if len(shape) > 2 and len(action_shape) > 1 and action_shape[1] > 1 and shape[1] - action_shape[1] in (0, 1):
+            log.assumed(
+                f"The first axis of observations of shape {shape} counts steps, though the actions share two axes",
+                "If the axes are episodes and steps, write each episode with rs.create and add_episode.",
             )
     return SourceRows(arrays, meaning, successors=usual_successors(arrays))

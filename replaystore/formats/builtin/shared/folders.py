@@ -1,4 +1,4 @@
-"""Sources that are one file, or a folder of like files."""
+"""Sources that are one file, or a folder of files of one kind."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -11,7 +11,7 @@ from replaystore.formats.containers import files, lazy
 from replaystore.formats.log import ConversionLog
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting.names import as_list, select
-from replaystore.formats.source import SourceDataset, SourceRows, counting, in_parts, naturally
+from replaystore.formats.source import SourceDataset, SourceRows, naturally, split_into_parts, with_progress
 
 SUFFIXES = {
     "hdf5": (".hdf5", ".h5", ".hdf"),
@@ -20,47 +20,51 @@ SUFFIXES = {
     "csv": (".csv", ".tsv"),
 }
 
+DatasetReader = Callable[[Path, ReadOptions, ConversionLog], SourceDataset]
 FileReader = Callable[[Path, ReadOptions, ConversionLog], Iterator[SourceRows]]
 
 
-def members(folder: Path, container: str) -> list[Path]:
+def data_files(folder: Path, container: str) -> list[Path]:
     """The files of one kind in `folder`, in the order of the numbers in their names."""
     names = [entry.name for entry in folder.iterdir() if entry.suffix.lower() in SUFFIXES[container]]
     paths = [files.inside(folder, name) for name in sorted(names, key=naturally) if not name.startswith(".")]
     return [path for path in paths if not path.is_dir()]
 
 
-def listing(path: Path, container: str, notes: ConversionLog) -> list[Path]:
+def list_files(path: Path, container: str, log: ConversionLog) -> list[Path]:
+    """The files to read: `path` itself, or those in it if it is a folder."""
     if not path.is_dir():
         return [path]
-    if not (paths := members(path, container)):
+    if not (paths := data_files(path, container)):
         raise NotFoundError(f"{path} holds no file that ends in {' or '.join(SUFFIXES[container])}.")
-    notes.found(f"{counted(len(paths), 'file')}, taken in the order of their names")
+    log.found(f"{counted(len(paths), 'file')}, taken in the order of their names")
     return paths
 
 
-def file_by_file(read: FileReader, container: str) -> Callable[[Path, ReadOptions, ConversionLog], SourceDataset]:
-    def source(path: Path, options: ReadOptions, notes: ConversionLog) -> SourceDataset:
-        paths = listing(path, container, notes)
+def file_by_file(read: FileReader, container: str) -> DatasetReader:
+    """A reader of a file or a folder, made from a reader of one file."""
+
+    def read_dataset(path: Path, options: ReadOptions, log: ConversionLog) -> SourceDataset:
+        paths = list_files(path, container, log)
         if len(paths) == 1:
             return SourceDataset([partial(read, paths[0])])
         size = sum(path.stat().st_size for path in paths)
-        return SourceDataset([partial(_each, read, run, paths[-1]) for run in in_parts(paths, size)])
+        return SourceDataset([partial(_read_files, read, part, paths[-1]) for part in split_into_parts(paths, size)])
 
-    return source
+    return read_dataset
 
 
-def _each(
-    read: FileReader, paths: Sequence[Path], last_path: Path, options: ReadOptions, notes: ConversionLog
+def _read_files(
+    read: FileReader, paths: Sequence[Path], last_path: Path, options: ReadOptions, log: ConversionLog
 ) -> Iterator[SourceRows]:
-    for path in counting(paths):
-        for rows in read(path, options, notes):
+    for path in with_progress(paths):
+        for rows in read(path, options, log):
             rows.metadata["file"] = path.name
             yield rows
             if path != last_path and _has_only_unset_end_flags(rows, options):
                 text = "A file's end cuts an episode that may go on in the next file, since no end flag is set"
                 advice = "If it does, join the arrays and convert a dict. If it is a time limit, use --episode-steps."
-                notes.warn(text, advice, files=1)
+                log.warn(text, advice, files=1)
 
 
 def _has_only_unset_end_flags(rows: SourceRows, options: ReadOptions) -> bool:

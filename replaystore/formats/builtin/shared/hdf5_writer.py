@@ -1,7 +1,7 @@
 """A new HDF5 file that survives a full disk and Ctrl-C.
 
-After one failed write, the HDF5 library cannot close its file, and crashes the process when it tries again. So it
-writes through a file object that never fails, and the error is raised between its calls.
+After one failed write, the HDF5 library cannot close its file, and crashes the process when it tries again. So HDF5
+writes through a file object that never fails, and the error is raised between calls into HDF5.
 """
 
 import io
@@ -18,7 +18,7 @@ from replaystore.formats.containers import lost_interrupts
 class Hdf5File:
     """Use h5py only inside `with file.writing() as root:`, for a block of rows at a time."""
 
-    def __init__(self, stream: "_UnfailingFile") -> None:
+    def __init__(self, stream: "_ErrorDeferringFile") -> None:
         self._stream = stream
         self.root: Any = None
 
@@ -32,9 +32,9 @@ class Hdf5File:
 
 
 @contextmanager
-def created(path: Path, **options: Any) -> Iterator[Hdf5File]:
+def create(path: Path, **options: Any) -> Iterator[Hdf5File]:
     h5py = require("h5py", "convert")
-    with lost_interrupts.watched(), _UnfailingFile(path) as stream:
+    with lost_interrupts.watched(), _ErrorDeferringFile(path) as stream:
         file = Hdf5File(stream)
         try:
             with file.writing():
@@ -49,8 +49,8 @@ def created(path: Path, **options: Any) -> Iterator[Hdf5File]:
             raise stream.error
 
 
-class _UnfailingFile(io.FileIO):
-    """From its first `error` on, it keeps what is written in memory, since HDF5 may read that back."""
+class _ErrorDeferringFile(io.FileIO):
+    """A file that saves its first `error` instead of raising it. Later writes stay in memory for HDF5 to read back."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path, "x+")

@@ -12,7 +12,7 @@ from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting import names
 
 EPISODE_WORD = r"(episode|ep|traj|trajectory|demo|rollout)[_-]?"
-_NUMBERED = re.compile(r"([^/]*?)[_-]?([0-9]{1,9})(?:/(.+))?")
+_NUMBERED = re.compile(r"(?P<stem>[^/]*?)[_-]?(?P<number>[0-9]{1,9})(?:/(?P<member>.+))?")
 
 
 def episode_keys(arrays: Mapping[str, Array]) -> dict[int, dict[str, str]]:
@@ -25,14 +25,13 @@ def episode_keys(arrays: Mapping[str, Array]) -> dict[int, dict[str, str]]:
     {}
     """
     matches = {key: match for key in arrays if (match := _NUMBERED.fullmatch(key))}
-    is_one_group = all(match[3] for match in matches.values()) and len({m[1] for m in matches.values()}) == 1
-    is_one_group = is_one_group and not names.usual_meaning([match[1] for match in matches.values()]).keys() - {
-        "episode"
-    }
+    stems = {match["stem"] for match in matches.values()}
+    is_field_name = bool(names.usual_meaning(stems).keys() - {"episode"})
+    is_one_group = len(stems) == 1 and not is_field_name and all(match["member"] for match in matches.values())
     found: dict[int, dict[str, str]] = defaultdict(dict)
     for key, match in matches.items():
-        name = match[3] if is_one_group else "/".join(part for part in (match[1], match[3]) if part)
-        found[int(match[2])][name or "values"] = key
+        name = match["member"] if is_one_group else "/".join(filter(None, match.group("stem", "member")))
+        found[int(match["number"])][name or "values"] = key
     if len(found) < 2 or sum(map(len, found.values())) < len(matches):
         return {}
 
@@ -82,7 +81,7 @@ def unreadable_episode_keys(arrays: Mapping[str, Array]) -> list[str]:
     return []
 
 
-def are_asked_by_number(keys: list[str], options: ReadOptions) -> bool:
+def are_named_in_columns(keys: list[str], options: ReadOptions) -> bool:
     """Whether the user's `columns` choose among `keys` as they are, numbers included."""
     for target, wanted in options.columns.items():
         with suppress(UnknownNameError):

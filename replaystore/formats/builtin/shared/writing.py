@@ -1,7 +1,7 @@
-"""What every export needs: where to write, and the episodes with their fields flat."""
+"""What the writers share: where to write, the episodes as flat fields, and blocks of rows."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,18 +11,21 @@ from numpy.typing import NDArray
 
 from replaystore import _progress
 from replaystore.dataset import Dataset, view_of
+from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import lazy
-from replaystore.formats.containers.lazy import Array
+from replaystore.formats.containers.lazy import BLOCK_BYTES, Array, block_rows
 from replaystore.formats.log import ConversionLog
 from replaystore.storage.columns.base import Column
 from replaystore.storage.format.records import NO_LAST_OBSERVATION, RESUMED, TERMINATED
 from replaystore.views.view import parse_metadata
 
+Block = dict[str, NDArray[Any]]
+
 
 @dataclass(frozen=True)
 class ExportTarget:
-    path: Path  # to write to
-    final: Path  # where that will be once it is whole
+    path: Path  # a temporary path to write to
+    final: Path  # where `path` is moved when the export is complete
 
 
 @dataclass
@@ -36,15 +39,15 @@ class ExportEpisode:
     split: str
     metadata: dict[str, Any]
 
-    def ends(self, terminated: bool) -> Array:
-        """A flag for each step, set on the last if the episode ended in that way."""
+    def end_flags(self, *, terminated: bool) -> Array:
+        """A flag for each step, set on the last step if the episode's own `terminated` equals the argument."""
         flagged = self.steps - 1 if self.terminated == terminated else -1
         flags = lazy.Lazy((self.steps,), bool, lambda start, stop: np.arange(start, stop) == flagged)
         return flags if self.steps > 1 << 16 else flags[:]
 
 
-def episodes(data: Dataset, notes: ConversionLog) -> Iterator[ExportEpisode]:
-    """Each episode, which is counted in `notes` with the steps that the caller has left it."""
+def export_episodes(data: Dataset, log: ConversionLog) -> Iterator[ExportEpisode]:
+    """Yield each episode, then count it in `log.lengths`. A writer that drops steps reduces `episode.steps` first."""
     view = view_of(data)
     with _progress.task("Exporting", data.num_steps) as advance:
         for position, (stored, episode_id, split) in enumerate(view.stored_episodes()):
@@ -59,7 +62,7 @@ def episodes(data: Dataset, notes: ConversionLog) -> Iterator[ExportEpisode]:
                 else:
                     deque(blocks, maxlen=0)  # reading every block verifies the checksum
                     first = int(view.spans[position : position + 1].starts(kind)[0])
-                    fields[path] = _on_demand(column, first, count)
+                    fields[path] = _lazy_rows(column, first, count)
             episode = ExportEpisode(
                 id=episode_id,
                 steps=stored.steps,
@@ -71,17 +74,18 @@ def episodes(data: Dataset, notes: ConversionLog) -> Iterator[ExportEpisode]:
                 metadata=parse_metadata(stored.metadata),
             )
             yield episode
-            notes.lengths.update([episode.steps] if episode.steps else [])
+            if episode.steps:
+                log.lengths[episode.steps] += 1
             advance(stored.steps)
 
 
-def _on_demand(column: Column, first: int, count: int) -> Array:
+def _lazy_rows(column: Column, first: int, count: int) -> Array:
     sample = column.read(first, first + 1)
     shape = (count, *sample.shape[1:])
     return lazy.Lazy(shape, sample.dtype, lambda start, stop: column.read(first + start, first + stop))
 
 
-def window(array: Array, start: int, stop: int) -> Array:
+def slice_rows(array: Array, start: int, stop: int) -> Array:
     """Rows `start` to `stop`, without reading them."""
     if isinstance(array, np.ndarray):
         return array[start:stop]
@@ -92,18 +96,49 @@ def lacks_last_observation(data: Dataset) -> NDArray[np.bool_]:
     return (view_of(data).spans.flags & NO_LAST_OBSERVATION).astype(bool)
 
 
-def note_labels(data: Dataset, notes: ConversionLog) -> None:
-    """Say what a format that is only arrays loses."""
+def log_lost_labels(data: Dataset, log: ConversionLog) -> None:
+    """Log the splits, metadata and attributes that a format of plain arrays cannot hold."""
     table = data.table()
     if set(table["split"]) != {"train"}:
-        notes.left_out("Which split an episode is in", "To keep them apart, export each with --split.")
+        log.left_out("Which split an episode is in", "To keep them apart, export each with --split.")
     if any(table["metadata"]):
-        notes.left_out("The episodes' metadata")
+        log.left_out("The episodes' metadata")
     if (view_of(data).spans.flags & RESUMED).any():
-        notes.left_out("Which episodes resume a longer run")
-    note_attrs(data, notes)
+        log.left_out("Which episodes resume a longer run")
+    log_lost_attrs(data, log)
 
 
-def note_attrs(data: Dataset, notes: ConversionLog, kept: tuple[str, ...] = ()) -> None:
+def log_lost_attrs(data: Dataset, log: ConversionLog, kept: tuple[str, ...] = ()) -> None:
     if lost := [key for key in data.attrs if key not in ("source", *kept)]:
-        notes.left_out(f"The dataset's attributes: {', '.join(map(repr, lost))}")
+        log.left_out(f"The dataset's attributes: {', '.join(map(repr, lost))}")
+
+
+def check_keys(keys: list[str]) -> None:
+    """Refuse fields that would overwrite the format's own arrays, or name a place outside the file."""
+    for key in keys:
+        if keys.count(key) > 1 or {".", ".."} & set(key.replace("\\", "/").split("/")) or "\0" in key:
+            raise InvalidValueError(f"This format cannot have a field named {key!r}. Rename it with rs.transform.")
+
+
+def in_blocks(episodes: Iterable[Mapping[str, Array]]) -> Iterator[tuple[int, Block]]:
+    """Yield (first row number, block) for blocks of a few megabytes. Short episodes are joined, and long ones cut."""
+    pending: list[Block] = []
+    start = 0
+    size = 0
+    for arrays in episodes:
+        step = block_rows(*arrays.values())
+        for first in range(0, next(iter(arrays.values())).shape[0], step):
+            pending.append({key: array[first : first + step] for key, array in arrays.items()})
+            size += sum(rows.nbytes + 256 for rows in pending[-1].values())  # a small array is mostly overhead
+            if size >= 2 * BLOCK_BYTES:
+                block = _concatenate(pending)
+                pending = []
+                size = 0
+                yield start, block
+                start += len(next(iter(block.values())))
+    if pending:
+        yield start, _concatenate(pending)
+
+
+def _concatenate(blocks: list[Block]) -> Block:
+    return {key: np.concatenate([block[key] for block in blocks]) for key in blocks[0]}

@@ -12,11 +12,11 @@ from replaystore.formats.containers import lazy
 from replaystore.formats.log import ConversionLog
 from replaystore.formats.source import SourceRows
 
-# The columns of our own exports, around those of the fields.
+# The columns of our own exports, before and after the fields' columns.
 LEADING = ("episode", "t")
 TRAILING = ("terminated", "truncated", "resumed", "split", "metadata")
-NAMES = b"replaystore.column_names"  # in a Parquet file's metadata
-# Other names for fields that are called like a role. Of these, only "episode" is a column of the table too.
+COLUMN_NAMES_KEY = b"replaystore.column_names"  # in a Parquet file's metadata
+# Stand-in names for fields that are named like a role. Only "episode" is also a column of the table.
 ALIASES = {name: f"{name} (field)" for name in ("episode", "done", "first")}
 
 
@@ -24,27 +24,27 @@ def is_export(keys: list[str]) -> bool:
     return tuple(keys[: len(LEADING)]) == LEADING and tuple(keys[-len(TRAILING) :]) == TRAILING
 
 
-def restore_fields(rows: SourceRows, whole_fields: bool, notes: ConversionLog) -> None:
-    """Give `rows` the exported fields. With `whole_fields`, each is one column already, as in Parquet."""
+def restore_fields(rows: SourceRows, whole_fields: bool, log: ConversionLog) -> None:
+    """Give `rows` the exported fields. With `whole_fields`, each field is one column already, as in Parquet."""
     keys = list(rows.arrays)
     fields = keys[len(LEADING) : -len(TRAILING)]
     if not whole_fields:
-        fields = _join_exported(rows, fields, notes)
+        fields = _join_columns(rows, fields, log)
     rows.meaning = {"episode": "episode"} | {ALIASES.get(key, key): key for key in (*fields, *TRAILING)}
     rows.stored_as = {alias: name for name, alias in ALIASES.items()}
-    _keep_nan_as_values(rows, fields, notes)
+    _keep_nan_as_values(rows, fields, log)
     rows.successors = dict.fromkeys(fields, "")  # a field named "next_x" is not "x" a step later
-    notes.left_out("'t', which only counts rows", keys=["t"], quiet=True)
+    log.left_out("'t', which only counts rows", keys=["t"], quiet=True)
     del rows.arrays["t"]
 
 
-def _keep_nan_as_values(rows: SourceRows, fields: list[str], notes: ConversionLog) -> None:
+def _keep_nan_as_values(rows: SourceRows, fields: list[str], log: ConversionLog) -> None:
     """A closing row has no end flags. NaN in any other row is a value, and says nothing about the alignment."""
     closing = rows.blanks.get("terminated", np.empty(0, np.int64))
     for key in fields:
         if key in rows.blanks and rows.arrays[key].dtype.kind == "f":
             if len(values := np.setdiff1d(rows.blanks[key], closing)):
-                notes.warn_of_blanks(key, values)
+                log.warn_of_blanks(key, values)
             rows.blanks[key] = np.intersect1d(rows.blanks[key], closing)
 
 
@@ -58,7 +58,7 @@ def keep_integers_exact(rows: SourceRows, keys: list[str]) -> None:
         rows.arrays |= {key: lazy.reshaped(array, array.shape[1:], np.uint64) for key, array in arrays.items()}
 
 
-def _join_exported(rows: SourceRows, keys: list[str], notes: ConversionLog) -> list[str]:
+def _join_columns(rows: SourceRows, keys: list[str], log: ConversionLog) -> list[str]:
     """Join the columns `field[name]` and `field[row][column]` of one of our CSV exports, and list the fields."""
     groups = defaultdict(list)
     for key in keys:
@@ -76,19 +76,19 @@ def _join_exported(rows: SourceRows, keys: list[str], notes: ConversionLog) -> l
                 joined[path] = lazy.reshaped(joined[path], shape)
             else:
                 rows.names[path] = [unquote(label) for label in labels]
-        notes.used(members)
+        log.used(members)
         blanks = [rows.blanks.pop(key, np.empty(0, np.int64)) for key in members]
         blank_rows = reduce(np.intersect1d, blanks)
-        for key, part, own in zip(members, parts, blanks, strict=True):
-            if part.dtype.kind != "f" and len(odd := np.setdiff1d(own, blank_rows)):
+        for key, part, part_blanks in zip(members, parts, blanks, strict=True):
+            if part.dtype.kind != "f" and len(stray := np.setdiff1d(part_blanks, blank_rows)):
                 raise InvalidValueError(
-                    f"{key!r:.80} is blank in row {odd[0]:,} of the data, counted from 0, but the rest of "
+                    f"{key!r:.80} is blank in row {stray[0]:,} of the data, counted from 0, but the rest of "
                     f"{path!r:.80} is not. Fill it in."
                 )
         if len(blank_rows):
             rows.blanks[path] = blank_rows
-        if any(len(own) > len(blank_rows) for own in blanks):
-            notes.warn(f"{path} has cells without a number. They are NaN")
+        if any(len(part_blanks) > len(blank_rows) for part_blanks in blanks):
+            log.warn(f"{path} has cells without a number. They are NaN")
         if text := next((key for key in members if key in rows.complaints), None):
             rows.complaints[path] = rows.complaints[text]
     rows.arrays |= joined
@@ -104,4 +104,4 @@ def _indexed_shape(labels: list[str]) -> list[int]:
     shape = [int(index) + 1 for index in labels[-1].split("][") if index.isdecimal()]
     if not shape or math.prod(shape) != len(labels):
         return []
-    return shape if labels == ["][".join(map(str, place)) for place in np.ndindex(*shape)] else []
+    return shape if labels == ["][".join(map(str, index)) for index in np.ndindex(*shape)] else []

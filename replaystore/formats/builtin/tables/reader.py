@@ -1,4 +1,4 @@
-"""Logs with a row per step: CSV and Parquet files, folders of them, and pandas frames.
+"""Reads CSV and Parquet files, folders of them, and pandas frames.
 
 Columns are found by their usual names, or by `columns=`. Numbered ones such as `obs_0` and `obs_1`, or `actions[0]`
 and `actions[1]`, make one vector.
@@ -17,9 +17,9 @@ import numpy as np
 
 from replaystore._extras import require
 from replaystore.errors import InvalidValueError, ReplayStoreError
-from replaystore.formats.builtin import exported_tables
-from replaystore.formats.builtin.exported_tables import NAMES, keep_integers_exact
-from replaystore.formats.builtin.folders import listing
+from replaystore.formats.builtin.shared.folders import list_files
+from replaystore.formats.builtin.tables import exported
+from replaystore.formats.builtin.tables.exported import COLUMN_NAMES_KEY, keep_integers_exact
 from replaystore.formats.containers import arrow, cells, delimited, files, lazy
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
@@ -28,80 +28,81 @@ from replaystore.formats.segmenting.names import USUAL, as_list, folded, select,
 from replaystore.formats.source import SourceDataset, SourceRows, naturally
 
 
-def read_csv(path: Path, options: ReadOptions, notes: ConversionLog) -> SourceDataset:
-    return SourceDataset(
-        [partial(_csv_rows, listing(path, "csv", notes))]
-    )  # one part, so that all files agree on types
+def read_csv(path: Path, options: ReadOptions, log: ConversionLog) -> SourceDataset:
+    paths = list_files(path, "csv", log)
+    return SourceDataset([partial(_csv_rows, paths)])  # one part, so that all files agree on types
 
 
-def read_parquet(path: Path, options: ReadOptions, notes: ConversionLog) -> SourceDataset:
-    return SourceDataset([partial(_parquet_rows, listing(path, "parquet", notes))])
+def read_parquet(path: Path, options: ReadOptions, log: ConversionLog) -> SourceDataset:
+    return SourceDataset([partial(_parquet_rows, list_files(path, "parquet", log))])
 
 
-def frame_rows(frame: Any, options: ReadOptions, notes: ConversionLog) -> Iterator[SourceRows]:
+def read_frame(frame: Any, options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
     pa = require("pyarrow", "convert")
-    notes.read(rows=len(frame))
+    log.read(rows=len(frame))
     if None in frame.index.names and frame.index.dtype.kind not in "iu":
-        notes.left_out("The frame's index, which has no name", "frame.reset_index() makes it a column.")
+        log.left_out("The frame's index, which has no name", "frame.reset_index() makes it a column.")
     frame = frame.reset_index([name for name in frame.index.names if name is not None and name not in frame.columns])
     columns = {}
     for position, name in enumerate(frame.columns):
         key = "/".join(str(part) for part in name if part != "") if isinstance(name, tuple) else str(name).strip()
         if key in columns:
             raise InvalidValueError(f"The frame has several columns named {key!r}. Rename them.")
-        columns[key] = _frame_column(key, frame.iloc[:, position], notes)
-    yield _rows(_arrays(pa.table(columns), options, notes), {}, options, notes)
+        columns[key] = _frame_column(key, frame.iloc[:, position], log)
+    yield _source_rows(_table_arrays(pa.table(columns), options, log), {}, options, log)
 
 
-def _frame_column(key: str, series: Any, notes: ConversionLog) -> Any:
+def _frame_column(key: str, series: Any, log: ConversionLog) -> Any:
     pa = require("pyarrow", "convert")
     is_widened = series.dtype == np.float64 and series.hasnans  # pandas makes floats of integers when some are missing
     if is_widened and folded(key) in USUAL["actions"] and (series.dropna() % 1 == 0).all():
-        notes.assumed(f"{key!r} holds whole numbers and blanks, so it is integers", quiet=True)
+        log.assumed(f"{key!r} holds whole numbers and blanks, so it is integers", quiet=True)
         series = series.astype("Int64")
     if series.dtype == object:
         series = series.map(lambda cell: cell.tolist() if isinstance(cell, np.ndarray) and cell.ndim > 1 else cell)
-    for kind in (None, pa.uint64()):  # Arrow takes Python's integers for int64 unless it is told
+    for kind in (None, pa.uint64()):  # Arrow infers int64 for Python integers, which overflows above 2**63
         with suppress(TypeError, ValueError, OverflowError, pa.ArrowException):
             if kind is None or all(type(cell) is int for cell in series.dropna()):
                 return pa.array(series, kind, from_pandas=True)
     return pa.array(series.astype(str), mask=series.isna().to_numpy())  # cells of mixed types
 
 
-def _csv_rows(paths: Sequence[Path], options: ReadOptions, notes: ConversionLog) -> Iterator[SourceRows]:
-    texts = [delimited.read(path, options, notes) for path in paths]
-    table, stops = _joined(paths, [text.table for text in texts])
+def _csv_rows(paths: Sequence[Path], options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
+    texts = [delimited.read(path, options, log) for path in paths]
+    table, stops = _concatenate(paths, [text.table for text in texts])
 
     def place(row: int) -> str:
         file = int(np.searchsorted(stops, row, "right"))
         return f"line {texts[file].lines[row - [0, *stops][file]].as_py():,} of {paths[file].name}"
 
-    table, complaints = cells.typed(table, _label_keys(table.column_names, options), options.decimal, place, notes)
-    found = _arrays(table, options, notes)
+    table, complaints = cells.typed(table, _label_keys(table.column_names, options), options.decimal, place, log)
+    found = _table_arrays(table, options, log)
     found.complaints |= complaints
-    yield _rows(found, _files(paths, stops), options, notes)
+    yield _source_rows(found, _file_stops(paths, stops), options, log)
 
 
-def _parquet_rows(paths: Sequence[Path], options: ReadOptions, notes: ConversionLog) -> Iterator[SourceRows]:
-    notes.read(rows=sum(map(arrow.parquet_row_count, paths)))
-    table, stops = _joined(paths, [arrow.parquet(path) for path in paths])
+def _parquet_rows(paths: Sequence[Path], options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
+    log.read(rows=sum(map(arrow.parquet_row_count, paths)))
+    table, stops = _concatenate(paths, [arrow.parquet(path) for path in paths])
     metadata = table.schema.metadata or {}
     with files.reading(paths[0]):
-        found = _arrays(table, options, notes)
-        names = json.loads(metadata.get(NAMES, "{}"))
+        found = _table_arrays(table, options, log)
+        names = json.loads(metadata.get(COLUMN_NAMES_KEY, "{}"))
     index = [key for key in found.arrays if key.startswith("__index_level_")]
-    if len(index) == 1 and NAMES not in metadata and found.arrays[index[0]].dtype.kind in "iu":
-        notes.left_out("The row numbers that pandas saved", keys=index, quiet=True)
+    if len(index) == 1 and COLUMN_NAMES_KEY not in metadata and found.arrays[index[0]].dtype.kind in "iu":
+        log.left_out("The row numbers that pandas saved", keys=index, quiet=True)
         del found.arrays[index[0]]
     ids = [found.arrays[key] for key in _label_keys(list(found.arrays), options, ["episode"])]
     first_ids = {str([array[start : start + 1].tolist() for array in ids]) for start in {0, *stops} - {len(table)}}
     is_sharded = len(first_ids) > 1  # files that all start with one id may each be a run
-    rows = _rows(found, {} if is_sharded else _files(paths, stops), options, notes, whole_fields=NAMES in metadata)
+    rows = _source_rows(
+        found, {} if is_sharded else _file_stops(paths, stops), options, log, whole_fields=COLUMN_NAMES_KEY in metadata
+    )
     rows.names |= {path: [str(name) for name in features] for path, features in names.items()}
     yield rows
 
 
-def _chosen(target: str, keys: list[str], options: ReadOptions) -> list[str]:
+def _chosen_keys(target: str, keys: list[str], options: ReadOptions) -> list[str]:
     """The keys that the user gave for `target`. A wrong choice is reported later, with the table's other columns."""
     with suppress(ReplayStoreError):
         return [key for some in select(target, options.columns.get(target), keys).values() for key in as_list(some)]
@@ -110,24 +111,24 @@ def _chosen(target: str, keys: list[str], options: ReadOptions) -> list[str]:
 
 def _label_keys(keys: list[str], options: ReadOptions, roles: Sequence[str] = ("episode", "split")) -> set[str]:
     """The columns of episode ids and of splits, whose cells are names even if they look like numbers."""
-    usual = {} if exported_tables.is_export(keys) else usual_meaning(keys)
+    usual = {} if exported.is_export(keys) else usual_meaning(keys)
     labels = set()
     for role in roles:
-        labels.update(_chosen(role, keys, options) if role in options.columns else [usual.get(role, role)])
+        labels.update(_chosen_keys(role, keys, options) if role in options.columns else [usual.get(role, role)])
     return labels.intersection(keys)
 
 
-def _arrays(table: Any, options: ReadOptions, notes: ConversionLog) -> arrow.Arrays:
+def _table_arrays(table: Any, options: ReadOptions, log: ConversionLog) -> arrow.Arrays:
     """The table's columns, with ids kept exact, and an empty id counted as blank."""
     pa = require("pyarrow", "convert")
-    notes.read(keys=[column.name for column in table.schema if not pa.types.is_struct(column.type)])
+    log.read(keys=[column.name for column in table.schema if not pa.types.is_struct(column.type)])
     labels = _label_keys(table.column_names, options)
     for position, column in enumerate(table.schema):
         has_blank_numbers = pa.types.is_primitive(column.type) and table.column(position).null_count
         # As numbers, long decimal ids would merge, and a blank would read as 0.
         if column.name in labels and (pa.types.is_decimal(column.type) or has_blank_numbers):
             table = table.set_column(position, column.name, table.column(position).cast(pa.string()))
-    found = arrow.arrays(table, notes, blank_rows=True)
+    found = arrow.arrays(table, log, blank_rows=True)
     for key in labels.intersection(found.arrays):
         if lazy.is_text(found.arrays[key]) and len(table):
             empty = [start + np.flatnonzero(~block.astype(bool)) for start, block in lazy.blocks(found.arrays[key])]
@@ -136,27 +137,27 @@ def _arrays(table: Any, options: ReadOptions, notes: ConversionLog) -> arrow.Arr
     return found
 
 
-def _joined(paths: Sequence[Path], tables: list[Any]) -> tuple[Any, list[int]]:
-    """One table, and where each file's rows stop in it."""
+def _concatenate(paths: Sequence[Path], tables: list[Any]) -> tuple[Any, list[int]]:
+    """Concatenate the files' tables. Also returns the row at which each file stops."""
     for path, table in zip(paths, tables, strict=True):
-        if twice := [name for name, count in Counter(table.column_names).items() if count > 1]:
-            raise InvalidValueError(f"{path} has several columns named {twice[0]!r:.80}. Rename them.")
-        if odd := set(table.column_names) ^ set(tables[0].column_names):
+        if duplicates := [name for name, count in Counter(table.column_names).items() if count > 1]:
+            raise InvalidValueError(f"{path} has several columns named {duplicates[0]!r:.80}. Rename them.")
+        if differing := set(table.column_names) ^ set(tables[0].column_names):
             raise InvalidValueError(
-                f"{path} and {paths[0].name} differ in their columns: only one has {listed(sorted(odd))}. "
+                f"{path} and {paths[0].name} differ in their columns: only one has {listed(sorted(differing))}. "
                 "Files that make one dataset need the same; convert the others separately."
             )
     pa = require("pyarrow", "convert")
     if any(table.schema != tables[0].schema for table in tables):
-        tables = _with_same_encoding(tables)
+        tables = _unify_encodings(tables)
     table = pa.concat_tables(tables, promote_options="permissive")
     if not len(table):
         raise InvalidValueError(f"{paths[0]} has no rows of data.")
     return table, np.cumsum([len(table) for table in tables]).tolist()
 
 
-def _with_same_encoding(tables: list[Any]) -> list[Any]:
-    """Arrow cannot join text in a dictionary with plain text, so a column that is in one anywhere is put in one."""
+def _unify_encodings(tables: list[Any]) -> list[Any]:
+    """Dictionary-encode a column in all tables if it is so in any, since Arrow cannot concatenate the two forms."""
     pa = require("pyarrow", "convert")
     flat = []
     for table in tables:
@@ -176,24 +177,24 @@ def _with_same_encoding(tables: list[Any]) -> list[Any]:
     return flat
 
 
-def _files(paths: Sequence[Path], stops: list[int]) -> dict[str, int]:
+def _file_stops(paths: Sequence[Path], stops: list[int]) -> dict[str, int]:
     return dict(zip((path.name for path in paths), stops, strict=True)) if len(paths) > 1 else {}
 
 
-def _rows(
+def _source_rows(
     found: arrow.Arrays,
     file_stops: dict[str, int],
     options: ReadOptions,
-    notes: ConversionLog,
+    log: ConversionLog,
     whole_fields: bool = False,
 ) -> SourceRows:
-    """With `whole_fields`, an export has a column for each field, and so a name such as "a[0]" means just that."""
+    """Give the columns their meaning. `whole_fields` marks a Parquet export, where "a[0]" is a field's full name."""
     keys = list(found.arrays)
     rows = SourceRows(
         found.arrays, {}, None, files=file_stops, alignment=None, blanks=found.blanks, complaints=found.complaints
     )
-    if exported_tables.is_export(keys):
-        exported_tables.restore_fields(rows, whole_fields, notes)
+    if exported.is_export(keys):
+        exported.restore_fields(rows, whole_fields, log)
         return rows
     vectors = defaultdict(list)
     for key in keys:
@@ -206,7 +207,7 @@ def _rows(
         for target, stem in usual_meaning(vectors).items()
         if target in ("observations", "actions") and not any(other.startswith(target) for other in usual)
     } | usual
-    chosen = [_chosen(target, keys, options) for target in options.columns if target not in LABELS]
+    chosen = [_chosen_keys(target, keys, options) for target in options.columns if target not in LABELS]
     for members in (*map(as_list, rows.meaning.values()), *chosen):
         keep_integers_exact(rows, members)
     return rows

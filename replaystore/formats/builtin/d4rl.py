@@ -1,0 +1,72 @@
+"""Flat HDF5 files, such as those of D4RL, DSRL and ALOHA. This is the format of any HDF5 file that no other claims."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from replaystore._nesting import is_under
+from replaystore.dataset import Dataset
+from replaystore.formats.builtin.shared import flat_reader, flat_writer, hdf5_writer
+from replaystore.formats.builtin.shared.folders import file_by_file
+from replaystore.formats.builtin.shared.probe import Probe
+from replaystore.formats.builtin.shared.writing import ExportTarget, in_blocks
+from replaystore.formats.containers import hdf5, media
+from replaystore.formats.containers.lazy import Array, Lazy
+from replaystore.formats.log import ConversionLog, listed
+from replaystore.formats.options import ReadOptions
+from replaystore.formats.source import SourceRows
+
+
+def detect(probe: Probe) -> bool:
+    return probe.container == "hdf5"
+
+
+def _read_file(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
+    with hdf5.opened(path) as file:
+        arrays = hdf5.arrays(file, log)
+        if policy_keys := [key for key in arrays if is_under(key, "metadata")]:
+            log.left_out("'metadata', which describes the policy and not the steps", keys=policy_keys, quiet=True)
+        if len(file.attrs):
+            log.left_out(f"The file's attributes {listed(file.attrs)}, which describe no step", quiet=True)
+        arrays = {key: array for key, array in arrays.items() if key not in policy_keys}
+        is_aloha = "compress" in file.attrs or "compress_len" in arrays
+        if "compress_len" in arrays and any(map(media.holds_encoded_pictures, arrays.values())):
+            log.left_out("'compress_len', which only gives the pictures' sizes", keys=["compress_len"], quiet=True)
+            del arrays["compress_len"]
+        if options.videos:
+            encoded = [key for key, array in arrays.items() if media.holds_encoded_pictures(array)]
+            arrays |= {key: _decode_pictures(path, key, arrays[key], is_aloha, log) for key in encoded}
+        yield from flat_reader.read_arrays(arrays, options, log)
+
+
+def _decode_pictures(path: Path, key: str, encoded: Array, is_aloha: bool, log: ConversionLog) -> Array:
+    """ALOHA passes RGB frames to `cv2.imencode`, which expects BGR, so red and blue are swapped in the JPEG files.
+
+    ACT's loader gets RGB back from `cv2.imdecode`. Pillow returns what the file says, so the channels are reversed.
+    """
+    pictures = media.pictures(path, encoded)
+    log.found(f"{key!r:.80} was stored as JPEG or PNG, and is decoded")
+    if not (is_aloha and pictures.shape[3:] == (3,)):
+        return pictures
+    text = "As in ALOHA, the pictures were encoded with OpenCV, and have the channel order that cv2.imdecode gives"
+    log.assumed(text, "If red and blue look swapped, reverse the last axis with rs.transform.")
+    return Lazy(pictures.shape, pictures.dtype, lambda start, stop: pictures[start:stop][..., ::-1])
+
+
+def write(data: Dataset, target: ExportTarget, log: ConversionLog) -> None:
+    with hdf5_writer.create(target.path) as file:
+        for start, block in in_blocks(flat_writer.flat_episodes(data, log)):
+            with file.writing() as root:
+                for key, rows in block.items():
+                    if not start:
+                        chunk_rows = min(max(1, (256 << 10) // rows[0].nbytes), data.num_steps)
+                        shape = (data.num_steps, *rows.shape[1:])
+                        storage = {
+                            "chunks": (chunk_rows, *rows.shape[1:]),
+                            "compression": "gzip",
+                            "compression_opts": 1,
+                        }
+                        root.create_dataset(key, shape, rows.dtype, **storage)
+                    root[key][start : start + len(rows)] = rows
+
+
+read = file_by_file(_read_file, "hdf5")

@@ -1,0 +1,1 @@
+"""Code that several formats use. Nothing here imports a format."""

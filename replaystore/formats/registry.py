@@ -1,0 +1,81 @@
+"""The list of formats. Detection, `convert`, `export` and the command line know only the formats listed here.
+
+To add a format, write a module in `builtin` and add an entry to `FORMATS`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from replaystore._arguments import one_of
+from replaystore.dataset import Dataset
+from replaystore.formats.builtin import (
+    d3rlpy,
+    d4rl,
+    diffusion_policy,
+    dreamer,
+    imitation,
+    lerobot,
+    minari,
+    npz,
+    ogbench,
+    rlds,
+    robomimic,
+    stable_baselines,
+    tables,
+)
+from replaystore.formats.builtin.shared.folders import DatasetReader
+from replaystore.formats.builtin.shared.probe import Probe
+from replaystore.formats.builtin.shared.writing import ExportTarget
+from replaystore.formats.log import ConversionLog
+
+
+@dataclass(frozen=True)
+class Format:
+    """How to detect, read and write one format.
+
+    detect:      whether a file or folder is a dataset in this format.
+    read:        opens a dataset and says what its keys mean. `log` explains what a reader must report.
+    write:       writes a dataset to `target.path`, and logs what the format cannot hold. None if there is no writer.
+    suffixes:    the file name endings that choose this format in `export`.
+    container:   a key of `folders.SUFFIXES`, if a folder of such files is one dataset.
+    own_files:   patterns of files that stand for the dataset folder which holds them.
+    is_fallback: whether `detect` accepts a whole kind of file, and so is tried after the other formats and refusals.
+    """
+
+    name: str
+    detect: Callable[[Probe], bool]
+    read: DatasetReader
+    write: Callable[[Dataset, ExportTarget, ConversionLog], None] | None = None
+    suffixes: tuple[str, ...] = ()
+    container: str | None = None
+    own_files: tuple[str, ...] = ()
+    is_fallback: bool = False
+
+
+# Where several formats accept a source, the first wins.
+FORMATS = [
+    Format("lerobot", lerobot.detect, lerobot.read, own_files=("meta/info.json",)),
+    Format("robomimic", robomimic.detect, robomimic.read),
+    Format("minari", minari.detect, minari.read, minari.write),
+    Format("d3rlpy", d3rlpy.detect, d3rlpy.read, container="hdf5"),
+    Format("d4rl", d4rl.detect, d4rl.read, d4rl.write, (".hdf5", ".h5"), container="hdf5", is_fallback=True),
+    Format("rlds", rlds.detect, rlds.read, own_files=("*.tfrecord*", "dataset_info.json", "features.json")),
+    Format("diffusion_policy", diffusion_policy.detect, diffusion_policy.read, diffusion_policy.write),
+    Format("ogbench", ogbench.detect, ogbench.read, container="npz"),
+    Format("stable_baselines", stable_baselines.detect, stable_baselines.read, container="npz"),
+    Format("imitation", imitation.detect, imitation.read, container="npz"),
+    Format("dreamer", dreamer.detect, dreamer.read, container="npz"),
+    Format("npz", npz.detect, npz.read, npz.write, (".npz",), container="npz", is_fallback=True),
+    Format("parquet", tables.detect_parquet, tables.read_parquet, tables.write_parquet, (".parquet",), "parquet"),
+    Format("csv", tables.detect_csv, tables.read_csv, tables.write_csv, (".csv",), container="csv", is_fallback=True),
+]
+
+
+def format_names(*, writable: bool = False) -> list[str]:
+    return sorted(format.name for format in FORMATS if format.write or not writable)
+
+
+def find_format(name: str, *, writable: bool = False) -> Format:
+    """The format called `name`. The error for an unknown name lists the choices."""
+    one_of("format", name, format_names(writable=writable))
+    return next(format for format in FORMATS if format.name == name)
