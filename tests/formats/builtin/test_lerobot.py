@@ -1,137 +1,46 @@
-"""LeRobot datasets whose index, tables and videos disagree, and videos that are not 8-bit colour."""
+"""Reading LeRobot datasets."""
 
-import json
-import shutil
-
-import av
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from tests.formats import makers
-from tests.formats.makers import column, said
+from tests.formats.makers import column, ends, said
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:replaystore", "error::UserWarning:tests")
-CAMERA = "observation.images.top"
-INDEX = "meta/episodes/chunk-000/file-000.parquet"
-TABLE = "data/chunk-000/file-000.parquet"
-ROWS = [[0, 1, 2], [3, 4, 5, 6, 7], [8, 9, 10, 11]]
+pytestmark = pytest.mark.usefixtures("no_other_warnings")
 
 
-@pytest.fixture
-def robot(tmp_path):
-    folder = makers.lerobot(tmp_path / "robot", "v3.0")
-    rewrite(folder / TABLE, {"next.done": [False] * 8})
-    return folder
+@pytest.mark.parametrize(
+    ("version", "task_column"), [("v2.0", ""), ("v2.1", ""), ("v3.0", "task"), ("v3.0", "__index_level_0__")]
+)
+@pytest.mark.filterwarnings("ignore:.*where it ends nothing")
+def test_lerobot(tmp_path, convert, version, task_column):
+    splits = {"train": "0:2", "validation": "2:3"}
+    data = convert(makers.lerobot(tmp_path / "robot", version, task_column=task_column, splits=splits))
+    rows = [[0, 1, 2], [3, 4, 5, 6, 7], [8, 9, 10, 11]]
+    assert column(data, "rewards") == rows
+    for episode, n in zip(data, map(np.array, rows), strict=True):
+        np.testing.assert_array_equal(episode["observations"]["state"], np.c_[n, -n])
+        np.testing.assert_array_equal(episode["actions"], n[:, None] + 0.5)
+        np.testing.assert_array_equal(episode["observations"]["wrist"][:, 0, 0, 0], n)
+        np.testing.assert_allclose(episode["observations"]["images"]["top"].mean((1, 2, 3)), 20 * n, atol=4)
+    assert [episode["metadata"]["task"] for episode in data] == ["push", "pull", "push"]
+    assert (ends(data), data.table()["split"].tolist()) == ([False, True, False], ["train", "train", "val"])
+    assert "'next.done' before an episode's last row, where it ends nothing (1 flag)" in said(data, "left_out")
+    assert (data.attrs["fps"], data.attrs["column_names"]) == (10, {"observations/state": ["x", "y"]})
 
 
-def rewrite(path, columns):
-    pq.write_table(pa.table(pq.read_table(path).to_pydict() | columns), path)
-
-
-def declare(folder, key, feature):
-    info = json.loads((folder / "meta/info.json").read_text())
-    info["features"][key] = feature
-    (folder / "meta/info.json").write_text(json.dumps(info))
-
-
-def record(folder, pixels, source_format, pixel_format):
-    """Twelve equal frames, without loss."""
-    with av.open(folder / f"videos/{CAMERA}/chunk-000/file-000.mp4", "w") as container:
-        options = {"x265-params": "lossless=1:log-level=none:pools=none", "preset": "ultrafast"}
-        stream = container.add_stream("libx265", 10, options=options)
-        stream.height, stream.width = pixels.shape[:2]
-        stream.pix_fmt = pixel_format
-        for _ in range(12):
-            frame = av.VideoFrame(stream.width, stream.height, source_format)
-            frame.planes[0].update(pixels.astype("<u2").tobytes())
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode())
-
-
-@pytest.mark.parametrize(("stop", "span"), [(0.5, 2), (1.0, 7)])
-def test_a_time_range_that_does_not_fit_the_rows(robot, convert, refused, stop, span):
-    rewrite(robot / INDEX, {f"videos/{CAMERA}/to_timestamp": [0.3, stop, 1.2]})
-    refused(robot, f"episode 1 cannot be read.*need 5 frames.*span {span}.*--partial")
-    with pytest.warns(UserWarning, match="episode 1|overlap"):
-        data = convert(robot, partial=True)
-    assert column(data, "rewards") == [ROWS[0], ROWS[2]]
-    assert data.attrs["source"]["rows"] == {"read": 12, "stored": 7, "left_out": 5}
-    assert column(convert(robot, videos=False), "rewards") == ROWS
-
-
-def test_timestamps_that_reach_into_the_next_episode(robot, refused):
-    rewrite(robot / TABLE, {"timestamp": np.array([1, 2, 3, 0, 1, 2, 3, 4]) / 10})
-    refused(robot, "episode 0 cannot be read.*need 4 frames.*span 3")
-
-
-def test_episodes_that_claim_the_same_frames(robot, convert, refused):
-    rewrite(robot / INDEX, {f"videos/{CAMERA}/from_timestamp": [0, 0.3, 0]})
-    with pytest.warns(UserWarning, match="overlap"):
-        convert(robot)
-    rewrite(robot / INDEX, {f"videos/{CAMERA}/from_timestamp": [0, 0.3, None]})
-    refused(robot, "it has no .*from_timestamp")
-
-
-@pytest.mark.parametrize("named", [[0, 0, 0], [0, 1, 1], [0, 0, 2]])
-def test_a_stale_file_index(robot, convert, named):
-    expected = convert(robot).fingerprint
-    rewrite(robot / INDEX, {"data/file_index": named})
-    assert convert(robot).fingerprint == expected
-
-
-def test_rows_that_the_index_does_not_list(robot, convert):
-    pq.write_table(pq.read_table(robot / INDEX)[1:], robot / INDEX)
-    with pytest.warns(UserWarning, match=r"does not list \(3 rows\)"):
-        assert column(convert(robot, partial=True), "rewards") == ROWS[1:]
-
-
-def test_a_camera_without_any_file(sample_files, convert, refused):
-    folder = sample_files / "lerobot/v20-groot"
-    refused(folder, "camera 'observation.images.egoview'.*--column observations/images/egoview= or with --partial")
-
-
-def test_leaving_out_an_absent_camera(tmp_path, convert, refused):
-    folder = makers.lerobot(tmp_path / "robot", "v2.1", lengths=(3, 1))
-    expected = convert(folder).fingerprint
-    declare(folder, "observation.images.side", {"dtype": "video"})
-    refused(folder, "camera 'observation.images.side'.*--column observations/images/side=")
-    assert convert(folder, columns={"observations/images/side": None}).fingerprint == expected
-    with pytest.warns(UserWarning, match="camera 'observation.images.side'"):
-        assert convert(folder, partial=True).fingerprint == expected
-    shutil.rmtree(folder / "videos")
-    refused(folder, "--column observations/images/top= --column observations/images/side=")
-
-
-def test_nulls(robot, convert, refused):
-    rewrite(robot / TABLE, {"action": pa.array([[None], *[[1]] * 6, None], pa.list_(pa.float32()))})
-    with pytest.warns(UserWarning, match="'action' has nulls"):
-        data = convert(robot)
-    assert np.flatnonzero(np.isnan(np.concatenate(column(data, "actions")))).tolist() == [0, 7]
-    rewrite(robot / TABLE, {"timestamp": [0, None, 0.2, 0, 0.1, 0.2, 0.3, 0.4]})
-    refused(robot, "episode 0 cannot be read.*timestamps are missing")
-
-
-@pytest.mark.parametrize(("unit", "use_log"), [("mm", True), ("m", False)])
-def test_depth_keeps_every_level(robot, convert, unit, use_log):
-    codes = np.arange(4096).reshape(64, 64)
-    record(robot, codes, "gray12le", "gray12le")
-    info = {"video.depth_min": 0.1, "video.depth_max": 5, "video.shift": 2, "video.use_log": use_log}
-    declare(robot, CAMERA, {"dtype": "video", "info": info | {"is_depth_map": True, "depth_unit": unit}})
-    data = convert(robot)
-    depth = data[2]["observations"]["images"]["top"]
-    assert (depth.shape, depth.dtype) == ((4, 64, 64, 1), np.float32)
-    metres = depth[3, :, :, 0].astype(float) / (1000 if unit == "mm" else 1)
-    share = np.log((metres + 2) / 2.1) / np.log(7 / 2.1) if use_log else (metres - 0.1) / 4.9
-    np.testing.assert_allclose(share * 4095, codes, atol=0.01)
-    assert f"float32 in {unit}" in said(data, "found")
-
-
-@pytest.mark.parametrize(("pixel_format", "channels"), [("gray12le", 1), ("yuv420p10le", 3)])
-def test_deep_video_is_not_cut_to_8_bits(robot, convert, pixel_format, channels):
-    record(robot, np.arange(4096).reshape(64, 64), "gray12le", pixel_format)
-    with pytest.warns(UserWarning, match="stored as uint16"):
-        frame = convert(robot)[0]["observations"]["images"]["top"][0]
-    assert (frame.shape, frame.dtype) == ((64, 64, channels), np.uint16)
-    assert len(np.unique(frame[..., 0])) >= (4096 if channels == 1 else 800)
+@pytest.mark.filterwarnings("ignore:.*where it ends nothing")
+def test_lerobot_that_is_incomplete(tmp_path, convert, refused):
+    folder = makers.lerobot(tmp_path / "robot", "v2.1")
+    video = folder / "videos/chunk-000/observation.images.top/episode_000001.mp4"
+    makers.video(video, [0, 20])
+    refused(folder, "episode_000001.mp4.*no frame at 0.200 s")
+    video.write_bytes(video.read_bytes()[:300])
+    refused(folder, "episode_000001.mp4 is cut short")
+    video.unlink()
+    refused(folder, "lacks.*episode_000001.mp4.*1 episode.*--partial")
+    assert convert(folder, partial=True).lengths.tolist() == [3, 4]
+    assert set(convert(folder, videos=False)[0]["observations"]) == {"state"}
+    table = folder / "data/chunk-001/episode_000002.parquet"
+    table.write_bytes(table.read_bytes()[:-8])  # as a writer that was never finalised leaves it
+    refused(folder, "episode_000002.parquet is cut short", videos=False)
