@@ -154,7 +154,7 @@ def _as_text(summary: dict[str, Any]) -> str:
         "Keys": _totals(summary["keys"]),
         "Fields": "\n".join(shown),
     }
-    size = f"{counted(episodes, 'episodes')}, {counted(summary['steps'], 'steps')}"
+    size = f"{counted(episodes, 'episode')}, {counted(summary['steps'], 'step')}"
     lines = [f"Converted {size} from {summary['format']} to {summary['store']}."]
     for label, text in facts.items():
         lines += [f"  {'' if n else label:8}{line}" for n, line in enumerate(text.split("\n") if text else ())]
