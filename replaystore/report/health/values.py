@@ -46,7 +46,7 @@ def check(reader: FieldReader) -> Iterator[Finding]:
         """Name the selected features, except in an image or a scalar field."""
         if reader.is_image or not field.shape:
             return ""
-        names = reader.feature_names(np.flatnonzero(features)[:8])
+        names = reader.feature_names(np.flatnonzero(features)[:8])  # `join_first` only counts the rest
         return " in " + join_first(names + [""] * (int(features.sum()) - len(names)))
 
     ids = reader.spans.ids

@@ -78,7 +78,7 @@ def _field_histograms(view: View, field: Field, count: int) -> FieldHistograms:
         tables[color] = table[:, :count]
     count = min(table.shape[1] for table in tables.values())
     remarks = [f"a sample of {read:,} of {total:,} rows"] if read < total else []
-    if is_image_field(field):
+    if reader.is_image:
         names = ["red", "green", "blue"] if count == 3 else ["pixel values"]
     else:
         names = reader.feature_names(range(count))

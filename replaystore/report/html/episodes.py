@@ -22,7 +22,7 @@ MAX_EPISODES = 12
 _MAX_PANELS, _MAX_CAMERAS = 8, 4  # of one episode
 _PAGE_PANELS, _PAGE_POINTS, _PAGE_FRAME_BYTES = 48, 90_000, 4_500_000  # of all episodes together
 _FULL_WIDTH, _HALF_WIDTH, _WIDTH_BESIDE_CAMERAS = 1110, 545, 810  # of a panel
-_MAX_STRIPES = 96  # features in a heatmap
+_HEATMAP_ROWS = 96  # at most; one for each feature
 _MAX_READ_BYTES = 64 << 20
 
 
@@ -54,7 +54,7 @@ def choose(data: Dataset, returns: Array, ids: Sequence[int] | None) -> list[tup
         return [("", data.select([number])) for number in dict.fromkeys(ids)]
     finite = np.flatnonzero(np.isfinite(returns))
     if len(data) <= 1:
-        return [("", data)] * len(data)
+        return [("", data)] if len(data) else []
     if len(finite) and returns[finite].min() < returns[finite].max():
         labels, order = ("Best", "Median", "Worst"), finite[np.argsort(-returns[finite], kind="stable")]
     elif np.ptp(data.lengths):
@@ -73,8 +73,10 @@ def draw(label: str, episode: Dataset, among: int) -> ShownEpisode:
     goals = {field.name: goal for field in fields if (goal := _desired_goal(view, field))}
     plotted = [field for field in fields if not is_image_field(field) and field not in goals.values()]
     plotted = _fields_to_plot(view, plotted, min(_MAX_PANELS, _PAGE_PANELS // among))
-    curves = sum(min(math.prod(field.shape), len(charts.COLORS)) * (1 + (field.name in goals)) for field in plotted)
-    points = min(_PAGE_POINTS // among // max(curves, 1), 2000)
+    lines = sum(
+        min(math.prod(field.shape), len(charts.COLORS)) * (2 if field.name in goals else 1) for field in plotted
+    )
+    points = min(_PAGE_POINTS // among // max(lines, 1), 2000)
     width = _HALF_WIDTH if episode.num_steps <= 300 and len(plotted) > 1 else _FULL_WIDTH
     if cameras:
         width = _WIDTH_BESIDE_CAMERAS
@@ -118,11 +120,11 @@ def _panel(view: View, field: Field, goal: Field | None, points: int, width: int
     first = int(view.spans.first_t[0])
     t_range = (first, first + int(view.spans.steps[0]))
     is_heatmap = size > len(charts.COLORS)
-    points = min(10_000 // min(size, _MAX_STRIPES) * 2, 1001) if is_heatmap else points + 1
+    points = min(10_000 // min(size, _HEATMAP_ROWS) * 2, 1001) if is_heatmap else points + 1
     t, table = _series(reader, points)
     remarks = [f"{len(t):,} of {rows:,} rows"] if len(t) < rows else []
     if is_heatmap:
-        features = f"{size:,} features" if size <= _MAX_STRIPES else f"the first {_MAX_STRIPES} of {size:,} features"
+        features = f"{size:,} features" if size <= _HEATMAP_ROWS else f"the first {_HEATMAP_ROWS} of {size:,} features"
         remarks.insert(0, f"{features}, each from its least (blue) to its greatest (red)")
         return Panel(field.name, "; ".join(remarks), [], charts.heatmap(first + t, table, t_range, width))
     svg = charts.lines(first + t, table, t_range, width, _series(FieldReader(view, goal), points)[1] if goal else None)
@@ -143,4 +145,4 @@ def _series(reader: FieldReader, points: int) -> tuple[Array, Array]:
         return t, values[t]
     count = min(rows, points, max(max_rows, 1))
     t = np.linspace(0, rows - 1, count).round().astype(np.int64)
-    return t, reader.read(t).reshape(count, -1)[:, :_MAX_STRIPES]
+    return t, reader.read(t).reshape(count, -1)[:, :_HEATMAP_ROWS]
