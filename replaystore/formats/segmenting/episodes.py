@@ -1,6 +1,7 @@
 """Turns the rows of any source into episodes, as `add_episode` takes them."""
 
 import json
+import shlex
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -68,6 +69,7 @@ class _Cutter:
         self.states = state_fields(rows, columns, alignment, self.borders.stops, notes)
         self.has_steps = any(is_under(path, "actions") or path == "rewards" for path in columns.fields)
         self._check_state_rows()
+        self._warn_of_unconfirmed_successors()
         self._record_keys()
         if rows.alignment is None and options.alignment is None and self.has_steps:
             self._state_alignment()
@@ -129,6 +131,18 @@ class _Cutter:
             elif differing:
                 false.append(path)
         self._reject_successors(false)
+
+    def _warn_of_unconfirmed_successors(self) -> None:
+        """A successor is checked against the next row of its episode, and an episode of one step has no such row."""
+        columns = self.columns
+        if not columns.successors or np.diff([0, *self.borders.stops]).max(initial=0) != 1:
+            return
+        for path in sorted(columns.successors.keys() - columns.stated_successors):
+            keys = columns.successor_keys[path]
+            group = f"{self.rows.others}/" if self.rows.others else ""
+            flags = " ".join(f"--column {shlex.quote(f'{group}{key}={key}')}" for key in keys)
+            text = f"{listed(keys)} is {path!r:.80} one step later, which episodes of one step cannot confirm"
+            self.notes.assumed(text, f"{flags} keeps it as a separate field.", episodes=columns.count)
 
     def _reject_successors(self, paths: list[str]) -> None:
         if paths:

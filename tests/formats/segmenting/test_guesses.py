@@ -71,6 +71,22 @@ def test_a_true_successor_is_the_last_row(convert):
     assert "next_goal" not in data.fields
 
 
+def test_episodes_of_one_step_confirm_no_successor(tmp_path, convert):
+    source = flat(next_obs=np.full(6, 9.0), truncated=[1] * 6, **WAYPOINTS)
+    with pytest.warns(UserWarning, match=r"'next_waypoint' is 'waypoint' one step later.*\(6 episodes\)") as caught:
+        assert column(convert(source), "waypoint") == [[0, 100 + n] for n in range(6)]
+    assert "--column next_waypoint=next_waypoint keeps" in str(caught[0].message)
+    data = convert(source, columns={"next_waypoint": "next_waypoint"})
+    assert column(data, "waypoint") == [[0]] * 6
+    assert column(data, "next_waypoint") == [[100 + n] for n in range(6)]
+
+    path = makers.replay_buffer(tmp_path / "b.zarr", {"action": np.zeros(6), **WAYPOINTS}, [1, 2, 3, 4, 5, 6])
+    with pytest.warns(UserWarning, match="--column observations/next_waypoint=next_waypoint keeps"):
+        convert(path)
+    data = convert(path, columns={"observations/next_waypoint": "next_waypoint"})
+    assert column(data, "observations/next_waypoint") == [[100 + n] for n in range(6)]
+
+
 def test_one_file_decides_a_successor_for_all(tmp_path, convert):
     makers.npz(tmp_path / "runs/0.npz", **flat(waypoint=np.zeros(6), next_waypoint=np.zeros(6)))
     makers.npz(tmp_path / "runs/1.npz", **flat(**WAYPOINTS))
