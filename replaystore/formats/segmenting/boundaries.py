@@ -155,6 +155,13 @@ def set_rows(role: str, flag: Array) -> Positions:
     return _union(found)
 
 
+def blank_rows(flag: Array) -> Positions:
+    """The rows in which `flag` is NaN, which stands for a blank cell."""
+    if flag.dtype.kind != "f":
+        return np.empty(0, np.int64)
+    return _union(start + np.flatnonzero(np.isnan(block)) for start, block in lazy.blocks(flag))
+
+
 def changes(label: Array) -> Positions:
     """The rows on which `label` differs from the row before."""
     found, before = [], label[:0]

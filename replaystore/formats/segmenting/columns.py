@@ -87,7 +87,8 @@ def resolve(rows: SourceRows, options: ReadOptions, notes: ConversionLog) -> Col
                 )
             columns.labels[target] = {key: _label(key, rows, columns.count) for key in as_list(keys)}
         elif target in FLAGS:
-            columns.flags[target] = _one_per_row(target, _array(target, keys, rows, notes), columns.count)
+            flag = _one_per_row(target, _array(target, keys, rows, notes), columns.count)
+            columns.flags[target] = lazy.with_nan(flag, _blank_rows(keys, rows))
         elif isinstance(keys, str) and media.holds_encoded_pictures(arrays[keys]):
             text = f"{keys!r:.80}, which holds JPEG or PNG files, and those are not decoded in this format"
             advice = "--no-videos leaves them out without a warning. To keep them, decode them and convert a dict."

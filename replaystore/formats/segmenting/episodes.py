@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -63,6 +64,7 @@ class _Cutter:
         extra_row = alignment.name != "steps" or columns.count - 1 in alignment.closing[-1:]
         self.borders = boundaries.find(rows, columns, alignment.closing, extra_row, options, notes)
         self.blank_successors = {path: set(blank.tolist()) for path, blank in columns.successor_blanks.items()}
+        self.blank_flags = {role: boundaries.blank_rows(flag) for role, flag in columns.flags.items()}
         self._check_successors()
         self._check_splits()
         self.extra_rows = alignment.extra_rows(self.borders.stops)
@@ -89,6 +91,7 @@ class _Cutter:
             self.notes.ledger.rows_without_step += stop - start
             return None
         self.notes.ledger.observation_rows += has_observation_row
+        self._warn_of_blank_flags(start + self.alignment.skips_first("rewards"), steps)
         fields = {path: self._field(path, start, stop, extra_row, has_successor) for path in columns.fields}
         if next(array for path, array in fields.items() if is_under(path, "observations")).shape[0] == steps:
             text = "No observation after an episode's last action, which samplers allow for"
@@ -143,6 +146,13 @@ class _Cutter:
             flags = " ".join(f"--column {shlex.quote(f'{group}{key}={key}')}" for key in keys)
             text = f"{listed(keys)} is {path!r:.80} one step later, which episodes of one step cannot confirm"
             self.notes.assumed(text, f"{flags} keeps it as a separate field.", episodes=columns.count)
+
+    def _warn_of_blank_flags(self, first_row: int, steps: int) -> None:
+        """A step's flags are in the row of its reward. The extra row of an episode needs no flags."""
+        for role, blank in self.blank_flags.items():
+            if count := bisect_left(blank, first_row + steps) - bisect_left(blank, first_row):
+                text = f"A blank or NaN in {self.columns.keys[role][0]!r:.80} means false"
+                self.notes.assumed(text, "Fill those cells with 0 or 1.", rows=count)
 
     def _reject_successors(self, paths: list[str]) -> None:
         if paths:

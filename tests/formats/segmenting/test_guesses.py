@@ -118,6 +118,23 @@ def test_a_blank_next_observation_is_no_observation(convert):
     assert column(data, "observations") == [[0, 1], [2, 3, 4, 5]]
 
 
+@pytest.mark.parametrize("key", ["done", "terminated", "truncated", "is_first"])
+@pytest.mark.parametrize("dtype", ["Int64", "boolean", "float64"])
+def test_a_blank_flag_is_false_with_a_warning(tmp_path, convert, key, dtype):
+    flags = pd.Series([1, None, 0, 1, None, 0] if key == "is_first" else [0, None, 1, None, 0, 1]).astype(dtype)
+    frame = pd.DataFrame(flat(**{key: flags}))
+    frame.to_csv(tmp_path / "log.csv", index=False)
+    for source in (frame, tmp_path / "log.csv", flat(**{key: flags.to_numpy(float, na_value=np.nan)})):
+        with pytest.warns(UserWarning, match=rf"A blank or NaN in '{key}' means false \(2 rows\)"):
+            assert convert(source, terminals="terminated").lengths.tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("rows", ["1,5,1,1\n2,,,", "1,,,\n2,5,1,1", "1,5,,\n2,,1,1"])
+def test_the_extra_row_of_an_episode_needs_no_flag(convert, rows):
+    frame = pd.read_csv(io.StringIO(f"obs,action,reward,done\n{rows}\n{rows}"))
+    assert ends(convert(frame)) == [True, True]
+
+
 def in_files(folder, source, stops, suffix="csv"):
     folder.mkdir()
     frame = pd.DataFrame(source)
