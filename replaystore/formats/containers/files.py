@@ -16,8 +16,8 @@ from replaystore.formats.containers.lazy import Lazy, row_bytes
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
 
-MOST_BYTES = 1 << 30  # of anything that must be held whole: a row, a chunk, a record
-_JSON_BYTES = 1 << 28
+MAX_BYTES = 1 << 30  # of anything that must be held whole: a row, a chunk, a record
+_MAX_JSON_BYTES = 1 << 28
 _LFS = b"version https://git-lfs"
 
 
@@ -57,8 +57,8 @@ def on_demand(path: Path | str, shape: Sequence[int], dtype: DTypeLike, read: Ca
 
 
 def limit(path: Path | str, what: str, size: int) -> None:
-    if size > MOST_BYTES:
-        raise InvalidValueError(f"{path} declares {what} of {size:,} bytes, and the limit is {MOST_BYTES:,}.")
+    if size > MAX_BYTES:
+        raise InvalidValueError(f"{path} declares {what} of {size:,} bytes, and the limit is {MAX_BYTES:,}.")
 
 
 def inside(folder: Path, name: str | Path) -> Path:
@@ -84,15 +84,13 @@ def refuse_pointer(path: Path) -> None:
 def read_json(folder: Path, name: str, lines: bool = False) -> Any:
     with reading(folder / name):
         path = inside(folder, name)
-        if path.stat().st_size > _JSON_BYTES:
-            raise InvalidValueError(f"{path} is over {_JSON_BYTES >> 20} MiB, the limit for JSON.")
+        if path.stat().st_size > _MAX_JSON_BYTES:
+            raise InvalidValueError(f"{path} is over {_MAX_JSON_BYTES >> 20} MiB, the limit for JSON.")
         text = path.read_bytes()
         return [json.loads(line) for line in text.splitlines() if line.strip()] if lines else json.loads(text)
 
 
-def allow_missing(
-    path: Path, missing: Sequence[object], options: ReadOptions, notes: ConversionLog, **lost: int
-) -> None:
+def allow_missing(path: Path, missing: Sequence[object], options: ReadOptions, log: ConversionLog, **lost: int) -> None:
     """Refuse an incomplete source, or note what is `lost` if the user accepts it. `rows` go into the totals."""
     if missing and not options.partial:
         amounts = ", ".join(counted(count, unit.removesuffix("s")) for unit, count in lost.items())
@@ -101,4 +99,4 @@ def allow_missing(
             "Finish the download, or convert what is there with --partial."
         )
     if missing:
-        notes.left_out(f"What needs the missing {listed(missing, 2)}", "", keys=(), quiet=True, **lost)
+        log.left_out(f"What needs the missing {listed(missing, 2)}", "", keys=(), quiet=True, **lost)

@@ -20,8 +20,8 @@ from replaystore.formats.log import ConversionLog
 from replaystore.formats.source import plain
 
 # Flags that were never set may be left unwritten. A file may have this much of that, plus its own size.
-_UNWRITTEN_BYTES = 16 << 20
-_MOST_NAMES = 4  # a dataset with more hard links counts as unwritten, since each link is read as a copy
+_MAX_UNWRITTEN_BYTES = 16 << 20
+_MAX_HARD_LINKS = 4  # a dataset with more hard links counts as unwritten, since each link is read as a copy
 _unwritten: WeakKeyDictionary[ConversionLog, Counter[str]] = (
     WeakKeyDictionary()
 )  # bytes by file, for each part being read
@@ -50,7 +50,7 @@ def is_group(node: Any) -> bool:
     return isinstance(node, require("h5py", "convert").Group)
 
 
-def arrays(group: Any, notes: ConversionLog, prefix: str = "", seen: set[Any] | None = None) -> dict[str, Array]:
+def arrays(group: Any, log: ConversionLog, prefix: str = "", seen: set[Any] | None = None) -> dict[str, Array]:
     """Every dataset below `group`, by its path. Single values are read at once, and the others on demand."""
     seen = set() if seen is None else seen
     if group.id in seen or prefix.count("/") >= MAX_DEPTH:
@@ -60,22 +60,22 @@ def arrays(group: Any, notes: ConversionLog, prefix: str = "", seen: set[Any] | 
     for name in group:
         node = member(group, name)
         if is_group(node):
-            found |= arrays(node, notes, f"{prefix}{name}/", seen)
+            found |= arrays(node, log, f"{prefix}{name}/", seen)
         elif getattr(node, "shape", None) is not None:
-            found[prefix + name] = array(node, notes)
+            found[prefix + name] = array(node, log)
         else:
-            notes.left_out(f"{prefix + name!r:.80}, which holds no values", keys=[prefix + name], quiet=True)
+            log.left_out(f"{prefix + name!r:.80}, which holds no values", keys=[prefix + name], quiet=True)
     return found
 
 
-def array(dataset: Any, notes: ConversionLog) -> Array:
+def array(dataset: Any, log: ConversionLog) -> Array:
     path = dataset.file.filename
     files.limit(path, "a chunk", math.prod(dataset.chunks or ()) * dataset.dtype.itemsize)
     if _has_holes(dataset):
-        _count_unwritten(dataset, notes, f"has the shape {dataset.shape}, but not all was written")
-        notes.warn(f"Part of {dataset.name!r:.80} was never written, and reads as {dataset.fillvalue!r:.40}")
-    elif require("h5py", "convert").h5o.get_info(dataset.id).rc > _MOST_NAMES:
-        _count_unwritten(dataset, notes, "is there under many names")
+        _count_unwritten(dataset, log, f"has the shape {dataset.shape}, but not all was written")
+        log.warn(f"Part of {dataset.name!r:.80} was never written, and reads as {dataset.fillvalue!r:.40}")
+    elif require("h5py", "convert").h5o.get_info(dataset.id).rc > _MAX_HARD_LINKS:
+        _count_unwritten(dataset, log, "is there under many names")
     if not dataset.shape:
         return np.asarray(dataset[()])
 
@@ -92,15 +92,15 @@ def attributes(node: Any) -> dict[str, Any]:
     return {name: plain(value) for name, value in node.attrs.items()}
 
 
-def _count_unwritten(dataset: Any, notes: ConversionLog, problem: str) -> None:
+def _count_unwritten(dataset: Any, log: ConversionLog, problem: str) -> None:
     """Refuse a file that stands for far more data than it holds."""
     path = dataset.file.filename
     size = dataset.size * dataset.dtype.itemsize
     if dataset.dtype.kind == "O" and isinstance(dataset.fillvalue, bytes | str):
         size += dataset.size * len(dataset.fillvalue)
-    totals = _unwritten.setdefault(notes, Counter())
+    totals = _unwritten.setdefault(log, Counter())
     totals[path] += size
-    limit = _UNWRITTEN_BYTES + os.path.getsize(path)
+    limit = _MAX_UNWRITTEN_BYTES + os.path.getsize(path)
     if totals[path] > limit:
         raise files.damaged(
             path,

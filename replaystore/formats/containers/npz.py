@@ -24,13 +24,13 @@ def keys(path: Path) -> list[str]:
 
 
 @contextmanager
-def opened(path: Path, notes: ConversionLog) -> Iterator[dict[str, Array]]:
+def opened(path: Path, log: ConversionLog) -> Iterator[dict[str, Array]]:
     with files.reading(path), zipfile.ZipFile(path) as archive, ExitStack() as streams:
         arrays = {}
         for info in archive.infolist():
             if not info.filename.endswith(".npy"):
                 if not info.is_dir():
-                    notes.left_out(f"{info.filename!r:.80}, which is no NumPy array", keys=[info.filename])
+                    log.left_out(f"{info.filename!r:.80}, which is no NumPy array", keys=[info.filename])
                 continue
             key = info.filename.removesuffix(".npy")
             if key in arrays:
@@ -44,7 +44,7 @@ def opened(path: Path, notes: ConversionLog) -> Iterator[dict[str, Array]]:
                     "Save it as an array of numbers, or as one such array for each key of a dict."
                 )
             else:
-                notes.left_out(f"{key!r:.80}, which is a pickle and could run any code", keys=[key])
+                log.left_out(f"{key!r:.80}, which is a pickle and could run any code", keys=[key])
         yield arrays
 
 

@@ -81,7 +81,7 @@ class Group:
         version: Any = 2 if "dtype" in metadata else 3
         array = zarr.open_array(self._store, path=key, mode="r", zarr_format=version)
         whole = files.on_demand(f"{key!r:.80} in {self._path}", array.shape, dtype, lambda a, b: array[a:b])
-        if (band := chunks[0] * lazy.row_bytes(whole)) > files.MOST_BYTES:
+        if (band := chunks[0] * lazy.row_bytes(whole)) > files.MAX_BYTES:
             return whole
         return lazy.read_ahead(whole, chunks[0] * max(1, lazy.BLOCK_BYTES // max(band, 1)))
 

@@ -68,7 +68,7 @@ class Alignment:
 
 
 def state_fields(
-    rows: SourceRows, columns: Columns, alignment: Alignment, stops: list[int], notes: ConversionLog
+    rows: SourceRows, columns: Columns, alignment: Alignment, stops: list[int], log: ConversionLog
 ) -> set[str]:
     """The fields that have a value for every state. Blank cells that remain within fields become NaN."""
     extra = alignment.extra_rows(stops)
@@ -83,9 +83,9 @@ def state_fields(
         else:
             if further and (lost := len(np.setdiff1d(spare, blank))):
                 text = f"The value of {path!r:.80} beside a last observation, since other episodes have none there"
-                notes.left_out(text, episodes=lost)
+                log.left_out(text, episodes=lost)
             blank = np.setdiff1d(blank, spare) if len(blank) else blank
         if len(blank):
-            notes.warn_of_blanks(path, blank)
+            log.warn_of_blanks(path, blank)
             columns.fields[path] = lazy.with_nan(array, blank)
     return states

@@ -34,7 +34,7 @@ class Boundaries:
 
 
 def find(
-    rows: SourceRows, columns: Columns, closing: Positions, extra_row: bool, options: ReadOptions, notes: ConversionLog
+    rows: SourceRows, columns: Columns, closing: Positions, extra_row: bool, options: ReadOptions, log: ConversionLog
 ) -> Boundaries:
     """`closing` are rows with nothing but a last observation. With `extra_row`, T steps take T+1 rows."""
     count = columns.count
@@ -42,7 +42,7 @@ def find(
     sets = {role: set(positions.tolist()) for role, positions in flagged.items()}
     jumps = _jumps(columns)
     if rows.ends is not None:
-        _note_within(rows.ends, columns, flagged, jumps, notes)
+        _note_within(rows.ends, columns, flagged, jumps, log)
         return Boundaries([int(end) for end in rows.ends], set(), sets)
 
     ending = [role for role in ("done" if "done" in flagged else "terminated", "truncated") if role in flagged]
@@ -53,7 +53,7 @@ def find(
     is_labelled = bool(labels or rows.files or "first" in flagged)
     by_label = _union([by_label[by_label > 0], [count] * is_labelled])
     if labels and (early := len(np.setdiff1d(by_flag, by_label))):
-        notes.found("End flags within one episode id, after which a new episode starts", flags=early)
+        log.found("End flags within one episode id, after which a new episode starts", flags=early)
 
     marked = _union([by_flag, by_label])
     stops = _union([marked, [count]])
@@ -61,12 +61,12 @@ def find(
         stops = _limited(stops, options.episode_steps + extra_row)
     if len(jumps := np.setdiff1d(jumps, stops)):
         text = "The next observation differs from the next row's, though no end is marked. An episode ends there"
-        notes.warn(text, f"{_TIME_LIMIT} {_NOT_NEXT}", rows=len(jumps))
+        log.warn(text, f"{_TIME_LIMIT} {_NOT_NEXT}", rows=len(jumps))
     stops = _union([stops, jumps])
     if rows.files and not labels:
-        _note_file_ends(columns, _union([by_flag, closing + 1, flagged.get("first", [])]), bool(ending), notes)
+        _note_file_ends(columns, _union([by_flag, closing + 1, flagged.get("first", [])]), bool(ending), log)
     if "done" in flagged and "terminated" in flagged:  # d3rlpy may set it on the row before the last, too
-        _note_unused_flags("terminated", flagged["terminated"] + 1, _union([stops, stops - 1]), columns, notes)
+        _note_unused_flags("terminated", flagged["terminated"] + 1, _union([stops, stops - 1]), columns, log)
 
     if not (ending or is_labelled):
         marked = stops if len(stops) == 1 else jumps
@@ -74,33 +74,31 @@ def find(
         advice = "--column episode=KEY, --column done=KEY or --episode-steps N cuts it."
         text = "Nothing marks an episode's end, so all the rows are one episode"
         if _is_one_run(rows, columns, closing, options):
-            notes.assumed(text, advice, quiet=True)
+            log.assumed(text, advice, quiet=True)
         else:
-            notes.assumed(text, f"{advice} If it is one episode, --terminals truncated says so.")
+            log.assumed(text, f"{advice} If it is one episode, --terminals truncated says so.")
     elif count not in marked and (tail := count - int([0, *stops][-2])) - extra_row != options.episode_steps:
         if "file" in rows.metadata:
-            notes.assumed(_FILE_END, quiet=len(stops) == 1, episodes=1)
+            log.assumed(_FILE_END, quiet=len(stops) == 1, episodes=1)
         else:
-            notes.assumed("The last rows have no end flag, and are a truncated episode", quiet=True, rows=tail)
+            log.assumed("The last rows have no end flag, and are a truncated episode", quiet=True, rows=tail)
     if ending == ["terminated"] and not (is_labelled or columns.successors or options.episode_steps):
         text = f"Episodes end only where {columns.keys['terminated'][0]!r:.80} is set"
         advice = f"{_TIME_LIMIT} If there is none, use --terminals terminated."
-        notes.assumed(text, advice, quiet=options.terminals is not None)
+        log.assumed(text, advice, quiet=options.terminals is not None)
     return Boundaries(stops.tolist(), set(np.setdiff1d(stops, marked).tolist()), sets)
 
 
-def _note_file_ends(columns: Columns, marked: Positions, has_flags: bool, notes: ConversionLog) -> None:
+def _note_file_ends(columns: Columns, marked: Positions, has_flags: bool, log: ConversionLog) -> None:
     """Say where a file ends and nothing else marks an end. It is a warning if the next file seems to go on."""
     paths = [path for path in columns.successors if is_under(path, "observations")]
     for stop in np.setdiff1d(columns.cuts, [0, *marked, columns.count]).tolist():
         if paths and all(successors.continues(columns.fields[p], columns.successors[p], stop - 1, stop) for p in paths):
             text = "A file's end cuts an episode, though the next file starts with its next observation"
-            notes.warn(
-                text, "Name the episodes' ids with --column episode=KEY, or join the files into one.", episodes=1
-            )
+            log.warn(text, "Name the episodes' ids with --column episode=KEY, or join the files into one.", episodes=1)
         elif has_flags:
             files_hold_episodes = bool(np.isin(marked, columns.cuts).all())
-            notes.assumed(_FILE_END, quiet=files_hold_episodes or bool(paths), episodes=1)
+            log.assumed(_FILE_END, quiet=files_hold_episodes or bool(paths), episodes=1)
 
 
 def _is_one_run(rows: SourceRows, columns: Columns, closing: Positions, options: ReadOptions) -> bool:
@@ -114,32 +112,32 @@ def _is_one_run(rows: SourceRows, columns: Columns, closing: Positions, options:
 
 
 def _note_within(
-    ends: Sequence[int], columns: Columns, flagged: dict[str, Positions], jumps: Positions, notes: ConversionLog
+    ends: Sequence[int], columns: Columns, flagged: dict[str, Positions], jumps: Positions, log: ConversionLog
 ) -> None:
     """Say what looks like a border within episodes that the source itself delimits."""
     if inside := successors.count_within(jumps, ends):
         text = "The next observation differs from the next row's observation, which was stored"
-        notes.warn(text, f"The source may be out of order, or skip steps. {_NOT_NEXT}", rows=inside)
+        log.warn(text, f"The source may be out of order, or skip steps. {_NOT_NEXT}", rows=inside)
     for role in sorted(flagged.keys() & {"terminated", "truncated", "done"}):
-        _note_unused_flags(role, flagged[role] + 1, ends, columns, notes)
+        _note_unused_flags(role, flagged[role] + 1, ends, columns, log)
     if "first" in flagged:
-        _note_unused_flags("first", flagged["first"], [0, *ends], columns, notes)
+        _note_unused_flags("first", flagged["first"], [0, *ends], columns, log)
     for key, label in columns.labels.get("episode", {}).items():
         if inside := successors.count_within(changes(label), ends):
-            notes.warn(
+            log.warn(
                 f"{key!r:.80} changes within an episode of the source, and only its first value is kept", rows=inside
             )
 
 
 def _note_unused_flags(
-    role: str, borders: Positions, stops: Sequence[int] | Positions, columns: Columns, notes: ConversionLog
+    role: str, borders: Positions, stops: Sequence[int] | Positions, columns: Columns, log: ConversionLog
 ) -> None:
     """`borders` are where the flags would cut."""
     is_field_too = list(columns.keys.values()).count(columns.keys[role]) > 1
     if not is_field_too and (unused := len(np.setdiff1d(borders, stops))):
         where = "after an episode's first row" if role == "first" else "before an episode's last row"
         text = f"{columns.keys[role][0]!r:.80} {where}, where it ends nothing"
-        notes.left_out(text, "--column NAME=KEY keeps it as a field.", flags=unused)
+        log.left_out(text, "--column NAME=KEY keeps it as a field.", flags=unused)
 
 
 def set_rows(role: str, flag: Array) -> Positions:

@@ -18,7 +18,7 @@ _DATE = re.compile(
     r"\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W+\d",
     re.IGNORECASE,
 )
-_MOST_DATES = 2000  # pairs of rows that are compared, since parsing a date is slow
+_MAX_DATE_PAIRS = 2000  # pairs of rows that are compared, since parsing a date is slow
 
 
 def is_clock(key: str, array: Array) -> bool:
@@ -51,7 +51,7 @@ def _sampled_pairs(clock: Array) -> Iterator[tuple[int, Any, Any]]:
     for start, block in lazy.blocks(clock):
         both = np.concatenate([before, block])
         changed = 1 + np.flatnonzero(both[1:] != both[:-1])
-        share = max(1, _MOST_DATES * len(block) // clock.shape[0])
+        share = max(1, _MAX_DATE_PAIRS * len(block) // clock.shape[0])
         for row in changed[:: max(1, len(changed) // share)].tolist():
             yield start - len(before) + row, both[row - 1], both[row]
         before = block[-1:]

@@ -56,7 +56,7 @@ class Columns:
     cuts: list[int] = field(default_factory=list)  # the rows at which an episode id or a file starts a new episode
 
 
-def resolve(rows: SourceRows, options: ReadOptions, notes: ConversionLog) -> Columns:
+def resolve(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Columns:
     arrays = rows.arrays
     asked: Meaning = {}
     for target, wanted in options.columns.items():
@@ -75,7 +75,7 @@ def resolve(rows: SourceRows, options: ReadOptions, notes: ConversionLog) -> Col
 
     meant = keys_of(meaning, successors)
     replaced = keys_named(list(options.columns), rows, {}, by_key=False)
-    _sort_spare_keys([key for key in arrays if key not in meant], unwanted | replaced, columns, rows, notes)
+    _sort_spare_keys([key for key in arrays if key not in meant], unwanted | replaced, columns, rows, log)
     columns.labels["clock"] = _clocks(rows, columns.count)
 
     for target, keys in meaning.items():
@@ -87,13 +87,13 @@ def resolve(rows: SourceRows, options: ReadOptions, notes: ConversionLog) -> Col
                 )
             columns.labels[target] = {key: _label(key, rows, columns.count) for key in as_list(keys)}
         elif target in FLAGS:
-            flag = _one_per_row(target, _array(target, keys, rows, notes), columns.count)
+            flag = _one_per_row(target, _array(target, keys, rows, log), columns.count)
             columns.flags[target] = lazy.with_nan(flag, _blank_rows(keys, rows))
         elif isinstance(keys, str) and media.holds_encoded_pictures(arrays[keys]):
             text = f"{keys!r:.80}, which holds JPEG or PNG files, and those are not decoded in this format"
             advice = "--no-videos leaves them out without a warning. To keep them, decode them and convert a dict."
             pictures = [keys, *as_list(successors.get(target, []))]
-            notes.left_out(text, advice if options.videos else "", keys=pictures, quiet=not options.videos)
+            log.left_out(text, advice if options.videos else "", keys=pictures, quiet=not options.videos)
             continue
         elif target not in asked and isinstance(keys, str) and (reason := _unfit(target, keys, rows, columns.count)):
             later = as_list(successors.get(target, []))
@@ -101,16 +101,16 @@ def resolve(rows: SourceRows, options: ReadOptions, notes: ConversionLog) -> Col
                 _add_text(columns, re.sub("^(observations|infos)/", "", target), keys, rows)
             else:
                 advice = f"{drop_flags([target])} leaves it out without a warning."
-                notes.left_out(f"{keys!r:.80}, which {reason}", advice, keys=[keys])
+                log.left_out(f"{keys!r:.80}, which {reason}", advice, keys=[keys])
             if later:
-                notes.left_out(f"{listed(later)}, since {keys!r:.80} is no field", keys=later)
+                log.left_out(f"{listed(later)}, since {keys!r:.80} is no field", keys=later)
             continue
         elif not options.videos and isinstance(keys, str) and _holds_pictures(target, arrays[keys]):
             pictures = [keys, *as_list(successors.get(target, []))]
-            notes.left_out(f"The pictures in {listed(pictures)}, as asked", keys=pictures, quiet=True)
+            log.left_out(f"The pictures in {listed(pictures)}, as asked", keys=pictures, quiet=True)
             continue
         else:
-            target = _add_field(columns, target, meaning, successors, rows, notes)
+            target = _add_field(columns, target, meaning, successors, rows, log)
         columns.keys[target] = as_list(keys)
     if not any(is_under(path, "observations") for path in columns.fields):
         raise InvalidValueError(
@@ -130,7 +130,7 @@ def drop_flags(keys: Iterable[str]) -> str:
 
 
 def _sort_spare_keys(
-    spare: list[str], unwanted: set[str], columns: Columns, rows: SourceRows, notes: ConversionLog
+    spare: list[str], unwanted: set[str], columns: Columns, rows: SourceRows, log: ConversionLog
 ) -> None:
     """Keys without a meaning: text goes to the metadata, and the rest is named as left out."""
     as_asked, counters, lost = [], [], []
@@ -138,7 +138,7 @@ def _sort_spare_keys(
         if key in unwanted:
             as_asked.append(key)
         elif len(rows.blanks.get(key, ())) == columns.count:  # as a separator at the end of each line makes
-            notes.left_out(f"{key!r:.80}, which is blank in every row", keys=[key], quiet=True)
+            log.left_out(f"{key!r:.80}, which is blank in every row", keys=[key], quiet=True)
         elif _is_label(key, rows, columns.count):
             _add_text(columns, key, key, rows)
         elif _is_row_counter(key, rows.arrays[key]):
@@ -146,12 +146,12 @@ def _sort_spare_keys(
         else:
             lost.append(key)
     if as_asked:
-        notes.left_out(f"{listed(as_asked)}, as asked", keys=as_asked, quiet=True)
+        log.left_out(f"{listed(as_asked)}, as asked", keys=as_asked, quiet=True)
     if counters:
-        notes.left_out(f"{listed(counters)}, which only counts rows", keys=counters, quiet=True)
+        log.left_out(f"{listed(counters)}, which only counts rows", keys=counters, quiet=True)
     if lost:
         advice = "--column NAME=KEY keeps a key as a field, and --column KEY= leaves it out without a warning."
-        notes.left_out(listed(lost), advice, keys=lost)
+        log.left_out(listed(lost), advice, keys=lost)
 
 
 def _add_text(columns: Columns, name: str, key: str, rows: SourceRows) -> None:
@@ -213,15 +213,15 @@ def _unfit(target: str, key: str, rows: SourceRows, count: int) -> str | None:
 
 
 def _add_field(
-    columns: Columns, target: str, meaning: Meaning, successors: Meaning, rows: SourceRows, notes: ConversionLog
+    columns: Columns, target: str, meaning: Meaning, successors: Meaning, rows: SourceRows, log: ConversionLog
 ) -> str:
     keys, path = meaning[target], target
     if target.partition("/")[0] in RESERVED:
         path = f"source_{target}"
-        notes.found(f"{target!r:.80} is stored as {path!r:.80}, since batches use that name")
+        log.found(f"{target!r:.80} is stored as {path!r:.80}, since batches use that name")
     if any(other.startswith(target + "/") for other in meaning):  # a name is a field or a group, never both
         path += "/value"
-    array = _array(target, keys, rows, notes)
+    array = _array(target, keys, rows, log)
     if target == "rewards":
         array = _one_per_row(target, array, columns.count)
     elif array.shape[:1] not in ((columns.count,), (columns.count + 1,)):
@@ -230,7 +230,7 @@ def _add_field(
         array = lazy.squeezed(array)
     columns.fields[path] = array
     if target in successors:
-        columns.successors[path] = later = _array(f"next_{target}", successors[target], rows, notes)
+        columns.successors[path] = later = _array(f"next_{target}", successors[target], rows, log)
         columns.successor_keys[path] = as_list(successors[target])
         if len(blank := _blank_rows(successors[target], rows)):
             columns.successor_blanks[path] = blank
@@ -242,7 +242,7 @@ def _add_field(
     if len(blank := _blank_rows(keys, rows)):
         columns.blanks[path] = blank
     if len(array.shape) == 2 and (features := _feature_names(keys, rows)) and len(features) == array.shape[1]:
-        notes.column_names[rows.stored_as.get(path, path)] = features
+        log.column_names[rows.stored_as.get(path, path)] = features
     return path
 
 
@@ -253,7 +253,7 @@ def _blank_rows(keys: str | list[str], rows: SourceRows) -> NDArray[np.int64]:
     return blank
 
 
-def _array(target: str, keys: str | list[str], rows: SourceRows, notes: ConversionLog) -> Array:
+def _array(target: str, keys: str | list[str], rows: SourceRows, log: ConversionLog) -> Array:
     for key in as_list(keys):
         if not lazy.is_numeric(rows.arrays[key]):
             complaint = rows.complaints.get(key, "it holds text or other objects")
@@ -273,7 +273,7 @@ def _array(target: str, keys: str | list[str], rows: SourceRows, notes: Conversi
     blank = _blank_rows(keys, rows)
     gaps = {key: np.setdiff1d(rows.blanks[key], blank) for key in keys if len(rows.blanks.get(key, ())) > len(blank)}
     if gaps:
-        notes.warn_of_blanks(target, functools.reduce(np.union1d, gaps.values()))
+        log.warn_of_blanks(target, functools.reduce(np.union1d, gaps.values()))
         parts |= {key: lazy.with_nan(part, rows.blanks[key]) for key, part in parts.items() if key in rows.blanks}
     return lazy.side_by_side([parts[key] for key in keys])
 

@@ -23,10 +23,10 @@ from replaystore.formats.segmenting.interleaving import grouped
 from replaystore.formats.segmenting.sanity_checks import SanityChecks, check_order
 from replaystore.formats.source import SourceRows, plain, split_name
 
-_METADATA_BYTES = 1 << 19  # of one value, so that an episode's stays within the store's limit
+_MAX_METADATA_BYTES = 1 << 19  # of one value, so that an episode's stays within the store's limit
 
 
-def episodes(rows: SourceRows, options: ReadOptions, notes: ConversionLog) -> Iterator[dict[str, Any]]:
+def episodes(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Iterator[dict[str, Any]]:
     """The episodes in `rows`. Large fields are read on demand, so each must be used before the next is asked for.
 
     >>> arrays = {"x": np.arange(3), "u": np.zeros(3), "end": np.array([0, 1, 0])}
@@ -34,10 +34,10 @@ def episodes(rows: SourceRows, options: ReadOptions, notes: ConversionLog) -> It
     >>> [(episode["observations"], episode["terminated"]) for episode in episodes(rows, ReadOptions(), ConversionLog())]
     [(array([0, 1]), True), (array([2]), False)]
     """
-    cutter = _Cutter(rows, options, notes)
+    cutter = _Cutter(rows, options, log)
     doubts = SanityChecks(cutter.columns, cutter.alignment.name, options)
     stops = cutter.borders.stops
-    check_order(cutter.columns, stops, notes)
+    check_order(cutter.columns, stops, log)
     bar = _progress.task("Reading", stops[-1]) if len(stops) > 1 else nullcontext(lambda rows: None)
     with bar as advance:
         for start, stop, extra in zip([0, *stops], stops, cutter.extra_rows.tolist(), strict=False):
@@ -45,30 +45,30 @@ def episodes(rows: SourceRows, options: ReadOptions, notes: ConversionLog) -> It
                 doubts.see(episode)
                 yield episode
             advance(stop - start)
-    doubts.tell(notes)
+    doubts.tell(log)
     cutter.record_ids()
 
 
 class _Cutter:
-    def __init__(self, rows: SourceRows, options: ReadOptions, notes: ConversionLog) -> None:
-        self.rows, self.options, self.notes = rows, options, notes
+    def __init__(self, rows: SourceRows, options: ReadOptions, log: ConversionLog) -> None:
+        self.rows, self.options, self.log = rows, options, log
         self.file_names = list(rows.files)
-        notes.read(keys=rows.arrays)
-        self.columns = columns = grouped(rows, resolve(rows, options, notes), notes)
-        notes.ledger.rows_received += columns.count
+        log.read(keys=rows.arrays)
+        self.columns = columns = grouped(rows, resolve(rows, options, log), log)
+        log.ledger.rows_received += columns.count
         if mapping := described(columns, is_table=rows.alignment is None):
-            notes.found(f"Took {mapping}")
+            log.found(f"Took {mapping}")
         if (options.alignment or rows.alignment) not in (None, "steps"):
             self._reject_successors([path for path in columns.successors if path not in columns.stated_successors])
         self.alignment = alignment = Alignment.of(rows, columns, options)
         extra_row = alignment.name != "steps" or columns.count - 1 in alignment.closing[-1:]
-        self.borders = boundaries.find(rows, columns, alignment.closing, extra_row, options, notes)
+        self.borders = boundaries.find(rows, columns, alignment.closing, extra_row, options, log)
         self.blank_successors = {path: set(blank.tolist()) for path, blank in columns.successor_blanks.items()}
         self.blank_flags = {role: boundaries.blank_rows(flag) for role, flag in columns.flags.items()}
         self._check_successors()
         self._check_splits()
         self.extra_rows = alignment.extra_rows(self.borders.stops)
-        self.states = state_fields(rows, columns, alignment, self.borders.stops, notes)
+        self.states = state_fields(rows, columns, alignment, self.borders.stops, log)
         self.has_steps = any(is_under(path, "actions") or path == "rewards" for path in columns.fields)
         self._check_state_rows()
         self._warn_of_unconfirmed_successors()
@@ -87,16 +87,16 @@ class _Cutter:
         has_observation_row = extra_row or not (self.has_steps or has_last_observation)
         steps = stop - start - has_observation_row
         if steps < 1:
-            self.notes.left_out("Episodes without a step", quiet=stop == start, episodes=1, rows=stop - start)
-            self.notes.ledger.rows_without_step += stop - start
+            self.log.left_out("Episodes without a step", quiet=stop == start, episodes=1, rows=stop - start)
+            self.log.ledger.rows_without_step += stop - start
             return None
-        self.notes.ledger.observation_rows += has_observation_row
+        self.log.ledger.observation_rows += has_observation_row
         self._warn_of_blank_flags(start + self.alignment.skips_first("rewards"), steps)
         fields = {path: self._field(path, start, stop, extra_row, has_successor) for path in columns.fields}
         if next(array for path, array in fields.items() if is_under(path, "observations")).shape[0] == steps:
             text = "No observation after an episode's last action, which samplers allow for"
-            self.notes.found(text, episodes=1)
-        self.notes.lengths[steps] += 1
+            self.log.found(text, episodes=1)
+        self.log.lengths[steps] += 1
         return {
             **nest({self.rows.stored_as.get(path, path): array for path, array in fields.items()}),
             "terminated": self._terminated(start, stop, steps),
@@ -113,7 +113,7 @@ class _Cutter:
             flagged = self.borders.flagged
             has_ended = any(last_row in flagged.get(role, ()) for role in ("terminated", "truncated", "done"))
             last = None if has_ended else [_value(label, last_row) for label in labels]
-            self.notes.file_ids.append(([_value(label, 0) for label in labels], last))
+            self.log.file_ids.append(([_value(label, 0) for label in labels], last))
 
     def _check_successors(self) -> None:
         """Compare each field with its successor, unless the search for borders has done so."""
@@ -130,7 +130,7 @@ class _Cutter:
                 text = (
                     f"{listed(columns.successor_keys[path])} differs from the next row's {path!r:.80}, which was stored"
                 )
-                self.notes.warn(text, "--column NAME=KEY keeps it as a field too.", rows=differing)
+                self.log.warn(text, "--column NAME=KEY keeps it as a field too.", rows=differing)
             elif differing:
                 false.append(path)
         self._reject_successors(false)
@@ -145,14 +145,14 @@ class _Cutter:
             group = f"{self.rows.others}/" if self.rows.others else ""
             flags = " ".join(f"--column {shlex.quote(f'{group}{key}={key}')}" for key in keys)
             text = f"{listed(keys)} is {path!r:.80} one step later, which episodes of one step cannot confirm"
-            self.notes.assumed(text, f"{flags} keeps it as a separate field.", episodes=columns.count)
+            self.log.assumed(text, f"{flags} keeps it as a separate field.", episodes=columns.count)
 
     def _warn_of_blank_flags(self, first_row: int, steps: int) -> None:
         """A step's flags are in the row of its reward. The extra row of an episode needs no flags."""
         for role, blank in self.blank_flags.items():
             if count := bisect_left(blank, first_row + steps) - bisect_left(blank, first_row):
                 text = f"A blank or NaN in {self.columns.keys[role][0]!r:.80} means false"
-                self.notes.assumed(text, "Fill those cells with 0 or 1.", rows=count)
+                self.log.assumed(text, "Fill those cells with 0 or 1.", rows=count)
 
     def _reject_successors(self, paths: list[str]) -> None:
         if paths:
@@ -163,7 +163,7 @@ class _Cutter:
         blank = [path for path, rows in self.blank_successors.items() if row in rows]
         if blank and self.columns.successors.keys() - set(blank):
             text = f"The observation after an episode's last action, since the next {blank[0]!r:.80} is blank"
-            self.notes.left_out(text, episodes=1)
+            self.log.left_out(text, episodes=1)
         return bool(self.columns.successors) and not blank
 
     def _check_splits(self) -> None:
@@ -171,7 +171,7 @@ class _Cutter:
             changes = np.setdiff1d(boundaries.changes(array), self.borders.stops).tolist()
             if count := sum(_value(array, row) not in ("", None) for row in changes):
                 text = f"{key!r:.80} changes within episodes, and each is in the split of its first row"
-                self.notes.warn(text, "If it does not name splits, use --column split=", rows=count)
+                self.log.warn(text, "If it does not name splits, use --column split=", rows=count)
 
     def _record_keys(self) -> None:
         """Tell the ledger which keys the episodes are made of. Text is recorded once it is in the metadata."""
@@ -180,9 +180,9 @@ class _Cutter:
             if target in columns.fields:
                 later = columns.successor_keys[target] if target in columns.successors else []
                 path = self.rows.stored_as.get(target, target)
-                self.notes.ledger.keys_of_fields.setdefault(path, set()).update(keys, later)
+                self.log.ledger.keys_of_fields.setdefault(path, set()).update(keys, later)
             elif target in columns.flags or target in columns.labels:
-                self.notes.used(keys)
+                self.log.used(keys)
 
     def _check_state_rows(self) -> None:
         columns = self.columns
@@ -196,7 +196,7 @@ class _Cutter:
         lacking = [path for path in observed if path not in columns.successors and path not in longer]
         if lacking and (having := [*longer, *columns.successors]):
             text = f"The value of {listed(having, 3)} after an episode's last action, since {lacking[0]!r:.80} has none"
-            self.notes.left_out(text, keys=[key for keys in columns.successor_keys.values() for key in keys])
+            self.log.left_out(text, keys=[key for keys in columns.successor_keys.values() for key in keys])
             columns.successors.clear()
             columns.fields.update({path: lazy.piece(columns.fields[path], 0, columns.count) for path in longer})
 
@@ -205,12 +205,12 @@ class _Cutter:
             self.alignment.confirm(self.columns, self.borders.stops)
             text = f"The blanks in an episode's first row mean the alignment {self.alignment.name!r}"
             advice = "If values are just missing there, use --alignment steps."
-            self.notes.assumed(text, advice, quiet=len(self.borders.stops) > 1)  # several episodes agree on it
+            self.log.assumed(text, advice, quiet=len(self.borders.stops) > 1)  # several episodes agree on it
         elif closed := int(self.extra_rows.sum()):
-            self.notes.found("A last row without an action holds the last observation", episodes=closed)
+            self.log.found("A last row without an action holds the last observation", episodes=closed)
         elif not self.columns.successors:
             text = "A row holds an observation, the action taken there and the reward that followed"
-            self.notes.assumed(text, "If it holds the action that led there, use --alignment opening-row.", quiet=True)
+            self.log.assumed(text, "If it holds the action that led there, use --alignment opening-row.", quiet=True)
 
     def _field(self, path: str, start: int, stop: int, extra_row: bool, has_successor: bool) -> Array:
         array = self.columns.fields[path]
@@ -226,7 +226,7 @@ class _Cutter:
             rewards = np.asarray(array[start:stop])
             if abs(rewards[-1]) > 0:
                 text = "The row with an episode's last observation has a reward, which was left out"
-                self.notes.warn(text, "If it belongs to the action before, use --alignment late-rewards.", episodes=1)
+                self.log.warn(text, "If it belongs to the action before, use --alignment late-rewards.", episodes=1)
             return rewards[:-1]
         return lazy.piece(array, start, stop - 1)
 
@@ -246,20 +246,20 @@ class _Cutter:
         if (role and role not in ended) or "truncated" in ended or stop in self.borders.unmarked:
             return False
         if steps == self.options.episode_steps:
-            self.notes.assumed(f"An end after exactly {steps:,} steps is the time limit", quiet=True, episodes=1)
+            self.log.assumed(f"An end after exactly {steps:,} steps is the time limit", quiet=True, episodes=1)
             return False
         if stated or (role and "truncated" in flagged):
             return True
         if role is None or self.rows.terminals == "truncated":
             text = "The source does not say why an episode ends, so it is truncated"
-            self.notes.assumed(text, "If the task was over, use --terminals terminated.", quiet=True, episodes=1)
+            self.log.assumed(text, "If the task was over, use --terminals terminated.", quiet=True, episodes=1)
             if "rewards" in self.columns.fields:  # without rewards, the cause changes no training target
-                self.notes.assumed_truncated[steps] += 1
+                self.log.assumed_truncated[steps] += 1
             return False
         text = f"{self.columns.keys[role][0]!r:.80} means that the task was over"
-        self.notes.assumed(text, "If it marks a time limit, use --terminals truncated.", quiet=True, episodes=1)
+        self.log.assumed(text, "If it marks a time limit, use --terminals truncated.", quiet=True, episodes=1)
         if self.options.episode_steps is None:
-            self.notes.assumed_terminated[steps] += 1
+            self.log.assumed_terminated[steps] += 1
         return True
 
     def _split(self, start: int) -> str | None:
@@ -282,16 +282,16 @@ class _Cutter:
             source_keys = [self.columns.text_keys[key]]
             if (text := _constant_text(lazy.piece(array, start, stop))) is None:
                 advice = f"{drop_flags(source_keys)} leaves it out without a warning."
-                self.notes.left_out(
+                self.log.left_out(
                     f"{key!r:.80}, where it is not one text for the whole episode", advice, keys=source_keys
                 )
                 continue
-            self.notes.used(source_keys)
+            self.log.used(source_keys)
             if text:
-                self.notes.found(f"The text in {key!r:.80} is in each episode's metadata")
+                self.log.found(f"The text in {key!r:.80} is in each episode's metadata")
                 metadata[key] = text
-        for key in [key for key, value in metadata.items() if len(json.dumps(value)) > _METADATA_BYTES]:
-            self.notes.left_out(f"The metadata {key!r:.80}, where it is over {_METADATA_BYTES >> 10} KiB", episodes=1)
+        for key in [key for key, value in metadata.items() if len(json.dumps(value)) > _MAX_METADATA_BYTES]:
+            self.log.left_out(f"The metadata {key!r:.80}, where it is over {_MAX_METADATA_BYTES >> 10} KiB", episodes=1)
             del metadata[key]
         return metadata
 

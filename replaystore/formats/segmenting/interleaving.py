@@ -25,7 +25,7 @@ class _Run(NamedTuple):
     stop: int
 
 
-def grouped(rows: SourceRows, columns: Columns, notes: ConversionLog) -> Columns:
+def grouped(rows: SourceRows, columns: Columns, log: ConversionLog) -> Columns:
     """`columns` with the rows of each episode together, in the order in which they came, and with `cuts` set."""
     file_stops = np.array([*rows.files.values()], np.int64)
     if rows.files:
@@ -38,7 +38,7 @@ def grouped(rows: SourceRows, columns: Columns, notes: ConversionLog) -> Columns
 
     runs = _runs(labels, file_stops, columns.count)
     ended = _ended_rows(columns)
-    numbers = _episode_numbers(runs, ended, columns, notes)
+    numbers = _episode_numbers(runs, ended, columns, log)
     of_rows = np.repeat(numbers, [run.stop - run.start for run in runs])
     columns.cuts = np.cumsum(np.bincount(of_rows)).tolist()
     if (np.diff(numbers) >= 0).all():
@@ -48,9 +48,9 @@ def grouped(rows: SourceRows, columns: Columns, notes: ConversionLog) -> Columns
     advice = "If ids start again in each run, name both: --column episode=RUN,EPISODE."
     takes_turns = 2 * len(runs) > columns.count  # as the environments of a vector do
     if columns.flags and (takes_turns or all(run.stop - 1 in ended for run in runs[:-1])):
-        notes.found(text, advice)
+        log.found(text, advice)
     else:
-        notes.warn(text, advice)
+        log.warn(text, advice)
     return _in_order(columns, np.argsort(of_rows, kind="stable"))
 
 
@@ -67,7 +67,7 @@ def _ended_rows(columns: Columns) -> set[int]:
     return {row for role in roles for row in boundaries.set_rows(role, columns.flags[role]).tolist()}
 
 
-def _episode_numbers(runs: list[_Run], ended: set[int], columns: Columns, notes: ConversionLog) -> list[int]:
+def _episode_numbers(runs: list[_Run], ended: set[int], columns: Columns, log: ConversionLog) -> list[int]:
     """For each run, the number of its episode. An id that comes back in another file may be a new episode's."""
     first_ids = {run.file: run.id for run in reversed(runs)}
     same_first_id = len(set(first_ids.values())) == 1
@@ -84,13 +84,13 @@ def _episode_numbers(runs: list[_Run], ended: set[int], columns: Columns, notes:
         elif before.file != run.file:
             goes_on = False if before.stop - 1 in ended else _data_continues(columns, before.stop - 1, run.start)
             if goes_on or (goes_on is None and ids_never_restart):
-                notes.found("Episodes run on from one file into another, going by their ids", times=1)
+                log.found("Episodes run on from one file into another, going by their ids", times=1)
             else:
                 number = next(unused)
                 if goes_on is None:
                     text = "An episode id comes back in another file, and is a new episode there"
                     advice = "If the file's end cut one episode in two, join the files into one."
-                    notes.assumed(text, advice, quiet=same_first_id, episodes=1)
+                    log.assumed(text, advice, quiet=same_first_id, episodes=1)
         numbers.append(number)
         latest[run.id] = (run, number)
     return numbers

@@ -37,31 +37,31 @@ class SanityChecks:
             self._episodes += 1
             self._late += bool(rewards[:2][0] == 0 and rewards[:2][1] != 0)
 
-    def tell(self, notes: ConversionLog) -> None:
+    def tell(self, log: ConversionLog) -> None:
         if self._unbroken >= max(_ENOUGH, 0.9 * self._terminations):
-            notes.warn(
+            log.warn(
                 f"The observation after {self._flag!r:.80} is the same as before it, so nothing was reset",
                 "If the flag only marks a new goal or a cut, use --terminals truncated.",
                 flags=self._unbroken,
             )
         elif self._flag and self._repeats >= max(_ENOUGH, 0.5 * self._terminations):
-            notes.warn(
+            log.warn(
                 f"{self._flag!r:.80} is set on rows in succession, which made episodes of one step",
                 "If it marks success and not an end, keep it as a field: --column success=KEY.",
                 episodes=self._repeats,
             )
         if self._rewards_matter and self._late == self._episodes >= _ENOUGH:
-            notes.warn(
+            log.warn(
                 "Every episode's first reward is 0 and its second is not, as if rewards were stored a row late",
                 "If so, use --alignment late-rewards, or opening-row if the actions are late too.",
             )
 
 
-def check_order(columns: Columns, stops: list[int], notes: ConversionLog) -> None:
+def check_order(columns: Columns, stops: list[int], log: ConversionLog) -> None:
     """Warn if a count of steps or time runs backwards within an episode, as in a log that was sorted or shuffled."""
     for key, clock in columns.labels.get("clock", {}).items():
         if within := len(set(clocks.backwards(clock)).difference(stops)):
-            notes.warn(
+            log.warn(
                 f"{key!r:.80} goes backwards within an episode, but rows were taken in the order of the source",
                 "Sort the source by it. If it starts again with each episode, mark those with --column episode=KEY, "
                 "--column first=KEY or --episode-steps N.",
@@ -70,32 +70,32 @@ def check_order(columns: Columns, stops: list[int], notes: ConversionLog) -> Non
             return
 
 
-def check_file_ends(notes: ConversionLog) -> None:
+def check_file_ends(log: ConversionLog) -> None:
     """Warn where files that are read one by one seem to share an episode."""
-    if len({repr(first) for first, _ in notes.file_ids}) < 2:  # ids start again in each file
+    if len({repr(first) for first, _ in log.file_ids}) < 2:  # ids start again in each file
         return
-    if cuts := sum(last == first for (_, last), (first, _) in pairwise(notes.file_ids)):
+    if cuts := sum(last == first for (_, last), (first, _) in pairwise(log.file_ids)):
         text = "A file's end cuts an episode whose id goes on in the next file. Each piece is stored as an episode"
-        notes.warn(text, "To keep them whole, join the files' arrays, and convert those as a dict.", cuts=cuts)
+        log.warn(text, "To keep them whole, join the files' arrays, and convert those as a dict.", cuts=cuts)
 
 
-def check_end_causes(notes: ConversionLog) -> None:
+def check_end_causes(log: ConversionLog) -> None:
     """Warn where the episodes' lengths do not support the assumed cause of their ends.
 
     A time limit ends episodes at the greatest length. So an end there may be no termination, and an earlier end is not
     the time limit.
     """
-    longest = max(notes.lengths, default=0)
-    total = notes.lengths.total()
-    at_longest = notes.assumed_terminated[longest]
+    longest = max(log.lengths, default=0)
+    total = log.lengths.total()
+    at_longest = log.assumed_terminated[longest]
     if longest > 1 and (at_longest > 1 or (at_longest and longest % _ROUND_LIMIT == 0)):
-        notes.warn(
+        log.warn(
             f"{at_longest:,} of {total:,} episodes terminate after exactly {longest:,} steps and none is longer, which "
             "looks like a time limit",
             f"If it is, use --episode-steps {longest}. If not, use --terminals terminated.",
         )
-    if early := notes.assumed_truncated.total() - notes.assumed_truncated[longest]:
-        notes.warn(
+    if early := log.assumed_truncated.total() - log.assumed_truncated[longest]:
+        log.warn(
             f"{early:,} of {total:,} episodes are shorter than the longest, and the source does not say why they end. "
             "They are stored as truncated",
             "If that is right, use --terminals truncated. If the task was over, use --terminals terminated, with "

@@ -111,7 +111,7 @@ def test_large_integers(tmp_path, read):
     frame = pd.DataFrame(values.tolist(), columns=["obs_0", "obs_1"], dtype=object).assign(action=1)
     for source in (frame, frame.to_csv(index=False)):
         assert column(read(source)[0], "observations") == [values.tolist()]
-    assert "rounds the whole number on line 3" in read(f"obs,action\n0.5,1\n{2**53 + 1},1\n")[1]
+    assert "rounds the integer on line 3" in read(f"obs,action\n0.5,1\n{2**53 + 1},1\n")[1]
     with pytest.raises(rs.ReplayStoreError, match="cannot be stored exactly"):
         read(f"obs_0,obs_1,action\n0.5,{2**53 + 1},1\n")
 
@@ -186,10 +186,10 @@ def test_text_repeated_by_a_dictionary_stays_small(tmp_path, read):
 
 @pytest.mark.parametrize("encoding", ["delta", "mixed"])
 def test_text_repeated_outside_a_dictionary_is_refused_in_bounded_memory(tmp_path, refused, monkeypatch, encoding):
-    monkeypatch.setattr(files, "MOST_BYTES", 2**20)
+    monkeypatch.setattr(files, "MAX_BYTES", 2**20)
     monkeypatch.setattr(arrow, "MEMORY_BYTES", 2**16)
-    monkeypatch.setattr(arrow, "_MOST_EXPANSION", 100)
-    monkeypatch.setattr(arrow, "_BATCH_EXPANSION", 10)
+    monkeypatch.setattr(arrow, "_MAX_EXPANSION", 100)
+    monkeypatch.setattr(arrow, "_MAX_BATCH_EXPANSION", 10)
     notes = ["x" * 2**15] * 3000
     options = {"use_dictionary": False, "column_encoding": {"note": "DELTA_BYTE_ARRAY"}}
     if encoding == "mixed":  # the dictionary overflows, and the last rows are plain
@@ -202,8 +202,8 @@ def test_text_repeated_outside_a_dictionary_is_refused_in_bounded_memory(tmp_pat
 
 
 def test_numbers_that_expand_too_far_are_refused(tmp_path, refused, monkeypatch):
-    monkeypatch.setattr(files, "MOST_BYTES", 2**20)
-    monkeypatch.setattr(arrow, "_MOST_EXPANSION", 100)
+    monkeypatch.setattr(files, "MAX_BYTES", 2**20)
+    monkeypatch.setattr(arrow, "_MAX_EXPANSION", 100)
     pq.write_table(pa.table({"obs": np.zeros(10**6)}), path := tmp_path / "small.parquet")
     refused(path, "at least 4,000,000 bytes")
 
