@@ -90,7 +90,8 @@ def parquet(path: Path, where: tuple[str, Sequence[int]] | None = None) -> Any:
             if leaf.physical_type == "BYTE_ARRAY" and all(map(_fits_dictionary, chunks)):
                 dictionary_columns.append(column)
             elif leaf.physical_type == "BYTE_ARRAY":
-                repeatable += max((chunk.total_uncompressed_size for chunk in chunks if _may_repeat(chunk)), default=0)
+                may_repeat = [c for c in chunks if c.has_dictionary_page or "DELTA_BYTE_ARRAY" in c.encodings]
+                repeatable += max((chunk.total_uncompressed_size for chunk in may_repeat), default=0)
         _check_expansion(path, size)
         batch_rows = min(
             BLOCK_BYTES * metadata.num_rows // max(size, 1),
@@ -124,10 +125,6 @@ def _check_expansion(path: Path, size: int) -> None:
             f"{path} holds at least {size:,} bytes of values, over {_MAX_EXPANSION:,} times its own size. "
             "If you trust it, read it with pandas, and pass the frame to convert."
         )
-
-
-def _may_repeat(chunk: Any) -> bool:
-    return bool(chunk.has_dictionary_page or "DELTA_BYTE_ARRAY" in chunk.encodings)
 
 
 def parquet_row_count(path: Path) -> int:

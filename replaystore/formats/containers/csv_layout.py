@@ -49,7 +49,7 @@ def read_header(path: Path, head: list[Row], options: ReadOptions, log: Conversi
         log.left_out("Titles or units around the header", quiet=True, rows=first - header_rows)
     if position is None:
         if options.header is None:
-            text = "There is no header, so columns go by their positions"
+            text = "There is no header, so columns are named by their positions"
             log.assumed(text, "--header LINE names one.", quiet=not first)
         return [str(column) for column in range(width)], first
     cells = rows[position]
@@ -103,7 +103,15 @@ def _find_header(rows: list[list[str]], width: int, log: ConversionLog) -> tuple
 def data_rows(
     path: Path, rows: Iterator[Row], names: list[str], options: ReadOptions, log: ConversionLog
 ) -> Iterator[Row]:
-    """The rows of data, each with a cell for every name. A row that may be data is left out only with a warning."""
+    """The rows of data, each with a cell for every name. A row that may be data is left out only with a warning.
+
+    A row that starts with "#", or with a label such as "mean", is data if it fits the rows around it.
+    """
+
+    def leave_out(what: str, may_be_data: bool) -> None:
+        advice = "If such a row is data, give it another label." if may_be_data else ""
+        log.left_out(what, advice, quiet=not may_be_data, rows=1)
+
     width = len(names)
     previous = [""] * width
     starts_with_numbers = True  # whether the first cell of every row of data so far is a number
@@ -116,7 +124,7 @@ def data_rows(
             is_comment = not has_values and (is_sparse or len(cells) != width)
             if is_comment or (is_sparse and starts_with_numbers and previous[0]):
                 may_be_id = len(cells) > 1 and not re.match(r"#+(\s|$)|`", cells[0])
-                _leave_out("Comments, which start with '#'", has_values or may_be_id, log)
+                leave_out("Comments, which start with '#'", may_be_data=has_values or may_be_id)
                 continue
         elif (summary := _SUMMARY.fullmatch(label)) and label not in labels:
             column = [cell.strip() for cell in cells].index(label)
@@ -126,7 +134,7 @@ def data_rows(
             may_name_policy = bool(following) and label in ("sum", "average", "mean")
             fits_column = not among_numbers and (_count_filled(cells) >= width or may_name_policy)
             if is_surely_total or not (fits_column or is_repeated):
-                _leave_out(f"Rows of totals, labelled {label!r}", not is_surely_total, log)
+                leave_out(f"Rows of totals, labelled {label!r}", may_be_data=not is_surely_total)
                 continue
             if not is_repeated and (summary["total"] or not following):
                 log.assumed(f"A row labelled {label!r} is data", "If it holds totals, delete it.")
@@ -149,11 +157,6 @@ def data_rows(
                 f"The last line of {path}, {line:,}, has {counted(len(cells), 'cell')} where the others have "
                 f"{width}. The file was cut short, or ends with a remark. --partial leaves that line out."
             )
-
-
-def _leave_out(what: str, may_be_data: bool, log: ConversionLog) -> None:
-    advice = "If such a row is data, give it another label." if may_be_data else ""
-    log.left_out(what, advice, quiet=not may_be_data, rows=1)
 
 
 def _count_filled(cells: Iterable[str]) -> int:

@@ -1,4 +1,4 @@
-"""Opening a stranger's files: staying in their folder, and naming the cause when one cannot be read."""
+"""Safe access to untrusted files: paths stay inside the dataset's folder, sizes are limited, errors name the file."""
 
 import json
 import os
@@ -16,14 +16,14 @@ from replaystore.formats.containers.lazy import Lazy, row_bytes
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
 
-MAX_BYTES = 1 << 30  # of anything that must be held whole: a row, a chunk, a record
+MAX_BYTES = 1 << 30  # of anything that must be in memory at once: a row, a chunk, a record
 _MAX_JSON_BYTES = 1 << 28
-_LFS = b"version https://git-lfs"
+_LFS_POINTER_START = b"version https://git-lfs"
 
 
 @contextmanager
 def reading(path: Path | str) -> Iterator[None]:
-    """Turn whatever a library raises over a malformed file into a refusal that names the file."""
+    """Turn any exception that a library raises for a malformed file into an error that names the file."""
     try:
         yield
     except (ReplayStoreError, Warning, MemoryError):
@@ -32,7 +32,7 @@ def reading(path: Path | str) -> Iterator[None]:
         raise NotFoundError(f"{error.filename or path} is missing. Download or copy the source again.") from error
     except PermissionError as error:
         raise AccessDeniedError(f"There is no permission to read {error.filename or path}.") from error
-    except Exception as error:  # each library has kinds of its own, and malformed metadata causes any built-in one
+    except Exception as error:  # libraries have their own types, and bad metadata can cause any built-in type
         cause = str(error.args[0] if isinstance(error, KeyError) and error.args else error) or type(error).__name__
         cause = f"it has no {cause!r}" if isinstance(error, KeyError) and " " not in cause else " ".join(cause.split())
         raise damaged(path, printable(cause[:300])) from error
@@ -45,7 +45,7 @@ def damaged(path: Path | str, cause: str) -> InvalidValueError:
 
 
 def on_demand(path: Path | str, shape: Sequence[int], dtype: DTypeLike, read: Callable[[int, int], Any]) -> Lazy:
-    """An array in the file `path`."""
+    """A lazy array in the file `path`, whose read errors name that file."""
 
     def guarded(start: int, stop: int) -> Any:
         with reading(path):
@@ -62,7 +62,7 @@ def limit(path: Path | str, what: str, size: int) -> None:
 
 
 def inside(folder: Path, name: str | Path) -> Path:
-    """The path `name` in `folder`, which neither "..", a root nor a link may lead out of. It need not exist."""
+    """Return `folder / name`, which need not exist. Raise if "..", an absolute path or a link leads out of `folder`."""
     path = folder / name
     if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder)):
         raise InvalidValueError(
@@ -77,7 +77,7 @@ def inside(folder: Path, name: str | Path) -> Path:
 
 
 def refuse_pointer(path: Path) -> None:
-    if path.stat().st_size < 1024 and path.read_bytes().startswith(_LFS):
+    if path.stat().st_size < 1024 and path.read_bytes().startswith(_LFS_POINTER_START):
         raise InvalidValueError(f"{path} is a Git LFS pointer, not the data. Fetch that with: git lfs pull")
 
 
@@ -91,7 +91,7 @@ def read_json(folder: Path, name: str, lines: bool = False) -> Any:
 
 
 def allow_missing(path: Path, missing: Sequence[object], options: ReadOptions, log: ConversionLog, **lost: int) -> None:
-    """Refuse an incomplete source, or note what is `lost` if the user accepts it. `rows` go into the totals."""
+    """Refuse an incomplete source, or with --partial, log the counts in `lost`. `rows` go into the totals."""
     if missing and not options.partial:
         amounts = ", ".join(counted(count, unit.removesuffix("s")) for unit, count in lost.items())
         raise NotFoundError(

@@ -1,4 +1,4 @@
-"""HDF5 files. Nothing that points to another file is followed."""
+"""Reads HDF5 files as lazy arrays. Links and datasets that may point to another file are refused."""
 
 import math
 import os
@@ -19,12 +19,11 @@ from replaystore.formats.containers.lazy import Array
 from replaystore.formats.log import ConversionLog
 from replaystore.formats.source import plain
 
-# Flags that were never set may be left unwritten. A file may have this much of that, plus its own size.
+# Writers may leave flags that were never set unwritten. A file may have this many unwritten bytes, plus its own size.
 _MAX_UNWRITTEN_BYTES = 16 << 20
-_MAX_HARD_LINKS = 4  # a dataset with more hard links counts as unwritten, since each link is read as a copy
-_unwritten: WeakKeyDictionary[ConversionLog, Counter[str]] = (
-    WeakKeyDictionary()
-)  # bytes by file, for each part being read
+_MAX_HARD_LINKS = 4  # a dataset with more counts as unwritten, since each link is read as a copy
+# Unwritten bytes by file. Each part of a conversion has its own log, and so its own count.
+_unwritten: WeakKeyDictionary[ConversionLog, Counter[str]] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -39,10 +38,10 @@ def member(group: Any, name: str) -> Any:
     h5py = require("h5py", "convert")
     lost_interrupts.check()
     if not isinstance(group.get(name, getlink=True), h5py.HardLink | None):
-        raise _outside(group, name, "is a link, which may lead to another file")
+        raise _external_error(group, name, "is a link, which may lead to another file")
     found = group[name]
     if isinstance(found, h5py.Dataset) and (found.external or found.is_virtual):
-        raise _outside(group, name, "keeps its values in other files")
+        raise _external_error(group, name, "keeps its values in other files")
     return found
 
 
@@ -51,10 +50,10 @@ def is_group(node: Any) -> bool:
 
 
 def arrays(group: Any, log: ConversionLog, prefix: str = "", seen: set[Any] | None = None) -> dict[str, Array]:
-    """Every dataset below `group`, by its path. Single values are read at once, and the others on demand."""
+    """Every dataset below `group`, by its path. Single values are read at once, and arrays on demand."""
     seen = set() if seen is None else seen
     if group.id in seen or prefix.count("/") >= MAX_DEPTH:
-        raise files.damaged(group.file.filename, f"the group {group.name!r:.80} is there twice, or lies too deep")
+        raise files.damaged(group.file.filename, f"the group {group.name!r:.80} is there twice, or too deep")
     seen.add(group.id)
     found: dict[str, Array] = {}
     for name in group:
@@ -71,7 +70,7 @@ def arrays(group: Any, log: ConversionLog, prefix: str = "", seen: set[Any] | No
 def array(dataset: Any, log: ConversionLog) -> Array:
     path = dataset.file.filename
     files.limit(path, "a chunk", math.prod(dataset.chunks or ()) * dataset.dtype.itemsize)
-    if _has_holes(dataset):
+    if _is_partly_unwritten(dataset):
         _count_unwritten(dataset, log, f"has the shape {dataset.shape}, but not all was written")
         log.warn(f"Part of {dataset.name!r:.80} was never written, and reads as {dataset.fillvalue!r:.40}")
     elif require("h5py", "convert").h5o.get_info(dataset.id).rc > _MAX_HARD_LINKS:
@@ -83,9 +82,9 @@ def array(dataset: Any, log: ConversionLog) -> Array:
         lost_interrupts.check()
         return dataset[start:stop]
 
-    whole = files.on_demand(path, dataset.shape + dataset.dtype.shape, dataset.dtype.base, read)
+    values = files.on_demand(path, dataset.shape + dataset.dtype.shape, dataset.dtype.base, read)
     rows = dataset.chunks[0] if dataset.chunks else 1
-    return lazy.read_ahead(whole, rows) if lazy.block_rows(whole) < rows else whole
+    return lazy.read_ahead(values, rows) if lazy.block_rows(values) < rows else values
 
 
 def attributes(node: Any) -> dict[str, Any]:
@@ -93,7 +92,7 @@ def attributes(node: Any) -> dict[str, Any]:
 
 
 def _count_unwritten(dataset: Any, log: ConversionLog, problem: str) -> None:
-    """Refuse a file that stands for far more data than it holds."""
+    """Add `dataset` to the file's unwritten bytes. Refuse a file that declares far more data than it holds."""
     path = dataset.file.filename
     size = dataset.size * dataset.dtype.itemsize
     if dataset.dtype.kind == "O" and isinstance(dataset.fillvalue, bytes | str):
@@ -102,21 +101,18 @@ def _count_unwritten(dataset: Any, log: ConversionLog, problem: str) -> None:
     totals[path] += size
     limit = _MAX_UNWRITTEN_BYTES + os.path.getsize(path)
     if totals[path] > limit:
-        raise files.damaged(
-            path,
-            f"{dataset.name!r:.80} {problem}. Such datasets take {totals[path]:,} bytes so far, "
-            f"and the limit for this file is {limit:,}",
-        )
+        sizes = f"Such datasets take {totals[path]:,} bytes so far, and the limit for this file is {limit:,}"
+        raise files.damaged(path, f"{dataset.name!r:.80} {problem}. {sizes}")
 
 
-def _has_holes(dataset: Any) -> bool:
+def _is_partly_unwritten(dataset: Any) -> bool:
     if dataset.chunks is None:
         return bool(dataset.size and not dataset.id.get_storage_size())
     expected = math.prod(-(-size // chunk) for size, chunk in zip(dataset.shape, dataset.chunks, strict=True))
     return bool(dataset.id.get_num_chunks() < expected)
 
 
-def _outside(group: Any, name: str, what: str) -> InvalidValueError:
+def _external_error(group: Any, name: str, what: str) -> InvalidValueError:
     return InvalidValueError(
         f"In {group.file.filename}, {name!r:.80} {what}. That is never followed. "
         "If you trust the file, read it with h5py and pass the arrays to convert as a dict."

@@ -13,7 +13,7 @@ BLOCK_BYTES = 4 << 20
 
 
 class Array(Protocol):
-    """What NumPy, h5py and Zarr arrays have in common. Text is an array too."""
+    """What NumPy, h5py and Zarr arrays have in common. The elements may be text."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -65,10 +65,32 @@ def block_rows(*arrays: Array) -> int:
 
 
 def blocks(array: Array) -> Iterator[tuple[int, NDArray[Any]]]:
-    """Each block of rows, after the number of its first."""
+    """Yield the array in blocks of rows, each with the number of its first row."""
     size = block_rows(array)
     for start in range(0, array.shape[0], size):
         yield start, np.asarray(array[start : start + size])
+
+
+def compare_with_previous(array: Array, compare: Callable[[Any, Any], Any]) -> NDArray[np.int64]:
+    """The rows for which `compare(row, previous_row)` is true in any element."""
+    found = [np.empty(0, np.int64)]
+    previous = array[:0]
+    for start, block in blocks(array):
+        rows = np.concatenate([previous, block])
+        is_true = compare(rows[1:], rows[:-1]).any(axis=tuple(range(1, rows.ndim)))
+        found.append(start - len(previous) + 1 + np.flatnonzero(is_true))
+        previous = block[-1:]
+    return np.concatenate(found)
+
+
+def gather(array: Array, positions: NDArray[np.int64]) -> NDArray[Any]:
+    """`array[positions]`, reading only the blocks that contain them."""
+    size = block_rows(array)
+    found = np.empty((len(positions), *array.shape[1:]), array.dtype)
+    for block in np.unique(positions // size).tolist():
+        here = positions // size == block
+        found[here] = np.asarray(array[block * size : (block + 1) * size])[positions[here] - block * size]
+    return found
 
 
 def piece(array: Array, start: int, stop: int) -> Array:
@@ -85,23 +107,23 @@ def chained(first: Array, second: Array) -> Array:
     def read(start: int, stop: int) -> NDArray[Any]:
         return np.concatenate([first[min(start, count) : stop], second[max(start - count, 0) : max(stop - count, 0)]])
 
-    whole = Lazy((count + second.shape[0], *first.shape[1:]), np.result_type(first.dtype, second.dtype), read)
-    return piece(whole, 0, len(whole))
+    joined = Lazy((count + second.shape[0], *first.shape[1:]), np.result_type(first.dtype, second.dtype), read)
+    return piece(joined, 0, len(joined))
 
 
 def side_by_side(arrays: Sequence[Array]) -> Array:
-    """One vector per row, from arrays of numbers and of vectors."""
+    """A lazy `np.column_stack`, which refuses values that the common dtype would change."""
     width = sum(math.prod(array.shape[1:]) for array in arrays)
     dtype = np.result_type(*(array.dtype for array in arrays))
 
     def read(start: int, stop: int) -> NDArray[Any]:
-        return np.column_stack([exactly(np.asarray(array[start:stop]), dtype) for array in arrays])
+        return np.column_stack([_cast_exactly(np.asarray(array[start:stop]), dtype) for array in arrays])
 
     return Lazy((arrays[0].shape[0], width), dtype, read)
 
 
-def exactly(values: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
-    """`values` as `dtype`. An error if that changes one, as it does to a float or to a very large integer."""
+def _cast_exactly(values: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
+    """Cast `values` to `dtype`, or raise if that changes a value, such as a fraction or a very large integer."""
     if values.dtype == dtype:
         return values
     with np.errstate(invalid="ignore"):
@@ -117,7 +139,7 @@ def exactly(values: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
 
 def reshaped(array: Array, row_shape: Sequence[int], dtype: DTypeLike | None = None) -> Array:
     def read(start: int, stop: int) -> Any:
-        return array[start:stop] if dtype is None else exactly(np.asarray(array[start:stop]), dtype)
+        return array[start:stop] if dtype is None else _cast_exactly(np.asarray(array[start:stop]), dtype)
 
     return Lazy((array.shape[0], *row_shape), dtype or array.dtype, read)
 
@@ -126,7 +148,7 @@ def with_nan(array: Array, rows: NDArray[np.int64]) -> Array:
     """`array` with NaN in its blank `rows`. An array of floats has NaN there already."""
 
     def read(start: int, stop: int) -> NDArray[np.float64]:
-        values = exactly(np.asarray(array[start:stop]), np.float64)
+        values = _cast_exactly(np.asarray(array[start:stop]), np.float64)
         values[rows[(rows >= start) & (rows < stop)] - start] = np.nan
         return values
 
@@ -141,15 +163,19 @@ def squeezed(array: Array, dtype: DTypeLike | None = None) -> Array:
 def read_ahead(array: Array, size: int | None = None) -> Array:
     """`array`, fetched in blocks of `size` rows. Reads that move forward never fetch a row twice."""
     size = size or block_rows(array)
-    first, held = 0, np.empty((0, *array.shape[1:]), array.dtype)
+    buffer = np.empty((0, *array.shape[1:]), array.dtype)
+    buffer_start = 0
 
     def read(start: int, stop: int) -> NDArray[Any]:
-        nonlocal first, held
-        end = first + len(held)
-        if not first <= start <= end:
-            first, held = start, np.asarray(array[start : max(stop, start + size)])
-        elif stop > end:
-            first, held = start, np.concatenate([held[start - first :], array[end : max(stop, end + size)]])
-        return held[start - first : stop - first]
+        nonlocal buffer, buffer_start
+        buffer_stop = buffer_start + len(buffer)
+        if not buffer_start <= start <= buffer_stop:
+            buffer = np.asarray(array[start : max(stop, start + size)])
+            buffer_start = start
+        elif stop > buffer_stop:
+            more = array[buffer_stop : max(stop, buffer_stop + size)]
+            buffer = np.concatenate([buffer[start - buffer_start :], more])
+            buffer_start = start
+        return buffer[start - buffer_start : stop - buffer_start]
 
     return Lazy(array.shape, array.dtype, read)

@@ -1,4 +1,4 @@
-"""Ctrl-C that Python would print and ignore, because it arrived inside a finalizer.
+"""Recovers a Ctrl-C that Python would print and ignore, because it arrived inside a finalizer.
 
 h5py runs a weak reference's callback whenever one of its objects is freed, which is much of the time in a file of
 small episodes. The objects are freed wherever their last reference goes, so no block of code can defer the signal.
@@ -16,13 +16,13 @@ _lost: list[BaseException] = []
 
 @contextmanager
 def watched() -> Iterator[None]:
-    """Keep the interrupts that finalizers lose inside the block. `check` raises them, and so does the block's end."""
+    """Record interrupts that finalizers swallow during the block. `check` raises them, as does the block's end."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
     previous = sys.unraisablehook
 
-    def keep(unraisable: Any) -> None:
+    def record(unraisable: Any) -> None:
         is_main = threading.current_thread() is threading.main_thread()
         if is_main and isinstance(unraisable.exc_value, KeyboardInterrupt | SystemExit):
             _lost.append(unraisable.exc_value)
@@ -30,15 +30,16 @@ def watched() -> Iterator[None]:
             previous(unraisable)
 
     try:
-        sys.unraisablehook = keep
+        sys.unraisablehook = record
         yield
     finally:
-        if sys.unraisablehook is keep:
+        if sys.unraisablehook is record:
             sys.unraisablehook = previous
         check()
 
 
 def check() -> None:
+    """Raise the first recorded interrupt, if there is one and this is the main thread."""
     if _lost and threading.current_thread() is threading.main_thread():
         interrupt = _lost[0]
         _lost.clear()

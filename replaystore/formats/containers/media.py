@@ -1,4 +1,4 @@
-"""Encoded pictures and videos, decoded on demand, with all their bits and channels."""
+"""Decodes pictures and videos on demand, and keeps their bit depth and all their channels."""
 
 import io
 from collections.abc import Iterator
@@ -14,10 +14,10 @@ from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import files
 from replaystore.formats.containers.lazy import Array
 
-_PICTURES = ("JPEG", "PNG", "JPEG2000", "WEBP", "BMP", "TIFF", "GIF")  # Pillow runs other programs for some others
-_PICTURE_STARTS = (b"\xff\xd8\xff", b"\x89PNG")
+_FORMATS = ("JPEG", "PNG", "JPEG2000", "WEBP", "BMP", "TIFF", "GIF")  # Pillow runs external programs for some others
+_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
 _DEMUXERS = {".mp4": "mp4", ".mov": "mp4", ".mkv": "matroska", ".webm": "matroska", ".avi": "avi"}
-_PNG_CHANNELS = {2: 3, 4: 2, 6: 4}  # by colour type. Pillow cuts these to 8 bits
+_PNG_CHANNELS = {2: 3, 4: 2, 6: 4}  # by colour type. Pillow would reduce 16-bit PNGs of these types to 8 bits
 _TIFF_BITS_PER_SAMPLE = 258
 
 
@@ -28,24 +28,24 @@ def unsupported(path: Path | str, what: str) -> InvalidValueError:
 
 
 def holds_encoded_pictures(array: Array) -> bool:
-    """Whether each row is a picture file: bytes padded to one length, as ALOHA stores them, or of their own length."""
+    """Whether each row is a JPEG or PNG file, either padded to a common length, as ALOHA does, or unpadded."""
     is_padded = array.dtype == np.uint8 and len(array.shape) == 2 and array.shape[1] >= 64
     if not (is_padded or (array.dtype.kind in "OSV" and len(array.shape) == 1)) or not array.shape[0]:
         return False
     first = np.asarray(array[:1])[0]
     content = first.tobytes() if isinstance(first, np.ndarray | np.void) else first
-    return isinstance(content, bytes) and content.startswith(_PICTURE_STARTS)
+    return isinstance(content, bytes) and content.startswith(_SIGNATURES)
 
 
 def picture(encoded: Any, path: Path | str = "The source") -> NDArray[Any]:
     if encoded is None:
         raise unsupported(path, "a null in place of a picture")
     data = bytes(encoded)
-    with require("PIL.Image", "convert").open(io.BytesIO(data), formats=_PICTURES) as image:
-        if image.format != "MPO" and getattr(image, "is_animated", False):  # a camera's JPEG with its preview
+    with require("PIL.Image", "convert").open(io.BytesIO(data), formats=_FORMATS) as image:
+        if image.format != "MPO" and getattr(image, "is_animated", False):  # MPO is a JPEG with a preview
             raise unsupported(path, f"a {image.format} picture of several frames")
         if image.format == "PNG" and data[24] == 16 and data[25] in _PNG_CHANNELS:
-            return _deep_png(data, _PNG_CHANNELS[data[25]])
+            return _decode_16_bit_png(data, _PNG_CHANNELS[data[25]])
         bits = _declared_bits(image, data)
         if image.mode == "P":
             return np.asarray(image.convert("RGBA" if "transparency" in image.info else "RGB"))
@@ -59,7 +59,7 @@ def picture(encoded: Any, path: Path | str = "The source") -> NDArray[Any]:
 
 
 def _declared_bits(image: Any, data: bytes) -> set[int]:
-    """The depths of a picture's channels, for the formats in which Pillow changes them without a word."""
+    """The bit depths of a picture's channels, for the formats in which Pillow changes them silently."""
     if image.format == "TIFF":
         return set(image.tag_v2.get(_TIFF_BITS_PER_SAMPLE, (1,)))
     if image.format == "JPEG2000":
@@ -68,7 +68,7 @@ def _declared_bits(image: Any, data: bytes) -> set[int]:
     return {8}
 
 
-def _deep_png(data: bytes, channels: int) -> NDArray[np.uint16]:
+def _decode_16_bit_png(data: bytes, channels: int) -> NDArray[np.uint16]:
     av = require("av", "convert")
     decoder = av.CodecContext.create("png", "r")
     frame = (decoder.decode(av.Packet(data)) + decoder.decode(None))[0]
@@ -76,20 +76,20 @@ def _deep_png(data: bytes, channels: int) -> NDArray[np.uint16]:
 
 
 def _first_plane(frame: Any, channels: int) -> NDArray[np.uint16]:
-    """The 16-bit words of a frame's first plane, as they are."""
+    """The 16-bit values of a frame's first plane, without any conversion."""
     plane = frame.planes[0]
     words = np.frombuffer(plane, ">u2" if frame.format.is_big_endian else "<u2").reshape(frame.height, -1)
     return words[:, : frame.width * channels].reshape(frame.height, frame.width, channels).astype(np.uint16)
 
 
 def pictures(path: Path | str, encoded: Array, shape: tuple[int, ...] | None = None) -> Array:
-    """The pictures in the rows of `encoded`, which must all be alike. `shape` may add or drop an axis of size 1."""
+    """Decode the rows of `encoded`, which must agree in shape and dtype. `shape` may add or drop an axis of size 1."""
     with files.reading(path):
         first = picture(encoded[:1][0], path)
     if shape is None or tuple(size for size in shape if size != 1) != first.squeeze().shape:
         shape = first.shape
 
-    def decoded(row: Any) -> NDArray[Any]:
+    def decode(row: Any) -> NDArray[Any]:
         pixels = picture(row, path)
         if (pixels.shape, pixels.dtype) != (first.shape, first.dtype):
             kinds = f"{first.dtype}{list(first.shape)} and {pixels.dtype}{list(pixels.shape)}"
@@ -97,7 +97,7 @@ def pictures(path: Path | str, encoded: Array, shape: tuple[int, ...] | None = N
         return pixels
 
     def read(start: int, stop: int) -> NDArray[Any]:
-        return np.stack([decoded(row) for row in encoded[start:stop]])
+        return np.stack([decode(row) for row in encoded[start:stop]])
 
     return files.on_demand(path, (encoded.shape[0], *shape), first.dtype, read)
 
@@ -106,8 +106,8 @@ def pictures(path: Path | str, encoded: Array, shape: tuple[int, ...] | None = N
 def video(path: Path, fps: float) -> Iterator["Video"]:
     av = require("av", "convert")
     if path.suffix.lower() not in _DEMUXERS:
-        raise InvalidValueError(f"{path} is no video of a known kind: {', '.join(_DEMUXERS)}. See --no-videos.")
-    # The demuxer is named, and may open nothing, so that a playlist in disguise cannot reach files or the network.
+        raise InvalidValueError(f"{path} is not a video of a known kind: {', '.join(_DEMUXERS)}. See --no-videos.")
+    # Fix the demuxer and allow no protocol, so that a playlist named like a video cannot reach files or the network.
     demuxer = _DEMUXERS[path.suffix.lower()]
     options = {"protocol_whitelist": "none"}
     with files.reading(path), path.open("rb") as file, av.open(file, format=demuxer, options=options) as container:
@@ -138,8 +138,8 @@ class Video:
     def frames(self, times: NDArray[np.float64], *, luma_only: bool = False) -> Array:
         """The frames at increasing `times`, in seconds. A frame must lie within half a period of each.
 
-        Frames are RGB, or RGBA if they have alpha: uint8, or uint16 scaled to 65,535 if they have over 8 bits. Grey
-        video of over 8 bits keeps its one channel and its codes, as does any such video with `luma_only`.
+        Frames are RGB, or RGBA if they have alpha: uint8, or uint16 scaled to 65,535 if they have over 8 bits. Over 8
+        bits, grey video keeps one channel with unscaled values. With `luma_only`, so does colour video.
         """
         components = self._format.components
         target: str | None
@@ -151,7 +151,7 @@ class Video:
             target, channels = "rgb48le" if self.bits > 8 else "rgb24", 3
 
         def pixels(time: float) -> Any:
-            frame = self._at(time)
+            frame = self._frame_at(time)
             if self.bits <= 8:
                 return frame.to_ndarray(format=target)
             return _first_plane(frame.reformat(format=target) if target else frame, channels)
@@ -160,7 +160,7 @@ class Video:
         dtype = np.uint16 if self.bits > 8 else np.uint8
         return files.on_demand(self._path, shape, dtype, lambda a, b: np.stack([pixels(time) for time in times[a:b]]))
 
-    def _at(self, time: float) -> Any:
+    def _frame_at(self, time: float) -> Any:
         if self._frame is None or self._frame.time > time + self._tolerance:
             self._container.seek(max(0, int((time - self._tolerance) / self._stream.time_base)), stream=self._stream)
             self._frames = self._container.decode(self._stream)

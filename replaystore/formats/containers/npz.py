@@ -1,4 +1,4 @@
-"""NumPy's zip archives, read as streams. Members that hold pickles are never opened."""
+"""Reads NumPy's .npz archives as streams. Members that hold pickles are never loaded."""
 
 import math
 import zipfile
@@ -15,7 +15,7 @@ from replaystore.formats.containers import files
 from replaystore.formats.containers.lazy import BLOCK_BYTES, Array
 from replaystore.formats.log import ConversionLog
 
-_ESSENTIAL = {"obs", "observations", "observation", "acts", "actions", "action"}
+_REQUIRED_KEYS = {"obs", "observations", "observation", "acts", "actions", "action"}  # a pickle here is an error
 
 
 def keys(path: Path) -> list[str]:
@@ -35,10 +35,10 @@ def opened(path: Path, log: ConversionLog) -> Iterator[dict[str, Array]]:
             key = info.filename.removesuffix(".npy")
             if key in arrays:
                 raise files.damaged(path, f"it holds {key!r:.80} twice")
-            array = _member(path, key, streams.enter_context(archive.open(info)), info.file_size)
+            array = _open_member(path, key, streams.enter_context(archive.open(info)), info.file_size)
             if array is not None:
                 arrays[key] = array
-            elif key in _ESSENTIAL:
+            elif key in _REQUIRED_KEYS:
                 raise InvalidValueError(
                     f"In {path}, {key!r} is a pickle, which is never loaded since it could run any code. "
                     "Save it as an array of numbers, or as one such array for each key of a dict."
@@ -48,27 +48,31 @@ def opened(path: Path, log: ConversionLog) -> Iterator[dict[str, Array]]:
         yield arrays
 
 
-def _member(path: Path, key: str, stream: IO[bytes], size: int) -> Array | None:
+def _open_member(path: Path, key: str, stream: IO[bytes], size: int) -> Array | None:
+    """The array in one .npy member of `size` bytes, or None if it is a pickle."""
     npy = np.lib.format
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     shape, fortran, dtype = read_header(stream)
     if dtype.hasobject:
         return None
-    offset, declared = stream.tell(), math.prod(shape) * dtype.itemsize
+    offset = stream.tell()
+    declared = math.prod(shape) * dtype.itemsize
     if declared != size - offset or min(shape, default=0) < 0:
         raise files.damaged(path, f"{key!r:.80} has the shape {shape}, but {size - offset:,} bytes")
     if declared <= BLOCK_BYTES or fortran or not shape:
         files.limit(path, "an array in Fortran order", declared)
-        whole = np.frombuffer(stream.read(declared), dtype).reshape(shape, order="F" if fortran else "C")
-        return whole.astype(dtype.newbyteorder("="), copy=False)
-    row = declared // shape[0]
+        values = np.frombuffer(stream.read(declared), dtype).reshape(shape, order="F" if fortran else "C")
+        return values.astype(dtype.newbyteorder("="), copy=False)
+    row_bytes = declared // shape[0]
 
     def read(start: int, stop: int) -> NDArray[Any]:
-        if stream.tell() > offset + start * row:
+        if stream.tell() > offset + start * row_bytes:
             stream.seek(0)
-        while gap := offset + start * row - stream.tell():  # read, and not sought, so that the checksum holds
+        while (
+            gap := offset + start * row_bytes - stream.tell()
+        ):  # read rather than seek, so that the checksum is checked
             if not stream.read(min(gap, BLOCK_BYTES)):
                 raise EOFError(f"{key!r:.80} ends early")
-        return np.frombuffer(stream.read((stop - start) * row), dtype)
+        return np.frombuffer(stream.read((stop - start) * row_bytes), dtype)
 
     return files.on_demand(path, shape, dtype, read)

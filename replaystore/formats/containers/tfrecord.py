@@ -1,4 +1,4 @@
-"""TFRecord files of `tf.train.Example`, without TensorFlow."""
+"""Reads TFRecord files of `tf.train.Example`, without TensorFlow."""
 
 import functools
 import struct
@@ -11,39 +11,36 @@ from replaystore.formats.containers import files
 
 
 def examples(path: Path) -> Iterator[dict[str, Any]]:
-    """Each record, as its features' lists of integers, floats or bytes. One that is cut short ends the file."""
+    """Yield each record as feature name -> list of integers, floats or bytes. Stop at a record that is cut short."""
     size = path.stat().st_size
     with path.open("rb") as file:
         while len(header := file.read(12)) == 12:
-            _check(path, header[:8], header[8:])
+            if checksum(header[:8]) != header[8:]:
+                raise files.damaged(path, "a record's checksum is wrong")
             (length,) = struct.unpack("<Q", header[:8])
             if file.tell() + length + 4 > size:
                 return
             files.limit(path, "a record", length)
             payload = file.read(length)
-            _check(path, payload, file.read(4))
-            entries = _example().FromString(payload).features.feature
+            if checksum(payload) != file.read(4):
+                raise files.damaged(path, "a record's checksum is wrong")
+            entries = _example_class().FromString(payload).features.feature
             yield {entry.key: next((kind.value for _, kind in entry.value.ListFields()), ()) for entry in entries}
 
 
 def checksum(data: bytes) -> bytes:
-    """The masked CRC-32C that follows a record's length, and its payload."""
+    """The masked CRC-32C that follows both a record's length and its payload."""
     crc = require("google_crc32c", "convert").value(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
-def _check(path: Path, data: bytes, expected: bytes) -> None:
-    if checksum(data) != expected:
-        raise files.damaged(path, "a record's checksum is wrong")
-
-
 @functools.cache
-def _example() -> Any:
-    """The message class, in a pool of its own so that it cannot clash with TensorFlow's."""
+def _example_class() -> Any:
+    """The protobuf class of `tf.train.Example`, in a pool that cannot clash with TensorFlow's."""
     descriptors = require("google.protobuf.descriptor_pb2", "convert")
     field = descriptors.FieldDescriptorProto
     one, many = field.LABEL_OPTIONAL, field.LABEL_REPEATED
-    messages = {  # the fields of each, numbered from 1
+    messages = {  # the fields of each message, numbered from 1
         "Bytes": [("value", many, field.TYPE_BYTES)],
         "Floats": [("value", many, field.TYPE_FLOAT)],
         "Integers": [("value", many, field.TYPE_INT64)],

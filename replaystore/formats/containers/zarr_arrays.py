@@ -1,4 +1,4 @@
-"""Other people's Zarr groups, in a folder or a zip. Their metadata is checked before Zarr acts on it."""
+"""Reads untrusted Zarr groups from a folder or a zip. Their metadata is checked before Zarr uses it."""
 
 import json
 import math
@@ -17,7 +17,7 @@ from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import files, lazy, media
 from replaystore.formats.containers.lazy import Array
 
-_CODECS = {  # those that only turn bytes into numbers: "pickle" would run any code
+_SAFE_CODECS = {  # the allowed codecs, which only turn bytes into numbers: "pickle" could run any code
     *("blosc", "zstd", "zlib", "gzip", "lz4", "bz2", "lzma", "shuffle", "delta", "quantize", "bitround"),
     *("crc32", "crc32c", "adler32", "fletcher32", "packbits", "bytes", "transpose"),
 }
@@ -25,19 +25,22 @@ _PICTURE_CODECS = {"imagecodecs_jpeg2k", "imagecodecs_jpeg", "imagecodecs_png"}
 
 
 class Group:
-    """The arrays among `names`, which are all the files of `store`."""
+    """The arrays in a Zarr `store`. `names` lists all its files, and `read(name)` returns a file's bytes."""
 
     def __init__(self, path: Path, store: Any, names: list[str], read: Callable[[str], bytes]) -> None:
-        self._path, self._store, self._read, self._names = path, store, read, set(names)
+        self._path = path
+        self._store = store
+        self._read = read
+        self._names = set(names)
         self.metadata: dict[str, Any] = {}
         for folder, _, leaf in (name.rpartition("/") for name in sorted(names)):
             if leaf in (".zarray", "zarr.json") and "shape" in (document := self.document(f"{folder}/{leaf}")):
                 self.metadata.setdefault(folder, document)
         self._chunks: dict[str, set[tuple[int, ...]]] = defaultdict(set)
         for name in names:
-            key = name
-            while (key := key.rpartition("/")[0]) and key not in self.metadata:
-                pass
+            key = name.rpartition("/")[0]
+            while key and key not in self.metadata:  # find the array that the file belongs to
+                key = key.rpartition("/")[0]
             if key and (chunk := re.fullmatch(r"(?:c[./])?(\d+(?:[./]\d+)*)", name[len(key) + 1 :])):
                 self._chunks[key].add(tuple(map(int, re.split("[./]", chunk[1]))))
 
@@ -48,18 +51,16 @@ class Group:
     def unreadable(self, key: str) -> str | None:
         """Why the array cannot be read safely, if it cannot."""
         metadata = self.metadata[key]
-        if not re.fullmatch(
-            r"[<>|][biuf]\d|bool|(u?int|float)\d+", str(metadata.get("dtype", metadata.get("data_type")))
-        ):
+        if not re.fullmatch(r"[<>|][biuf]\d|bool|(u?int|float)\d+", _dtype_name(metadata)):
             return "holds text, pickles or other objects"
         if not metadata["shape"]:
             return "is a single value"
-        if unknown := [codec for codec in _codecs(metadata) if codec not in _CODECS]:
+        if unknown := [codec for codec in _codecs(metadata) if codec not in _SAFE_CODECS]:
             return None if self._is_pictures(key) else f"is encoded with {unknown[0]!r:.60}"
         return None
 
     def whole_rows(self, key: str) -> Callable[[int, int], bool]:
-        """Tells whether all the chunks of a range of rows are there. Zarr would read the others as zeros."""
+        """Return a test of whether all chunks of rows `start` to `stop` exist. Zarr reads a missing one as zeros."""
         metadata = self.metadata[key]
         chunks = _chunk_shape(metadata)
         grid = [-(-size // chunk) for size, chunk in zip(metadata["shape"], chunks, strict=True)]
@@ -74,28 +75,29 @@ class Group:
             raise InvalidValueError(f"In {self._path}, {key!r:.80} {reason}, which is never decoded.")
         metadata = self.metadata[key]
         chunks = _chunk_shape(metadata)
-        dtype = np.dtype(metadata.get("dtype", metadata.get("data_type")))
+        dtype = np.dtype(_dtype_name(metadata))
         files.limit(self._path, "a chunk", math.prod(chunks) * dtype.itemsize)
         if self._is_pictures(key):
             return self._pictures(key, dtype)
         version: Any = 2 if "dtype" in metadata else 3
         array = zarr.open_array(self._store, path=key, mode="r", zarr_format=version)
-        whole = files.on_demand(f"{key!r:.80} in {self._path}", array.shape, dtype, lambda a, b: array[a:b])
-        if (band := chunks[0] * lazy.row_bytes(whole)) > files.MAX_BYTES:
-            return whole
-        return lazy.read_ahead(whole, chunks[0] * max(1, lazy.BLOCK_BYTES // max(band, 1)))
+        values = files.on_demand(f"{key!r:.80} in {self._path}", array.shape, dtype, lambda a, b: array[a:b])
+        chunk_row_bytes = chunks[0] * lazy.row_bytes(values)
+        if chunk_row_bytes > files.MAX_BYTES:
+            return values
+        return lazy.read_ahead(values, chunks[0] * max(1, lazy.BLOCK_BYTES // max(chunk_row_bytes, 1)))
 
     def _is_pictures(self, key: str) -> bool:
         metadata = self.metadata[key]
-        alone = len(_codecs(metadata)) == 1 and metadata.get("chunks") == [1, *metadata["shape"][1:]]
-        return alone and _codecs(metadata)[0] in _PICTURE_CODECS
+        has_chunk_per_row = metadata.get("chunks") == [1, *metadata["shape"][1:]]
+        return has_chunk_per_row and len(_codecs(metadata)) == 1 and _codecs(metadata)[0] in _PICTURE_CODECS
 
     def _pictures(self, key: str, dtype: np.dtype[Any]) -> Array:
         shape = self.metadata[key]["shape"]
-        rest = (self.metadata[key].get("dimension_separator", ".") + "0") * (len(shape) - 1)
+        suffix = (self.metadata[key].get("dimension_separator", ".") + "0") * (len(shape) - 1)
 
         def read(start: int, stop: int) -> NDArray[Any]:
-            return np.stack([media.picture(self._read(f"{key}/{row}{rest}")) for row in range(start, stop)])
+            return np.stack([media.picture(self._read(f"{key}/{row}{suffix}")) for row in range(start, stop)])
 
         return files.on_demand(f"{key!r:.80} in {self._path}", shape, dtype, read)
 
@@ -121,6 +123,11 @@ def opened(path: Path) -> Iterator[Group]:
             finally:
                 with suppress(AttributeError):  # which Zarr raises if nothing was read
                     store.close()
+
+
+def _dtype_name(metadata: dict[str, Any]) -> str:
+    """Zarr 2 calls it "dtype", and Zarr 3 "data_type". The first key also tells the two versions apart."""
+    return str(metadata.get("dtype", metadata.get("data_type")))
 
 
 def _codecs(metadata: dict[str, Any]) -> list[str]:

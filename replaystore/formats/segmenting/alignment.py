@@ -1,4 +1,4 @@
-"""Which of an episode's rows belong to each field.
+"""Decides which of an episode's rows belong to each field.
 
 For an episode with observations o, actions a and rewards r, where "-" means nothing:
 
@@ -19,23 +19,21 @@ from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import lazy
 from replaystore.formats.log import ConversionLog
 from replaystore.formats.options import ReadOptions
-from replaystore.formats.segmenting.boundaries import Positions
-from replaystore.formats.segmenting.columns import Columns
+from replaystore.formats.segmenting.columns import NO_ROWS, Columns, Positions
+from replaystore.formats.segmenting.names import is_step_field
 from replaystore.formats.source import SourceRows
-
-_NONE = np.empty(0, np.int64)
 
 
 @dataclass
 class Alignment:
     name: str
-    closing: Positions  # under "steps", the rows that are closing rows if an episode ends on them
+    closing: Positions  # rows without an action. If an episode ends on one, that row holds its last observation
 
     @classmethod
-    def of(cls, rows: SourceRows, columns: Columns, options: ReadOptions) -> "Alignment":
-        """What the user says, or else the format, or else the blank cells."""
-        actions = [columns.blanks.get(path, _NONE) for path in columns.fields if is_under(path, "actions")]
-        no_reward = columns.blanks.get("rewards", _NONE)
+    def choose(cls, rows: SourceRows, columns: Columns, options: ReadOptions) -> "Alignment":
+        """Use the user's option, or else the format's alignment, or else infer it from the blank cells."""
+        actions = [columns.blanks.get(path, NO_ROWS) for path in columns.fields if is_under(path, "actions")]
+        no_reward = columns.blanks.get("rewards", NO_ROWS)
         no_action = reduce(np.intersect1d, actions) if actions else no_reward
         name = options.alignment or rows.alignment
         if name is None and 0 in no_action[:1]:
@@ -47,10 +45,10 @@ class Alignment:
                 f"The alignment {name!r} takes an episode's last observation from a row of its own, but the source "
                 "has next observations. Leave --alignment out, or add --column next_observations="
             )
-        return cls(name or "steps", no_action if name in (None, "closing-row") and not columns.successors else _NONE)
+        return cls(name or "steps", no_action if name in (None, "closing-row") and not columns.successors else NO_ROWS)
 
     def confirm(self, columns: Columns, stops: list[int]) -> None:
-        """What the first row's blanks suggested must hold for every episode, or they may be missing values."""
+        """Check an inferred alignment: unless every episode starts with blanks, they may be just missing values."""
         path = next((p for p in columns.blanks if self.skips_first(p) and p.startswith(("actions", "rewards"))), None)
         if path is not None and not np.isin([0, *stops[:-1]], columns.blanks[path]).all():
             raise InvalidValueError(
@@ -59,32 +57,33 @@ class Alignment:
             )
 
     def extra_rows(self, stops: list[int]) -> NDArray[np.bool_]:
-        """For each episode, whether it has a row more than it has steps."""
+        """For each episode, whether it has one row more than it has steps."""
         return np.isin(np.array(stops, np.int64) - 1, self.closing) | (self.name != "steps")
 
     def skips_first(self, path: str) -> bool:
-        """Whether the row that a step field leaves out is its episode's first, and not its last."""
+        """Whether a field with one value per step skips the first row of an episode, rather than the last."""
         return self.name == "opening-row" or (self.name == "late-rewards" and path == "rewards")
 
 
 def state_fields(
     rows: SourceRows, columns: Columns, alignment: Alignment, stops: list[int], log: ConversionLog
 ) -> set[str]:
-    """The fields that have a value for every state. Blank cells that remain within fields become NaN."""
-    extra = alignment.extra_rows(stops)
+    """Return the fields that have a value in an episode's extra row too. Replace the fields' blank cells with NaN."""
+    has_extra = alignment.extra_rows(stops)
     bounds = np.array([0, *stops], np.int64)
     states = set()
     for path, array in columns.fields.items():
-        spare = (bounds[:-1] if alignment.skips_first(path) else bounds[1:] - 1)[extra]
-        blank = columns.blanks.get(path, _NONE)
-        further = not (is_under(path, "actions") or path == "rewards" or rows.step_fields)
-        if is_under(path, "observations") or (further and extra.all() and not np.isin(spare, blank).all()):
+        extra_rows = (bounds[:-1] if alignment.skips_first(path) else bounds[1:] - 1)[has_extra]
+        blank = columns.blanks.get(path, NO_ROWS)
+        may_be_state = not (is_step_field(path) or rows.step_fields)
+        has_extra_value = may_be_state and has_extra.all() and not np.isin(extra_rows, blank).all()
+        if is_under(path, "observations") or has_extra_value:
             states.add(path)
         else:
-            if further and (lost := len(np.setdiff1d(spare, blank))):
+            if may_be_state and (lost := len(np.setdiff1d(extra_rows, blank))):
                 text = f"The value of {path!r:.80} beside a last observation, since other episodes have none there"
                 log.left_out(text, episodes=lost)
-            blank = np.setdiff1d(blank, spare) if len(blank) else blank
+            blank = np.setdiff1d(blank, extra_rows) if len(blank) else blank
         if len(blank):
             log.warn_of_blanks(path, blank)
             columns.fields[path] = lazy.with_nan(array, blank)

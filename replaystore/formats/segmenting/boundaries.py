@@ -1,10 +1,13 @@
-"""Where episodes stop among flat rows. Arrays are scanned in blocks, and only the rows of interest are kept."""
+"""Finds where episodes end in flat rows: by flags, ids, files, a time limit, or jumps in the observations.
 
+Arrays are scanned in blocks, and only row numbers are kept.
+"""
+
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from replaystore._nesting import is_under
 from replaystore.errors import InvalidValueError
@@ -13,23 +16,20 @@ from replaystore.formats.containers.lazy import Array
 from replaystore.formats.log import ConversionLog
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting import successors
-from replaystore.formats.segmenting.columns import Columns
+from replaystore.formats.segmenting.columns import Columns, Positions
+from replaystore.formats.segmenting.meaning import END_FLAGS
 from replaystore.formats.source import SourceRows
 from replaystore.schema import is_image
 
-Positions = NDArray[np.int64]
-
-_TIME_LIMIT = "If there is a time limit, state it with --episode-steps."
-_FILE_END = "A file's end cuts an episode that has no end flag, and it is stored as truncated"
-_NOT_NEXT = "If the key is not the next observation, use --column next_observations="
+_TIME_LIMIT_ADVICE = "If there is a time limit, state it with --episode-steps."
+_FILE_END_TEXT = "A file's end cuts an episode that has no end flag, and it is stored as truncated"
+_NOT_NEXT_ADVICE = "If the key is not the next observation, use --column next_observations="
 
 
 @dataclass
 class Boundaries:
-    """`stops` are exclusive and increasing. Those in `unmarked` were not given by the source as an episode's end."""
-
-    stops: list[int]
-    unmarked: set[int]
+    stops: list[int]  # the row after each episode's last, increasing
+    unmarked: set[int]  # the stops that the source does not mark as an episode's end
     flagged: dict[str, set[int]]  # role -> the rows on which it is set
 
 
@@ -38,15 +38,15 @@ def find(
 ) -> Boundaries:
     """`closing` are rows with nothing but a last observation. With `extra_row`, T steps take T+1 rows."""
     count = columns.count
-    flagged = {role: set_rows(role, flag) for role, flag in columns.flags.items()}
-    sets = {role: set(positions.tolist()) for role, positions in flagged.items()}
-    jumps = _jumps(columns)
+    flagged = {role: flagged_rows(role, flag) for role, flag in columns.flags.items()}
+    flagged_sets = {role: set(positions.tolist()) for role, positions in flagged.items()}
+    jumps = _union(successors.jumps(columns.fields[path], columns.successors[path]) for path in boundary_paths(columns))
     if rows.ends is not None:
-        _note_within(rows.ends, columns, flagged, jumps, log)
-        return Boundaries([int(end) for end in rows.ends], set(), sets)
+        _log_marks_within_episodes(rows.ends, columns, flagged, jumps, log)
+        return Boundaries([int(end) for end in rows.ends], set(), flagged_sets)
 
-    ending = [role for role in ("done" if "done" in flagged else "terminated", "truncated") if role in flagged]
-    by_flag = _union(flagged[role] + 1 for role in ending)
+    end_roles = [role for role in ("done" if "done" in flagged else "terminated", "truncated") if role in flagged]
+    by_flag = _union(flagged[role] + 1 for role in end_roles)
     by_flag = np.unique(by_flag + np.isin(by_flag, closing))  # a closing row belongs to the episode before it
     labels = columns.labels.get("episode", {}).values()
     by_label = _union([*map(changes, labels), flagged.get("first", []), columns.cuts])
@@ -58,50 +58,61 @@ def find(
     marked = _union([by_flag, by_label])
     stops = _union([marked, [count]])
     if options.episode_steps is not None:
-        stops = _limited(stops, options.episode_steps + extra_row)
-    if len(jumps := np.setdiff1d(jumps, stops)):
+        stops = _apply_row_limit(stops, options.episode_steps + extra_row)
+    jumps = np.setdiff1d(jumps, stops)
+    if len(jumps):
         text = "The next observation differs from the next row's, though no end is marked. An episode ends there"
-        log.warn(text, f"{_TIME_LIMIT} {_NOT_NEXT}", rows=len(jumps))
+        log.warn(text, f"{_TIME_LIMIT_ADVICE} {_NOT_NEXT_ADVICE}", rows=len(jumps))
     stops = _union([stops, jumps])
     if rows.files and not labels:
-        _note_file_ends(columns, _union([by_flag, closing + 1, flagged.get("first", [])]), bool(ending), log)
+        _log_file_ends(columns, _union([by_flag, closing + 1, flagged.get("first", [])]), bool(end_roles), log)
     if "done" in flagged and "terminated" in flagged:  # d3rlpy may set it on the row before the last, too
-        _note_unused_flags("terminated", flagged["terminated"] + 1, _union([stops, stops - 1]), columns, log)
+        _log_unused_flags("terminated", flagged["terminated"] + 1, _union([stops, stops - 1]), columns, log)
 
-    if not (ending or is_labelled):
+    has_marks = bool(end_roles) or is_labelled
+    if not has_marks:
         marked = stops if len(stops) == 1 else jumps
-    if not (ending or is_labelled or len(stops) > 1):
+    tail = count - int([0, *stops][-2])  # the rows of the last episode
+    if not has_marks and len(stops) == 1:
         advice = "--column episode=KEY, --column done=KEY or --episode-steps N cuts it."
         text = "Nothing marks an episode's end, so all the rows are one episode"
-        if _is_one_run(rows, columns, closing, options):
+        if _is_plausibly_one_episode(rows, columns, closing, options):
             log.assumed(text, advice, quiet=True)
         else:
             log.assumed(text, f"{advice} If it is one episode, --terminals truncated says so.")
-    elif count not in marked and (tail := count - int([0, *stops][-2])) - extra_row != options.episode_steps:
+    elif count not in marked and tail - extra_row != options.episode_steps:
         if "file" in rows.metadata:
-            log.assumed(_FILE_END, quiet=len(stops) == 1, episodes=1)
+            log.assumed(_FILE_END_TEXT, quiet=len(stops) == 1, episodes=1)
         else:
             log.assumed("The last rows have no end flag, and are a truncated episode", quiet=True, rows=tail)
-    if ending == ["terminated"] and not (is_labelled or columns.successors or options.episode_steps):
+    if end_roles == ["terminated"] and not (is_labelled or columns.successors or options.episode_steps):
         text = f"Episodes end only where {columns.keys['terminated'][0]!r:.80} is set"
-        advice = f"{_TIME_LIMIT} If there is none, use --terminals terminated."
+        advice = f"{_TIME_LIMIT_ADVICE} If there is none, use --terminals terminated."
         log.assumed(text, advice, quiet=options.terminals is not None)
-    return Boundaries(stops.tolist(), set(np.setdiff1d(stops, marked).tolist()), sets)
+    return Boundaries(stops.tolist(), set(np.setdiff1d(stops, marked).tolist()), flagged_sets)
 
 
-def _note_file_ends(columns: Columns, marked: Positions, has_flags: bool, log: ConversionLog) -> None:
-    """Say where a file ends and nothing else marks an end. It is a warning if the next file seems to go on."""
-    paths = [path for path in columns.successors if is_under(path, "observations")]
+def _log_file_ends(columns: Columns, marked: Positions, has_flags: bool, log: ConversionLog) -> None:
+    """Log the file ends that nothing else marks as an episode's end. Warn if the episode seems to continue."""
+    files_hold_episodes = bool(np.isin(marked, columns.cuts).all())
     for stop in np.setdiff1d(columns.cuts, [0, *marked, columns.count]).tolist():
-        if paths and all(successors.continues(columns.fields[p], columns.successors[p], stop - 1, stop) for p in paths):
+        continues = observations_continue(columns, stop - 1, stop)
+        if continues:
             text = "A file's end cuts an episode, though the next file starts with its next observation"
             log.warn(text, "Name the episodes' ids with --column episode=KEY, or join the files into one.", episodes=1)
         elif has_flags:
-            files_hold_episodes = bool(np.isin(marked, columns.cuts).all())
-            log.assumed(_FILE_END, quiet=files_hold_episodes or bool(paths), episodes=1)
+            log.assumed(_FILE_END_TEXT, quiet=files_hold_episodes or continues is not None, episodes=1)
 
 
-def _is_one_run(rows: SourceRows, columns: Columns, closing: Positions, options: ReadOptions) -> bool:
+def observations_continue(columns: Columns, last_row: int, first_row: int) -> bool | None:
+    """Whether `first_row` holds the next observation of `last_row`. None if there are no next observations."""
+    paths = [path for path in columns.successors if is_under(path, "observations")]
+    if not paths:
+        return None
+    return all(successors.continues(columns.fields[p], columns.successors[p], last_row, first_row) for p in paths)
+
+
+def _is_plausibly_one_episode(rows: SourceRows, columns: Columns, closing: Positions, options: ReadOptions) -> bool:
     """Whether anything supports taking rows without any end mark as one episode."""
     is_stated = options.terminals is not None or options.episode_steps is not None
     has_last_observation = bool(columns.successors) or columns.count - 1 in closing[-1:]
@@ -111,17 +122,17 @@ def _is_one_run(rows: SourceRows, columns: Columns, closing: Positions, options:
     return is_stated or has_last_observation or has_state_rows or is_plain_log or is_one_of_many
 
 
-def _note_within(
+def _log_marks_within_episodes(
     ends: Sequence[int], columns: Columns, flagged: dict[str, Positions], jumps: Positions, log: ConversionLog
 ) -> None:
-    """Say what looks like a border within episodes that the source itself delimits."""
+    """The source lists its episodes' `ends`. Log any flag, id or jump that suggests a boundary between those."""
     if inside := successors.count_within(jumps, ends):
         text = "The next observation differs from the next row's observation, which was stored"
-        log.warn(text, f"The source may be out of order, or skip steps. {_NOT_NEXT}", rows=inside)
-    for role in sorted(flagged.keys() & {"terminated", "truncated", "done"}):
-        _note_unused_flags(role, flagged[role] + 1, ends, columns, log)
+        log.warn(text, f"The source may be out of order, or skip steps. {_NOT_NEXT_ADVICE}", rows=inside)
+    for role in sorted(flagged.keys() & set(END_FLAGS)):
+        _log_unused_flags(role, flagged[role] + 1, ends, columns, log)
     if "first" in flagged:
-        _note_unused_flags("first", flagged["first"], [0, *ends], columns, log)
+        _log_unused_flags("first", flagged["first"], [0, *ends], columns, log)
     for key, label in columns.labels.get("episode", {}).items():
         if inside := successors.count_within(changes(label), ends):
             log.warn(
@@ -129,24 +140,24 @@ def _note_within(
             )
 
 
-def _note_unused_flags(
-    role: str, borders: Positions, stops: Sequence[int] | Positions, columns: Columns, log: ConversionLog
+def _log_unused_flags(
+    role: str, cuts: Positions, stops: Sequence[int] | Positions, columns: Columns, log: ConversionLog
 ) -> None:
-    """`borders` are where the flags would cut."""
+    """Log the flags that are ignored: those whose `cuts` are not among the episodes' `stops`."""
     is_field_too = list(columns.keys.values()).count(columns.keys[role]) > 1
-    if not is_field_too and (unused := len(np.setdiff1d(borders, stops))):
+    if not is_field_too and (unused := len(np.setdiff1d(cuts, stops))):
         where = "after an episode's first row" if role == "first" else "before an episode's last row"
         text = f"{columns.keys[role][0]!r:.80} {where}, where it ends nothing"
         log.left_out(text, "--column NAME=KEY keeps it as a field.", flags=unused)
 
 
-def set_rows(role: str, flag: Array) -> Positions:
-    """The rows on which `flag` is 1. NaN is a blank cell, and so not set."""
+def flagged_rows(role: str, flag: Array) -> Positions:
+    """The rows on which `flag` is 1. NaN stands for a blank cell, and counts as 0."""
     found = []
     for start, block in lazy.blocks(flag):
-        if len(odd := np.flatnonzero((block != 0) & (block != 1) & (block == block))):
+        if len(invalid := np.flatnonzero((block != 0) & (block != 1) & (block == block))):
             raise InvalidValueError(
-                f"{role} must be 0 or 1, or true or false, but is {block[odd[0]]} in row {start + odd[0]:,}. "
+                f"{role} must be 0 or 1, or true or false, but is {block[invalid[0]]} in row {start + invalid[0]:,}. "
                 f"Choose another key with --column {role}=KEY, or none with --column {role}="
             )
         found.append(start + np.flatnonzero(block == 1))
@@ -155,38 +166,26 @@ def set_rows(role: str, flag: Array) -> Positions:
 
 def blank_rows(flag: Array) -> Positions:
     """The rows in which `flag` is NaN, which stands for a blank cell."""
-    if flag.dtype.kind != "f":
-        return np.empty(0, np.int64)
-    return _union(start + np.flatnonzero(np.isnan(block)) for start, block in lazy.blocks(flag))
+    blocks = lazy.blocks(flag) if flag.dtype.kind == "f" else ()
+    return _union(start + np.flatnonzero(np.isnan(block)) for start, block in blocks)
 
 
 def changes(label: Array) -> Positions:
     """The rows on which `label` differs from the row before."""
-    found, before = [], label[:0]
-    for start, block in lazy.blocks(label):
-        both = np.concatenate([before, block])
-        differs = (both[1:] != both[:-1]).any(axis=tuple(range(1, both.ndim)))
-        found.append(start - len(before) + 1 + np.flatnonzero(differs))
-        before = block[-1:]
-    return _union(found)
+    return lazy.compare_with_previous(label, operator.ne)
 
 
-def _jumps(columns: Columns) -> Positions:
-    """The rows whose observation is not the next observation of the row before."""
-    return _union(successors.jumps(columns.fields[path], columns.successors[path]) for path in deciding_paths(columns))
-
-
-def deciding_paths(columns: Columns) -> list[str]:
-    """The observations whose successors show where episodes end. Pictures decide only if alone."""
+def boundary_paths(columns: Columns) -> list[str]:
+    """The observations whose successors show where episodes end. A picture is used only if there is no vector."""
     paths = [path for path in columns.successors if path in columns.stated_successors]
     vectors = [path for path in paths if not is_image(columns.fields[path].shape[1:], columns.fields[path].dtype)]
     return vectors or paths[:1]
 
 
-def _limited(stops: Positions, most: int) -> Positions:
-    """`stops`, and more where an episode would have over `most` rows."""
+def _apply_row_limit(stops: Positions, max_rows: int) -> Positions:
+    """Add stops, so that no episode has more than `max_rows` rows."""
     starts = [0, *stops[:-1]]
-    return _union([stops, *(np.arange(a + most, b, most) for a, b in zip(starts, stops, strict=True))])
+    return _union([stops, *(np.arange(a + max_rows, b, max_rows) for a, b in zip(starts, stops, strict=True))])
 
 
 def _union(positions: Iterable[Positions | list[int]]) -> Positions:

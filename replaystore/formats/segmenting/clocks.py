@@ -1,8 +1,8 @@
 """Finds the keys that count steps or time, and the rows on which they go backwards."""
 
 import datetime
+import operator
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,8 @@ _DATE = re.compile(
     r"\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W+\d",
     re.IGNORECASE,
 )
-_MAX_DATE_PAIRS = 2000  # pairs of rows that are compared, since parsing a date is slow
+_NO_DATE = datetime.datetime(1, 1, 2)  # the date of a time that has none
+_MAX_DATE_PAIRS = 2000  # of neighbouring rows to compare, since parsing a date is slow
 
 
 def is_clock(key: str, array: Array) -> bool:
@@ -26,51 +27,33 @@ def is_clock(key: str, array: Array) -> bool:
     if lazy.is_numeric(array):
         return names.is_clock(key) or bool(_DATE_NAMES.fullmatch(names.folded(key)))
     if lazy.is_text(array):
-        return any(_date(cell, day_first=False) is not None for cell in np.asarray(array[:3]).tolist())
+        return any(_parse_date(cell, day_first=False) is not None for cell in np.asarray(array[:3]).tolist())
     return array.dtype.kind in "mM"
 
 
-def backwards(clock: Array) -> list[int]:
+def backward_rows(clock: Array) -> list[int]:
     """The rows that are earlier than the row before. Of a long column of text, only a sample is checked."""
-    if lazy.is_text(clock):
-        pairs = list(_sampled_pairs(clock))
-        # 01/02/2024 has two readings. Rows are in order if they are so in either.
-        return min((_earlier_dates(pairs, day_first) for day_first in (False, True)), key=len)
-    falls: list[int] = []
-    before = clock[:0]
-    for start, block in lazy.blocks(clock):
-        both = np.concatenate([before, block])
-        falls += (start - len(before) + 1 + np.flatnonzero(both[1:] < both[:-1])).tolist()
-        before = block[-1:]
-    return falls
+    if not lazy.is_text(clock):
+        return list(lazy.compare_with_previous(clock, operator.lt))
+    changes = lazy.compare_with_previous(clock, operator.ne)
+    sample = changes[:: max(1, len(changes) // _MAX_DATE_PAIRS)]
+    pairs = list(zip(sample.tolist(), lazy.gather(clock, sample - 1), lazy.gather(clock, sample), strict=True))
+    # 01/02/2024 can be read in two ways. Rows count as in order if either way puts them in order.
+    month_first = [row for row, before, after in pairs if _goes_back(before, after, day_first=False)]
+    day_first = [row for row, before, after in pairs if _goes_back(before, after, day_first=True)]
+    return min(month_first, day_first, key=len)
 
 
-def _sampled_pairs(clock: Array) -> Iterator[tuple[int, Any, Any]]:
-    """Rows on which the text changes, each with the text before and its own."""
-    before = clock[:0]
-    for start, block in lazy.blocks(clock):
-        both = np.concatenate([before, block])
-        changed = 1 + np.flatnonzero(both[1:] != both[:-1])
-        share = max(1, _MAX_DATE_PAIRS * len(block) // clock.shape[0])
-        for row in changed[:: max(1, len(changed) // share)].tolist():
-            yield start - len(before) + row, both[row - 1], both[row]
-        before = block[-1:]
+def _goes_back(before: Any, after: Any, day_first: bool) -> bool:
+    first = _parse_date(before, day_first)
+    second = _parse_date(after, day_first)
+    if first is None or second is None or second >= first:
+        return False
+    passes_midnight = first.year == _NO_DATE.year and first - second > datetime.timedelta(hours=12)
+    return not passes_midnight
 
 
-def _earlier_dates(pairs: list[tuple[int, Any, Any]], day_first: bool) -> list[int]:
-    rows = []
-    for row, first_text, second_text in pairs:
-        first = _date(first_text, day_first)
-        second = _date(second_text, day_first)
-        if first is None or second is None or second >= first:
-            continue
-        is_midnight = first.year == 1 and first - second > datetime.timedelta(hours=12)  # in a time without a date
-        if not is_midnight:
-            rows.append(row)
-    return rows
-
-
-def _date(cell: Any, day_first: bool) -> datetime.datetime | None:
+def _parse_date(cell: Any, day_first: bool) -> datetime.datetime | None:
     from dateutil import parser
 
     text = cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)
@@ -78,12 +61,8 @@ def _date(cell: Any, day_first: bool) -> datetime.datetime | None:
         return None
     day_first = day_first and not re.match(r"\s*\d{4}", text)  # after a year, the month always comes first
     try:
-        default = datetime.datetime(1, 1, 2)
-        found: datetime.datetime = parser.parse(text, default=default, dayfirst=day_first, tzinfos=_offset)
+        # `tzinfos` takes an unknown time zone for UTC. dateutil would warn about it.
+        found: datetime.datetime = parser.parse(text, default=_NO_DATE, dayfirst=day_first, tzinfos=lambda _, s: s or 0)
         return found.replace(tzinfo=None) - (found.utcoffset() or datetime.timedelta())
     except (ValueError, OverflowError):
         return None
-
-
-def _offset(name: str, seconds: int | None) -> int:
-    return seconds or 0

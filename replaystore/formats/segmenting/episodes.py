@@ -3,7 +3,7 @@
 import json
 import shlex
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -18,16 +18,18 @@ from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting import boundaries, successors
 from replaystore.formats.segmenting.alignment import Alignment, state_fields
-from replaystore.formats.segmenting.columns import described, drop_flags, resolve
-from replaystore.formats.segmenting.interleaving import grouped
+from replaystore.formats.segmenting.columns import Columns, describe_mapping, drop_flags, resolve
+from replaystore.formats.segmenting.interleaving import group_by_episode
+from replaystore.formats.segmenting.meaning import END_FLAGS
+from replaystore.formats.segmenting.names import is_step_field
 from replaystore.formats.segmenting.sanity_checks import SanityChecks, check_order
 from replaystore.formats.source import SourceRows, plain, split_name
 
-_MAX_METADATA_BYTES = 1 << 19  # of one value, so that an episode's stays within the store's limit
+_MAX_METADATA_BYTES = 1 << 19  # of one value, so that an episode's metadata stays within the store's limit
 
 
 def episodes(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Iterator[dict[str, Any]]:
-    """The episodes in `rows`. Large fields are read on demand, so each must be used before the next is asked for.
+    """The episodes in `rows`. Large fields are read on demand, so use each episode before requesting the next.
 
     >>> arrays = {"x": np.arange(3), "u": np.zeros(3), "end": np.array([0, 1, 0])}
     >>> rows = SourceRows(arrays, {"observations": "x", "actions": "u", "terminated": "end"})
@@ -35,47 +37,51 @@ def episodes(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Iter
     [(array([0, 1]), True), (array([2]), False)]
     """
     cutter = _Cutter(rows, options, log)
-    doubts = SanityChecks(cutter.columns, cutter.alignment.name, options)
-    stops = cutter.borders.stops
+    checks = SanityChecks(cutter.columns, cutter.alignment.name, options)
+    stops = cutter.boundaries.stops
     check_order(cutter.columns, stops, log)
     bar = _progress.task("Reading", stops[-1]) if len(stops) > 1 else nullcontext(lambda rows: None)
     with bar as advance:
         for start, stop, extra in zip([0, *stops], stops, cutter.extra_rows.tolist(), strict=False):
             if episode := cutter.episode(start, stop, extra):
-                doubts.see(episode)
+                checks.add(episode)
                 yield episode
             advance(stop - start)
-    doubts.tell(log)
+    checks.report(log)
     cutter.record_ids()
 
 
 class _Cutter:
+    """The constructor resolves the columns and finds the boundaries. `episode` then cuts out one episode."""
+
     def __init__(self, rows: SourceRows, options: ReadOptions, log: ConversionLog) -> None:
-        self.rows, self.options, self.log = rows, options, log
+        self.rows = rows
+        self.options = options
+        self.log = log
         self.file_names = list(rows.files)
         log.read(keys=rows.arrays)
-        self.columns = columns = grouped(rows, resolve(rows, options, log), log)
+        self.columns = columns = group_by_episode(rows, resolve(rows, options, log), log)
         log.ledger.rows_received += columns.count
-        if mapping := described(columns, is_table=rows.alignment is None):
+        if mapping := describe_mapping(columns, is_table=rows.alignment is None):
             log.found(f"Took {mapping}")
         if (options.alignment or rows.alignment) not in (None, "steps"):
-            self._reject_successors([path for path in columns.successors if path not in columns.stated_successors])
-        self.alignment = alignment = Alignment.of(rows, columns, options)
+            _reject_successors(columns, columns.successors.keys() - columns.stated_successors)
+        self.alignment = alignment = Alignment.choose(rows, columns, options)
         extra_row = alignment.name != "steps" or columns.count - 1 in alignment.closing[-1:]
-        self.borders = boundaries.find(rows, columns, alignment.closing, extra_row, options, log)
+        self.boundaries = boundaries.find(rows, columns, alignment.closing, extra_row, options, log)
         self.blank_successors = {path: set(blank.tolist()) for path, blank in columns.successor_blanks.items()}
         self.blank_flags = {role: boundaries.blank_rows(flag) for role, flag in columns.flags.items()}
         self._check_successors()
         self._check_splits()
-        self.extra_rows = alignment.extra_rows(self.borders.stops)
-        self.states = state_fields(rows, columns, alignment, self.borders.stops, log)
-        self.has_steps = any(is_under(path, "actions") or path == "rewards" for path in columns.fields)
-        self._check_state_rows()
+        self.extra_rows = alignment.extra_rows(self.boundaries.stops)
+        self.states = state_fields(rows, columns, alignment, self.boundaries.stops, log)
+        self.has_steps = any(map(is_step_field, columns.fields))
+        self._check_last_observations()
         self._warn_of_unconfirmed_successors()
         self._record_keys()
         if rows.alignment is None and options.alignment is None and self.has_steps:
-            self._state_alignment()
-        if len(self.borders.stops) > 1:
+            self._log_alignment()
+        if len(self.boundaries.stops) > 1:
             for arrays in (columns.fields, columns.successors, columns.texts, *columns.labels.values()):
                 arrays.update({name: lazy.read_ahead(array) for name, array in arrays.items()})
 
@@ -100,45 +106,44 @@ class _Cutter:
         return {
             **nest({self.rows.stored_as.get(path, path): array for path, array in fields.items()}),
             "terminated": self._terminated(start, stop, steps),
-            "resumed": self.rows.resumed or start in self.borders.flagged.get("resumed", ()),
+            "resumed": self.rows.resumed or start in self.boundaries.flagged.get("resumed", ()),
             "split": self._split(start),
             "metadata": self._metadata(start, stop),
         }
 
     def record_ids(self) -> None:
-        """Note the episode ids at both ends of a file that is read by itself, for `check_file_ends`."""
+        """Record the first and last episode id of a file that is read separately, for `check_file_ends`."""
         labels = self.columns.labels.get("episode", {}).values()
         if labels and "file" in self.rows.metadata and self.columns.count:
             last_row = self.columns.count - 1
-            flagged = self.borders.flagged
-            has_ended = any(last_row in flagged.get(role, ()) for role in ("terminated", "truncated", "done"))
-            last = None if has_ended else [_value(label, last_row) for label in labels]
-            self.log.file_ids.append(([_value(label, 0) for label in labels], last))
+            flagged = self.boundaries.flagged
+            has_ended = any(last_row in flagged.get(role, ()) for role in END_FLAGS)
+            last = None if has_ended else [_json_value(label, last_row) for label in labels]
+            self.log.file_ids.append(([_json_value(label, 0) for label in labels], last))
 
     def _check_successors(self) -> None:
-        """Compare each field with its successor, unless the search for borders has done so."""
+        """Compare each field with its successor, unless the search for boundaries has done so."""
         columns = self.columns
-        checked = boundaries.deciding_paths(columns)
-        false = []
+        checked = boundaries.boundary_paths(columns)
+        rejected = []
         for path, later in columns.successors.items():
             if path in checked:
                 continue
             is_stated = path in columns.stated_successors
             jumps = successors.jumps(columns.fields[path], later, exact=not is_stated)
-            differing = successors.count_within(jumps, self.borders.stops)
+            differing = successors.count_within(jumps, self.boundaries.stops)
             if differing and is_stated:
-                text = (
-                    f"{listed(columns.successor_keys[path])} differs from the next row's {path!r:.80}, which was stored"
-                )
+                keys = listed(columns.successor_keys[path])
+                text = f"{keys} differs from the next row's {path!r:.80}, which was stored"
                 self.log.warn(text, "--column NAME=KEY keeps it as a field too.", rows=differing)
             elif differing:
-                false.append(path)
-        self._reject_successors(false)
+                rejected.append(path)
+        _reject_successors(columns, rejected)
 
     def _warn_of_unconfirmed_successors(self) -> None:
         """A successor is checked against the next row of its episode, and an episode of one step has no such row."""
         columns = self.columns
-        if not columns.successors or np.diff([0, *self.borders.stops]).max(initial=0) != 1:
+        if not columns.successors or np.diff([0, *self.boundaries.stops]).max(initial=0) != 1:
             return
         for path in sorted(columns.successors.keys() - columns.stated_successors):
             keys = columns.successor_keys[path]
@@ -154,12 +159,8 @@ class _Cutter:
                 text = f"A blank or NaN in {self.columns.keys[role][0]!r:.80} means false"
                 self.log.assumed(text, "Fill those cells with 0 or 1.", rows=count)
 
-    def _reject_successors(self, paths: list[str]) -> None:
-        if paths:
-            raise successors.FalseSuccessors(*(key for path in paths for key in self.columns.successor_keys[path]))
-
     def _has_successor(self, row: int) -> bool:
-        """Whether the values one step after `row` are there. A table may leave them blank on an episode's last row."""
+        """Whether `row` has successor values. A table may leave them blank on an episode's last row."""
         blank = [path for path, rows in self.blank_successors.items() if row in rows]
         if blank and self.columns.successors.keys() - set(blank):
             text = f"The observation after an episode's last action, since the next {blank[0]!r:.80} is blank"
@@ -168,8 +169,8 @@ class _Cutter:
 
     def _check_splits(self) -> None:
         for key, array in self.columns.labels.get("split", {}).items():
-            changes = np.setdiff1d(boundaries.changes(array), self.borders.stops).tolist()
-            if count := sum(_value(array, row) not in ("", None) for row in changes):
+            changes = np.setdiff1d(boundaries.changes(array), self.boundaries.stops).tolist()
+            if count := sum(_json_value(array, row) not in ("", None) for row in changes):
                 text = f"{key!r:.80} changes within episodes, and each is in the split of its first row"
                 self.log.warn(text, "If it does not name splits, use --column split=", rows=count)
 
@@ -184,28 +185,29 @@ class _Cutter:
             elif target in columns.flags or target in columns.labels:
                 self.log.used(keys)
 
-    def _check_state_rows(self) -> None:
+    def _check_last_observations(self) -> None:
+        """Keep the values after an episode's last action only if every observation has one."""
         columns = self.columns
         longer = [path for path, array in columns.fields.items() if array.shape[0] > columns.count]
-        if longer and (len(self.borders.stops) > 1 or self.extra_rows.any()):
+        if longer and (len(self.boundaries.stops) > 1 or self.extra_rows.any()):
             raise InvalidValueError(
                 f"{longer[0]} has one row more than the {columns.count:,} steps, which fits a single episode with a "
                 "row per step, but not these. Give the last observations as next_observations, or leave that row out."
             )
         observed = [path for path in columns.fields if is_under(path, "observations")]
         lacking = [path for path in observed if path not in columns.successors and path not in longer]
-        if lacking and (having := [*longer, *columns.successors]):
-            text = f"The value of {listed(having, 3)} after an episode's last action, since {lacking[0]!r:.80} has none"
+        if lacking and (others := [*longer, *columns.successors]):
+            text = f"The value of {listed(others, 3)} after an episode's last action, since {lacking[0]!r:.80} has none"
             self.log.left_out(text, keys=[key for keys in columns.successor_keys.values() for key in keys])
             columns.successors.clear()
             columns.fields.update({path: lazy.piece(columns.fields[path], 0, columns.count) for path in longer})
 
-    def _state_alignment(self) -> None:
+    def _log_alignment(self) -> None:
         if self.alignment.name != "steps":
-            self.alignment.confirm(self.columns, self.borders.stops)
+            self.alignment.confirm(self.columns, self.boundaries.stops)
             text = f"The blanks in an episode's first row mean the alignment {self.alignment.name!r}"
             advice = "If values are just missing there, use --alignment steps."
-            self.log.assumed(text, advice, quiet=len(self.borders.stops) > 1)  # several episodes agree on it
+            self.log.assumed(text, advice, quiet=len(self.boundaries.stops) > 1)  # several episodes agree on it
         elif closed := int(self.extra_rows.sum()):
             self.log.found("A last row without an action holds the last observation", episodes=closed)
         elif not self.columns.successors:
@@ -233,9 +235,10 @@ class _Cutter:
     def _terminated(self, start: int, stop: int, steps: int) -> bool:
         """Whether the task ended. A flag counts on the last step, and on the row of the last observation.
 
-        Guesses are quiet here. `check_end_causes` warns about them once the lengths of all episodes are known.
+        Guesses give no warning here. `check_end_causes` warns about them once the lengths of all episodes are known.
         """
-        flagged, stated = self.borders.flagged, self.options.terminals
+        flagged = self.boundaries.flagged
+        stated = self.options.terminals
         last = {start + steps - 1, stop - 1} if self.alignment.name in ("steps", "closing-row") else {stop - 1}
         ended = {role for role, positions in flagged.items() if not positions.isdisjoint(last)}
         if stated == "truncated":
@@ -243,7 +246,7 @@ class _Cutter:
         if "terminated" in flagged and (self.rows.sure or "truncated" in flagged or "done" in flagged):
             return "terminated" in ended
         role = next((role for role in ("terminated", "done") if role in flagged), None)
-        if (role and role not in ended) or "truncated" in ended or stop in self.borders.unmarked:
+        if (role and role not in ended) or "truncated" in ended or stop in self.boundaries.unmarked:
             return False
         if steps == self.options.episode_steps:
             self.log.assumed(f"An end after exactly {steps:,} steps is the time limit", quiet=True, episodes=1)
@@ -264,7 +267,7 @@ class _Cutter:
 
     def _split(self, start: int) -> str | None:
         for array in self.columns.labels.get("split", {}).values():
-            if (name := _value(array, start)) not in ("", None):
+            if (name := _json_value(array, start)) not in ("", None):
                 return split_name(str(name))
         return self.rows.split
 
@@ -272,11 +275,11 @@ class _Cutter:
         metadata: dict[str, Any] = plain(self.rows.metadata)
         labels = self.columns.labels
         if self.file_names:
-            metadata["file"] = self.file_names[_value(labels["file"]["file"], start)]
+            metadata["file"] = self.file_names[_json_value(labels["file"]["file"], start)]
         for key, array in (labels.get("metadata") or {}).items():
-            metadata |= _entries(key, _value(array, start))
-        if list(labels.get("metadata", ())) != ["metadata"]:  # which is an episode's own, whole
-            ids = [_value(array, start) for array in labels.get("episode", {}).values()]
+            metadata |= _metadata_entries(key, _json_value(array, start))
+        if list(labels.get("metadata", ())) != ["metadata"]:  # an export's "metadata" column is complete
+            ids = [_json_value(array, start) for array in labels.get("episode", {}).values()]
             metadata |= {"episode": ids[0] if len(ids) == 1 else ids} if ids else {}
         for key, array in self.columns.texts.items():
             source_keys = [self.columns.text_keys[key]]
@@ -296,12 +299,17 @@ class _Cutter:
         return metadata
 
 
-def _value(array: Array, row: int) -> Any:
+def _reject_successors(columns: Columns, paths: Iterable[str]) -> None:
+    if keys := [key for path in paths for key in columns.successor_keys[path]]:
+        raise successors.FalseSuccessors(*keys)
+
+
+def _json_value(array: Array, row: int) -> Any:
     return plain(np.asarray(array[row : row + 1])[0])
 
 
 def _constant_text(array: Array) -> str | None:
-    """The text that every row holds, unless it is blank. None if rows differ, or hold something else."""
+    """The one text in all rows that are not blank. None if rows differ, or hold something other than text."""
     found = ""
     for _, block in lazy.blocks(array):
         for cell in block.tolist():
@@ -314,8 +322,8 @@ def _constant_text(array: Array) -> str | None:
     return found
 
 
-def _entries(key: str, value: Any) -> dict[str, Any]:
-    """A column named "metadata" may hold a JSON object. Any other is one entry."""
+def _metadata_entries(key: str, value: Any) -> dict[str, Any]:
+    """A column named "metadata" may hold a JSON object. Any other column gives one entry."""
     if key == "metadata":
         with suppress(ValueError, TypeError, RecursionError):
             return dict(plain(json.loads(value or "{}")))

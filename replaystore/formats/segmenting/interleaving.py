@@ -1,18 +1,18 @@
-"""Brings together the rows of each episode id: those that a log interleaves, and those that run across files."""
+"""Groups rows by episode id, for logs that interleave episodes and for episodes that continue in another file."""
 
 import dataclasses
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from replaystore._nesting import is_under
 from replaystore.formats.containers import lazy
 from replaystore.formats.containers.lazy import Array, Lazy
 from replaystore.formats.log import ConversionLog
-from replaystore.formats.segmenting import boundaries, successors
-from replaystore.formats.segmenting.columns import Columns
+from replaystore.formats.segmenting import boundaries
+from replaystore.formats.segmenting.columns import Columns, Positions
+from replaystore.formats.segmenting.meaning import END_FLAGS
 from replaystore.formats.source import SourceRows
 
 
@@ -25,8 +25,8 @@ class _Run(NamedTuple):
     stop: int
 
 
-def grouped(rows: SourceRows, columns: Columns, log: ConversionLog) -> Columns:
-    """`columns` with the rows of each episode together, in the order in which they came, and with `cuts` set."""
+def group_by_episode(rows: SourceRows, columns: Columns, log: ConversionLog) -> Columns:
+    """Return `columns` with each episode's rows adjacent and in their original order, and with `cuts` set."""
     file_stops = np.array([*rows.files.values()], np.int64)
     if rows.files:
         files = Lazy((columns.count,), np.int64, lambda a, b: np.searchsorted(file_stops, np.arange(a, b), "right"))
@@ -37,38 +37,34 @@ def grouped(rows: SourceRows, columns: Columns, log: ConversionLog) -> Columns:
         return columns
 
     runs = _runs(labels, file_stops, columns.count)
-    ended = _ended_rows(columns)
+    end_flags = {role: flag for role, flag in columns.flags.items() if role in END_FLAGS}
+    ended = {row for role, flag in end_flags.items() for row in boundaries.flagged_rows(role, flag).tolist()}
     numbers = _episode_numbers(runs, ended, columns, log)
-    of_rows = np.repeat(numbers, [run.stop - run.start for run in runs])
-    columns.cuts = np.cumsum(np.bincount(of_rows)).tolist()
+    episode_of_row = np.repeat(numbers, [run.stop - run.start for run in runs])
+    columns.cuts = np.cumsum(np.bincount(episode_of_row)).tolist()
     if (np.diff(numbers) >= 0).all():
         return columns
 
     text = "Episode ids come back after others. Rows with the same id were put together, in their order"
     advice = "If ids start again in each run, name both: --column episode=RUN,EPISODE."
-    takes_turns = 2 * len(runs) > columns.count  # as the environments of a vector do
-    if columns.flags and (takes_turns or all(run.stop - 1 in ended for run in runs[:-1])):
+    is_alternating = 2 * len(runs) > columns.count  # as in the log of a vector environment
+    if columns.flags and (is_alternating or all(run.stop - 1 in ended for run in runs[:-1])):
         log.found(text, advice)
     else:
         log.warn(text, advice)
-    return _in_order(columns, np.argsort(of_rows, kind="stable"))
+    return _reorder_columns(columns, np.argsort(episode_of_row, kind="stable"))
 
 
-def _runs(labels: list[Array], file_stops: NDArray[np.int64], count: int) -> list[_Run]:
+def _runs(labels: list[Array], file_stops: Positions, count: int) -> list[_Run]:
     starts = np.unique(np.concatenate([[0], *map(boundaries.changes, labels), file_stops])).astype(np.int64)
     starts = starts[starts < count]
-    ids = zip(*(map(str, _gather(label, starts).tolist()) for label in labels), strict=True)
+    ids = zip(*(map(str, lazy.gather(label, starts).tolist()) for label in labels), strict=True)
     files = np.searchsorted(file_stops, starts, "right").tolist()
     return list(map(_Run, ids, files, starts.tolist(), [*starts[1:].tolist(), count]))
 
 
-def _ended_rows(columns: Columns) -> set[int]:
-    roles = [role for role in ("terminated", "truncated", "done") if role in columns.flags]
-    return {row for role in roles for row in boundaries.set_rows(role, columns.flags[role]).tolist()}
-
-
 def _episode_numbers(runs: list[_Run], ended: set[int], columns: Columns, log: ConversionLog) -> list[int]:
-    """For each run, the number of its episode. An id that comes back in another file may be a new episode's."""
+    """For each run, the number of its episode. An id that appears again in another file may start a new episode."""
     first_ids = {run.file: run.id for run in reversed(runs)}
     same_first_id = len(set(first_ids.values())) == 1
     id_changes = sum(before.id != run.id for before, run in itertools.pairwise(runs))
@@ -76,18 +72,18 @@ def _episode_numbers(runs: list[_Run], ended: set[int], columns: Columns, log: C
 
     numbers = []
     latest: dict[tuple[str, ...], tuple[_Run, int]] = {}
-    unused = itertools.count()
+    new_numbers = itertools.count()
     for run in runs:
         before, number = latest.get(run.id, (None, 0))
         if before is None:
-            number = next(unused)
+            number = next(new_numbers)
         elif before.file != run.file:
-            goes_on = False if before.stop - 1 in ended else _data_continues(columns, before.stop - 1, run.start)
-            if goes_on or (goes_on is None and ids_never_restart):
+            continues = before.stop - 1 not in ended and _data_continues(columns, before.stop - 1, run.start)
+            if continues or (continues is None and ids_never_restart):
                 log.found("Episodes run on from one file into another, going by their ids", times=1)
             else:
-                number = next(unused)
-                if goes_on is None:
+                number = next(new_numbers)
+                if continues is None:
                     text = "An episode id comes back in another file, and is a new episode there"
                     advice = "If the file's end cut one episode in two, join the files into one."
                     log.assumed(text, advice, quiet=same_first_id, episodes=1)
@@ -98,14 +94,14 @@ def _episode_numbers(runs: list[_Run], ended: set[int], columns: Columns, log: C
 
 def _data_continues(columns: Columns, last_row: int, first_row: int) -> bool | None:
     """Whether `first_row` is the step after `last_row`. None if the data does not tell."""
-    if paths := [path for path in columns.successors if is_under(path, "observations")]:
-        return all(successors.continues(columns.fields[p], columns.successors[p], last_row, first_row) for p in paths)
+    if (continues := boundaries.observations_continue(columns, last_row, first_row)) is not None:
+        return continues
     actions = [blank for path, blank in columns.blanks.items() if is_under(path, "actions")]
     if any(last_row in blank or first_row in blank for blank in actions):  # a closing or an opening row
         return False
     for clock in columns.labels.get("clock", {}).values():
         if lazy.is_numeric(clock):
-            last, first = _gather(clock, np.array([last_row, first_row])).tolist()
+            last, first = lazy.gather(clock, np.array([last_row, first_row])).tolist()
             if first <= last:
                 return False
             if clock.dtype.kind in "iu" and first == last + 1:
@@ -113,34 +109,23 @@ def _data_continues(columns: Columns, last_row: int, first_row: int) -> bool | N
     return None
 
 
-def _in_order(columns: Columns, order: NDArray[np.int64]) -> Columns:
-    def ordered(arrays: dict[str, Array]) -> dict[str, Array]:
-        return {name: _reordered(array, order) for name, array in arrays.items()}
+def _reorder_columns(columns: Columns, order: Positions) -> Columns:
+    def in_order(array: Array) -> Array:
+        return lazy.read_ahead(Lazy(array.shape, array.dtype, lambda a, b: lazy.gather(array, order[a:b])))
 
-    def moved(blanks: dict[str, NDArray[np.int64]]) -> dict[str, NDArray[np.int64]]:
+    def reorder(arrays: dict[str, Array]) -> dict[str, Array]:
+        return {name: in_order(array) for name, array in arrays.items()}
+
+    def renumber(blanks: dict[str, Positions]) -> dict[str, Positions]:
         return {path: np.flatnonzero(np.isin(order, blank)) for path, blank in blanks.items()}
 
     return dataclasses.replace(
         columns,
-        fields=ordered(columns.fields),
-        successors=ordered(columns.successors),
-        texts=ordered(columns.texts),
-        flags=ordered(columns.flags),
-        labels={role: ordered(arrays) for role, arrays in columns.labels.items()},
-        blanks=moved(columns.blanks),
-        successor_blanks=moved(columns.successor_blanks),
+        fields=reorder(columns.fields),
+        successors=reorder(columns.successors),
+        texts=reorder(columns.texts),
+        flags=reorder(columns.flags),
+        labels={role: reorder(arrays) for role, arrays in columns.labels.items()},
+        blanks=renumber(columns.blanks),
+        successor_blanks=renumber(columns.successor_blanks),
     )
-
-
-def _reordered(array: Array, order: NDArray[np.int64]) -> Array:
-    return lazy.read_ahead(Lazy(array.shape, array.dtype, lambda start, stop: _gather(array, order[start:stop])))
-
-
-def _gather(array: Array, positions: NDArray[np.int64]) -> NDArray[Any]:
-    """`array[positions]`, reading only the blocks that they lie in."""
-    size = lazy.block_rows(array)
-    found = np.empty((len(positions), *array.shape[1:]), array.dtype)
-    for block in np.unique(positions // size).tolist():
-        here = positions // size == block
-        found[here] = np.asarray(array[block * size : (block + 1) * size])[positions[here] - block * size]
-    return found

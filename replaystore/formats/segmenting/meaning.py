@@ -1,4 +1,7 @@
-"""Which keys each field and role is made of: what the format says, overridden by the user's `columns`."""
+"""Decides which source keys each target is made of: the format's default, overridden by the user's `columns`.
+
+A target is a field of the store, or a role: a flag or a label that describes episodes.
+"""
 
 import fnmatch
 from collections.abc import Collection, Iterable
@@ -10,18 +13,19 @@ from replaystore.formats.segmenting.names import as_list
 from replaystore.formats.segmenting.successors import Meaning
 from replaystore.formats.source import SourceRows
 
-FLAGS = ("terminated", "truncated", "done", "first", "resumed")
+END_FLAGS = ("terminated", "truncated", "done")
+FLAGS = (*END_FLAGS, "first", "resumed")
 LABELS = ("episode", "split", "metadata")
 ROLES = FLAGS + LABELS
 
 
-def overridden(rows: SourceRows, asked: Meaning, targets: Iterable[str], unpaired: Collection[str]) -> Meaning:
-    """The format's meaning, where the user has named neither the field nor its keys, and then the user's."""
+def merge(rows: SourceRows, asked: Meaning, targets: Iterable[str], not_successors: Collection[str]) -> Meaning:
+    """Combine the user's choices, `asked`, with the format's defaults that use neither those keys nor `targets`."""
     default: Meaning = dict(rows.meaning)
     if rows.others is not None:
-        meant = keys_of(default, take_successors(rows, dict(default), unpaired))
-        rest: Meaning = {key: key for key in rows.arrays if key not in meant}
-        later = keys_of(successors.by_name(rows, rest, unpaired))
+        used = keys_of(default, take_successors(rows, dict(default), not_successors))
+        rest: Meaning = {key: key for key in rows.arrays if key not in used}
+        later = keys_of(successors.by_name(rows, rest, not_successors))
         for key in rest:
             if key not in later:
                 path = f"{rows.others}/{key}".lstrip("/")
@@ -36,24 +40,24 @@ def overridden(rows: SourceRows, asked: Meaning, targets: Iterable[str], unpaire
     return kept | asked
 
 
-def take_successors(rows: SourceRows, meaning: Meaning, unpaired: Collection[str]) -> Meaning:
-    """For each field, the keys of its value one step later. Those named as `next_observations` leave `meaning`."""
+def take_successors(rows: SourceRows, meaning: Meaning, not_successors: Collection[str]) -> Meaning:
+    """Return field -> keys of its next value. Remove the `next_observations` targets from `meaning`."""
     found = {t.removeprefix("next_"): meaning.pop(t) for t in list(meaning) if is_under(t, "next_observations")}
     if stray := [path for path in found if path not in meaning]:
         raise InvalidValueError(f"next_{stray[0]} is given, but there is no field {stray[0]!r} for it to follow.")
     fields = {target: keys for target, keys in meaning.items() if target not in found and target not in ROLES}
     observed = {target: keys for target, keys in fields.items() if is_under(target, "observations")}
     others = {target: keys for target, keys in fields.items() if target not in observed}
-    found |= successors.by_name(rows, observed, {*unpaired, *keys_of(observed)})
-    found |= successors.by_name(rows, others, {*unpaired, *keys_of(meaning)})  # a field of its own is no successor
+    found |= successors.by_name(rows, observed, {*not_successors, *keys_of(observed)})
+    found |= successors.by_name(rows, others, {*not_successors, *keys_of(meaning)})  # a field cannot be a successor too
     return found
 
 
 def keys_named(wanted: list[str], rows: SourceRows, asked: Meaning, by_key: bool = True) -> set[str]:
-    """The keys of the fields with these names, with their successors. With `by_key`, a name may be that of keys."""
+    """The keys of the `wanted` fields and of their successors. With `by_key`, also the keys that match by name."""
     if not wanted:
         return set()
-    fields = overridden(rows, asked, [], ())
+    fields = merge(rows, asked, [], ())
     later = take_successors(rows, fields, ())
     fields |= {f"next_{target}": keys for target, keys in later.items()}
     found: set[str] = set()
@@ -65,7 +69,7 @@ def keys_named(wanted: list[str], rows: SourceRows, asked: Meaning, by_key: bool
 
 
 def is_dropped(keys: str | list[str], dropped: list[str], rows: SourceRows) -> bool:
-    """Whether the user left these keys out by their own names, and not by that of a field."""
+    """Whether the user left out all these keys by their names in the source, rather than by a field's name."""
     patterns = [name for name in dropped if name not in rows.meaning]
     return all(any(_matches(key, name) for name in patterns) for key in as_list(keys))
 

@@ -1,4 +1,4 @@
-"""The names that people give to columns, and finding the columns that a user asks for."""
+"""Recognises the usual names of columns, and finds the columns that a user selects by name, pattern or position."""
 
 import difflib
 import fnmatch
@@ -14,7 +14,8 @@ from replaystore.errors import InvalidTypeError, InvalidValueError, OutOfRangeEr
 from replaystore.formats.log import listed
 from replaystore.formats.source import naturally
 
-USUAL = {
+_EPISODE_NAMES = ("episode", "episode_id", "episode_ids", "episode_index", "episode_number")
+USUAL = {  # field or role -> its usual names, in order of preference
     "observations": ("observations", "observation", "obs", "obs_old", "states", "state"),
     "actions": ("actions", "action", "acts", "act"),
     "rewards": ("rewards", "reward", "rews", "rew"),
@@ -22,24 +23,15 @@ USUAL = {
     "truncated": ("truncated", "truncations", "truncation", "timeouts", "timeout"),
     "done": ("done", "dones", "is_last", "episode_terminals"),
     "first": ("episode_starts", "episode_start", "is_first"),
-    "episode": (
-        "episode",
-        "episode_id",
-        "episode_ids",
-        "episode_index",
-        "episode_number",
-        "eps_id",
-        "traj_id",
-        "trajectory_id",
-    ),
+    "episode": (*_EPISODE_NAMES, "eps_id", "traj_id", "trajectory_id"),
     "split": ("split",),
 }
 _SUCCESSORS = {"obs": "new_obs", "obs_old": "obs_new"}  # as RLlib and imitation name the next observation
-_CLOCKS = re.compile(r"((time_?)?step(_index|_number)?|frame_index|transition_number|time(_?stamp)?)(_?[(\[].*)?")
+_CLOCK_NAMES = re.compile(r"((time_?)?step(_index|_number)?|frame_index|transition_number|time(_?stamp)?)(_?[(\[].*)?")
 
 
 def folded(name: str) -> str:
-    """`name` without the differences that people do not mean.
+    """Normalise the case and the word separators of `name`.
 
     >>> folded(" Episode  ID"), folded("episode-id")
     ('episode_id', 'episode_id')
@@ -53,11 +45,11 @@ def is_clock(key: str) -> bool:
     >>> [key for key in ("t", "T", "Time (sec)", "timestep", "step_size") if is_clock(key)]
     ['t', 'Time (sec)', 'timestep']
     """
-    return key == "t" or bool(_CLOCKS.fullmatch(folded(key)))
+    return key == "t" or bool(_CLOCK_NAMES.fullmatch(folded(key)))
 
 
 def usual_meaning(keys: Collection[str]) -> dict[str, str]:
-    """What keys and groups of keys mean by their names alone.
+    """Field or role -> key, for the keys and groups of keys that have a usual name.
 
     >>> usual_meaning(["obs/arm", "obs/camera", "Reward", "speed"])
     {'observations/arm': 'obs/arm', 'observations/camera': 'obs/camera', 'rewards': 'Reward'}
@@ -77,17 +69,15 @@ def usual_successors(keys: Collection[str]) -> dict[str, str]:
     {'obs/arm': 'new_obs/arm', 'obs_0': 'new_obs_0'}
     """
     known = set(keys)
-    pairs = [
-        (key, later + key.removeprefix(now))
-        for key in keys
-        for now, later in _SUCCESSORS.items()
-        if key.startswith(now)
-    ]
-    return {key: later for key, later in pairs if later in known}
+    found = {}
+    for now, later in _SUCCESSORS.items():
+        renamed = {key: later + key.removeprefix(now) for key in keys if key.startswith(now)}
+        found |= {key: other for key, other in renamed.items() if other in known}
+    return found
 
 
 def select(target: str, wanted: Any, keys: Sequence[str]) -> dict[str, str | list[str]]:
-    """The meaning that `columns={target: wanted}` gives: one key as it is, a group, or a list to put side by side.
+    """Resolve `columns={target: wanted}` to one key, a group of keys, or a list of keys to stack into a vector.
 
     >>> select("actions", "u*", ["x", "u2", "u10"]), select("actions", 0, ["x"]), select("goal", "g", ["g/x"])
     ({'actions': ['u2', 'u10']}, {'actions': 'x'}, {'goal/x': 'g/x'})
@@ -104,20 +94,25 @@ def select(target: str, wanted: Any, keys: Sequence[str]) -> dict[str, str | lis
     return {target: found} if found else {}
 
 
+def is_step_field(path: str) -> bool:
+    """Whether a field is an action or the reward, which have no value after an episode's last step."""
+    return is_under(path, "actions") or path == "rewards"
+
+
 def as_list(keys: str | list[str]) -> list[str]:
     return [keys] if isinstance(keys, str) else keys
 
 
-def unmapped(keys: Sequence[str]) -> InvalidValueError:
-    """The refusal of a source whose observations cannot be told from their names."""
+def no_observations_error(keys: Sequence[str]) -> InvalidValueError:
+    """The error for a source in which no name identifies the observations. It suggests a command."""
     stems = [re.sub(r"(\[.*|\d+\D*)$", "", key) for key in keys]
     known = usual_meaning(keys)
     families = [stem for stem in dict.fromkeys(stems) if stem and stems.count(stem) > 1]
-    acting = [stem for stem in families if re.match(r"act|u_?$|a_?$|control", folded(stem))]
-    seeing = [stem for stem in families if re.match(r"obs|state|s_?$|x_?$", folded(stem))]
-    columns = {"observations": seeing[0] + "*" if seeing else "NAME,NAME"}
+    action_stems = [stem for stem in families if re.match(r"act|u_?$|a_?$|control", folded(stem))]
+    observation_stems = [stem for stem in families if re.match(r"obs|state|s_?$|x_?$", folded(stem))]
+    columns = {"observations": observation_stems[0] + "*" if observation_stems else "NAME,NAME"}
     if "actions" not in known:
-        columns["actions"] = acting[0] + "*" if acting else "NAME,NAME"
+        columns["actions"] = action_stems[0] + "*" if action_stems else "NAME,NAME"
     flags = " ".join(f"--column {shlex.quote(ascii(f'{field}={text}')[1:-1])}" for field, text in columns.items())
     table = "\n".join(f"  {position:>3}  {key!r:.80}" for position, key in enumerate(keys[:200]))
     return InvalidValueError(
@@ -135,13 +130,13 @@ def _find(target: str, wanted: Any, keys: Sequence[str]) -> str | list[str]:
         return keys[int(wanted)]
     if wanted in keys:
         return wanted
-    if len(alike := [key for key in keys if folded(key) == folded(wanted)]) == 1:
-        return alike[0]
+    if len(similar := [key for key in keys if folded(key) == folded(wanted)]) == 1:
+        return similar[0]
     if re.fullmatch(r"-?[0-9]{1,9}", wanted.strip()):
         return _find(target, int(wanted), keys)
     if (span := re.fullmatch(r"([0-9]{1,9}):([0-9]{1,9})", wanted.strip())) and int(span[1]) < int(span[2]):
         return [str(_find(target, position, keys)) for position in range(int(span[1]), int(span[2]))]
-    pattern = folded(wanted).replace("[", "[[]")  # brackets are common in names, and so stand for themselves
+    pattern = folded(wanted).replace("[", "[[]")  # brackets are common in names, so they match literally
     if found := [key for key in keys if fnmatch.fnmatchcase(folded(key), pattern)]:
         numbered = len({re.sub(r"\d+", "", folded(key)) for key in found}) == 1
         return sorted(found, key=lambda key: naturally(folded(key))) if numbered else found

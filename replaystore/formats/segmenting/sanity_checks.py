@@ -1,4 +1,4 @@
-"""Signs in the data that what was assumed about it is wrong."""
+"""Warns when the data suggests that an assumption about it is wrong."""
 
 from itertools import pairwise
 from typing import Any
@@ -11,46 +11,52 @@ from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting import clocks
 from replaystore.formats.segmenting.columns import Columns
 
-_ENOUGH = 3  # episodes, for a pattern not to be chance
+_MIN_EPISODES = 3  # a pattern in fewer episodes may be chance
 _ROUND_LIMIT = 50  # a length that is a multiple of this looks like a time limit, even in one episode
 
 
 class SanityChecks:
-    """Watches the consecutive episodes of one flat source."""
+    """Counts suspicious patterns in the consecutive episodes of one source, and reports them at the end."""
 
     def __init__(self, columns: Columns, alignment: str, options: ReadOptions) -> None:
-        self._rewards_matter = alignment == "steps" and options.alignment is None and not columns.successors
+        self._rewards_may_be_late = alignment == "steps" and options.alignment is None and not columns.successors
         self._flag = next((columns.keys[role][0] for role in ("terminated", "done") if role in columns.flags), "")
-        self._end: bytes | None = None  # the last observation of the episode before, if that terminated
-        self._terminations = self._unbroken = self._repeats = self._episodes = self._late = 0
+        self._last_state: bytes | None = None  # the last observation of the previous episode, if that terminated
+        self._terminations = 0  # that another episode follows
+        self._without_reset = 0  # of those, where the next episode starts with the same observation
+        self._repeats = 0  # of those, where the next episode terminates after one step
+        self._episodes = 0  # with at least two rewards
+        self._late_rewards = 0  # of those, where the first reward is 0 and the second is not
 
-    def see(self, episode: dict[str, Any]) -> None:
+    def add(self, episode: dict[str, Any]) -> None:
         observed = list(flatten({"observations": episode["observations"]}).values())
         vectors = [array for array in observed if isinstance(array, np.ndarray) and array.dtype.kind == "f"]
         rewards = episode.get("rewards", np.empty(0))
-        if self._end is not None:
+        if self._last_state is not None:
             self._terminations += 1
-            self._unbroken += bool(vectors) and self._end == b"".join(array[0].tobytes() for array in vectors)
+            self._without_reset += bool(vectors) and self._last_state == b"".join(
+                array[0].tobytes() for array in vectors
+            )
             self._repeats += episode["terminated"] and len(rewards) == 1
-        self._end = b"".join(array[-1].tobytes() for array in vectors) if episode["terminated"] else None
+        self._last_state = b"".join(array[-1].tobytes() for array in vectors) if episode["terminated"] else None
         if len(rewards) > 1:
             self._episodes += 1
-            self._late += bool(rewards[:2][0] == 0 and rewards[:2][1] != 0)
+            self._late_rewards += bool(rewards[:2][0] == 0 and rewards[:2][1] != 0)
 
-    def tell(self, log: ConversionLog) -> None:
-        if self._unbroken >= max(_ENOUGH, 0.9 * self._terminations):
+    def report(self, log: ConversionLog) -> None:
+        if self._without_reset >= max(_MIN_EPISODES, 0.9 * self._terminations):
             log.warn(
                 f"The observation after {self._flag!r:.80} is the same as before it, so nothing was reset",
                 "If the flag only marks a new goal or a cut, use --terminals truncated.",
-                flags=self._unbroken,
+                flags=self._without_reset,
             )
-        elif self._flag and self._repeats >= max(_ENOUGH, 0.5 * self._terminations):
+        elif self._flag and self._repeats >= max(_MIN_EPISODES, 0.5 * self._terminations):
             log.warn(
                 f"{self._flag!r:.80} is set on rows in succession, which made episodes of one step",
                 "If it marks success and not an end, keep it as a field: --column success=KEY.",
                 episodes=self._repeats,
             )
-        if self._rewards_matter and self._late == self._episodes >= _ENOUGH:
+        if self._rewards_may_be_late and self._late_rewards == self._episodes >= _MIN_EPISODES:
             log.warn(
                 "Every episode's first reward is 0 and its second is not, as if rewards were stored a row late",
                 "If so, use --alignment late-rewards, or opening-row if the actions are late too.",
@@ -60,7 +66,7 @@ class SanityChecks:
 def check_order(columns: Columns, stops: list[int], log: ConversionLog) -> None:
     """Warn if a count of steps or time runs backwards within an episode, as in a log that was sorted or shuffled."""
     for key, clock in columns.labels.get("clock", {}).items():
-        if within := len(set(clocks.backwards(clock)).difference(stops)):
+        if within := len(set(clocks.backward_rows(clock)).difference(stops)):
             log.warn(
                 f"{key!r:.80} goes backwards within an episode, but rows were taken in the order of the source",
                 "Sort the source by it. If it starts again with each episode, mark those with --column episode=KEY, "
@@ -71,19 +77,19 @@ def check_order(columns: Columns, stops: list[int], log: ConversionLog) -> None:
 
 
 def check_file_ends(log: ConversionLog) -> None:
-    """Warn where files that are read one by one seem to share an episode."""
+    """Warn if an episode id continues from one file into the next, when files are read separately."""
     if len({repr(first) for first, _ in log.file_ids}) < 2:  # ids start again in each file
         return
     if cuts := sum(last == first for (_, last), (first, _) in pairwise(log.file_ids)):
-        text = "A file's end cuts an episode whose id goes on in the next file. Each piece is stored as an episode"
-        log.warn(text, "To keep them whole, join the files' arrays, and convert those as a dict.", cuts=cuts)
+        text = "A file's end cuts an episode whose id continues in the next file. Each piece is stored as an episode"
+        log.warn(text, "To keep it in one piece, join the files' arrays, and convert those as a dict.", cuts=cuts)
 
 
 def check_end_causes(log: ConversionLog) -> None:
     """Warn where the episodes' lengths do not support the assumed cause of their ends.
 
-    A time limit ends episodes at the greatest length. So an end there may be no termination, and an earlier end is not
-    the time limit.
+    A time limit ends episodes at the greatest length. So an end at that length may not be a termination, and an
+    earlier end is not the time limit.
     """
     longest = max(log.lengths, default=0)
     total = log.lengths.total()

@@ -287,7 +287,7 @@ def peak_bytes(work):
 
 
 def test_a_large_episode_is_exported_in_blocks(tmp_path, monkeypatch):
-    for module in ("storage.columns", "formats.exports.flat", "formats.exports.tables"):
+    for module in ("storage.columns.base", "formats.exports.flat", "formats.exports.tables"):
         monkeypatch.setattr(f"replaystore.{module}.BLOCK_BYTES", 100_000)
     with rs.create(None) as writer:
         writer.add_episode(observations=np.zeros((1001, 1000)), actions=np.arange(1000))  # 8 MB
