@@ -12,7 +12,7 @@ from replaystore import _progress
 from replaystore._arguments import integer
 from replaystore.dataset import Dataset, Writer
 from replaystore.errors import InvalidTypeError, InvalidValueError
-from replaystore.gym import _facts, _making
+from replaystore.gym import _inspection, _making
 from replaystore.gym._infos import Choice
 from replaystore.gym._values import as_action
 from replaystore.gym._wrappers import RecordingEnv, RecordingVectorEnv, record
@@ -100,7 +100,7 @@ def _play(env: RecordingEnv, policy: Policy, rng: np.random.Generator) -> Iterat
 
 def _play_vector(env: RecordingVectorEnv, policy: Policy, rng: np.random.Generator) -> Iterator[None]:
     """Take a step in every sub-environment at each iteration, without end."""
-    separately = _facts.seeds_separately(env)
+    separately = _inspection.seeds_separately(env)
     observations, _ = env.reset(seed=rng.integers(_SEEDS, size=env.num_envs if separately else None).tolist())
     while True:
         observations, *_ = env._step(*_decision(policy(observations), env.single_action_space, (env.num_envs,)))

@@ -8,7 +8,7 @@ from replaystore._interrupts import contextmanager
 from replaystore._nesting import flatten, is_under
 from replaystore.dataset import Writer
 from replaystore.errors import InvalidValueError
-from replaystore.gym import _facts, _values
+from replaystore.gym import _inspection, _values
 from replaystore.gym._infos import Choice, Infos
 from replaystore.gym._making import AnyEnv
 from replaystore.recording import Recorder
@@ -50,14 +50,14 @@ class Recording:
     def __init__(self, env: AnyEnv, lanes: int, writer: Writer, infos: Choice, flush_every: int | None) -> None:
         self.writer = writer
         self.infos = Infos(infos)
-        self.observation_space, self.action_space = _facts.single_spaces(env)
+        self.observation_space, self.action_space = _inspection.single_spaces(env)
         self.episodes_left = self.steps_left = math.inf
         self.episodes_ended = 0
         self._outbox = _Outbox(writer)
         self._lanes = [_Lane(self._outbox, flush_every) for _ in range(lanes)]
         self._live: set[int] = set()
 
-        description = _facts.describe(env)
+        description = _inspection.describe(env)
         root = writer._open_store().root
         known = root.attrs.get("env")
         self._outbox.description = None if known and root.fields else description

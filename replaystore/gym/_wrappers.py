@@ -12,8 +12,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from replaystore._nesting import flatten
 from replaystore.dataset import Writer
 from replaystore.errors import InvalidValueError
-from replaystore.gym import _facts, _making
-from replaystore.gym._final import last_observations_copied
+from replaystore.gym import _inspection, _making
+from replaystore.gym._final_observation import last_observations_copied
 from replaystore.gym._infos import Choice, unbatch
 from replaystore.gym._recording import Recording
 from replaystore.gym._values import row
@@ -104,7 +104,7 @@ class RecordingVectorEnv(_Records, VectorWrapper):
         self, env: VectorEnv[Any, Any, Any], writer: Writer, *, infos: Choice = (), flush_every: int | None = None
     ) -> None:
         super().__init__(env)
-        self._mode = _facts.autoreset_mode(env)
+        self._mode = _inspection.autoreset_mode(env)
         self._recording = Recording(env, env.num_envs, writer, infos, flush_every)
         self._over = np.zeros(env.num_envs, bool)  # sub-environments that have ended, and were not yet reset
 
@@ -186,7 +186,7 @@ class RecordingVectorEnv(_Records, VectorWrapper):
     def _metadata_of(self, lane: int, seed: Any = None) -> dict[str, Any]:
         if seed is None:
             return {"env_index": lane}
-        if not _facts.seeds_separately(self.env):
+        if not _inspection.seeds_separately(self.env):
             return {"env_index": lane, "vector_seed": np.asarray(seed).tolist()}
         own = seed + lane if isinstance(seed, int) else seed[lane]
         return {"env_index": lane} if own is None else {"env_index": lane, "seed": int(own)}

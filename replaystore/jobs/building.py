@@ -11,7 +11,7 @@ from replaystore import _progress
 from replaystore.dataset import Dataset, Writer, append, open
 from replaystore.dataset.writer import checked_attrs
 from replaystore.jobs.parts import Job, Part, Written, require_totals
-from replaystore.jobs.runs import RunSplits
+from replaystore.jobs.run_splits import RunSplits
 from replaystore.schema import Field
 from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.sources.locations import Location, writable_path

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from replaystore.dataset import Writer, open, view_of
 from replaystore.dataset.validation import EpisodeInput
 from replaystore.errors import InvalidValueError, NotFoundError, StorageError
-from replaystore.jobs.runs import Ends, Link, RunSplits
+from replaystore.jobs.run_splits import Ends, Link, RunSplits
 from replaystore.schema import Field
 from replaystore.storage.commit import StoredEpisode
 from replaystore.storage.format.options import StoreOptions
