@@ -10,13 +10,14 @@ from replaystore.errors import ReplayStoreError
 
 if TYPE_CHECKING:
     from replaystore import gym, torch
-    from replaystore.dataset import Dataset, Writer, append, create, open, verify
+    from replaystore.dataset import Dataset, Writer, append, create, open
     from replaystore.formats import convert, export
     from replaystore.jobs import merge, transform
     from replaystore.recording import Recorder
     from replaystore.returns import gae, lambda_returns, returns_to_go
     from replaystore.sampling import Goals, Hindsight, Mix, Prioritized, Transitions, Windows
     from replaystore.stats import Normalizer, Stats
+    from replaystore.transfer.verification import verify
 
 __version__ = "0.1.0"
 
@@ -50,12 +51,13 @@ __all__ = [
 
 _HOMES = {
     "jobs": ("merge", "transform"),
-    "dataset": ("Dataset", "Writer", "append", "create", "open", "verify"),
+    "dataset": ("Dataset", "Writer", "append", "create", "open"),
     "formats": ("convert", "export"),
     "recording": ("Recorder",),
     "returns": ("gae", "lambda_returns", "returns_to_go"),
     "sampling": ("Goals", "Hindsight", "Mix", "Prioritized", "Transitions", "Windows"),
     "stats": ("Normalizer", "Stats"),
+    "transfer.verification": ("verify",),
 }
 
 if not TYPE_CHECKING:  # type checkers would take any misspelt name for valid

@@ -1,16 +1,18 @@
-"""Datasets and writers, and what they share."""
+"""`Dataset` and `Writer`. Other folders reach their internals only through `view_of` and `core_of`."""
 
 from replaystore.dataset.dataset import Dataset, can_refresh, is_partition, open, view_of
 from replaystore.dataset.opening import append, building, create
-from replaystore.dataset.writer import Writer
+from replaystore.dataset.writer import Writer, WriterCore, core_of
 from replaystore.transfer.verification import verify
 
 __all__ = [
     "Dataset",
     "Writer",
+    "WriterCore",
     "append",
     "building",
     "can_refresh",
+    "core_of",
     "create",
     "is_partition",
     "open",

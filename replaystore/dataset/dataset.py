@@ -1,4 +1,4 @@
-"""A snapshot of a store, or a selection from one."""
+"""`Dataset`: a snapshot of a store, or a selection of its episodes."""
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,6 +19,7 @@ from replaystore.storage.columns.base import MemoryColumn
 from replaystore.storage.format.documents import parse_object
 from replaystore.storage.snapshot import Snapshot
 from replaystore.storage.sources.locations import Location, open_source
+from replaystore.transfer import saving
 from replaystore.views import display, selections, splits
 from replaystore.views.selections import InSplit, Latest, LiveSelection, Rule
 from replaystore.views.spans import Spans
@@ -36,26 +37,21 @@ _PARTITION = "a partition"
 class Dataset:
     """The episodes that a store held at one commit, or some of them. Get one from `rs.open`.
 
-    It never changes, and selecting from it copies no rows. It pickles as the store's address and the selection.
+    It never changes, and selecting from it copies no rows. A pickle holds the store's address and the selection.
     """
 
-    def __init__(self, view: View, following: LiveSelection | None, origins: frozenset[str] = frozenset()) -> None:
+    def __init__(self, view: View, live: LiveSelection | None, derivations: frozenset[str] = frozenset()) -> None:
         self._view = view
-        self._following = following  # None once the episodes were chosen in a way that cannot be repeated
-        self._origins = origins  # those ways, for messages
+        self._live = live  # None once the episodes were selected in a way that `refresh` cannot repeat
+        self._derivations = derivations  # descriptions of those selections, for messages
 
-    @classmethod
-    def _of(cls, snapshot: Snapshot, rules: tuple[Rule, ...] = (), older: LiveSelection | None = None) -> "Dataset":
-        following = LiveSelection(snapshot, rules, older)
-        return cls(View(snapshot, following.spans), following)
+    def _with_spans(self, spans: Spans, derivation: str) -> "Dataset":
+        return Dataset(replace(self._view, spans=spans), None, self._derivations | {derivation})
 
-    def _with(self, spans: Spans, origin: str) -> "Dataset":
-        return Dataset(replace(self._view, spans=spans), None, self._origins | {origin})
-
-    def _ruled(self, rule: Rule) -> "Dataset":
-        if self._following is None:
-            return Dataset(replace(self._view, spans=rule(self._view.spans)), None, self._origins)
-        return Dataset._of(self._view.snapshot, (*self._following.rules, rule))
+    def _apply_rule(self, rule: Rule) -> "Dataset":
+        if self._live is None:
+            return Dataset(replace(self._view, spans=rule(self._view.spans)), None, self._derivations)
+        return from_snapshot(self._view.snapshot, (*self._live.rules, rule))
 
     def __len__(self) -> int:
         return len(self._view.spans)
@@ -70,7 +66,7 @@ class Dataset:
 
     @property
     def lengths(self) -> Ints:
-        """The steps of each episode."""
+        """The number of steps in each episode."""
         return self._view.spans.steps
 
     @property
@@ -89,7 +85,7 @@ class Dataset:
 
     @property
     def fingerprint(self) -> str:
-        """A hash of fields, flags, metadata, order and splits. Ids, attrs and the way of storing do not enter it."""
+        """A hash of fields, flags, metadata, order and splits. Ids, attrs and compression do not affect it."""
         return self._view.fingerprint
 
     @overload
@@ -98,7 +94,7 @@ class Dataset:
     def __getitem__(self, index: slice | Iterable[Any]) -> "Dataset": ...
     def __getitem__(self, index: Any) -> "dict[str, Any] | Dataset":
         """By position: one episode as a dict that `add_episode` accepts, or a dataset for a slice, list or mask."""
-        chosen = self._with(selections.by_position(self._view.spans, index), "a selection by position")
+        chosen = self._with_spans(selections.by_position(self._view.spans, index), "a selection by position")
         return chosen if isinstance(index, slice) or np.ndim(index) else next(iter(chosen))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -106,52 +102,53 @@ class Dataset:
 
     def select(self, ids: Iterable[int]) -> "Dataset":
         """The episodes with these ids, in this order."""
-        return self._with(selections.by_id(self._view.spans, ids), "a selection by id")
+        return self._with_spans(selections.by_id(self._view.spans, ids), "a selection by id")
 
     def split(self, name: str) -> "Dataset":
         """The episodes that were given to this split when they were written."""
         known = self._view.split_names
         if name not in known:
             raise UnknownNameError(f"There is no split {name!r}. Choose from: {', '.join(known)}.")
-        return self._ruled(InSplit(known.index(name)))
+        return self._apply_rule(InSplit(known.index(name)))
 
     def latest(self, episodes: int | None = None, steps: int | None = None) -> "Dataset":
-        """The last whole episodes that fit both limits, and at least the very last."""
+        """The newest episodes that fit both limits, uncut. There is always at least the newest episode."""
         if episodes is None and steps is None:
             raise InvalidValueError("latest needs a limit: episodes=, steps= or both.")
-        limits = {"episodes": episodes, "steps": steps}
-        return self._ruled(
-            Latest(*(None if value is None else check.integer(name, value) for name, value in limits.items()))
-        )
+        episodes = None if episodes is None else check.integer("episodes", episodes)
+        steps = None if steps is None else check.integer("steps", steps)
+        return self._apply_rule(Latest(episodes, steps))
 
     def partition(
         self, fractions: Mapping[str, float], *, seed: int = 0, by: str | None = None, along: str = "episode"
     ) -> dict[str, "Dataset"]:
-        """Divide these episodes anew, whatever their stored splits.
+        """Divide these episodes into named parts, ignoring their stored splits.
 
         `by` keeps together the episodes with equal metadata under that key. `along="time"` instead cuts every
         episode, in the order of `fractions`; pieces keep their episode's id and `t`.
         """
-        edges, spans = splits.cumulative_shares(fractions), self._view.spans
+        spans = self._view.spans
+        edges = splits.cumulative_shares(fractions)
         seed = check.integer("seed", seed, 0, 2**64 - 1)
         if check.one_of("along", along, ("episode", "time")) == "episode":
-            labels = (
-                list(map(str, spans.ids.tolist()))
-                if by is None
-                else splits.group_labels(spans, self._view.metadata(), by)
-            )
+            if by is None:
+                labels = list(map(str, spans.ids.tolist()))
+            else:
+                labels = splits.group_labels(spans, self._view.metadata(), by)
             parts = splits.along_episodes(spans, edges, seed, labels)
         elif by is None:
             parts = splits.along_time(spans, edges)
         else:
             raise InvalidValueError('by= groups whole episodes, and along="time" cuts them. Give only one.')
-        return {name: self._with(part, _PARTITION) for name, part in zip(fractions, parts, strict=True)}
+        return {name: self._with_spans(part, _PARTITION) for name, part in zip(fractions, parts, strict=True)}
 
     def assign(self, /, **arrays: Any) -> "Dataset":
         """This dataset with further step fields, held in memory: one row for each of its steps, in order."""
-        view, given = self._view, flatten(arrays)
+        view = self._view
+        given = flatten(arrays)
         check_names(view.fields.keys() | given.keys())
-        assigned, steps = dict(view.assigned), view.spans.steps
+        assigned = dict(view.assigned)
+        steps = view.spans.steps
         for name, value in given.items():
             if name in view.stored_fields:
                 raise InvalidValueError(f"The store already has a field {name!r}. Assign to another name.")
@@ -159,22 +156,23 @@ class Dataset:
             if values.shape[:1] != (self.num_steps,):
                 raise InvalidValueError(f"{name!r} needs a row for each of {self.num_steps} steps, not {values.shape}.")
             values = values.astype(np.float64 if name == "rewards" else storable_dtype(name, values.dtype), order="C")
-            check_field(field := Field(name, "step", values.shape[1:], values.dtype, "raw"))
+            field = Field(name, "step", values.shape[1:], values.dtype, "raw")
+            check_field(field)
             assigned[name] = field, MemoryColumn(values, view.spans.starts("step"), np.cumsum(steps) - steps)
-        return Dataset(replace(view, assigned=assigned), None, self._origins | {"assigned fields"})
+        return Dataset(replace(view, assigned=assigned), None, self._derivations | {"assigned fields"})
 
     def refresh(self) -> "Dataset":
-        """The store's newest version, under the same `split` and `latest`. It costs only what is new."""
+        """The store's newest version, under the same `split` and `latest`. Only the new episodes are examined."""
         snapshot = self._view.snapshot
-        if self._following is None:
+        if self._live is None:
             raise InvalidValueError(
-                f"refresh cannot carry {' or '.join(sorted(self._origins))} over to new episodes. "
+                f"refresh cannot carry {' or '.join(sorted(self._derivations))} over to new episodes. "
                 "Refresh the dataset that this one came from, and derive it again."
             )
         if not snapshot.source.live:
-            raise InvalidValueError("refresh is for local folders: remote and zipped stores are finished stores.")
+            raise InvalidValueError("refresh is for local folders: remote and zipped stores do not grow.")
         newest = Snapshot.open(snapshot.source, snapshot)
-        return self if newest is snapshot else Dataset._of(newest, self._following.rules, self._following)
+        return self if newest is snapshot else from_snapshot(newest, self._live.rules, self._live)
 
     def table(self) -> "pd.DataFrame":
         """A row per episode: id, length, return, terminated, split, metadata (a dict) and resumed."""
@@ -192,7 +190,7 @@ class Dataset:
         return summarize(self._view, known if fields is None else expand(fields, known), quantiles)
 
     def stored_stats(self, name: str = "train") -> Stats:
-        """Those of the whole snapshot's train split, whatever is selected; or those saved under `name`."""
+        """The statistics of the store's whole train split, whatever is selected, or those saved under `name`."""
         snapshot = self._view.snapshot
         if name == "train":
             return train_statistics(self._view, snapshot.root.fields)
@@ -216,21 +214,19 @@ class Dataset:
         """Write a compact store of these episodes, with their ids, splits and the saved statistics.
 
         The target is a folder, a `.zip`, or either at an `s3://`, `gs://`, `az://` or `hf://datasets/` URL. The store
-        appears whole or not at all, and only where nothing is yet. An interrupted transfer goes on when it is run
-        again. `attrs` are set in the copy, such as its "description", "license" and "citation". The copy of a ring
-        buffer is an ordinary store. A new repository on the Hub is public unless `private=True`.
+        is created atomically, and never replaces anything. An interrupted transfer resumes when it is run again.
+        `attrs` are set in the copy, such as its "description", "license" and "citation". The copy of a ring buffer
+        is an ordinary store. A new repository on the Hub is public unless `private=True`.
         """
-        from replaystore.transfer.copying import save
-
-        save(self._view, path_or_url, attrs, private)
+        saving.save(self._view, path_or_url, attrs, private)
 
     def __reduce__(self) -> tuple[Any, ...]:
         view, rows = self._view, self._view.spans.rows
-        if self._following is not None:
-            return Dataset._of, (view.snapshot, self._following.rules)
+        if self._live is not None:
+            return from_snapshot, (view.snapshot, self._live.rules)
         consecutive = len(rows) and (np.diff(rows) == 1).all()
         compact = range(rows[0], rows[-1] + 1) if consecutive else rows
-        return _restore, (view.snapshot, compact, view.spans.cuts, view.assigned, self._origins)
+        return _restore, (view.snapshot, compact, view.spans.cuts, view.assigned, self._derivations)
 
     def __repr__(self) -> str:
         return display.as_text(self._view)
@@ -239,17 +235,22 @@ class Dataset:
         return display.as_html(self._view)
 
 
-def _restore(snapshot: Snapshot, rows: Any, cuts: Ints | None, assigned: Any, origins: frozenset[str]) -> Dataset:
+def _restore(snapshot: Snapshot, rows: Any, cuts: Ints | None, assigned: Any, derivations: frozenset[str]) -> Dataset:
     rows = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows.copy()
-    return Dataset(
-        View(snapshot, Spans(snapshot.table, rows, None if cuts is None else cuts.copy()), assigned), None, origins
-    )
+    spans = Spans(snapshot.table, rows, None if cuts is None else cuts.copy())
+    return Dataset(View(snapshot, spans, assigned), None, derivations)
+
+
+def from_snapshot(snapshot: Snapshot, rules: tuple[Rule, ...] = (), older: LiveSelection | None = None) -> Dataset:
+    """The episodes that `rules` select, as a dataset that can be refreshed."""
+    live = LiveSelection(snapshot, rules, older)
+    return Dataset(View(snapshot, live.spans), live)
 
 
 def open(path_or_url: Location, *, version: int | None = None) -> Dataset:
     """A snapshot of a store: its newest commit, or the episodes that it held at `version`."""
     snapshot = Snapshot.open(open_source(path_or_url))
-    return Dataset._of(snapshot if version is None else snapshot.at_version(check.integer("version", version, 0)))
+    return from_snapshot(snapshot if version is None else snapshot.at_version(check.integer("version", version, 0)))
 
 
 def view_of(data: Dataset) -> View:
@@ -258,8 +259,8 @@ def view_of(data: Dataset) -> View:
 
 
 def can_refresh(data: Dataset) -> bool:
-    return data._following is not None and data._view.is_live
+    return data._live is not None and data._view.is_live
 
 
 def is_partition(data: Dataset) -> bool:
-    return _PARTITION in data._origins
+    return _PARTITION in data._derivations

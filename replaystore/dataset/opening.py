@@ -1,4 +1,4 @@
-"""Getting a writer: on a new store, on one that exists, or on one that appears only once it is whole."""
+"""The functions that open a writer: `create`, `append` and `building`."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from replaystore import _arguments as check
 from replaystore._interrupts import contextmanager
 from replaystore._nesting import expand
-from replaystore.dataset.writer import Writer, checked_attrs
+from replaystore.dataset.writer import Writer
 from replaystore.errors import InvalidValueError
 from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.format.root import Root
@@ -14,6 +14,7 @@ from replaystore.storage.sources.folder import Folder
 from replaystore.storage.sources.locations import Location, writable_path
 from replaystore.storage.sources.temporary import temporary_folder
 from replaystore.storage.store import Store, staged
+from replaystore.views.view import checked_attrs
 
 
 def create(
@@ -29,11 +30,11 @@ def create(
     attrs: Mapping[str, Any] | None = None,
     sync: bool = True,
 ) -> Writer:
-    """Make a store where nothing is yet. With `path=None` it is temporary: unsynced, and removed when unused.
+    """Create a new store. With `path=None` it is temporary: unsynced, and removed when unused.
 
     Args:
         val_fraction, split_seed: decide each episode's split from its id.
-        keep_episodes, keep_steps: make a ring buffer, whose oldest episodes go when it holds more than this.
+        keep_episodes, keep_steps: make a ring buffer, which evicts its oldest episodes when it holds more than this.
         state_fields: fields that describe states, where their row count cannot tell.
         dtypes: by field or group, instead of the first episode's. Floats are rounded only to these.
         compression: "raw", "zstd", or "auto" for zstd on images alone; or a dict of these by field or group.
@@ -43,11 +44,10 @@ def create(
     options: dict[str, Any] = {"val_fraction": val_fraction, "split_seed": split_seed}
     options |= {"compression": compression, "dtypes": dtypes}
     options |= {"keep_episodes": keep_episodes, "keep_steps": keep_steps, "state_fields": state_fields}
-    root, durable = (
-        Root(StoreOptions.checked(options), checked_attrs(attrs)),
-        check.flag("sync", sync) and path is not None,
-    )
-    return Writer(Store(temporary_folder() if path is None else Folder(writable_path(path)), durable, root, False), {})
+    root = Root(StoreOptions.checked(options), checked_attrs(attrs))
+    durable = check.flag("sync", sync) and path is not None
+    folder = temporary_folder() if path is None else Folder(writable_path(path))
+    return Writer(Store(folder, durable, root, exist_ok=False), {})
 
 
 def append(path: Location, *, sync: bool = True, **create_options: Any) -> Writer:
@@ -56,9 +56,10 @@ def append(path: Location, *, sync: bool = True, **create_options: Any) -> Write
     options = StoreOptions.checked(create_options)
     store = Store(Folder(writable_path(path)), check.flag("sync", sync), Root(options, attrs), exist_ok=True)
     root = store.root
-    stored = {name: getattr(root.options, name) for name in create_options if not _agrees(root, options, name)}
-    stored |= {f"attrs[{key!r}]": root.attrs[key] for key in attrs if root.attrs.get(key, attrs[key]) != attrs[key]}
-    for name, value in stored.items():
+    conflicts = {name: getattr(root.options, name) for name in create_options if not _agrees(root, options, name)}
+    conflicts |= {f"attrs[{key!r}]": root.attrs[key] for key in attrs if root.attrs.get(key, attrs[key]) != attrs[key]}
+    if conflicts:
+        name, value = next(iter(conflicts.items()))
         raise InvalidValueError(
             f"The {name} given contradicts {store.folder.location}, which was made with {name}={value!r:.200}. "
             "Leave it out, or make a new store."
@@ -72,7 +73,7 @@ def append(path: Location, *, sync: bool = True, **create_options: Any) -> Write
 
 
 def _agrees(root: Root, given: StoreOptions, name: str) -> bool:
-    """Whether an option is the store's, or describes its fields as they are."""
+    """Whether the option `name` equals the store's, or correctly describes the store's existing fields."""
     fields = root.fields
     if getattr(given, name) == getattr(root.options, name):
         return True
@@ -87,7 +88,7 @@ def _agrees(root: Root, given: StoreOptions, name: str) -> bool:
 
 @contextmanager
 def building(path: Location, **create_options: Any) -> Iterator[Writer]:
-    """A writer on a new store that appears at `path`, whole and synced, if the block ends well, and else not at all."""
-    create_options["sync"] = False  # all is synced at once, at the end
+    """A writer on a new store. The store appears at `path`, synced, only if the block ends without an error."""
+    create_options["sync"] = False  # `staged` syncs everything at the end
     with staged(writable_path(path)) as scratch, create(scratch, **create_options) as writer:
         yield writer

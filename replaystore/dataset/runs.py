@@ -1,28 +1,28 @@
-"""The id and split that a new episode gets, and whether its commit happened."""
+"""The split that a new episode gets, and the receipt that tells its id and whether it was committed."""
 
 from dataclasses import dataclass, field
 
 from replaystore.storage.format.options import StoreOptions
 from replaystore.views.splits import split_of
 
-_MOST_OPEN_RUNS = 4096
+_MAX_OPEN_RUNS = 4096
 
 
 @dataclass(eq=False)
 class Run:
-    """Episodes that go on from one another. They share the first one's split, or val would overlap train."""
+    """Episodes that each resume the one before. They share the first one's split, or val would overlap train."""
 
     split: str | None = None
 
 
 @dataclass(eq=False)
 class Receipt:
-    """What became of an episode. It is right even if an interrupt took the place of the writer's answer."""
+    """Whether an episode was committed or refused. It stays correct if an interrupt keeps the writer from returning."""
 
     run: Run | None = None  # if the caller knows it
     refused: bool = False
     planned_id: int = -1
-    published: list[None] = field(default_factory=list)  # that of the latest commit that tried to add it
+    published: list[None] = field(default_factory=list)  # `Commit.published` of the latest attempt to add it
 
     @property
     def id(self) -> int | None:
@@ -31,7 +31,7 @@ class Receipt:
 
 
 class OpenRuns:
-    """The latest runs that a writer's truncated episodes left open, by a hash of the observation that they reached."""
+    """The newest runs that end in a truncated episode, and so can be resumed, by a hash of their last observation."""
 
     def __init__(self) -> None:
         self._runs: dict[int, Run] = {}
@@ -43,8 +43,8 @@ class OpenRuns:
         runs = self._runs
         runs.pop(last_observation, None)  # so that it counts as the newest
         runs[last_observation] = run
-        if len(runs) > 2 * _MOST_OPEN_RUNS:
-            self._runs = dict(list(runs.items())[-_MOST_OPEN_RUNS:])
+        if len(runs) > 2 * _MAX_OPEN_RUNS:
+            self._runs = dict(list(runs.items())[-_MAX_OPEN_RUNS:])
 
 
 def choose_split(run: Run, given: str | None, resumed: bool, episode_id: int, options: StoreOptions) -> str:

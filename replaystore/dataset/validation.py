@@ -1,4 +1,4 @@
-"""From what a user hands to `add_episode` to an episode that a store can hold, or to a clear refusal."""
+"""Checks the arguments of `add_episode`, and converts them to a `StoredEpisode`."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -23,15 +23,14 @@ from replaystore.views.view import encode_metadata
 
 
 class FieldInput:
-    """A field's values, time first. A large array-like stays where it is, and is read a block at a time."""
+    """A field's values, time first. A large array-like is not copied, but read one block at a time."""
 
     def __init__(self, name: str, value: Any, copy: bool) -> None:
-        dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", None)
+        dtype = getattr(value, "dtype", None)
+        shape = getattr(value, "shape", None) or ()
         if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
             raise InvalidTypeError(f"Field {name!r} has masked values. Fill them, and store the mask as a field.")
-        self.large = (
-            isinstance(dtype, np.dtype) and bool(shape) and math.prod(shape or ()) * dtype.itemsize > BLOCK_BYTES
-        )
+        self.large = isinstance(dtype, np.dtype) and bool(shape) and math.prod(shape) * dtype.itemsize > BLOCK_BYTES
         if not self.large:
             value = as_array(name, value[0 : shape[0]] if shape and not hasattr(value, "__array__") else value)
             value = value.copy() if copy else value
@@ -40,7 +39,9 @@ class FieldInput:
                 f"Field {name!r} needs a row for each step, but is the single value {value!s:.40}. "
                 "Put what holds for the whole episode in metadata."
             )
-        self._value, self.count, self.shape = value, int(value.shape[0]), tuple(map(int, value.shape[1:]))
+        self._value = value
+        self.count = int(value.shape[0])
+        self.shape = tuple(map(int, value.shape[1:]))
         self._name = name
         self._last_read = b""
         self.dtype = storable_dtype(name, value.dtype)
@@ -49,14 +50,14 @@ class FieldInput:
         self.nbytes = self.count * math.prod(self.shape) * self.dtype.itemsize
 
     def last_row(self) -> bytes:
-        """A large source is not asked for it again, since a video may have to be decoded from its start."""
+        """For a large source this is the row kept by `blocks`: reading it again could decode a whole video."""
         return self._last_read if self.large else self.read(self.count - 1, 1).tobytes()
 
     def read(self, start: int, count: int) -> Array:
         try:
             return np.asarray(self._value[start : start + count])
-        except OSError as error:  # of the source, and so no reason for the writer to stop
-            raise StorageError(f"Could not read row {start} on of the given {self._name!r}: {error}") from error
+        except OSError as error:  # raised without an errno, so that the writer does not take it for a failed write
+            raise StorageError(f"Could not read from row {start} of the given {self._name!r}: {error}") from error
 
     def blocks(self, field: Field, rounding: bool, repeat_last: bool) -> Iterator[Array]:
         size = max(BLOCK_BYTES * self.count // self.nbytes, 1) if self.large else self.count
@@ -91,9 +92,8 @@ def cast(name: str, values: Array, dtype: np.dtype[Any], rounding: bool) -> Arra
         if rounding and dtype.kind == "f":
             kept = np.isfinite(result) | ~np.isfinite(values)
         else:
-            kept = (result == values) & (result.astype(values.dtype) == values) | (result != result) & (
-                values != values
-            )
+            both_nan = (result != result) & (values != values)
+            kept = (result == values) & (result.astype(values.dtype) == values) | both_nan
     if not kept.all():
         fix = "Convert it first"
         if dtype.kind == "f" and not rounding:
@@ -107,7 +107,7 @@ def cast(name: str, values: Array, dtype: np.dtype[Any], rounding: bool) -> Arra
 
 
 class EpisodeInput:
-    """An episode as it was given, with all checked that can be without knowing the store."""
+    """The arguments of `add_episode`. The constructor makes the checks that do not depend on the store."""
 
     def __init__(self, given: Any, copy: bool, receipt: Receipt | None = None) -> None:
         if not isinstance(given, Mapping):
@@ -133,7 +133,7 @@ class EpisodeInput:
         return self.rows
 
     def observation_hash(self, last: bool) -> int:
-        """Of the first observation, or of the last, which is known once the episode's blocks have been read."""
+        """A hash of the first or the last observation. The last is known only after the blocks have been read."""
         hasher = xxhash.xxh3_64()
         for name, rows in self.rows.items():
             if is_under(name, "observations"):
@@ -145,19 +145,15 @@ class EpisodeInput:
         check_names(self._values)
         rows = self._load()
         by_field = options.compression if isinstance(options.compression, dict) else ()
-        for option, names in {
-            "state_fields": options.state_fields,
-            "dtypes": options.dtypes,
-            "compression": by_field,
-        }.items():
+        named_in = {"state_fields": options.state_fields, "dtypes": options.dtypes, "compression": by_field}
+        for option, names in named_in.items():
             try:
                 expand(names, rows)
             except UnknownNameError as error:
                 raise UnknownNameError(f"In {option}: {error}") from None
         states = next(value.count for name, value in rows.items() if is_under(name, "observations"))
-        steps = next(
-            (v.count for name, v in rows.items() if name.partition("/")[0] in ("actions", "rewards")), states - 1
-        )
+        step_counts = (value.count for name, value in rows.items() if name.partition("/")[0] in ("actions", "rewards"))
+        steps = next(step_counts, states - 1)
         fields = {}
         for name, value in rows.items():
             group = name.partition("/")[0]
@@ -169,8 +165,8 @@ class EpisodeInput:
             check_field(fields[name])
         return fields
 
-    def conform(self, fields: dict[str, Field], rounded: StoreOptions) -> StoredEpisode:
-        """The episode in the store's dtypes. A loss in a large array shows only when its block is read."""
+    def conform(self, fields: dict[str, Field], options: StoreOptions) -> StoredEpisode:
+        """The episode in the store's dtypes. A lossy cast in a large array raises only when its block is read."""
         if self._values.keys() != fields.keys():
             check_names(self._values)
             faults = {"lacks": fields.keys() - self._values.keys(), "adds": self._values.keys() - fields.keys()}
@@ -185,17 +181,17 @@ class EpisodeInput:
                 raise InvalidValueError(
                     f"Rows of {name!r} have shape {field.shape} in this store, not {rows[name].shape}."
                 )
-        steps, lacks_last = _length({name: value.count for name, value in rows.items()}, fields)
+        steps, lacks_last = _episode_length({name: value.count for name, value in rows.items()}, fields)
         blocks: dict[str, Iterable[Array]] = {}
         for name, field in fields.items():
-            rounding = name == "rewards" or rounded.declared_dtype(name) is not None
+            rounding = name == "rewards" or options.declared_dtype(name) is not None
             blocks[name] = rows[name].blocks(field, rounding, lacks_last and field.kind == "state")
             if not rows[name].large:
                 blocks[name] = list(blocks[name])
         return StoredEpisode(blocks, steps, self._flags | records.NO_LAST_OBSERVATION * lacks_last, self._metadata)
 
 
-def _length(counts: dict[str, int], fields: dict[str, Field]) -> tuple[int, bool]:
+def _episode_length(counts: dict[str, int], fields: dict[str, Field]) -> tuple[int, bool]:
     """The episode's steps, and whether it lacks its last observation."""
     states, steps = ({counts[name] for name, f in fields.items() if f.kind == kind} for kind in ("state", "step"))
     length = min(steps) if steps else min(states) - 1

@@ -1,4 +1,4 @@
-"""Adding episodes to a store."""
+"""`Writer`, and the `WriterCore` behind it, which checks episodes and commits them."""
 
 import itertools
 import json
@@ -11,7 +11,7 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from replaystore.dataset.dataset import Dataset
+from replaystore.dataset.dataset import Dataset, from_snapshot, view_of
 from replaystore.dataset.runs import OpenRuns, Receipt, Run, choose_split
 from replaystore.dataset.validation import EpisodeInput
 from replaystore.errors import (
@@ -24,18 +24,120 @@ from replaystore.errors import (
 from replaystore.schema import Field
 from replaystore.stats import Stats
 from replaystore.storage.commit import StoredEpisode
-from replaystore.storage.format.documents import encode_user_json
 from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.format.root import check_label
 from replaystore.storage.snapshot import Snapshot
 from replaystore.storage.store import Store
 from replaystore.views import selections, train_statistics
+from replaystore.views.view import checked_attrs
 
 _GROUP_BYTES = 32 << 20
 _GROUP_EPISODES = 4096
 _REFUSALS = (InvalidValueError, InvalidTypeError, UnknownNameError)
 
-Group = list[tuple[EpisodeInput, StoredEpisode]]
+Group = list[tuple[EpisodeInput, StoredEpisode]]  # episodes for one commit, each as given and as converted
+
+
+class WriterCore:
+    """The internal interface of a writer, for recorders and jobs. Get one from `core_of(writer)`.
+
+    Attributes:
+        store: the store, even after the writer is closed. Use `open_store` to change it.
+        declared: dtypes declared to this writer, in addition to those in the store's options.
+        on_close: callbacks of unfinished recordings, used as an ordered set. Closing the writer calls each with the
+            exception that ended its `with` block, or None. A callback removes itself once its episodes are stored.
+            It is a plain dict, because an interrupt cannot split a change to one.
+    """
+
+    def __init__(self, store: Store, dtypes: dict[str, str]) -> None:
+        self.store = store
+        self.declared = StoreOptions(dtypes=dtypes)
+        self.on_close: dict[Callable[[BaseException | None], None], None] = {}
+        self.closed = False
+        self._open_runs = OpenRuns()
+
+    def open_store(self) -> Store:
+        """The store. Raises if the writer is closed."""
+        if self.closed:
+            raise InvalidValueError(f"This writer is closed. Add more with rs.append({self.store.folder.location!r}).")
+        return self.store
+
+    def options(self) -> StoreOptions:
+        """The store's options with this writer's declared dtypes. Floats may be rounded to any declared dtype."""
+        options = self.store.root.options
+        return replace(options, dtypes=self.declared.dtypes | options.dtypes) if self.declared.dtypes else options
+
+    def declare_dtypes(self, dtypes: Mapping[str, Any]) -> None:
+        """Declare dtypes for a store that has no episode yet. Earlier declarations, such as the user's, win."""
+        if not self.store.root.fields:
+            given = StoreOptions.checked({"dtypes": dtypes}).dtypes
+            new = {name: dtype for name, dtype in given.items() if not self.options().declared_dtype(name)}
+            self.declared = StoreOptions(dtypes=new | self.declared.dtypes)
+
+    def add(self, inputs: list[EpisodeInput]) -> None:
+        """Commit episodes together. If one is refused, its receipt says so, and those before it are committed."""
+        fields = self.open_store().root.fields
+        if not fields:
+            for name in sorted(inputs[0].names & {"done", "dones", "terminal", "terminals"}):
+                message = f"{name!r} is stored like any field. Only terminated= says how an episode ended."
+                warnings.warn(message, stacklevel=3)
+        group: Group = []
+        try:
+            for given in inputs:
+                fields = fields or given.fields(self.store.root.options, self.declared)
+                group.append((given, given.conform(fields, self.options())))
+        except _REFUSALS:
+            self.commit_group(group, fields)
+            inputs[len(group)].receipt.refused = True
+            raise
+        self.commit_group(group, fields)
+
+    def drain(self, group: Group, fields: dict[str, Field]) -> None:
+        """Commit a group and empty it. After an interrupt the group is unchanged, and may be drained again."""
+        try:
+            self.commit_group([(given, stored) for given, stored in group if given.receipt.id is None], fields)
+        except ReplayStoreError:
+            group.clear()
+            raise
+        group.clear()
+
+    def commit_group(self, group: Group, fields: dict[str, Field]) -> None:
+        """Commit all of a group or, if an episode is refused, the episodes before it."""
+        if not group:
+            return
+        try:
+            self._commit_all(group, fields)
+        except _REFUSALS:
+            before = list(itertools.takewhile(lambda given: not given.receipt.refused, [given for given, _ in group]))
+            if len(before) < len(group):  # convert them again: the blocks of a large array can be read only once
+                self.commit_group([(given, given.conform(fields, self.options())) for given in before], fields)
+            raise
+
+    def _commit_all(self, group: Group, fields: dict[str, Field]) -> None:
+        with self.open_store().commit() as commit:
+            options = commit.root.options
+            if not commit.root.fields:
+                declared = {name: f.dtype.name for name, f in fields.items() if self.declared.declared_dtype(name)}
+                commit.root = replace(commit.root, options=replace(options, dtypes=declared | options.dtypes))
+                commit.set_fields(list(fields.values()))
+            is_outdated = commit.root.fields != fields  # another writer's first episode came first
+            for given, episode in group:
+                receipt = given.receipt
+                receipt.planned_id = commit.next_id
+                receipt.published = commit.published
+                run = receipt.run or self._run_of(given)
+                split = choose_split(run, given.split, given.resumed, commit.next_id, options)
+                try:
+                    stored = given.conform(commit.root.fields, self.options()) if is_outdated else episode
+                    commit.add(stored, commit.next_id, split)
+                except _REFUSALS:
+                    receipt.refused = True
+                    raise
+                if receipt.run is None and not given.terminated:
+                    self._open_runs.leave_open(given.observation_hash(last=True), run)
+
+    def _run_of(self, given: EpisodeInput) -> Run:
+        return self._open_runs.find(given.observation_hash(last=False)) if given.resumed else Run()
 
 
 class Writer:
@@ -47,11 +149,8 @@ class Writer:
 
     def __init__(self, store: Store, dtypes: dict[str, str]) -> None:
         self._store = store
-        self._declared = StoreOptions(dtypes=dtypes)  # beyond the store's own: floats may be rounded to these too
+        self._core = WriterCore(store, dtypes)
         self._latest: Dataset | None = None
-        self._closed = False
-        self._open_runs = OpenRuns()
-        self._unfinished: dict[Callable[[BaseException | None], None], None] = {}  # ends each open recording, in order
 
     @property
     def path(self) -> str:
@@ -86,9 +185,9 @@ class Writer:
         """
         fields.update(observations=observations, actions=actions, rewards=rewards)
         fields.update(terminated=terminated, resumed=resumed, split=split, metadata=metadata)
-        offered = EpisodeInput(fields, copy=False)
-        self._add([offered])
-        return offered.receipt.planned_id
+        given = EpisodeInput(fields, copy=False)
+        self._core.add([given])
+        return given.receipt.planned_id
 
     def add_episodes(self, episodes: Iterable[Mapping[str, Any]]) -> list[int]:
         """Add dicts of `add_episode`'s arguments, many to a commit, and return their ids.
@@ -97,129 +196,54 @@ class Writer:
         """
         if isinstance(episodes, Mapping) or not isinstance(episodes, Iterable):
             raise InvalidTypeError("add_episodes takes a list of episodes. For one, use add_episode(**episode).")
-        known, size = self._open_store().root.fields, 0
-        receipts: list[Receipt] = []
+        core = self._core
+        fields = core.open_store().root.fields
         options = self._store.root.options
-        if isinstance(episodes, Dataset):  # without a last observation, row counts would not tell its kinds
+        if isinstance(episodes, Dataset):  # without a last observation, row counts cannot tell states from steps
             options = replace(options, state_fields=[f.name for f in episodes.fields.values() if f.kind == "state"])
+        receipts: list[Receipt] = []
         group: Group = []
+        size = 0
         try:
             try:
-                for given in episodes:
-                    offered = EpisodeInput(given, copy=True)  # a generator may reuse its buffers
-                    known = known or offered.fields(options, self._declared)
-                    pair = offered, offered.conform(known, self._rounded())
-                    receipts.append(offered.receipt)
-                    if any(rows.large for rows in offered.rows.values()):  # its source may close at the next episode
-                        self._drain(group, known)
-                        self._commit([pair], known)
+                for episode in episodes:
+                    given = EpisodeInput(episode, copy=True)  # a generator may reuse its buffers
+                    fields = fields or given.fields(options, core.declared)
+                    pair = given, given.conform(fields, core.options())
+                    receipts.append(given.receipt)
+                    if any(rows.large for rows in given.rows.values()):  # its source may close at the next episode
+                        core.drain(group, fields)
+                        core.commit_group([pair], fields)
                         continue
                     group.append(pair)
-                    size += sum(rows.nbytes for rows in offered.rows.values())
+                    size += sum(rows.nbytes for rows in given.rows.values())
                     if size >= _GROUP_BYTES or len(group) >= _GROUP_EPISODES:
-                        self._drain(group, known)
+                        core.drain(group, fields)
                         size = 0
-                self._drain(group, known)
+                core.drain(group, fields)
             finally:
-                self._drain(group, known)  # what an error or an interrupt left: an iterator cannot give it again
+                core.drain(group, fields)  # what an error or an interrupt left: an iterator cannot repeat it
             return [receipt.planned_id for receipt in receipts]
         except BaseException as error:
             count = sum(receipt.id is not None for receipt in receipts)
             error.add_note(f"add_episodes committed the {count} episodes before this.")
             raise
 
-    def _add(self, offers: list[EpisodeInput]) -> None:
-        """Commit episodes together. If one is refused, its receipt says so, and those before it are committed."""
-        known = self._open_store().root.fields
-        if not known:
-            for name in sorted(offers[0].names & {"done", "dones", "terminal", "terminals"}):
-                message = f"{name!r} is stored like any field. Only terminated= says how an episode ended."
-                warnings.warn(message, stacklevel=3)
-        group: Group = []
-        try:
-            for offered in offers:
-                known = known or offered.fields(self._store.root.options, self._declared)
-                group.append((offered, offered.conform(known, self._rounded())))
-        except _REFUSALS:
-            self._commit(group, known)
-            offers[len(group)].receipt.refused = True
-            raise
-        self._commit(group, known)
-
-    def _drain(self, group: Group, fields: dict[str, Field]) -> None:
-        """Commit a group and empty it. After an interrupt it is left as it is, and may be drained again."""
-        try:
-            self._commit([pair for pair in group if pair[0].receipt.id is None], fields)
-        except ReplayStoreError:
-            group.clear()
-            raise
-        group.clear()
-
-    def _commit(self, group: Group, fields: dict[str, Field]) -> None:
-        """Commit all of a group, or those before the episode that is refused."""
-        if not group:
-            return
-        try:
-            self._commit_whole(group, fields)
-        except _REFUSALS:
-            offers = [offered for offered, _ in group]
-            before = list(itertools.takewhile(lambda offered: not offered.receipt.refused, offers))
-            if len(before) < len(group):  # conform them again: the blocks of a large array can be read only once
-                self._commit([(offered, offered.conform(fields, self._rounded())) for offered in before], fields)
-            raise
-
-    def _commit_whole(self, group: Group, fields: dict[str, Field]) -> None:
-        with self._open_store().commit() as commit:
-            options = commit.root.options
-            if not commit.root.fields:
-                declared = {name: f.dtype.name for name, f in fields.items() if self._declared.declared_dtype(name)}
-                commit.root = replace(commit.root, options=replace(options, dtypes=declared | options.dtypes))
-                commit.set_fields(list(fields.values()))
-            is_outdated = commit.root.fields != fields  # another writer's first episode came first
-            for offered, episode in group:
-                receipt = offered.receipt
-                receipt.planned_id = commit.next_id
-                receipt.published = commit.published
-                run = receipt.run or self._run_of(offered)
-                split = choose_split(run, offered.split, offered.resumed, commit.next_id, options)
-                try:
-                    stored = offered.conform(commit.root.fields, self._rounded()) if is_outdated else episode
-                    commit.add(stored, commit.next_id, split)
-                except _REFUSALS:
-                    receipt.refused = True
-                    raise
-                if receipt.run is None and not offered.terminated:
-                    self._open_runs.leave_open(offered.observation_hash(last=True), run)
-
-    def _run_of(self, offered: EpisodeInput) -> Run:
-        return self._open_runs.find(offered.observation_hash(last=False)) if offered.resumed else Run()
-
-    def _rounded(self) -> StoreOptions:
-        options = self._store.root.options
-        return replace(options, dtypes=self._declared.dtypes | options.dtypes) if self._declared.dtypes else options
-
-    def _declare(self, dtypes: Mapping[str, Any]) -> None:
-        """Declare dtypes for a store that has no episode yet. The user's own `dtypes` go first."""
-        if not self._store.root.fields:
-            given = StoreOptions.checked({"dtypes": dtypes}).dtypes
-            new = {name: dtype for name, dtype in given.items() if not self._rounded().declared_dtype(name)}
-            self._declared = StoreOptions(dtypes=new | self._declared.dtypes)
-
     def delete(self, ids: Iterable[int] | int) -> None:
-        """Take episodes out of later versions, all or none. Their bytes stay until `save` makes a compact copy."""
+        """Remove episodes from later versions, atomically. Their bytes stay until `save` makes a compact copy."""
         ids = list(ids) if isinstance(ids, Iterator) else ids  # before taking the lock
-        with self._open_store().commit() as commit:
-            spans = self.dataset()._view.spans
-            doomed = spans[np.unique(selections.positions_of_ids(spans, ids))]
-            if len(doomed):
-                commit.delete(doomed.rows, doomed.ids)
+        with self._core.open_store().commit() as commit:
+            spans = view_of(self.dataset()).spans
+            deleted = spans[np.unique(selections.positions_of_ids(spans, ids))]
+            if len(deleted):
+                commit.delete(deleted.rows, deleted.ids)
 
     def save_stats(self, name: str, stats: Stats) -> None:
         """Keep statistics with the data, for `data.stored_stats(name)`. A name is used once, so they never change."""
         check_label("The name of statistics", name)
         if not isinstance(stats, Stats):
             raise InvalidTypeError(f"save_stats takes a Stats, such as data.stats(), not {type(stats).__name__}.")
-        with self._open_store().commit() as commit:
+        with self._core.open_store().commit() as commit:
             if name == "train" or name in commit.root.statistics:
                 raise InvalidValueError(f"The store already has statistics named {name!r}. Choose another name.")
             if not commit.root.fields:
@@ -229,43 +253,38 @@ class Writer:
     def update_attrs(self, attrs: Mapping[str, Any]) -> None:
         """Set these keys of `data.attrs`, and leave the others."""
         new = checked_attrs(attrs)
-        with self._open_store().commit() as commit:
+        with self._core.open_store().commit() as commit:
             commit.set_attrs(checked_attrs(commit.root.attrs | new))
 
     def dataset(self) -> Dataset:
         """What is committed now, by any writer."""
-        self._latest = (
-            self._latest.refresh() if self._latest is not None else Dataset._of(Snapshot.open(self._store.folder))
-        )
+        latest = self._latest
+        self._latest = from_snapshot(Snapshot.open(self._store.folder)) if latest is None else latest.refresh()
         return self._latest
 
     def close(self) -> None:
-        """Bring the stored statistics, and what other Zarr tools read, up to date. No episode depends on it."""
+        """Update the cached statistics and the metadata that other Zarr tools read. Episodes are safe without this."""
         self._end(None)
 
     def _end(self, error: BaseException | None) -> None:
         with ExitStack() as steps:  # all of them run, the last added first, even if one fails
             steps.callback(self._close, statistics=error is None)  # after Ctrl-C nobody wants to wait for a cache
-            for finish in reversed(self._unfinished if self._store.usable else {}):
+            for finish in reversed(self._core.on_close if self._store.usable else {}):
                 steps.callback(finish, error)
 
     def _close(self, statistics: bool) -> None:
-        if self._unfinished and self._store.usable:
-            return  # storing a recording's last steps was interrupted, and closing again must still be able to
-        was_open, self._closed = not self._closed, True
+        if self._core.on_close and self._store.usable:
+            return  # storing a recording's last steps was interrupted: stay open, so that close() can try again
+        was_open = not self._core.closed
+        self._core.closed = True
         if was_open and self._store.usable:
             self._store.tidy()
             try:
                 if statistics:
-                    train_statistics.update_cache(self._store, self.dataset()._view.snapshot)
+                    train_statistics.update_cache(self._store, view_of(self.dataset()).snapshot)
             except StaleSnapshotError:
-                pass  # another writer has moved the ring on, and will do this when it closes
+                pass  # another writer has evicted these episodes, and will update the cache when it closes
         self._latest = None
-
-    def _open_store(self) -> Store:
-        if self._closed:
-            raise InvalidValueError(f"This writer is closed. Add more with rs.append({self.path!r}).")
-        return self._store
 
     def __enter__(self) -> Self:
         return self
@@ -282,10 +301,10 @@ class Writer:
         raise InvalidTypeError("A writer stays in its process. Pass writer.path, and call rs.append(path) there.")
 
     def __repr__(self) -> str:
-        return f"<Writer {self.path!r}, {'closed' if self._closed else f'next id {self._store.root.next_id}'}>"
+        state = "closed" if self._core.closed else f"next id {self._store.root.next_id}"
+        return f"<Writer {self.path!r}, {state}>"
 
 
-def checked_attrs(attrs: Mapping[str, Any] | None) -> dict[str, Any]:
-    given = dict(attrs) if isinstance(attrs, Mapping) else attrs
-    plain: dict[str, Any] = json.loads(encode_user_json("attrs", {} if given is None else given, finite=True))
-    return plain
+def core_of(writer: Writer) -> WriterCore:
+    """The internal interface of a writer."""
+    return writer._core

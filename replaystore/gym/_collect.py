@@ -13,13 +13,13 @@ from replaystore._arguments import integer
 from replaystore.dataset import Dataset, Writer
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.gym import _inspection, _making
-from replaystore.gym._infos import Choice
+from replaystore.gym._infos import InfoKeys
 from replaystore.gym._values import as_action
 from replaystore.gym._wrappers import RecordingEnv, RecordingVectorEnv, record
 
 Policy = Callable[[Any], Any]
 
-_SEEDS = 2**31 - 2**20  # some simulators take an int32, and add a sub-environment's number to it
+_SEED_LIMIT = 2**31 - 2**20  # some simulators take an int32, and add a sub-environment's number to it
 
 
 def collect(
@@ -30,14 +30,14 @@ def collect(
     episodes: int | None = None,
     steps: int | None = None,
     seed: int | None = None,
-    infos: Choice = (),
+    infos: InfoKeys = (),
     flush_every: int | None = None,
 ) -> Dataset:
     """Reset an environment, play `policy` in it, and return the episodes that this wrote.
 
     Args:
         env: A single or vector environment, which stays open, or the id of one to make and close.
-        writer: Where the episodes go. Those that a ring has already dropped are not returned.
+        writer: Where the episodes go. Episodes that a ring buffer has already evicted are not returned.
         policy: Maps an observation (a batch of them, in a vector environment) to `actions`, or to
             `(actions, step_fields)`. Without one, actions are drawn from the action space.
         episodes: Start exactly this many episodes, and finish each.
@@ -66,10 +66,11 @@ def collect(
     else:
         recording.steps_left = total
     rng = np.random.default_rng(seed)
-    policy = _random(wrapped.action_space, rng) if policy is None else _explained(policy, wrapped)
-    play = (
-        _play_vector(wrapped, policy, rng) if isinstance(wrapped, RecordingVectorEnv) else _play(wrapped, policy, rng)
-    )
+    policy = _random_policy(wrapped.action_space, rng) if policy is None else _with_error_note(policy, wrapped)
+    if isinstance(wrapped, RecordingVectorEnv):
+        play = _play_vector(wrapped, policy, rng)
+    else:
+        play = _play(wrapped, policy, rng)
     try:
         with _progress.task("Recording", total) as advance:
             shown = 0.0
@@ -91,27 +92,29 @@ def collect(
 def _play(env: RecordingEnv, policy: Policy, rng: np.random.Generator) -> Iterator[None]:
     """Take a step at each iteration, without end. Every episode has its own seed, so each can be replayed alone."""
     while True:
-        observation, _ = env.reset(seed=int(rng.integers(_SEEDS)))
+        observation, _ = env.reset(seed=int(rng.integers(_SEED_LIMIT)))
         terminated = truncated = False
         while not (terminated or truncated):
-            observation, _, terminated, truncated, _ = env._step(*_decision(policy(observation), env.action_space, ()))
+            action, fields = _split_policy_result(policy(observation), env.action_space, ())
+            observation, _, terminated, truncated, _ = env._step(action, fields)
             yield
 
 
 def _play_vector(env: RecordingVectorEnv, policy: Policy, rng: np.random.Generator) -> Iterator[None]:
     """Take a step in every sub-environment at each iteration, without end."""
     separately = _inspection.seeds_separately(env)
-    observations, _ = env.reset(seed=rng.integers(_SEEDS, size=env.num_envs if separately else None).tolist())
+    observations, _ = env.reset(seed=rng.integers(_SEED_LIMIT, size=env.num_envs if separately else None).tolist())
     while True:
-        observations, *_ = env._step(*_decision(policy(observations), env.single_action_space, (env.num_envs,)))
+        actions, fields = _split_policy_result(policy(observations), env.single_action_space, (env.num_envs,))
+        observations, *_ = env._step(actions, fields)
         yield
-        if env._mode is AutoresetMode.DISABLED and env._over.any():
-            seeds = rng.integers(_SEEDS, size=env.num_envs).tolist() if separately else None
-            observations, _ = env.reset(seed=seeds, options={"reset_mask": env._over.copy()})
+        if env._mode is AutoresetMode.DISABLED and env._ended.any():
+            seeds = rng.integers(_SEED_LIMIT, size=env.num_envs).tolist() if separately else None
+            observations, _ = env.reset(seed=seeds, options={"reset_mask": env._ended.copy()})
 
 
-def _explained(policy: Policy, env: RecordingEnv | RecordingVectorEnv) -> Policy:
-    """`policy`, whose failures say what it was given: most come from expecting a batch and getting none, or back."""
+def _with_error_note(policy: Policy, env: RecordingEnv | RecordingVectorEnv) -> Policy:
+    """Wrap `policy` so that its errors say what it was given. Most come from mixing up one observation and a batch."""
     given = f"a batch of {env.num_envs} observations" if isinstance(env, RecordingVectorEnv) else "one observation"
 
     def act(observation: Any) -> Any:
@@ -124,14 +127,14 @@ def _explained(policy: Policy, env: RecordingEnv | RecordingVectorEnv) -> Policy
     return act
 
 
-def _random(space: Space[Any], rng: np.random.Generator) -> Policy:
-    own = copy.deepcopy(space)  # the environment's own generator is left as it is
-    own.seed(int(rng.integers(_SEEDS)))
-    return lambda observation: own.sample()
+def _random_policy(space: Space[Any], rng: np.random.Generator) -> Policy:
+    sampler = copy.deepcopy(space)  # the environment's own generator is left as it is
+    sampler.seed(int(rng.integers(_SEED_LIMIT)))
+    return lambda observation: sampler.sample()
 
 
-def _decision(result: Any, space: Space[Any], batch: tuple[int, ...]) -> tuple[Any, Mapping[str, Any]]:
-    """The actions and step fields in what a policy returned. A pair that is an action of a Tuple space is that."""
+def _split_policy_result(result: Any, space: Space[Any], batch: tuple[int, ...]) -> tuple[Any, Mapping[str, Any]]:
+    """The actions and step fields in a policy's result. A pair that is a valid Tuple action counts as an action."""
     is_pair = isinstance(result, tuple) and len(result) == 2 and (result[1] is None or isinstance(result[1], Mapping))
     if is_pair and not (isinstance(space, spaces.Tuple) and _is_action(result, space, batch)):
         return as_action(space, result[0], batch, cast=True), result[1] or {}

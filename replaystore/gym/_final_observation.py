@@ -9,27 +9,24 @@ import gymnasium
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 
-class _CopiesLast(gymnasium.Wrapper[Any, Any, Any, Any]):
+class _CopyFinalObservation(gymnasium.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        return (
-            copy.deepcopy(observation) if terminated or truncated else observation,
-            reward,
-            terminated,
-            truncated,
-            info,
-        )
+        if terminated or truncated:
+            observation = copy.deepcopy(observation)
+        return observation, reward, terminated, truncated, info
 
 
 @contextmanager
-def last_observations_copied(env: VectorEnv[Any, Any, Any], mode: AutoresetMode) -> Iterator[None]:
-    """Have that copy made in time for the steps taken inside, if the sub-environments are in this process."""
+def copying_final_observations(env: VectorEnv[Any, Any, Any], mode: AutoresetMode) -> Iterator[None]:
+    """Inside this block, sub-environments in this process copy their final observation before they are reset."""
     base = env.unwrapped
     if mode is not AutoresetMode.SAME_STEP or not isinstance(base, SyncVectorEnv):
         yield
         return
-    own, base.envs = base.envs, [_CopiesLast(each) for each in base.envs]
+    originals = base.envs
+    base.envs = [_CopyFinalObservation(each) for each in originals]
     try:
         yield
     finally:
-        base.envs = own
+        base.envs = originals

@@ -1,23 +1,24 @@
-"""The chosen entries of the `info` that each step returns."""
+"""Turning chosen entries of each step's `info` into step fields."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from replaystore._messages import advice
 from replaystore._nesting import flatten
 from replaystore.errors import InvalidTypeError, UnknownNameError
 from replaystore.recording.slots import numbers
 
-Choice = str | Iterable[str] | Mapping[str, Any]
+InfoKeys = str | Iterable[str] | Mapping[str, Any]
 
 
-class Infos:
+class InfoFields:
     """Keys of `info`, as paths such as "episode/r". A dict gives each a default, for steps that do not report it.
 
-    >>> Infos({"cost": 0.0, "contact/force": None}).fields({"contact": {"force": 2}, "other": 1})
+    >>> InfoFields({"cost": 0.0, "contact/force": None}).fields({"contact": {"force": 2}, "other": 1})
     {'infos/cost': 0.0, 'infos/contact/force': 2}
     """
 
-    def __init__(self, chosen: Choice) -> None:
+    def __init__(self, chosen: InfoKeys) -> None:
         keys = [chosen] if isinstance(chosen, str) or not isinstance(chosen, Iterable) else list(chosen)
         if not all(isinstance(key, str) and key for key in keys):
             raise InvalidTypeError(f"infos must be keys of info, or a dict of keys and defaults, not {chosen!r:.80}.")
@@ -35,9 +36,10 @@ class Infos:
         for key, default in self._defaults.items():
             value = _find(info, key)
             if value is None and default is None:
+                example = advice(python=f"infos={{{key!r}: 0.0}}", command=f"--info {key}=0.0")
                 raise UnknownNameError(
                     f"This step's info has no {key!r}. It has: {', '.join(map(str, info)) or '(nothing)'}. "
-                    f"If only some steps report it, give a default: infos={{{key!r}: 0.0}}, or --info {key}=0.0"
+                    f"If only some steps report it, give a default: {example}"
                 )
             if isinstance(value, Mapping):
                 fields |= flatten(value, f"infos/{key}/")

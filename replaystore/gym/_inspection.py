@@ -1,4 +1,4 @@
-"""What recording needs to know about an environment, and what the store keeps of it."""
+"""Reading an environment's spaces, spec and autoreset mode."""
 
 import dataclasses
 import json
@@ -27,19 +27,19 @@ def describe(env: AnyEnv) -> dict[str, Any]:
     observations, actions = single_spaces(env)
     spec = _spec(env)
     try:
-        form = spec and json.loads(json.dumps(json.loads(spec.to_json()), allow_nan=False))
+        spec_json = spec and json.loads(json.dumps(json.loads(spec.to_json()), allow_nan=False))
     except (TypeError, ValueError):
-        form = None
+        spec_json = None
     return {
         "id": spec and spec.id,
-        "spec": form,
+        "spec": spec_json,
         "observation_space": _spaces.to_json(observations),
         "action_space": _spaces.to_json(actions),
     }
 
 
 def seeds_separately(env: VectorEnv[Any, Any, Any]) -> bool:
-    """Whether each sub-environment is an ordinary one with its own seed. A native vector may share one generator."""
+    """Whether each sub-environment is a `gymnasium.Env` with its own seed. A native vector may share one generator."""
     return isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
 
 
@@ -47,7 +47,7 @@ def autoreset_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
     """How `env` resets its sub-environments. Never a guess: a wrong one would store false transitions."""
     base = env.unwrapped
     declared = env.metadata.get("autoreset_mode")
-    if env.metadata is base.metadata:  # which may be one dict for a whole class, so trust the instance first
+    if env.metadata is base.metadata:  # the dict may be shared by a whole class, so prefer the instance's attribute
         declared = getattr(base, "autoreset_mode", declared)
     try:
         mode = AutoresetMode(declared)
@@ -65,7 +65,7 @@ def autoreset_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
 
 
 def _spec(env: AnyEnv) -> EnvSpec | None:
-    """The spec of one sub-environment, where they are ordinary ones."""
+    """The spec of one sub-environment, or the vector's own spec if it is a native vector environment."""
     if isinstance(env.unwrapped, SyncVectorEnv):
         return env.unwrapped.envs[0].spec
     if isinstance(env.unwrapped, AsyncVectorEnv) and env.spec:

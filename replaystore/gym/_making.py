@@ -1,4 +1,4 @@
-"""Environments from their ids."""
+"""Making environments from their ids."""
 
 import difflib
 import importlib
@@ -11,22 +11,22 @@ from typing import Any, TypeAlias
 import gymnasium
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
-from replaystore.errors import InvalidTypeError, InvalidValueError, MissingExtraError, UnknownNameError
+from replaystore.errors import InvalidValueError, MissingExtraError, UnknownNameError
 
 AnyEnv: TypeAlias = "gymnasium.Env[Any, Any] | VectorEnv[Any, Any, Any]"
 
-_REGISTRARS = ("ale_py", "gymnasium_robotics")  # these register their environments when they are imported
+_ENV_PACKAGES = ("ale_py", "gymnasium_robotics")  # these register their environments when they are imported
 
 
 def make(env_id: str, *, envs: int = 1, parallel: bool = False, options: Mapping[str, Any] | None = None) -> AnyEnv:
     """`gymnasium.make(env_id, **options)`, or a vector of `envs` such environments, in processes if `parallel`.
 
-    The vector is never a native one, whose spaces and rewards may differ from the single environment's, and does not
-    reset itself, so that every episode can be given a seed.
+    The vector is never a native one, whose spaces and rewards may differ from the single environment's. Its autoreset
+    is disabled, so that every episode can be given a seed.
     """
     options = dict(options or {})
     if ":" not in env_id:  # Gymnasium imports the module of "module:Name-v0" itself
-        _register(env_id)
+        _import_env_packages(env_id)
     try:
         if envs == 1:
             return gymnasium.make(env_id, **options)
@@ -35,14 +35,14 @@ def make(env_id: str, *, envs: int = 1, parallel: bool = False, options: Mapping
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         raise MissingExtraError(f"The environment {env_id!r} needs something that is not installed: {error}") from error
     except gymnasium.error.UnregisteredEnv as error:
-        raise UnknownNameError(f"There is no environment {env_id!r}. {error}{_advice(env_id)}") from error
+        raise UnknownNameError(f"There is no environment {env_id!r}. {error}{_suggest_ids(env_id)}") from error
     except (gymnasium.error.Error, TypeError) as error:
         raise InvalidValueError(f"Gymnasium cannot make {env_id!r}: {error}") from error
 
 
 @contextmanager
 def made(env_id: str, **options: Any) -> Iterator[AnyEnv]:
-    """`make`, and close afterwards."""
+    """Make an environment, and close it when the block ends."""
     env = make(env_id, **options)
     try:
         yield env
@@ -56,24 +56,14 @@ def made(env_id: str, **options: Any) -> Iterator[AnyEnv]:
         env.close()
 
 
-def checked(env: Any) -> AnyEnv:
-    """`env`, if it is an environment."""
-    if not isinstance(env, gymnasium.Env | VectorEnv):
-        raise InvalidTypeError(
-            f"env must be a gymnasium.Env, a gymnasium.vector.VectorEnv or an environment's id, not {env!r:.80}. "
-            "Any other simulator can be recorded with rs.Recorder."
-        )
-    return env
-
-
-def _register(env_id: str) -> None:
-    for package in _REGISTRARS:
+def _import_env_packages(env_id: str) -> None:
+    for package in _ENV_PACKAGES:
         known = any(env_id in (spec.id, spec.id.rpartition("-v")[0]) for spec in gymnasium.registry.values())
         if not known and importlib.util.find_spec(package):
             importlib.import_module(package)
 
 
-def _advice(env_id: str) -> str:
+def _suggest_ids(env_id: str) -> str:
     by_lower_case = {name.lower(): name for name in gymnasium.registry}
     if close := difflib.get_close_matches(env_id.lower(), by_lower_case, cutoff=0.8):
         return f" The closest ids are: {', '.join(by_lower_case[name] for name in close)}."

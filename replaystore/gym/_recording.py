@@ -1,86 +1,83 @@
-"""The episodes in progress in an environment's sub-environments."""
+"""`Recording` keeps a recorder for each sub-environment, and commits their episodes together."""
 
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+from gymnasium import Space
+
 from replaystore._interrupts import contextmanager
 from replaystore._nesting import flatten, is_under
-from replaystore.dataset import Writer
+from replaystore.dataset import Writer, core_of
 from replaystore.errors import InvalidValueError
 from replaystore.gym import _inspection, _values
-from replaystore.gym._infos import Choice, Infos
+from replaystore.gym._infos import InfoFields, InfoKeys
 from replaystore.gym._making import AnyEnv
 from replaystore.recording import Recorder
-from replaystore.recording.outbox import Finished, Outbox
+from replaystore.recording.outbox import FinishedEpisode, Outbox
 from replaystore.recording.slots import numbers
+from replaystore.schema import Field
 
-_TAKEN = ("self", "action", "reward", "observation", "terminated", "truncated")
+_RESERVED_NAMES = ("self", "action", "reward", "observation", "terminated", "truncated")  # `Recorder.step`'s parameters
 
 
-class _Outbox(Outbox):
-    """Keeps the ids of what it commits, and describes the environment once its episodes are in the store."""
+class _EnvOutbox(Outbox):
+    """Keeps the ids of what it commits, and sets `attrs["env"]` after the first commit."""
 
     def __init__(self, writer: Writer) -> None:
         super().__init__(writer)
         self.ids: set[int] = set()
         self.description: dict[str, Any] | None = None
 
-    def _committed(self, episodes: list[Finished]) -> None:
+    def _on_committed(self, episodes: list[FinishedEpisode]) -> None:
         self.ids.update(episode.receipt.planned_id for episode in episodes)
         if self.description:
             self.writer.update_attrs({"env": self.description})
             self.description = None
 
 
-class _Lane(Recorder):
+class _SubEnvRecorder(Recorder):
     """One sub-environment's recorder. All share an outbox."""
 
     def __init__(self, outbox: Outbox, flush_every: int | None) -> None:
         super().__init__(outbox.writer, flush_every=flush_every)
         self._outbox = outbox
 
+    finish = Recorder._finish
+
 
 class Recording:
-    """A lane for each sub-environment; a single environment has one.
+    """A recorder for each sub-environment; a single environment has one.
 
-    Once `episodes_left` have been started, or `steps_left` taken, what further ones do is not recorded.
+    `episodes_left` and `steps_left` count down. At zero, further episodes or steps are not recorded.
     """
 
-    def __init__(self, env: AnyEnv, lanes: int, writer: Writer, infos: Choice, flush_every: int | None) -> None:
+    def __init__(self, env: AnyEnv, num_envs: int, writer: Writer, infos: InfoKeys, flush_every: int | None) -> None:
         self.writer = writer
-        self.infos = Infos(infos)
+        self.infos = InfoFields(infos)
         self.observation_space, self.action_space = _inspection.single_spaces(env)
-        self.episodes_left = self.steps_left = math.inf
+        self.episodes_left = math.inf
+        self.steps_left = math.inf
         self.episodes_ended = 0
-        self._outbox = _Outbox(writer)
-        self._lanes = [_Lane(self._outbox, flush_every) for _ in range(lanes)]
-        self._live: set[int] = set()
+        self._outbox = _EnvOutbox(writer)
+        self._recorders = [_SubEnvRecorder(self._outbox, flush_every) for _ in range(num_envs)]
+        self._in_episode: set[int] = set()
 
         description = _inspection.describe(env)
-        root = writer._open_store().root
-        known = root.attrs.get("env")
-        self._outbox.description = None if known and root.fields else description
-        is_other = not self._outbox.description and isinstance(known, dict) and known.get("id") != description["id"]
+        core = core_of(writer)
+        root = core.open_store().root
+        stored_env = root.attrs.get("env")
+        stored_id = stored_env.get("id") if isinstance(stored_env, dict) else None
+        leaves = _values.leaves(self.observation_space, "observations") | _values.leaves(self.action_space, "actions")
         if root.fields:
-            held = {path: field.shape for path, field in root.fields.items()}
-            self._refuse_misfit(held, known.get("id") if isinstance(known, dict) else None, description["id"])
-        self._metadata = {"env_id": description["id"]} if is_other else {}
-        writer._declare(
-            _values.dtypes(self.observation_space, "observations") | _values.dtypes(self.action_space, "actions")
-        )
-
-    def _refuse_misfit(self, held: Mapping[str, tuple[int, ...]], held_id: Any, own_id: str | None) -> None:
-        """Refuse, before anything is played, spaces whose values cannot go into the fields that the store has."""
-        for name, space in (("observations", self.observation_space), ("actions", self.action_space)):
-            ours = {path: leaf.shape for path, leaf in _values.leaves(space, name).items()}
-            theirs = {path: shape for path, shape in held.items() if is_under(path, name)}
-            if ours != theirs:
-                other = f"another environment, {held_id!r:.80}" if held_id and held_id != own_id else "another kind"
-                raise InvalidValueError(
-                    f"The store holds episodes of {other}. Its shapes are {theirs!r:.300}, but "
-                    f"{own_id or 'this environment'} has {ours!r:.300}. Record into a new store."
-                )
+            _check_shapes(leaves, root.fields, stored_id, description["id"])
+        self._metadata: dict[str, Any] = {}
+        if not (stored_env and root.fields):
+            self._outbox.description = description
+        elif isinstance(stored_env, dict) and stored_id != description["id"]:
+            self._metadata["env_id"] = description["id"]  # `attrs["env"]` describes another environment
+        core.declare_dtypes({path: np.dtype(leaf.dtype).name for path, leaf in leaves.items()})
 
     @property
     def ids(self) -> list[int]:
@@ -88,7 +85,7 @@ class Recording:
 
     @property
     def finished(self) -> bool:
-        return not self.steps_left or not (self.episodes_left or self._live)
+        return not self.steps_left or not (self.episodes_left or self._in_episode)
 
     def observations(self, value: Any) -> Any:
         return _values.as_fields(self.observation_space, value, "observations")
@@ -98,7 +95,7 @@ class Recording:
         action = _values.as_action(self.action_space, action, batch, cast=False)
         copies = {path: numbers(path, value) for path, value in flatten(fields).items()}
         for path, copy in copies.items():
-            if path in _TAKEN or (self.infos and path.partition("/")[0] == "infos"):
+            if path in _RESERVED_NAMES or (self.infos and path.partition("/")[0] == "infos"):
                 raise InvalidValueError(f"A step field cannot be called {path!r}. Choose another name.")
             if copy.shape[: len(batch)] != batch:
                 raise InvalidValueError(
@@ -106,15 +103,15 @@ class Recording:
                 )
         return _values.as_fields(self.action_space, action, "actions"), copies
 
-    def begin(self, lane: int, observation: Any, metadata: Mapping[str, Any]) -> None:
+    def begin(self, index: int, observation: Any, metadata: Mapping[str, Any]) -> None:
         if self.episodes_left:
-            self._lanes[lane].reset(observation, metadata={**self._metadata, **metadata})
-            self._live.add(lane)
+            self._recorders[index].reset(observation, metadata={**self._metadata, **metadata})
+            self._in_episode.add(index)
             self.episodes_left -= 1
 
     def step(
         self,
-        lane: int,
+        index: int,
         action: Any,
         fields: dict[str, Any],
         observation: Any,
@@ -123,28 +120,29 @@ class Recording:
         truncated: Any,
         info: Mapping[str, Any],
     ) -> None:
-        if lane not in self._live or not self.steps_left:
+        if index not in self._in_episode or not self.steps_left:
             return
-        self._lanes[lane].step(action, reward, observation, terminated, truncated, **fields, **self.infos.fields(info))
+        fields = fields | self.infos.fields(info)
+        self._recorders[index].step(action, reward, observation, terminated, truncated, **fields)
         self.steps_left -= 1
         if terminated or truncated:
-            self._live.remove(lane)
+            self._in_episode.remove(index)
             self.episodes_ended += 1
 
     def flush(self) -> None:
-        with self.together():
-            for lane in self._lanes:
-                lane.flush()
+        with self.single_commit():
+            for recorder in self._recorders:
+                recorder.flush()
 
     def close(self, error: BaseException | None = None) -> None:
         with self._holding():
-            for lane in self._lanes:
-                lane._finish(error)
+            for recorder in self._recorders:
+                recorder.finish(error)
         self._outbox.finish(error)
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """Commit the episodes that end inside as one group, which costs one sync. After an interrupt they wait."""
+    def single_commit(self) -> Iterator[None]:
+        """Commit the episodes that end in the block together, with one sync. After an interrupt they stay queued."""
         try:
             with self._holding():
                 yield
@@ -161,3 +159,16 @@ class Recording:
             yield
         finally:
             self._outbox.holding = was_holding
+
+
+def _check_shapes(leaves: dict[str, Space[Any]], fields: dict[str, Field], stored_id: Any, own_id: str | None) -> None:
+    """Refuse, before any step is taken, spaces whose values do not fit the store's fields."""
+    other = f"another environment, {stored_id!r:.80}" if stored_id and stored_id != own_id else "another kind"
+    for group in ("observations", "actions"):
+        ours = {path: leaf.shape for path, leaf in leaves.items() if is_under(path, group)}
+        theirs = {path: field.shape for path, field in fields.items() if is_under(path, group)}
+        if ours != theirs:
+            raise InvalidValueError(
+                f"The store holds episodes of {other}. Its shapes are {theirs!r:.300}, but "
+                f"{own_id or 'this environment'} has {ours!r:.300}. Record into a new store."
+            )

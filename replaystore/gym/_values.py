@@ -1,4 +1,4 @@
-"""Observations and actions, taken apart as their spaces say."""
+"""Checking observations and actions against their spaces, and splitting them into fields."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,17 +10,12 @@ from replaystore.errors import InvalidValueError
 from replaystore.recording.slots import numbers
 
 
-def dtypes(space: Space[Any], path: str) -> dict[str, str]:
-    """The dtype of each field that a value of `space` is stored as.
-
-    >>> dtypes(spaces.Tuple([spaces.Discrete(2), spaces.Box(0, 1, (3,))]), "actions")
-    {'actions/0': 'int64', 'actions/1': 'float32'}
-    """
-    return {name: np.dtype(leaf.dtype).name for name, leaf in leaves(space, path).items()}
-
-
 def leaves(space: Space[Any], path: str) -> dict[str, Space[Any]]:
-    """The space of each field that a value of `space` is stored as."""
+    """The space of each field that a value of `space` is stored as.
+
+    >>> leaves(spaces.Tuple([spaces.Discrete(2), spaces.Discrete(3)]), "actions")
+    {'actions/0': Discrete(2), 'actions/1': Discrete(3)}
+    """
     if not isinstance(space, spaces.Dict | spaces.Tuple):
         return {path: space}
     parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
@@ -35,18 +30,19 @@ def as_fields(space: Space[Any], value: Any, path: str) -> Any:
     """
     if space.shape is not None:
         return value
-    return {str(key): as_fields(part, value[key], f"{path}/{key}") for key, part in _parts(space, value, path).items()}
+    parts = _subspaces(space, value, path)
+    return {str(key): as_fields(part, value[key], f"{path}/{key}") for key, part in parts.items()}
 
 
 def as_action(space: Space[Any], value: Any, batch: tuple[int, ...], *, cast: bool, path: str = "actions") -> Any:
-    """A copy of the action `value`, with the shapes of `space` behind the leading axes `batch`.
+    """A copy of the action `value`, with the shapes of `space` after the leading axes `batch`.
 
     With `cast` it has the dtypes of `space` too, so the environment is given exactly what is stored.
     """
     if space.shape is None:
         parts = {
             key: as_action(part, value[key], batch, cast=cast, path=f"{path}/{key}")
-            for key, part in _parts(space, value, path).items()
+            for key, part in _subspaces(space, value, path).items()
         }
         return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
     array = numbers(path, value)
@@ -68,8 +64,8 @@ def row(fields: Any, index: int) -> Any:
     return fields[index]
 
 
-def _parts(space: Space[Any], value: Any, path: str) -> Mapping[Any, Space[Any]]:
-    """The parts of a Dict or Tuple space, if `value` has just those."""
+def _subspaces(space: Space[Any], value: Any, path: str) -> Mapping[Any, Space[Any]]:
+    """The parts of a Dict or Tuple space, after checking that `value` has the same parts."""
     if isinstance(space, spaces.Dict):
         if isinstance(value, Mapping) and value.keys() == space.spaces.keys():
             return space.spaces

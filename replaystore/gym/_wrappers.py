@@ -11,17 +11,17 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from replaystore._nesting import flatten
 from replaystore.dataset import Writer
-from replaystore.errors import InvalidValueError
+from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.gym import _inspection, _making
-from replaystore.gym._final_observation import last_observations_copied
-from replaystore.gym._infos import Choice, unbatch
+from replaystore.gym._final_observation import copying_final_observations
+from replaystore.gym._infos import InfoKeys, unbatch
 from replaystore.gym._recording import Recording
 from replaystore.gym._values import row
 
 _Step = tuple[Any, Any, Any, Any, dict[str, Any]]
 
 
-class _Records:
+class _RecordingMixin:
     """What the two wrappers share."""
 
     env: Any
@@ -29,7 +29,7 @@ class _Records:
     _ready = False  # whether the recording knows the state that the environment is in
 
     def flush(self) -> None:
-        """Commit the steps so far as truncated episodes, and go on from the same observations in resumed ones."""
+        """Commit the steps so far as truncated episodes. The steps that follow form resumed episodes."""
         self._recording.flush()
 
     def __enter__(self) -> Self:
@@ -47,8 +47,8 @@ class _Records:
         finally:
             self.env.close(**options)
 
-    def _claim_step(self) -> None:
-        """Until this step is recorded in full, no further one can be: it would follow a gap."""
+    def _begin_step(self) -> None:
+        """Refuse further steps until this step is fully recorded, since they would follow a gap in the episode."""
         if not self._ready:
             raise InvalidValueError(
                 "Call reset() before step(): at the start, after an episode's end, and after a step that failed."
@@ -56,18 +56,18 @@ class _Records:
         self._ready = False
 
 
-class RecordingEnv(_Records, gymnasium.Wrapper[Any, Any, Any, Any]):  # type: ignore[misc]
-    """What `record` makes of a `gymnasium.Env`."""
+class RecordingEnv(_RecordingMixin, gymnasium.Wrapper[Any, Any, Any, Any]):  # type: ignore[misc]
+    """A `gymnasium.Env` that records its episodes. Get one from `record`."""
 
     def __init__(
-        self, env: gymnasium.Env[Any, Any], writer: Writer, *, infos: Choice = (), flush_every: int | None = None
+        self, env: gymnasium.Env[Any, Any], writer: Writer, *, infos: InfoKeys = (), flush_every: int | None = None
     ) -> None:
         super().__init__(env)
         self._recording = Recording(env, 1, writer, infos, flush_every)
 
     @property
     def spec(self) -> EnvSpec | None:  # type: ignore[override]
-        """The wrapped environment's: recording is no part of the task, and `gymnasium.make` could not repeat it."""
+        """The inner environment's spec: recording is not part of the task, and `gymnasium.make` cannot repeat it."""
         spec: EnvSpec | None = self.env.spec
         return spec
 
@@ -90,36 +90,37 @@ class RecordingEnv(_Records, gymnasium.Wrapper[Any, Any, Any, Any]):  # type: ig
     def _step(self, action: Any, fields: Mapping[str, Any]) -> _Step:
         recording = self._recording
         inputs = recording.inputs(action, fields, ())
-        self._claim_step()
+        self._begin_step()
         observation, reward, terminated, truncated, info = self.env.step(action)
         recording.step(0, *inputs, recording.observations(observation), reward, terminated, truncated, info)
         self._ready = not (terminated or truncated)
         return observation, reward, terminated, truncated, info
 
 
-class RecordingVectorEnv(_Records, VectorWrapper):
-    """What `record` makes of a `gymnasium.vector.VectorEnv`. Each sub-environment's episodes are stored whole."""
+class RecordingVectorEnv(_RecordingMixin, VectorWrapper):
+    """A `gymnasium.vector.VectorEnv` that records each sub-environment's episodes. Get one from `record`."""
 
     def __init__(
-        self, env: VectorEnv[Any, Any, Any], writer: Writer, *, infos: Choice = (), flush_every: int | None = None
+        self, env: VectorEnv[Any, Any, Any], writer: Writer, *, infos: InfoKeys = (), flush_every: int | None = None
     ) -> None:
         super().__init__(env)
         self._mode = _inspection.autoreset_mode(env)
         self._recording = Recording(env, env.num_envs, writer, infos, flush_every)
-        self._over = np.zeros(env.num_envs, bool)  # sub-environments that have ended, and were not yet reset
+        self._ended = np.zeros(env.num_envs, bool)  # sub-environments that have ended, and were not yet reset
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """Reset all sub-environments, or those in `options["reset_mask"]`, storing their episodes as truncated."""
         mask = (options or {}).get("reset_mask")  # read first: Gymnasium removes it
-        was_ready, self._ready = self._ready, False
+        was_ready = self._ready
+        self._ready = False
         observations, infos = self.env.reset(seed=seed, options=options)
-        batch = self._batch(observations)
-        lanes = range(self.num_envs) if mask is None else np.flatnonzero(mask).tolist()
-        with self._recording.together():
-            for lane in lanes:
-                self._recording.begin(lane, row(batch, lane), self._metadata_of(lane, seed))
-                self._over[lane] = False
-        self._ready = was_ready or len(lanes) == self.num_envs
+        batch = self._check_batch(observations)
+        indices = range(self.num_envs) if mask is None else np.flatnonzero(mask).tolist()
+        with self._recording.single_commit():
+            for index in indices:
+                self._recording.begin(index, row(batch, index), self._metadata_of(index, seed))
+                self._ended[index] = False
+        self._ready = was_ready or len(indices) == self.num_envs
         return observations, infos
 
     def step(self, actions: Any, **fields: Any) -> _Step:
@@ -136,35 +137,35 @@ class RecordingVectorEnv(_Records, VectorWrapper):
     def _step(self, actions: Any, fields: Mapping[str, Any]) -> _Step:
         recording = self._recording
         taken, fields = recording.inputs(actions, fields, (self.num_envs,))
-        if self._mode is AutoresetMode.DISABLED and self._over.any():
+        if self._mode is AutoresetMode.DISABLED and self._ended.any():
             raise InvalidValueError(
-                f"Sub-environments {np.flatnonzero(self._over).tolist()} have ended, and autoreset is disabled. "
+                f"Sub-environments {np.flatnonzero(self._ended).tolist()} have ended, and autoreset is disabled. "
                 'Call reset(options={"reset_mask": terminated | truncated}) before step().'
             )
-        self._claim_step()
-        with last_observations_copied(self.env, self._mode):
+        self._begin_step()
+        with copying_final_observations(self.env, self._mode):
             observations, rewards, terminated, truncated, infos = self.env.step(actions)
-        batch = self._batch(observations)
-        with recording.together():
-            for lane in range(self.num_envs):
-                observation = row(batch, lane)
-                if self._over[lane]:  # this step only reset it, and ignored its action
-                    recording.begin(lane, observation, self._metadata_of(lane))
-                    self._over[lane] = False
+        batch = self._check_batch(observations)
+        with recording.single_commit():
+            for index in range(self.num_envs):
+                observation = row(batch, index)
+                if self._ended[index]:  # NEXT_STEP: this step only reset the sub-environment, and ignored the action
+                    recording.begin(index, observation, self._metadata_of(index))
+                    self._ended[index] = False
                     continue
-                ended = bool(terminated[lane] or truncated[lane])
+                ended = bool(terminated[index] or truncated[index])
                 was_reset = ended and self._mode is AutoresetMode.SAME_STEP
-                info = unbatch(infos, lane) if was_reset or recording.infos else {}
+                info = unbatch(infos, index) if was_reset or recording.infos else {}
                 reached, info = self._before_reset(info) if was_reset else (observation, info)
-                outcome = reached, rewards[lane], terminated[lane], truncated[lane], info
-                recording.step(lane, row(taken, lane), row(fields, lane), *outcome)
+                outcome = reached, rewards[index], terminated[index], truncated[index], info
+                recording.step(index, row(taken, index), row(fields, index), *outcome)
                 if was_reset:
-                    recording.begin(lane, observation, self._metadata_of(lane))
-                self._over[lane] = ended and not was_reset
+                    recording.begin(index, observation, self._metadata_of(index))
+                self._ended[index] = ended and not was_reset
         self._ready = True
         return observations, rewards, terminated, truncated, infos
 
-    def _batch(self, observations: Any) -> Any:
+    def _check_batch(self, observations: Any) -> Any:
         batch = self._recording.observations(observations)
         for path, values in flatten({"observations": batch}).items():
             if np.shape(values)[:1] != (self.num_envs,):
@@ -183,25 +184,25 @@ class RecordingVectorEnv(_Records, VectorWrapper):
             )
         return self._recording.observations(info["final_obs"]), info.get("final_info") or {}
 
-    def _metadata_of(self, lane: int, seed: Any = None) -> dict[str, Any]:
+    def _metadata_of(self, index: int, seed: Any = None) -> dict[str, Any]:
         if seed is None:
-            return {"env_index": lane}
+            return {"env_index": index}
         if not _inspection.seeds_separately(self.env):
-            return {"env_index": lane, "vector_seed": np.asarray(seed).tolist()}
-        own = seed + lane if isinstance(seed, int) else seed[lane]
-        return {"env_index": lane} if own is None else {"env_index": lane, "seed": int(own)}
+            return {"env_index": index, "vector_seed": np.asarray(seed).tolist()}
+        own = seed + index if isinstance(seed, int) else seed[index]
+        return {"env_index": index} if own is None else {"env_index": index, "seed": int(own)}
 
 
 @overload
 def record(
-    env: gymnasium.Env[Any, Any] | str, writer: Writer, *, infos: Choice = (), flush_every: int | None = None
+    env: gymnasium.Env[Any, Any] | str, writer: Writer, *, infos: InfoKeys = (), flush_every: int | None = None
 ) -> RecordingEnv: ...
 @overload
 def record(
-    env: VectorEnv[Any, Any, Any], writer: Writer, *, infos: Choice = (), flush_every: int | None = None
+    env: VectorEnv[Any, Any, Any], writer: Writer, *, infos: InfoKeys = (), flush_every: int | None = None
 ) -> RecordingVectorEnv: ...
 def record(
-    env: Any, writer: Writer, *, infos: Choice = (), flush_every: int | None = None
+    env: Any, writer: Writer, *, infos: InfoKeys = (), flush_every: int | None = None
 ) -> RecordingEnv | RecordingVectorEnv:
     """Wrap an environment, single or vector, so that every episode played in it is committed when it ends.
 
@@ -212,11 +213,17 @@ def record(
             steps that do not report it.
         flush_every: Commit an episode in pieces of this many steps.
 
-    A reset or a close in mid-episode stores what there is as truncated. Exceptions are treated as by `Recorder`.
+    A reset or a close in mid-episode stores the steps so far as truncated. Exceptions are handled as in `Recorder`.
     """
-    env = inner = _making.make(env) if isinstance(env, str) else _making.checked(env)
+    env = _making.make(env) if isinstance(env, str) else env
+    if not isinstance(env, gymnasium.Env | VectorEnv):
+        raise InvalidTypeError(
+            f"env must be a gymnasium.Env, a gymnasium.vector.VectorEnv or an environment's id, not {env!r:.80}. "
+            "Any other simulator can be recorded with rs.Recorder."
+        )
+    inner: Any = env
     while isinstance(inner, gymnasium.Wrapper | VectorWrapper):
-        if isinstance(inner, _Records) and inner._recording.writer is writer:
+        if isinstance(inner, _RecordingMixin) and inner._recording.writer is writer:
             raise InvalidValueError(
                 "This environment already records into this writer, so every episode would be stored twice. "
                 "Pass the environment itself, without rs.gym.record."

@@ -1,4 +1,4 @@
-"""New stores made by dask tasks: on the user's cluster if there is one, and else on local threads."""
+"""New stores made by dask tasks: on the user's cluster if there is one, and otherwise on local threads."""
 
 from replaystore.jobs.building import build
 from replaystore.jobs.merging import merge

@@ -1,4 +1,4 @@
-"""A new store from independent parts: written side by side, and joined in order."""
+"""Building a store from independent parts, which are written in parallel and joined in order."""
 
 import os
 import shutil
@@ -9,14 +9,14 @@ from typing import Any
 
 from replaystore import _progress
 from replaystore.dataset import Dataset, Writer, append, open
-from replaystore.dataset.writer import checked_attrs
-from replaystore.jobs.parts import Job, Part, Written, require_totals
+from replaystore.jobs.parts import Job, Part, WrittenPart, require_totals
 from replaystore.jobs.run_splits import RunSplits
 from replaystore.schema import Field
 from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.sources.locations import Location, writable_path
 from replaystore.storage.store import staged
 from replaystore.storage.tasks import run_task, run_tasks
+from replaystore.views.view import checked_attrs
 
 
 def build(
@@ -29,27 +29,28 @@ def build(
     like: dict[str, Field] | None = None,
     **create_options: Any,
 ) -> tuple[Dataset, list[Any]]:
-    """The store that one writer would make of the episodes of all parts in turn, and what each part returned.
+    """Write the episodes of all parts, in order, to a new store. Return it, and each part's return value.
 
-    It appears whole or not at all. Each part is deleted once it is joined, so few are on the disk at a time.
+    The store is created atomically. Each part is deleted once it is joined, so few are on the disk at a time.
 
     Args:
-        parts: picklable functions that yield episode dicts. One may be called more than once.
+        parts: picklable functions that yield episode dicts. A part may be called more than once.
         description: for the progress bar.
-        finish: called here with a writer and the results before the store appears, to set attrs or to refuse it.
-            It must add no episodes.
-        numbered: whether parts yield `Numbered` episodes, which keep their ids.
-        like: fields to take kinds and compressions from, where the first episode and the options leave them open.
+        finish: called in this process with a writer and the results, before the store appears. It may set attrs
+            or raise, and must add no episodes.
+        numbered: whether parts yield `NumberedEpisode`s, which keep their ids.
+        like: fields to take kinds and compressions from, where the first episode and the options do not decide them.
         create_options: those of `rs.create`.
     """
-    create_options.pop("sync", None)  # the store is synced once, when it is whole
+    create_options.pop("sync", None)  # the store is synced once, when it is complete
     attrs = checked_attrs(create_options.pop("attrs", None))
-    options, path = StoreOptions.checked(create_options), writable_path(path)
+    options = StoreOptions.checked(create_options)
+    path = writable_path(path)
     with staged(path) as target:
         with _scratch_beside(target) as scratch, _progress.task(description, len(parts)) as advance:
             job = Job(scratch, target, options, attrs, numbered, like or {})
             joined = []
-            for written in _write_and_join(job, list(parts) or [tuple]):
+            for written in _write_and_join(job, list(parts) or [tuple]):  # `tuple` is a part without episodes
                 joined.append(written)
                 advance(1)
         results = [written.result for written in joined[: len(parts)]]
@@ -62,8 +63,8 @@ def build(
     return open(path), results
 
 
-def _write_and_join(job: Job, parts: list[Part]) -> Iterator[Written]:
-    """The first episode of all fixes the fields. A part that began before then, and guessed others, is run again."""
+def _write_and_join(job: Job, parts: list[Part]) -> Iterator[WrittenPart]:
+    """The job's first episode fixes the fields. A part that started earlier and inferred other fields is run again."""
     fields: dict[str, Field] = {}
     count = 0
     runs = RunSplits(job.options)
@@ -92,5 +93,5 @@ def _scratch_beside(target: str) -> Iterator[str]:
     try:
         yield scratch
     finally:
-        os.rename(scratch, scratch + ".done")  # tasks that still run lose their folder at once, and so end
+        os.rename(scratch, scratch + ".done")  # tasks that still run lose their folder at once, and so stop
         shutil.rmtree(scratch + ".done")

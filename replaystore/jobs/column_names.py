@@ -1,4 +1,4 @@
-"""Column names through `transform`: a name follows its values, wherever the user's function puts them."""
+"""Carrying column names through `transform`, by finding where the user's function put each column's values."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -13,6 +13,7 @@ from replaystore.schema import Field
 from replaystore.storage.format import records
 
 _MAX_COLUMNS = 2048  # wider fields, such as images, are not compared
+Matches = NDArray[np.bool_]  # [new column, old column]: whether their values have always been equal
 
 
 def named_columns(attrs: dict[str, Any], fields: dict[str, Field]) -> dict[str, list[Any]]:
@@ -26,35 +27,34 @@ def named_columns(attrs: dict[str, Any], fields: dict[str, Field]) -> dict[str, 
 
 
 class ColumnTrace:
-    """Which columns of the function's results held the values of which named columns, in every episode so far."""
+    """Tracks which columns of the function's results have equalled which named input columns in every episode."""
 
     def __init__(self) -> None:
-        self.matches: dict[tuple[str, str], NDArray[np.bool_]] = {}  # (new field, old field) -> [new, old column]
+        self.matches: dict[tuple[str, str], Matches] = {}  # by (new field, old field)
 
     @staticmethod
     def copy_columns(episode: dict[str, Any], paths: list[str]) -> dict[str, Array]:
         """Copy these fields before the function can change them in place."""
-        arrays = _arrays(episode) if paths else {}
-        return {path: _columns(arrays[path]) for path in paths}
+        arrays = _field_arrays(episode) if paths else {}
+        return {path: _transposed_copy(arrays[path]) for path in paths}
 
     def compare(self, before: dict[str, Array], result: Mapping[str, Any]) -> None:
-        for path, value in (_arrays(result) if before else {}).items():
-            pairs = [(path, old) for old in before if (path, old) not in self.matches or self.matches[path, old].any()]
-            if not pairs or math.prod(np.shape(value)[1:]) > _MAX_COLUMNS:
+        for path, value in (_field_arrays(result) if before else {}).items():
+            sources = [old for old in before if (path, old) not in self.matches or self.matches[path, old].any()]
+            if not sources or math.prod(np.shape(value)[1:]) > _MAX_COLUMNS:
                 continue
-            after = _columns(value)
-            for pair in pairs:
-                old = before[pair[1]]
-                possible = self.matches.setdefault(pair, np.ones((len(after), len(old)), bool))
-                _rule_out(possible, after, old)
+            after = _transposed_copy(value)
+            for source in sources:
+                possible = self.matches.setdefault((path, source), np.ones((len(after), len(before[source])), bool))
+                _clear_mismatches(possible, after, before[source])
 
 
-def _arrays(episode: Mapping[str, Any]) -> dict[str, Any]:
+def _field_arrays(episode: Mapping[str, Any]) -> dict[str, Any]:
     labels = ("terminated", "resumed", "split", "metadata")
     return flatten({key: value for key, value in episode.items() if key not in labels and value is not None})
 
 
-def _columns(value: Any) -> Array:
+def _transposed_copy(value: Any) -> Array:
     """A copy with one row for each column. It is float32, so that a cast does not count as a change."""
     rows = np.asarray(value[0 : value.shape[0]] if hasattr(value, "shape") else value)
     with np.errstate(over="ignore"):
@@ -63,10 +63,11 @@ def _columns(value: Any) -> Array:
     return columns
 
 
-def _rule_out(possible: NDArray[np.bool_], new: Array, old: Array) -> None:
-    """Clear the pairs of columns that differ. If steps were cut or repeated, the values must still all be old ones."""
+def _clear_mismatches(possible: Matches, new: Array, old: Array) -> None:
+    """Clear the pairs of columns that differ. If the lengths differ, each new value must occur in the old column."""
     if new.shape[1] == old.shape[1]:
-        possible &= np.equal.outer(*([records.checksum([column.data]) for column in side] for side in (new, old)))
+        new_sums, old_sums = ([records.checksum([column.data]) for column in side] for side in (new, old))
+        possible &= np.equal.outer(new_sums, old_sums)
         return
     for source in np.flatnonzero(possible.any(axis=0)):
         targets = np.flatnonzero(possible[:, source])
@@ -82,8 +83,8 @@ class CarriedNames(NamedTuple):
 def carried_names(
     attrs: dict[str, Any], old: dict[str, Field], new: dict[str, Field], traces: Iterable[ColumnTrace]
 ) -> CarriedNames:
-    """The names that are true of the new fields, given the traces of all parts."""
-    matches: dict[tuple[str, str], NDArray[np.bool_]] = {}
+    """The column names that are correct for the new fields, given the traces of all parts."""
+    matches: dict[tuple[str, str], Matches] = {}
     for trace in traces:
         for pair, possible in trace.matches.items():
             matches[pair] = possible & matches.get(pair, True)
@@ -92,15 +93,15 @@ def carried_names(
     kept: dict[str, Any] = {}
     reordered = []
     for path, field in new.items():
-        in_place = path in given and path in old and old[path].shape == field.shape
-        if in_place and path not in named:
+        same_place = path in given and path in old and old[path].shape == field.shape
+        if same_place and path not in named:
             kept[path] = given[path]
             continue
         found = {source: matches[path, source] for source in named if (path, source) in matches}
-        labels = _labels(found, named, path if in_place else None)
+        labels = _infer_names(found, named, path if same_place else None)
         if labels is not None:
             kept[path] = labels
-        if in_place and labels != named[path]:
+        if same_place and labels != named[path]:
             reordered.append(path)
     unnamed_shapes = {field.shape for path, field in new.items() if path not in kept and path not in old}
     lost = [
@@ -111,8 +112,8 @@ def carried_names(
     return CarriedNames(kept, lost, reordered)
 
 
-def _labels(found: dict[str, NDArray[np.bool_]], named: dict[str, list[Any]], own: str | None) -> list[Any] | None:
-    """The names of one new field's columns, or None if any is in doubt. `own` is the old field in the same place."""
+def _infer_names(found: dict[str, Matches], named: dict[str, list[Any]], own: str | None) -> list[Any] | None:
+    """The names of one new field's columns, or None if any is uncertain. `own` is the old field that it replaces."""
     copied = [path for path, match in found.items() if len(match) == len(named[path]) and match.diagonal().all()]
     if own in copied:
         return named[own]
@@ -122,10 +123,11 @@ def _labels(found: dict[str, NDArray[np.bool_]], named: dict[str, list[Any]], ow
         return None
     sources = []
     for column in range(len(next(iter(found.values())))):
-        options = [(path, int(k)) for path, match in found.items() for k in np.flatnonzero(match[column])]
-        if own is not None and (not options or (own, column) in options):
-            options = [(own, column)]  # unchanged, or changed where it is, as by scaling or clipping
-        if not options or any(named[path][k] != named[options[0][0]][options[0][1]] for path, k in options):
+        candidates = [(path, int(k)) for path, match in found.items() for k in np.flatnonzero(match[column])]
+        if own is not None and (not candidates or (own, column) in candidates):
+            candidates = [(own, column)]  # unchanged, or changed where it is, as by scaling or clipping
+        names = [named[path][k] for path, k in candidates]
+        if not names or any(name != names[0] for name in names):
             return None
-        sources.append(options[0])
+        sources.append(candidates[0])
     return [named[path][k] for path, k in sources] if len(set(sources)) == len(sources) else None

@@ -10,8 +10,8 @@ from replaystore._arrays import Ints
 from replaystore.dataset import Dataset, view_of
 from replaystore.storage.format import records
 
-_MOST_LISTED = 1000  # in attrs, whose size is limited
-_MOST_SHOWN = 5
+_MAX_LISTED = 1000  # in attrs, whose size is limited
+_MAX_SHOWN = 5
 _FLAGS = {
     "terminated": records.TERMINATED,
     "resumed": records.RESUMED,
@@ -27,54 +27,59 @@ class DuplicateReport(NamedTuple):
 def describe_duplicates(sources: list[tuple[str, Dataset]], first: Ints, kept: NDArray[np.bool_]) -> DuplicateReport:
     """`first` is the result of `first_copies`, and `kept` says which of those episodes go into the new store."""
     views = [view_of(data) for _, data in sources]
-    owners = np.repeat(np.arange(len(sources)), [len(data) for _, data in sources])
+    source_of = np.repeat(np.arange(len(sources)), [len(data) for _, data in sources])
     ids = np.concatenate([view.spans.ids for view in views])
     splits = np.concatenate([np.array(view.split_names, object)[view.spans.splits] for view in views])
     copies = np.flatnonzero(first != np.arange(len(first)))
     new_ids = np.cumsum(kept) - 1
 
-    def origin(position: int) -> str:
-        return f"episode {ids[position]} of {sources[owners[position]][0]!r}"
+    def describe(position: int) -> str:
+        return f"episode {ids[position]} of {sources[source_of[position]][0]!r}"
 
-    labels = _labels(sources, np.union1d(copies, first[copies]))
-    differences = {k: found for k in copies.tolist() if (found := _differences(labels[k], labels[first[k]]))}
+    def entry(k: int) -> dict[str, Any]:
+        listed = {"origin_store": sources[source_of[k]][0], "origin_id": int(ids[k]), "copy_of": int(new_ids[first[k]])}
+        if kept[k]:
+            listed["id"] = int(new_ids[k])
+        if k in differences:
+            listed["differs_in"] = [f"{key:.80}" for key in differences[k]][:20]
+        return listed
+
+    labels = _flags_and_metadata(sources, np.union1d(copies, first[copies]))
+    compared = ((k, _differences(labels[k], labels[first[k]])) for k in copies.tolist())
+    differences = {k: found for k, found in compared if found}
     across_splits = int(np.count_nonzero(splits[copies] != splits[first[copies]]))
     summary = {
         "count": len(copies),
         "across_splits": across_splits,
         "differing": len(differences),
         "dropped": not kept.all(),
-        "episodes": [
-            {"origin_store": sources[owners[k]][0], "origin_id": int(ids[k]), "copy_of": int(new_ids[first[k]])}
-            | ({"id": int(new_ids[k])} if kept[k] else {})
-            | ({"differs_in": [f"{key:.80}" for key in differences[k]][:20]} if k in differences else {})
-            for k in copies[:_MOST_LISTED].tolist()
-        ],
+        "episodes": [entry(k) for k in copies[:_MAX_LISTED].tolist()],
     }
     if not len(copies):
         return DuplicateReport(summary, [])
     text = (
         f"{len(copies):,} {'episode repeats' if len(copies) == 1 else 'episodes repeat'} an earlier one, such as "
-        f"{origin(copies[0])}, which is a copy of episode {new_ids[first[copies[0]]]} of the new store. "
+        f"{describe(copies[0])}, which is a copy of episode {new_ids[first[copies[0]]]} of the new store. "
     )
     if across_splits:
         text += f"In {across_splits:,} of these the splits differ. "
+    # The text is stored in the new store's attrs, so its advice is for both Python and the command line.
     text += 'Leave them out with duplicates="drop" (--duplicates drop).' if kept.all() else "They were left out."
     if differences:
         counts = Counter(key for found in differences.values() for key in found)
         rarest_first = sorted(differences, key=lambda k: min(counts[key] for key in differences[k]))
         text += f" In {len(differences):,} of them only the arrays are equal, and the metadata or the ending differs:"
-        for k in rarest_first[:_MOST_SHOWN]:
-            details = "; ".join(f"{key:.80} is {values}" for key, values in list(differences[k].items())[:_MOST_SHOWN])
-            text += f" {origin(k)} against {origin(first[k])} ({details}),"
+        for k in rarest_first[:_MAX_SHOWN]:
+            details = "; ".join(f"{key:.80} is {values}" for key, values in list(differences[k].items())[:_MAX_SHOWN])
+            text += f" {describe(k)} against {describe(first[k])} ({details}),"
         text += ' as listed in attrs["merged"]["duplicates"].'
         if not kept.all():
             text += ' To keep both, merge with duplicates="keep" (--duplicates keep).'
     return DuplicateReport(summary, [text])
 
 
-def _labels(sources: list[tuple[str, Dataset]], positions: Ints) -> dict[int, dict[str, Any]]:
-    """The flags and metadata of these episodes, by their position in all the datasets end to end."""
+def _flags_and_metadata(sources: list[tuple[str, Dataset]], positions: Ints) -> dict[int, dict[str, Any]]:
+    """The flags and metadata of these episodes, by their position in the concatenated datasets."""
     labels = {}
     start = 0
     for _, data in sources:

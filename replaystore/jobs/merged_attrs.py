@@ -1,21 +1,23 @@
-"""The attrs of a merged store, and warnings that say what is mixed in it where the datasets' attrs differ."""
+"""The attrs of a merged store, and warnings about the attrs in which the merged datasets differ."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from replaystore.dataset import Dataset
 
-Path = tuple[str, ...]
-_MOST_SHOWN = 6
+Attrs = dict[str, Any]
+KeyPath = tuple[str, ...]
+_MAX_SHOWN = 6
 _UNSET: Any = object()
-_ABOUT_THE_DATASET = ("description", "license", "citation", "source")  # these do not change what the values mean
-_MIXED: dict[Path, str] = {
+_DESCRIPTIVE_KEYS = ("description", "license", "citation", "source")  # these do not change what the values mean
+_ROBOT_TYPE = ("source", "details", "robot_type")
+_WHAT_IS_MIXED: dict[KeyPath, str] = {
     ("fps",): "frame rates, so a step is not the same length of time in every episode",
     ("env", "observation_space"): "observation spaces",
     ("env", "action_space"): "action spaces",
     ("env", "id"): "environments",
     ("env",): "environment settings",
-    ("source", "details", "robot_type"): "robots",
+    _ROBOT_TYPE: "robots",
 }
 
 
@@ -26,24 +28,24 @@ class MergedAttrs(NamedTuple):
 
 
 def merged_attrs(sources: list[tuple[str, Dataset]]) -> MergedAttrs:
-    """Keep what all datasets agree on. A dataset without episodes has no say."""
+    """Keep what all datasets agree on. Datasets without episodes are ignored."""
     sources = [(name, data) for name, data in sources if len(data)] or sources
     names = [name for name, _ in sources]
     all_attrs = [{key: value for key, value in data.attrs.items() if key != "merged"} for _, data in sources]
-    agreed, differing = _agreed(all_attrs, set(sources[0][1].fields))
-    meaningful = [path for path in differing if path[0] not in _ABOUT_THE_DATASET]
-    if len({repr(_at(attrs, robot := ("source", "details", "robot_type"))) for attrs in all_attrs}) > 1:
-        meaningful.append(robot)
-    warnings = [_warning(path, names, [_at(attrs, path) for attrs in all_attrs]) for path in meaningful]
+    agreed, differing = _common_attrs(all_attrs, set(sources[0][1].fields))
+    meaningful = [path for path in differing if path[0] not in _DESCRIPTIVE_KEYS]
+    if len({repr(_value_at(attrs, _ROBOT_TYPE)) for attrs in all_attrs}) > 1:
+        meaningful.append(_ROBOT_TYPE)
+    warnings = [_warning(path, names, [_value_at(attrs, path) for attrs in all_attrs]) for path in meaningful]
     if others := ["/".join(path) for path in differing if path not in meaningful]:
         warnings.append(f"These attrs differ between the datasets, and were left out: {others}.")
     return MergedAttrs(agreed, ["/".join(path) for path in differing], warnings)
 
 
-def _agreed(all_attrs: list[dict[str, Any]], fields: set[str], top: bool = True) -> tuple[dict[str, Any], list[Path]]:
-    """What all have alike, and what differs. Entries of "env", and of attrs keyed by field, count one by one."""
+def _common_attrs(all_attrs: list[Attrs], fields: set[str], top: bool = True) -> tuple[Attrs, list[KeyPath]]:
+    """The equal attrs, and the paths of the others. "env" and attrs keyed by field are compared entry by entry."""
     agreed: dict[str, Any] = {}
-    differing: list[Path] = []
+    differing: list[KeyPath] = []
     for key in dict.fromkeys(key for attrs in all_attrs for key in attrs):
         values = [attrs.get(key) for attrs in all_attrs]
         if all(value == values[0] for value in values):
@@ -52,31 +54,32 @@ def _agreed(all_attrs: list[dict[str, Any]], fields: set[str], top: bool = True)
         entries = [value for value in values if isinstance(value, dict)]
         by_entry = key in ("env", "column_names") or all(value.keys() <= fields for value in entries)
         if top and by_entry and len(entries) == len(values):
-            agreed[key], inner = _agreed(entries, fields, top=False)
+            agreed[key], inner = _common_attrs(entries, fields, top=False)
             differing += [(key, *path) for path in inner]
         else:
             differing.append((key,))
     return agreed, differing
 
 
-def _at(value: Any, path: Path) -> Any:
+def _value_at(value: Any, path: KeyPath) -> Any:
     for key in path:
         value = value.get(key, _UNSET) if isinstance(value, dict) else _UNSET
     return value
 
 
-def _warning(path: Path, names: list[str], values: list[Any]) -> str:
+def _warning(path: KeyPath, names: list[str], values: list[Any]) -> str:
     label = "/".join(path)
     stated = [value for value in values if value is not _UNSET and value is not None]
     if path[0] == "column_names" and len(path) == 2:
         mixed = f"different columns in {path[1]!r}, because columns are joined by position and not by name"
     else:
-        mixed = _MIXED.get(path) or _MIXED.get(path[:1]) or f"episodes with different {label!r:.80}"
+        mixed = _WHAT_IS_MIXED.get(path) or _WHAT_IS_MIXED.get(path[:1]) or f"episodes with different {label!r:.80}"
     verb = "mixes" if any(value != stated[0] for value in stated) else "may mix"
     differences = list(_differences(label, values))
-    shown = [f"{where:.120} is {_by_store(names, found)}" for where, found in differences[:_MOST_SHOWN]]
+    shown = [f"{where:.120} is {_values_by_store(names, found)}" for where, found in differences[:_MAX_SHOWN]]
+    details = _join_truncated(shown, len(differences), "; ")
     return (
-        f"The new store {verb} {mixed}: {_joined(shown, len(differences), '; ')}. The attr {label!r:.80} was left out. "
+        f"The new store {verb} {mixed}: {details}. The attr {label!r:.80} was left out. "
         "Each episode's metadata has its origin_store."
     )
 
@@ -99,17 +102,17 @@ def _differences(label: str, values: list[Any]) -> Iterator[tuple[str, list[Any]
         yield label, values
 
 
-def _by_store(names: list[str], values: list[Any]) -> str:
+def _values_by_store(names: list[str], values: list[Any]) -> str:
     """
-    >>> _by_store(["a", "b", "c"], [30, _UNSET, 30])
+    >>> _values_by_store(["a", "b", "c"], [30, _UNSET, 30])
     "30 in 'a' and 'c', not set in 'b'"
     """
     stores: dict[str, list[str]] = {}
     for name, value in zip(names, values, strict=True):
         stores.setdefault("not set" if value is _UNSET else repr(value), []).append(repr(name))
-    shown = [f"{text:.160} in {_joined(group[:3], len(group), ' and ')}" for text, group in stores.items()]
-    return _joined(shown[:_MOST_SHOWN], len(shown), ", ")
+    shown = [f"{text:.160} in {_join_truncated(group[:3], len(group), ' and ')}" for text, group in stores.items()]
+    return _join_truncated(shown[:_MAX_SHOWN], len(shown), ", ")
 
 
-def _joined(shown: list[str], count: int, separator: str) -> str:
+def _join_truncated(shown: list[str], count: int, separator: str) -> str:
     return separator.join([*shown, f"{count - len(shown):,} more"] if count > len(shown) else shown)

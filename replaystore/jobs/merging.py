@@ -1,4 +1,4 @@
-"""One store from several that were recorded apart."""
+"""`rs.merge`: one new store from several datasets with the same fields."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,25 +17,25 @@ from replaystore.jobs import task_indices
 from replaystore.jobs.duplicate_report import describe_duplicates
 from replaystore.jobs.duplicates import first_copies
 from replaystore.jobs.merged_attrs import merged_attrs
-from replaystore.jobs.parts import Stored, add_once, require_totals
-from replaystore.jobs.pieces import in_runs
+from replaystore.jobs.parts import add_once, require_totals, split_into_parts
 from replaystore.schema import Field
 from replaystore.storage.sources.locations import Location, writable_path
 from replaystore.storage.store import staged
 from replaystore.storage.tasks import run_task
-from replaystore.views.view import encode_metadata, parse_metadata
+from replaystore.views.view import EpisodeEntry, encode_metadata, parse_metadata
 
-Given = Dataset | Location
+Input = Dataset | Location
+Sources = list[tuple[str, Dataset]]  # each dataset with its name
 
 
 class MergeWarning(UserWarning):
     """The merged store is complete, but something about it deserves a look."""
 
 
-def merge(datasets: Iterable[Given] | Mapping[str, Given], path: Location, *, duplicates: str = "keep") -> Dataset:
-    """Join datasets with the same fields, in order, into a new store that appears whole or not at all.
+def merge(datasets: Iterable[Input] | Mapping[str, Input], path: Location, *, duplicates: str = "keep") -> Dataset:
+    """Join datasets with the same fields, in order, into a new store that is created atomically.
 
-    Episodes are numbered anew and keep their splits. Their metadata gains `origin_store` and `origin_id`, unless an
+    Episodes get new ids and keep their splits. Their metadata gains `origin_store` and `origin_id`, unless an
     earlier merge has set those. Of `attrs`, what all datasets agree on is kept. If one `task_index` stands for
     different tasks, that field is renumbered by each episode's `metadata["task"]`. Duplicates, attrs that differ and
     renumbered tasks are reported in warnings and in `attrs["merged"]`.
@@ -45,58 +45,57 @@ def merge(datasets: Iterable[Given] | Mapping[str, Given], path: Location, *, du
         duplicates: "keep" or "drop" each episode that equals an earlier one in every field.
     """
     drop = check.one_of("duplicates", duplicates, ("keep", "drop")) == "drop"
-    sources = _named(datasets)
+    sources = _open_named(datasets)
     fields = _common_fields(sources)
     tasks = task_indices.reconcile(sources, fields)
     first = _first_copies(sources, fields, tasks.renumbered)
     kept = first == np.arange(len(first)) if drop else np.ones(len(first), bool)
-    repeats = describe_duplicates(sources, first, kept)
+    report = describe_duplicates(sources, first, kept)
     attrs, differing, mixed = merged_attrs(sources)
-    remarks = ["\n".join(mixed)] if mixed else []
-    remarks += [*tasks.warnings, *repeats.warnings]
+    messages = ["\n".join(mixed)] if mixed else []
+    messages += [*tasks.warnings, *report.warnings]
     attrs["merged"] = {
         "sources": [
             {"name": name, "episodes": len(data), "fingerprint": data.fingerprint}
-            | ({"task_index": {str(old): new for old, new in numbers.items()}} if numbers else {})
-            for (name, data), numbers in zip(sources, tasks.renumbered, strict=True)
+            | ({"task_index": {str(old): new for old, new in renumbering.items()}} if renumbering else {})
+            for (name, data), renumbering in zip(sources, tasks.renumbered, strict=True)
         ],
-        "duplicates": repeats.summary,
+        "duplicates": report.summary,
         "differing_attrs": differing,
-        "warnings": remarks,
+        "warnings": messages,
     }
     options = view_of(sources[0][1]).options
     masks = np.split(kept, np.cumsum([len(data) for _, data in sources])[:-1])
-    count = steps = 0
-    with (
-        staged(writable_path(path)) as target,
-        _progress.task("Merging episodes", int(kept.sum())) as advance,
-    ):
+    count, steps = 0, 0
+    with staged(writable_path(path)) as target, _progress.task("Merging episodes", int(kept.sum())) as advance:
         with create(target, attrs=attrs, val_fraction=options.val_fraction, split_seed=options.split_seed, sync=False):
-            for (name, data), mask, numbers in zip(sources, masks, tasks.renumbered, strict=True):
-                for run in in_runs(data[mask]):
-                    run_task(partial(_copy, run, name, target, count, fields, numbers))
-                    count += len(run)
-                    steps += run.num_steps
-                    advance(len(run))
+            for (name, data), mask, renumbering in zip(sources, masks, tasks.renumbered, strict=True):
+                for part in split_into_parts(data[mask]):
+                    run_task(partial(_add_part, part, name, target, count, fields, renumbering))
+                    count += len(part)
+                    steps += part.num_steps
+                    advance(len(part))
         require_totals(target, count, steps)
-    for remark in remarks:
-        warnings.warn(remark, MergeWarning, stacklevel=2)
+    for message in messages:
+        warnings.warn(message, MergeWarning, stacklevel=2)
     return open(path)
 
 
-def _first_copies(sources: list[tuple[str, Dataset]], fields: dict[str, Field], numbers: list[dict[int, int]]) -> Ints:
+def _first_copies(sources: Sources, fields: dict[str, Field], renumbering: list[dict[int, int]]) -> Ints:
     """`first_copies` by the values that the new store will hold, which for task indices are the new numbers."""
     views = [view_of(data) for _, data in sources]
-    if not any(numbers):
+    if not any(renumbering):
         return first_copies(views, list(fields))
     others = first_copies(views, [name for name in fields if name != task_indices.FIELD])
-    tasks = [key for view, new in zip(views, numbers, strict=True) for key in task_indices.checksums(view, new)]
+    tasks = [key for view, new in zip(views, renumbering, strict=True) for key in task_indices.checksums(view, new)]
     _, first, which = np.unique(np.stack([others, tasks], axis=1), axis=0, return_index=True, return_inverse=True)
     return first[which.ravel()]
 
 
-def _copy(data: Dataset, name: str, target: str, start: int, fields: dict[str, Field], tasks: dict[int, int]) -> None:
-    def renumbered() -> Iterator[Stored]:
+def _add_part(
+    data: Dataset, name: str, target: str, start: int, fields: dict[str, Field], tasks: dict[int, int]
+) -> None:
+    def renumbered() -> Iterator[EpisodeEntry]:
         for new, (episode, old, split) in enumerate(view_of(data).stored_episodes(), start):
             metadata = {"origin_store": name, "origin_id": old} | parse_metadata(episode.metadata)
             if tasks:
@@ -108,7 +107,7 @@ def _copy(data: Dataset, name: str, target: str, start: int, fields: dict[str, F
     add_once(target, start, fields, renumbered())
 
 
-def _named(datasets: Any) -> list[tuple[str, Dataset]]:
+def _open_named(datasets: Any) -> Sources:
     if isinstance(datasets, Dataset | str) or not isinstance(datasets, Iterable):
         raise InvalidTypeError(f"merge takes a list of datasets or of their paths, not {datasets!r:.80}.")
     given = datasets.values() if isinstance(datasets, Mapping) else datasets
@@ -116,13 +115,14 @@ def _named(datasets: Any) -> list[tuple[str, Dataset]]:
     if not opened:
         raise InvalidValueError("merge needs at least one dataset.")
     locations = [view_of(data).location for data in opened]
-    return list(zip(map(str, datasets) if isinstance(datasets, Mapping) else _short(locations), opened, strict=True))
+    names = map(str, datasets) if isinstance(datasets, Mapping) else _short_names(locations)
+    return list(zip(names, opened, strict=True))
 
 
-def _short(locations: list[str]) -> list[str]:
-    """As little of each location as tells them apart, since the new store may be shared.
+def _short_names(locations: list[str]) -> list[str]:
+    """The shortest path suffixes that tell the locations apart. Full paths would leak if the new store is shared.
 
-    >>> _short(["/home/me/lab/a.zarr", "/home/me/b.zarr"]), _short(["/mnt/left/run.zarr", "/mnt/right/run.zarr"])
+    >>> _short_names(["/home/me/lab/a.zarr", "/home/me/b.zarr"]), _short_names(["/left/run.zarr", "/right/run.zarr"])
     (['a.zarr', 'b.zarr'], ['left/run.zarr', 'right/run.zarr'])
     """
     for depth in range(1, max(location.count("/") for location in locations) + 1):
@@ -132,24 +132,27 @@ def _short(locations: list[str]) -> list[str]:
     return locations
 
 
-def _common_fields(sources: list[tuple[str, Dataset]]) -> dict[str, Field]:
+def _common_fields(sources: Sources) -> dict[str, Field]:
     """The fields of the first dataset that has any, if the others differ from them in compression at most."""
 
-    def form(field: Field | None) -> str:
+    def describe(field: Field | None) -> str:
         return "missing" if field is None else f"a {field.kind} field of {field.dtype}{list(field.shape)}"
 
-    (first, fields), *others = [(name, data.fields) for name, data in sources if data.fields] or [("", {})]
-    faults = [
-        f"{path!r} is {form(fields.get(path))} in {first!r}, but {form(theirs.get(path))} in {name!r}"
-        for name, theirs in others
+    with_fields = [(name, data.fields) for name, data in sources if data.fields]
+    if not with_fields:
+        return {}
+    first, fields = with_fields[0]
+    mismatches = [
+        f"{path!r} is {describe(fields.get(path))} in {first!r}, but {describe(theirs.get(path))} in {name!r}"
+        for name, theirs in with_fields[1:]
         for path in sorted(fields.keys() | theirs.keys())
-        if form(fields.get(path)) != form(theirs.get(path))
+        if describe(fields.get(path)) != describe(theirs.get(path))
     ]
-    if faults:
-        more = f"; and {len(faults) - 20:,} more" if len(faults) > 20 else ""
+    if mismatches:
+        more = f"; and {len(mismatches) - 20:,} more" if len(mismatches) > 20 else ""
         fix = advice(
             python="Make them agree with rs.transform, which takes dtypes= and a function that changes the fields.",
             command="Make one of them again with `replaystore convert`, where --dtype FIELD=TYPE sets a field's dtype.",
         )
-        raise InvalidValueError(f"Datasets to merge need the same fields: {'; '.join(faults[:20])}{more}. {fix}")
+        raise InvalidValueError(f"Datasets to merge need the same fields: {'; '.join(mismatches[:20])}{more}. {fix}")
     return fields

@@ -1,6 +1,7 @@
-"""What workers do: write a part as a store of its own, and add a part to the store that is being built.
+"""The tasks of a job: writing a part as a store of its own, and adding episodes to the store that is being built.
 
-Either may be killed at any point, or run twice. A part goes to a new folder each time, and adding one is one commit.
+A task may be killed at any point, or run twice. So a part is written to a new folder each time, and is added in
+a single commit.
 """
 
 import itertools
@@ -10,45 +11,48 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from replaystore.dataset import Writer, open, view_of
+import numpy as np
+
+from replaystore.dataset import Dataset, open, view_of
 from replaystore.dataset.validation import EpisodeInput
 from replaystore.errors import InvalidValueError, NotFoundError, StorageError
-from replaystore.jobs.run_splits import Ends, Link, RunSplits
-from replaystore.schema import Field
-from replaystore.storage.commit import StoredEpisode
+from replaystore.jobs.run_splits import BoundaryChecksums, Link, RunSplits
+from replaystore.schema import Field, row_bytes
 from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.format.root import Root
 from replaystore.storage.sources.folder import Folder
 from replaystore.storage.store import Store
-from replaystore.transfer.copying import add_stored
+from replaystore.transfer.copying import add_stored, add_to_commit, without_ring
 from replaystore.views.splits import split_of
+from replaystore.views.view import EpisodeEntry
 
-Stored = tuple[StoredEpisode, int, str]
+_PART_BYTES = 256 << 20  # before compression
+_PART_EPISODES = 1 << 16
 _UNDECIDED = "decided by the final id"  # the split of an episode in a part, if none was given
 
 
-class Numbered(NamedTuple):
-    """An episode that has its id already."""
+class NumberedEpisode(NamedTuple):
+    """An episode with the id that it must keep."""
 
     id: int
     episode: Any
 
 
-Part = Callable[[], Iterable[Mapping[str, Any] | Numbered]]
+Part = Callable[[], Iterable[Mapping[str, Any] | NumberedEpisode]]
 
 
-class Written(NamedTuple):
+class WrittenPart(NamedTuple):
     path: str
     fields: dict[str, Field]
     episodes: int
     steps: int
     links: list[Link]
-    result: Any
+    result: Any  # what the part's generator returned
 
 
 @dataclass(frozen=True)
 class Job:
-    """Parts are written in `scratch`, and the first becomes the store at `target`."""
+    """Parts are written in `scratch`, and the first becomes the store at `target`. See `build` for the rest."""
 
     scratch: str
     target: str
@@ -57,8 +61,8 @@ class Job:
     numbered: bool
     like: dict[str, Field]
 
-    def attempt(self, part: Part, first: bool, fields: dict[str, Field]) -> Written | None:
-        """`write`, or None if an episode was refused that might fit the fields which an earlier part will settle."""
+    def attempt(self, part: Part, first: bool, fields: dict[str, Field]) -> WrittenPart | None:
+        """`write`, but return None for a refused episode if the fields were a guess: it may fit the real fields."""
         try:
             return self.write(part, first, fields)
         except InvalidValueError:
@@ -66,107 +70,109 @@ class Job:
                 raise
             return None
 
-    def write(self, part: Part, first: bool, fields: dict[str, Field]) -> Written:
+    def write(self, part: Part, first: bool, fields: dict[str, Field]) -> WrittenPart:
         """Write a part with these fields or, if there are none yet, with those of its own first episode."""
         _require_shared(self.scratch)
         path = os.path.join(self.scratch, uuid.uuid4().hex)
         os.mkdir(path)  # the first part becomes the store, so it must not be private, as a temporary folder is
-        options = self.options if first else replace(self.options, keep_episodes=None, keep_steps=None)
+        options = self.options if first else without_ring(self.options)
         store = Store(Folder(path), False, Root(options, self.attrs if first else {}), exist_ok=False)
-        known = dict(fields)
+        fields = dict(fields)
         results: list[Any] = []
+        links: list[Link] = []
 
         def episodes() -> Iterator[Any]:
             source: Any = part()
             results.append((yield from source))
 
-        lengths: list[int] = []
-        links: list[Link] = []
+        entries = self._entries(episodes(), fields, first, links)
+        head = list(itertools.islice(entries, 1))  # fills `fields`, if it is empty
+        add_stored(store, fields.values(), itertools.chain(head, entries))
+        return WrittenPart(path, fields, store.root.end.episodes, store.root.end.steps, links, results[0])
 
-        def counted() -> Iterator[Stored]:
-            for item in self._conformed(episodes(), known, first, links):
-                lengths.append(item[0].steps)
-                yield item
-
-        stored = counted()
-        head = list(itertools.islice(stored, 1))  # settles `known`
-        add_stored(Writer(store, {}), known.values(), itertools.chain(head, stored))
-        return Written(path, known, len(lengths), sum(lengths), links, results[0])
-
-    def _conformed(
+    def _entries(
         self, episodes: Iterator[Any], fields: dict[str, Field], first: bool, links: list[Link]
-    ) -> Iterator[Stored]:
+    ) -> Iterator[EpisodeEntry]:
+        """Check and convert a part's episodes. This fills `fields` from the first episode, and appends to `links`."""
         runs = RunSplits(self.options)
         for position, given in enumerate(episodes):
-            _require_shared(self.scratch)  # ends a part whose job has failed elsewhere
-            number, given = given if self.numbered else (position, given)
+            _require_shared(self.scratch)  # a job that fails elsewhere removes the folder, which stops this task
+            episode_id, given = given if self.numbered else (position, given)
             try:
-                offered = EpisodeInput(given, copy=True)
-                fields.update(fields or self._fields_of(offered))
-                episode = offered.conform(fields, self.options)
+                episode_input = EpisodeInput(given, copy=True)
+                fields.update(fields or self._fields_of(episode_input))
+                episode = episode_input.conform(fields, self.options)
             except InvalidValueError as error:
                 if self.numbered:
-                    raise type(error)(f"In what was made of episode {number}: {error}") from None
+                    raise type(error)(f"In what was made of episode {episode_id}: {error}") from None
                 raise
             # The part may reuse a large buffer while its last rows still wait to be written.
-            copies = {name: (b.copy() for b in episode.blocks[name]) for name, v in offered.rows.items() if v.large}
-            episode = episode._replace(blocks={**episode.blocks, **copies})
-            ends = Ends(episode)
-            run, split = runs.start(number, ends.first, offered.split)
-            yield ends.episode, number, split if first or offered.split else _UNDECIDED
-            runs.leave_open(ends.last, run)
-            links.append(Link(number, ends.first, ends.last, offered.split))
+            large = [name for name, rows in episode_input.rows.items() if rows.large]
+            copies = {name: (block.copy() for block in episode.blocks[name]) for name in large}
+            boundaries = BoundaryChecksums(episode._replace(blocks={**episode.blocks, **copies}))
+            run, split = runs.start(episode_id, boundaries.first, episode_input.split)
+            yield boundaries.episode, episode_id, split if first or episode_input.split else _UNDECIDED
+            runs.leave_open(boundaries.last, run)
+            links.append(Link(episode_id, boundaries.first, boundaries.last, episode_input.split))
 
-    def _fields_of(self, offered: EpisodeInput) -> dict[str, Field]:
-        fields = offered.fields(self.options, StoreOptions())
-        states = next(offered.rows[name].count for name, field in fields.items() if field.kind == "state")
+    def _fields_of(self, episode_input: EpisodeInput) -> dict[str, Field]:
+        fields = episode_input.fields(self.options, StoreOptions())
+        states = next(episode_input.rows[name].count for name, field in fields.items() if field.kind == "state")
         for name in fields.keys() & self.like.keys():
             new, old = fields[name], self.like[name]
-            if old.kind == "state" and offered.rows[name].count == states:  # also without a last observation
+            if old.kind == "state" and episode_input.rows[name].count == states:  # also without a last observation
                 new = replace(new, kind="state")
             if self.options.compression == "auto" and (old.shape, old.dtype) == (new.shape, new.dtype):
                 new = replace(new, compression=old.compression)
             fields[name] = new
         return fields
 
-    def join(self, written: Written, start: int, inherited: dict[int, str]) -> None:
+    def join(self, written: WrittenPart, start: int, inherited: dict[int, str]) -> None:
         """Add a part after the `start` episodes before it. `inherited` has the splits of resumed episodes, by id."""
 
-        def renumbered() -> Iterator[Stored]:
-            for episode, number, split in view_of(open(written.path)).stored_episodes():
-                number += 0 if self.numbered else start
-                yield episode, number, inherited.get(number, self._split(number)) if split == _UNDECIDED else split
+        def renumbered() -> Iterator[EpisodeEntry]:
+            for episode, episode_id, split in view_of(open(written.path)).stored_episodes():
+                episode_id += 0 if self.numbered else start
+                if split == _UNDECIDED:
+                    default = split_of(episode_id, self.options.val_fraction, self.options.split_seed)
+                    split = inherited.get(episode_id, default)
+                yield episode, episode_id, split
 
         add_once(self.target, start, written.fields, renumbered())
 
-    def _split(self, number: int) -> str:
-        return split_of(number, self.options.val_fraction, self.options.split_seed)
+
+def split_into_parts(data: Dataset, at_least: int = 1) -> list[Dataset]:
+    """Consecutive, non-empty selections of about equal size, one per task: `at_least` if the episodes allow."""
+    if not len(data):
+        return []
+    sizes = (data.lengths + 1.0) * sum(map(row_bytes, data.fields.values()))
+    sizes = np.maximum(sizes, _PART_BYTES / _PART_EPISODES)
+    size = min(_PART_BYTES, sizes.sum() / at_least)
+    edges = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // size)) + 1
+    return [data[low:high] for low, high in itertools.pairwise([0, *edges.tolist(), len(data)])]
 
 
-def add_once(target: str, start: int, fields: dict[str, Field], episodes: Iterable[Stored]) -> None:
-    """Commit episodes to a store that has `start` so far. If it has more, an earlier attempt has done so."""
+def add_once(target: str, start: int, fields: dict[str, Field], episodes: Iterable[EpisodeEntry]) -> None:
+    """Commit episodes to a store that has `start` episodes. If it has more, an earlier attempt committed them."""
     _require_shared(target)
     with Store(Folder(target), False, Root(StoreOptions(), {}), exist_ok=True).commit() as commit:
         if commit.root.end.episodes < start:
-            raise _out_of_date(f"A worker sees {commit.root.end.episodes:,} episodes where {start:,} were written")
+            raise _stale_root_error(f"A worker sees {commit.root.end.episodes:,} episodes where {start:,} were written")
         if commit.root.end.episodes == start:
-            if not commit.root.fields:
-                commit.set_fields(list(fields.values()))
-            for item in episodes:
-                commit.add(*item)
+            add_to_commit(commit, fields.values(), episodes)
 
 
 def require_totals(target: str, episodes: int, steps: int) -> None:
-    """Refuse a new store that does not hold all that was written to it. What a ring has evicted counts as held."""
+    """Refuse a new store that lacks episodes that were written to it. Episodes evicted by a ring buffer count."""
     end = view_of(open(target)).totals
     if (end.episodes, end.steps) != (episodes, steps):
-        raise _out_of_date(
+        raise _stale_root_error(
             f"The new store has {end.episodes:,} episodes and {end.steps:,} steps, "
             f"but {episodes:,} episodes and {steps:,} steps were written"
         )
 
 
-def _out_of_date(finding: str) -> StorageError:
+def _stale_root_error(finding: str) -> StorageError:
     return StorageError(
         f"{finding}, so no store was made. A network file system may be serving old copies of files. "
         "Run the job on one machine, or turn off the file system's caching (for NFS, mount with noac)."

@@ -1,7 +1,7 @@
-"""One split for all pieces of a run, also when they are in different parts.
+"""Gives all episodes of a run the same split, even when they are in different parts.
 
-A resumed episode continues the truncated episode that ended in its first observation. Unless it comes with a split, it
-takes that episode's.
+A resumed episode continues the truncated episode that ended in its first observation. Unless it is given a split, it
+inherits that episode's split.
 """
 
 import itertools
@@ -17,16 +17,16 @@ from replaystore.storage.format.options import StoreOptions
 
 
 class Link(NamedTuple):
-    """How an episode of a part joins others: checksums of its first and last observations, where they matter."""
+    """What connects an episode of a part to its run: checksums of its first and last observations."""
 
-    number: int
-    first: int | None
-    last: int | None
-    given: str | None  # the split that it came with
+    episode_id: int  # within the part, unless the job is numbered
+    first: int | None  # None unless the episode is resumed
+    last: int | None  # None if the episode terminated
+    given: str | None  # the split that the episode was given
 
 
-class Ends:
-    """Notes the first and last observations of an episode while its blocks are written. Write `self.episode`."""
+class BoundaryChecksums:
+    """Checksums an episode's first and last observations while `self.episode` is written."""
 
     def __init__(self, episode: StoredEpisode) -> None:
         blocks = dict(episode.blocks)
@@ -36,18 +36,18 @@ class Ends:
             remaining = iter(blocks[name])
             head = next(remaining)
             firsts.append(head[:1].tobytes())
-            blocks[name] = self._watched(name, itertools.chain([head], remaining))
+            blocks[name] = self._track_last_row(name, itertools.chain([head], remaining))
         self.episode = episode._replace(blocks=blocks)
         self.first = records.checksum(firsts) if episode.flags & records.RESUMED else None
 
-    def _watched(self, name: str, blocks: Iterable[Array]) -> Iterator[Array]:
+    def _track_last_row(self, name: str, blocks: Iterable[Array]) -> Iterator[Array]:
         for block in blocks:
             self._lasts[name] = block[-1:].tobytes()
             yield block
 
     @property
     def last(self) -> int | None:
-        """Known once the episode is written. None if nothing can continue it."""
+        """Known once the episode is written. None if it terminated, and so cannot be resumed."""
         if self.episode.flags & records.TERMINATED:
             return None
         return records.checksum(self._lasts[name] for name in sorted(self._lasts))
@@ -70,11 +70,11 @@ class RunSplits:
             self._open.leave_open(last, run)
 
     def inherited(self, links: Iterable[Link], id_offset: int) -> dict[int, str]:
-        """Go through the next part, and return the splits of its resumed episodes, by id."""
+        """Process the next part's links, and return the splits of its resumed episodes, by id."""
         splits = {}
         for link in links:
-            run, split = self.start(link.number + id_offset, link.first, link.given)
+            run, split = self.start(link.episode_id + id_offset, link.first, link.given)
             self.leave_open(link.last, run)
             if link.first is not None:
-                splits[link.number + id_offset] = split
+                splits[link.episode_id + id_offset] = split
         return splits

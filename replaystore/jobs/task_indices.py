@@ -1,4 +1,4 @@
-"""Keeping `task_index` true to the task's text through a merge.
+"""Renumbering `task_index` in a merge, so that each index still stands for one task.
 
 Each LeRobot dataset numbers its own tasks from 0. `convert` keeps the number as a field, and the text in each episode's
 metadata: under "task" for the first step, and under "tasks", by number, if the task changes within the episode.
@@ -23,42 +23,51 @@ FIELD = "task_index"
 Texts = dict[int, set[str]]  # for each index in a dataset, the texts that episodes give it
 
 
-class Reconciled(NamedTuple):
+class _Use(NamedTuple):
+    """The texts that the dataset named `source` gives to one index."""
+
+    source: str
+    texts: set[str]
+
+
+class TaskRenumbering(NamedTuple):
     renumbered: list[dict[int, int]]  # for each dataset, the indices that change: old -> new
     warnings: list[str]
 
 
-def reconcile(sources: list[tuple[str, Dataset]], fields: dict[str, Field]) -> Reconciled:
+def reconcile(sources: list[tuple[str, Dataset]], fields: dict[str, Field]) -> TaskRenumbering:
     """Renumber tasks if one index has different texts in different datasets. Earlier datasets keep their numbers."""
     unchanged: list[dict[int, int]] = [{} for _ in sources]
     field = fields.get(FIELD)
     if field is None or field.dtype.kind not in "iuf" or math.prod(field.shape) != 1:
-        return Reconciled(unchanged, [])
-    tables = [_texts(view_of(data)) for _, data in sources]
-    uses: dict[int, list[tuple[str, set[str]]]] = {}
-    for (name, _), table in zip(sources, tables, strict=True):
+        return TaskRenumbering(unchanged, [])
+    texts_by_source = [_task_texts(view_of(data)) for _, data in sources]
+    uses: dict[int, list[_Use]] = {}
+    for (name, _), table in zip(sources, texts_by_source, strict=True):
         for index, texts in table.items():
-            uses.setdefault(index, []).append((name, texts))
+            uses.setdefault(index, []).append(_Use(name, texts))
     clashes = [
         (index, one, other)
         for index, (one, *others) in sorted(uses.items())
         for other in others
-        if other[1] != one[1] or not one[1]
+        if other.texts != one.texts or not one.texts
     ]
     if not clashes:
-        return Reconciled(unchanged, [])
-    index, *pair = next((clash for clash in clashes if clash[1][1] and clash[2][1]), clashes[0])
+        return TaskRenumbering(unchanged, [])
+    with_texts = [(index, one, other) for index, one, other in clashes if one.texts and other.texts]
+    index, *pair = (with_texts or clashes)[0]
     example = f"{FIELD} {index} is " + " and ".join(
         f"{' or '.join(map(repr, sorted(texts))) or 'without text':.160} in {name!r}" for name, texts in pair
     )
-    is_ambiguous = any(len(texts) > 1 for table in tables for texts in table.values())
-    if is_ambiguous or all(len(set().union(*(texts for _, texts in used))) < 2 for used in uses.values()):
+    is_ambiguous = any(len(texts) > 1 for table in texts_by_source for texts in table.values())
+    has_conflict = any(len(set().union(*(use.texts for use in used))) > 1 for used in uses.values())
+    if is_ambiguous or not has_conflict:
         warning = (
             f"The new store may mix different tasks under one index: {example}. The indices were not changed, because "
             'the episodes\' metadata["task"] does not give each index one text.'
         )
-        return Reconciled(unchanged, [warning])
-    renumbered = _renumbering(tables, set(uses))
+        return TaskRenumbering(unchanged, [warning])
+    renumbered = _renumbering(texts_by_source, set(uses))
     largest = max(new for numbers in renumbered for new in numbers.values())
     if np.array(largest).astype(field.dtype).item() != largest:
         fix = advice(
@@ -72,16 +81,16 @@ def reconcile(sources: list[tuple[str, Dataset]], fields: dict[str, Field]) -> R
     )
     if related := [name for name in fields if name != FIELD and ("task" in name or name.startswith("annotation/"))]:
         warning += f" These fields were not renumbered, and may hold task numbers too: {related!r:.300}."
-    return Reconciled(renumbered, [warning])
+    return TaskRenumbering(renumbered, [warning])
 
 
-def _renumbering(tables: list[Texts], used: set[int]) -> list[dict[int, int]]:
-    """Give each text one index: its own if that is free, and else a new one. An index without text is a task apart."""
+def _renumbering(texts_by_source: list[Texts], used: set[int]) -> list[dict[int, int]]:
+    """Give each text one index: its own if that is free, or else a new one. An index without text is its own task."""
     unused = itertools.count(max(used) + 1)
     index_of: dict[Hashable, int] = {}
     taken: set[int] = set()
     renumbered = []
-    for source, table in enumerate(tables):
+    for source, table in enumerate(texts_by_source):
         numbers = {}
         for index, texts in sorted(table.items()):
             task = min(texts) if texts else (source, index)
@@ -94,7 +103,7 @@ def _renumbering(tables: list[Texts], used: set[int]) -> list[dict[int, int]]:
     return renumbered
 
 
-def _indices(view: View) -> Iterator[Array]:
+def _episode_indices(view: View) -> Iterator[Array]:
     """Each episode's task indices."""
     if not len(view.spans):
         return
@@ -105,11 +114,11 @@ def _indices(view: View) -> Iterator[Array]:
         yield from np.split(column.read_runs(group.starts(kind), counts).ravel(), np.cumsum(counts)[:-1])
 
 
-def _texts(view: View) -> Texts:
+def _task_texts(view: View) -> Texts:
     table: Texts = {}
-    for indices, metadata in zip(_indices(view), view.metadata(), strict=True):
-        several = metadata.get("tasks")
-        given = several if isinstance(several, dict) else {str(indices[0]).removesuffix(".0"): metadata.get("task")}
+    for indices, metadata in zip(_episode_indices(view), view.metadata(), strict=True):
+        by_index = metadata.get("tasks")
+        given = by_index if isinstance(by_index, dict) else {str(indices[0]).removesuffix(".0"): metadata.get("task")}
         for index in np.unique(indices[np.isfinite(indices)]).astype(np.int64).tolist():
             texts = table.setdefault(index, set())
             if isinstance(text := given.get(str(index)), str):
@@ -130,7 +139,7 @@ def renumber(indices: Array, numbers: dict[int, int]) -> Array:
 
 
 def renumber_metadata(metadata: dict[str, Any], numbers: dict[int, int]) -> dict[str, Any]:
-    """Renumber the keys of "tasks". A piece of an episode may list a task that it lacks: that entry gives way."""
+    """Renumber the keys of "tasks". A cut episode may list a task that it lacks, and that entry can be overwritten."""
     if not isinstance(metadata.get("tasks"), dict):
         return metadata
     keys = {str(old): str(new) for old, new in numbers.items()}
@@ -140,4 +149,4 @@ def renumber_metadata(metadata: dict[str, Any], numbers: dict[int, int]) -> dict
 
 def checksums(view: View, numbers: dict[int, int]) -> Iterator[int]:
     """A checksum of each episode's renumbered indices."""
-    return (records.checksum([renumber(indices, numbers).data]) for indices in _indices(view))
+    return (records.checksum([renumber(indices, numbers).data]) for indices in _episode_indices(view))

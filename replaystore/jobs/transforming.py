@@ -1,4 +1,4 @@
-"""A new store from a function of each episode."""
+"""`rs.transform`: a new store made by applying a function to each episode."""
 
 import inspect
 import warnings
@@ -8,31 +8,30 @@ from typing import Any
 
 from replaystore import _arguments as check
 from replaystore._nesting import is_under
-from replaystore.dataset import Dataset, Writer, view_of
+from replaystore.dataset import Dataset, Writer, core_of, view_of
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.jobs.building import build
 from replaystore.jobs.column_names import ColumnTrace, carried_names, named_columns
-from replaystore.jobs.parts import Numbered
-from replaystore.jobs.pieces import in_runs
+from replaystore.jobs.parts import NumberedEpisode, split_into_parts
 from replaystore.schema import Field
 from replaystore.storage.sources.locations import Location
 from replaystore.storage.tasks import thread_count
 
 EpisodeFunction = Callable[..., Mapping[str, Any] | None]
 _INHERITED = ("terminated", "resumed", "split", "metadata")
-_RUNS_PER_THREAD = 4
+_PARTS_PER_THREAD = 4
 
 
 def transform(
     data: Dataset, fn: EpisodeFunction, path: Location, *, with_id: bool = False, **create_options: Any
 ) -> Dataset:
-    """Write `fn(episode)` for each episode to a new store, which appears whole or not at all.
+    """Write `fn(episode)` for each episode to a new store, which is created atomically.
 
     `fn` gets a dict such as `data[i]`, which it may change, and returns one, or None to leave the episode out. It runs
     on the current `distributed.Client`, or else on local threads, and may be called more than once for an episode.
 
     Episodes keep their order and ids. They also keep `terminated`, `resumed`, `split` and `metadata`, unless `fn`
-    returns those keys. `attrs` carry over, less the spaces of fields whose shape, dtype or column order has changed.
+    returns those keys. `attrs` carry over, except the spaces of fields whose shape, dtype or column order has changed.
     Column names follow their values to a renamed field or another position. Saved statistics do not carry over.
 
     Args:
@@ -45,7 +44,7 @@ def transform(
         raise InvalidTypeError(f"transform takes a function from an episode to an episode or None, not {fn!r:.80}.")
     _check_parameters(fn, check.flag("with_id", with_id))
     view = view_of(data)
-    remarks: list[str] = []
+    messages: list[str] = []
 
     def finish(writer: Writer, traces: list[ColumnTrace]) -> None:
         new = writer.dataset()
@@ -57,20 +56,21 @@ def transform(
             attrs["column_names"] = names.kept
         _drop_outdated_spaces(attrs, data.fields, new.fields, names.reordered)
         if names.lost and "column_names" not in new.attrs:
-            remarks.append(
+            messages.append(
                 f"The column names of {names.lost!r:.300} were left out, because the function changed these fields and "
                 'the names may no longer be true. To name the new columns, pass attrs={"column_names": {FIELD: NAMES}}.'
             )
-        with writer._open_store().commit() as commit:
+        with core_of(writer).open_store().commit() as commit:
             commit.next_id = view.next_id  # the id of an episode that was left out is not given to another
             commit.set_attrs(attrs | new.attrs)
 
-    parts = [partial(_transformed, run, fn, with_id) for run in in_runs(data, _RUNS_PER_THREAD * thread_count())]
+    selections = split_into_parts(data, _PARTS_PER_THREAD * thread_count())
+    parts = [partial(_transform_part, selection, fn, with_id) for selection in selections]
     options = {"val_fraction": view.options.val_fraction, "split_seed": view.options.split_seed} | create_options
-    made, _ = build(path, parts, description="Transforming", finish=finish, numbered=True, like=data.fields, **options)
-    for remark in remarks:
-        warnings.warn(remark, stacklevel=2)
-    return made
+    new, _ = build(path, parts, description="Transforming", finish=finish, numbered=True, like=data.fields, **options)
+    for message in messages:
+        warnings.warn(message, stacklevel=2)
+    return new
 
 
 def _check_parameters(fn: EpisodeFunction, with_id: bool) -> None:
@@ -79,7 +79,7 @@ def _check_parameters(fn: EpisodeFunction, with_id: bool) -> None:
     except (TypeError, ValueError):  # some built-in functions have none
         return
     try:
-        signature.bind(*[None] * (1 + with_id))
+        signature.bind(*["episode", "id"] if with_id else ["episode"])
     except TypeError as error:
         raise InvalidTypeError(
             f"transform calls fn(episode), or fn(episode, id) if you pass with_id=True. Here with_id={with_id}, "
@@ -87,19 +87,19 @@ def _check_parameters(fn: EpisodeFunction, with_id: bool) -> None:
         ) from None
 
 
-def _transformed(data: Dataset, fn: EpisodeFunction, with_id: bool) -> Generator[Numbered, None, ColumnTrace]:
+def _transform_part(data: Dataset, fn: EpisodeFunction, with_id: bool) -> Generator[NumberedEpisode, None, ColumnTrace]:
     named = list(named_columns(view_of(data).attrs, data.fields))
     trace = ColumnTrace()
-    for number, episode in zip(data.ids.tolist(), data, strict=True):
+    for episode_id, episode in zip(data.ids.tolist(), data, strict=True):
         inherited = {key: episode[key] for key in _INHERITED}
         before = trace.copy_columns(episode, named)
         try:
-            result = fn(episode, number) if with_id else fn(episode)
+            result = fn(episode, episode_id) if with_id else fn(episode)
         except Exception as error:
-            error.add_note(f"The function raised this for the episode with id {number}.")
+            error.add_note(f"The function raised this for the episode with id {episode_id}.")
             raise
         if result is not None:
-            yield Numbered(number, {**inherited, **result} if isinstance(result, Mapping) else result)
+            yield NumberedEpisode(episode_id, {**inherited, **result} if isinstance(result, Mapping) else result)
             trace.compare(before, result)  # after the writer has accepted the result
     return trace
 
@@ -107,10 +107,11 @@ def _transformed(data: Dataset, fn: EpisodeFunction, with_id: bool) -> Generator
 def _drop_outdated_spaces(
     attrs: dict[str, Any], old: dict[str, Field], new: dict[str, Field], reordered: list[str]
 ) -> None:
-    def form(fields: dict[str, Field], group: str) -> dict[str, Any]:
+    def shapes_and_dtypes(fields: dict[str, Field], group: str) -> dict[str, Any]:
         return {name: (field.shape, field.dtype) for name, field in fields.items() if is_under(name, group)}
 
     if isinstance(attrs.get("env"), dict):
         for group, space in (("observations", "observation_space"), ("actions", "action_space")):
-            if form(old, group) != form(new, group) or any(is_under(name, group) for name in reordered):
+            is_reordered = any(is_under(name, group) for name in reordered)
+            if is_reordered or shapes_and_dtypes(old, group) != shapes_and_dtypes(new, group):
                 attrs["env"].pop(space, None)

@@ -1,4 +1,4 @@
-"""Finished episodes on their way into the store. Each is committed exactly once, however often that is interrupted."""
+"""The queue of finished episodes that wait to be committed. Each is committed exactly once, despite interrupts."""
 
 import os
 import threading
@@ -7,57 +7,63 @@ from typing import Any
 
 from replaystore._interrupts import refuse_reentry
 from replaystore._nesting import nest
-from replaystore.dataset import Writer
+from replaystore.dataset import Writer, core_of
 from replaystore.dataset.opening import building
 from replaystore.dataset.runs import Receipt
 from replaystore.dataset.validation import EpisodeInput
-from replaystore.errors import ReplayStoreError
-from replaystore.recording.first_dtypes import widened
+from replaystore.errors import InvalidTypeError, ReplayStoreError
+from replaystore.recording.first_dtypes import widen_first_episode
 from replaystore.recording.step_schema import Row, State, StepSchema
 
 _NOT_STORED = "A finished episode of the recording could not be stored."
 
 
+def add_note_once(error: BaseException, note: str) -> None:
+    if note not in getattr(error, "__notes__", ()):
+        error.add_note(note)
+
+
 @dataclass(eq=False)
-class Finished:
-    layout: StepSchema
+class FinishedEpisode:
+    schema: StepSchema
     start: State
     rows: list[Row]
-    labels: dict[str, Any]
+    labels: dict[str, Any]  # the arguments of `add_episode` that are not fields
     receipt: Receipt
     refusal: ReplayStoreError | None = None
-    aside: str = ""  # the store that holds it instead, if it was refused
+    backup_path: str = ""  # if the episode was refused, the separate store that holds it
 
     def columns(self) -> dict[str, Any]:
-        return self.layout.columns(self.start, self.rows)
+        return self.schema.columns(self.start, self.rows)
 
 
 class Outbox:
-    """Several recorders may share one. While it is `holding`, their episodes gather for a single commit."""
+    """Several recorders may share an outbox. While `holding` is set, their episodes collect for a single commit."""
 
     def __init__(self, writer: Writer) -> None:
+        if not isinstance(writer, Writer):
+            raise InvalidTypeError(f"Recording needs a writer, from rs.create or rs.append, not {writer!r:.80}.")
         self.writer = writer
-        self.waiting: list[Finished] = []
+        self._core = core_of(writer)
+        self.waiting: list[FinishedEpisode] = []
         self.holding = False
         self.lock = threading.RLock()  # held while an episode is ended or committed
 
-    def expect(self) -> None:
-        """Call this before adding to `waiting`, so that closing the writer commits it."""
-        self.writer._unfinished[self.finish] = None
+    def commit_on_close(self) -> None:
+        """Have the writer commit this outbox when it closes. Call this before adding to `waiting`."""
+        self._core.on_close[self.finish] = None
 
     def finish(self, error: BaseException | None) -> None:
         """Commit, at the end of a `with` block that `error` may have ended."""
         refuse_reentry(self.lock, "The recorder")
-        if error is None or self.writer._store.usable:
+        if error is None or self._core.store.usable:
             self.commit()
-        elif any(episode.receipt.id is None for episode in self.waiting) and _NOT_STORED not in getattr(
-            error, "__notes__", ()
-        ):
-            error.add_note(_NOT_STORED)
+        elif any(episode.receipt.id is None for episode in self.waiting):
+            add_note_once(error, _NOT_STORED)
         if not self.waiting:
-            self.writer._unfinished.pop(self.finish, None)
+            self._core.on_close.pop(self.finish, None)
 
-    def _uncommitted(self) -> list[Finished]:
+    def _uncommitted(self) -> list[FinishedEpisode]:
         return [episode for episode in self.waiting if episode.receipt.id is None and episode.refusal is None]
 
     def commit(self) -> None:
@@ -65,50 +71,50 @@ class Outbox:
         if self.holding or not self.waiting:
             return
         with self.lock:
-            while todo := self._uncommitted():
+            while uncommitted := self._uncommitted():
                 try:
-                    self._add(todo)
+                    self._add(uncommitted)
                 except ReplayStoreError as error:
-                    culprit = next((episode for episode in todo if episode.receipt.refused), None)
-                    if culprit is None:
+                    refused = next((episode for episode in uncommitted if episode.receipt.refused), None)
+                    if refused is None:
                         raise
-                    culprit.aside = f"{self.writer.path}.refused-{os.urandom(4).hex()}"
-                    culprit.refusal = error
+                    refused.backup_path = f"{self.writer.path}.refused-{os.urandom(4).hex()}"
+                    refused.refusal = error
             if stored := [episode for episode in self.waiting if episode.refusal is None]:
-                self._committed(stored)
-            refusal = self._set_aside()
+                self._on_committed(stored)
+            refusal = self._back_up_refused()
             self.waiting = []
-            self.writer._unfinished.pop(self.finish, None)
+            self._core.on_close.pop(self.finish, None)
         if refusal is not None:
             raise refusal
 
-    def _committed(self, episodes: list[Finished]) -> None:
-        """For subclasses. After an interrupt it may be called again with the same episodes."""
+    def _on_committed(self, episodes: list[FinishedEpisode]) -> None:
+        """A hook for subclasses. After an interrupt it may be called again with the same episodes."""
 
-    def _add(self, episodes: list[Finished]) -> None:
+    def _add(self, episodes: list[FinishedEpisode]) -> None:
         columns = [episode.columns() for episode in episodes]
-        if not self.writer._open_store().root.fields:
-            columns[0] = widened(self.writer, columns)
-        offers = []
+        if not self._core.open_store().root.fields:
+            columns[0] = widen_first_episode(self._core, columns)
+        inputs = []
         for episode, arrays in zip(episodes, columns, strict=True):
             episode.receipt.refused = False
-            offers.append(EpisodeInput(nest(arrays) | episode.labels, copy=False, receipt=episode.receipt))
-        self.writer._add(offers)
+            inputs.append(EpisodeInput(nest(arrays) | episode.labels, copy=False, receipt=episode.receipt))
+        self._core.add(inputs)
 
-    def _set_aside(self) -> ReplayStoreError | None:
+    def _back_up_refused(self) -> ReplayStoreError | None:
         """Write each refused episode to its own store, and return the error that says so."""
         refused = [episode for episode in self.waiting if episode.refusal is not None]
         if not refused:
             return None
         for episode in refused:
-            if not os.path.exists(episode.aside):  # else an earlier, interrupted call wrote it
+            if not os.path.exists(episode.backup_path):  # otherwise an earlier, interrupted call wrote it
                 run = episode.receipt.run
                 split = run.split if run and episode.labels.get("resumed") else episode.labels["split"]
-                with building(episode.aside) as writer:
+                with building(episode.backup_path) as writer:
                     writer.add_episodes([nest(episode.columns()) | episode.labels | {"split": split}])
         first = refused[0].refusal
         assert first is not None
-        places = ", ".join(episode.aside for episode in refused)
-        error = type(first)(f"{first} What was refused is not lost: open it with rs.open, at {places}.")
+        paths = ", ".join(episode.backup_path for episode in refused)
+        error = type(first)(f"{first} What was refused is not lost: open it with rs.open, at {paths}.")
         error.__cause__ = first
         return error

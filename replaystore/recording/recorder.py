@@ -1,4 +1,4 @@
-"""Episodes, a step at a time."""
+"""`Recorder`, which builds episodes one step at a time."""
 
 import json
 import math
@@ -12,12 +12,12 @@ import numpy as np
 from replaystore._arguments import flag, integer
 from replaystore._interrupts import refuse_reentry
 from replaystore._nesting import is_under
-from replaystore.dataset import Writer
+from replaystore.dataset import Writer, core_of
 from replaystore.dataset.runs import Receipt, Run
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.recording import first_dtypes
-from replaystore.recording.outbox import Finished, Outbox
-from replaystore.recording.step_schema import Row, State, StepSchema, copied, joined
+from replaystore.recording.outbox import FinishedEpisode, Outbox, add_note_once
+from replaystore.recording.step_schema import Row, State, StepSchema, flat_copies, with_fields
 from replaystore.storage.format.root import check_label
 from replaystore.views.view import encode_metadata
 
@@ -30,26 +30,24 @@ class Recorder:
 
     Values are checked and copied when they are given. A call that is refused changes nothing.
 
-    `reset`, `close` and closing the writer store an unfinished episode as truncated. So does the end of a `with` block,
-    the recorder's or the writer's, unless an exception other than a refusal ends it: then that episode is left out.
-    A finished episode whose commit was interrupted waits, and each of those calls commits it.
+    `reset`, `close` and closing the writer store an unfinished episode as truncated. So does the end of the recorder's
+    or the writer's `with` block. But if the block raises anything other than an invalid-value error of this library,
+    the unfinished episode is left out. If a finished episode's commit was interrupted, each of those calls retries it.
 
     Args:
         flush_every: `flush` whenever this many steps are waiting.
     """
 
     def __init__(self, writer: Writer, *, flush_every: int | None = None) -> None:
-        if not isinstance(writer, Writer):
-            raise InvalidTypeError(f"Recording needs a writer, from rs.create or rs.append, not {writer!r:.80}.")
-        self._writer = writer
+        self._outbox = Outbox(writer)
+        self._core = core_of(writer)
         self._flush_every = math.inf if flush_every is None else integer("flush_every", flush_every)
-        self._layout = StepSchema.of_store(writer)
+        self._schema = StepSchema.of_store(self._core)
         self._start: State | None = None  # the state before the waiting steps; None between episodes
         self._rows: list[Row] = []
         self._labels: dict[str, Any] = {}
         self._run = Run()
-        self._outbox = Outbox(writer)
-        if self._layout is None:
+        if self._schema is None:
             first_dtypes.register(self)
 
     def reset(
@@ -61,22 +59,22 @@ class Recorder:
         **state_fields: Any,
     ) -> None:
         """Start an episode. Each of `state_fields` describes `observation`, and must be given to every `step` too."""
-        self._writer._open_store()
+        self._core.open_store()
         labels = {
             "metadata": json.loads(encode_metadata(metadata) or "{}"),
             "split": None if split is None else check_label("split", split),
         }
-        start = copied(joined({"observations": observation}, state_fields))
+        start = flat_copies(with_fields({"observations": observation}, state_fields))
         if not any(is_under(name, "observations") for name in start):
             raise InvalidValueError(f"reset() needs an observation, not {observation!r:.80}.")
-        if self._layout and (self._layout.settled or self._rows) and self._start:
-            self._layout.start(start)  # refuse it before the episode in progress is ended
+        if self._schema and (self._schema.is_final or self._rows) and self._start:
+            self._schema.check_start(start)  # refuse it before the episode in progress is ended
         self.close()
-        layout = self._layout if self._layout and self._layout.settled else StepSchema.of_store(self._writer)
-        start = layout.start(start) if layout else start
+        schema = self._schema if self._schema and self._schema.is_final else StepSchema.of_store(self._core)
+        start = schema.check_start(start) if schema else start
         run = Run()
-        self._writer._unfinished[self._finish] = None
-        self._layout = layout
+        self._core.on_close[self._finish] = None
+        self._schema = schema
         self._labels = labels
         self._run = run
         self._start = start
@@ -92,30 +90,30 @@ class Recorder:
     ) -> int | None:
         """Add the step that took `action`, earned `reward` and led to `observation`. If that commits, return the id.
 
-        A field that `reset` was given describes the new observation; any other describes the step. A step that is both
-        terminated and truncated terminated.
+        A field that `reset` was given describes the new observation; any other describes the step. If `terminated`
+        and `truncated` are both true, the episode counts as terminated.
         """
         start = self._start
         if start is None:
-            self._writer._open_store()
+            self._core.open_store()
             raise InvalidValueError("No episode is in progress. Call reset() first, and again after each episode ends.")
         if type(terminated) not in _BOOLS or type(truncated) not in _BOOLS:
             terminated, truncated = flag("terminated", terminated), flag("truncated", truncated)
-        if self._layout:
-            row = self._layout.row(action, reward, observation, fields)
+        if self._schema:
+            row = self._schema.row(action, reward, observation, fields)
         else:
-            step = joined({"actions": action, "rewards": reward, "observations": observation}, fields)
-            layout = StepSchema.of_store(self._writer) or StepSchema.of_first_step(self._writer, start, step)
-            row = layout.row(action, reward, observation, fields)
-            checked = layout.start(start)
-            if self._start is start:
+            step = with_fields({"actions": action, "rewards": reward, "observations": observation}, fields)
+            schema = StepSchema.of_store(self._core) or StepSchema.of_first_step(self._core, start, step)
+            row = schema.row(action, reward, observation, fields)
+            checked = schema.check_start(start)
+            if self._start is start:  # here and below: false if a signal handler has ended the episode
                 self._start = start = checked
-                self._layout = layout
+                self._schema = schema
         if terminated or truncated:
             refuse_reentry(self._outbox.lock, "The recorder")
             with self._outbox.lock:
                 if self._start is start:
-                    receipt = self._hand_over([row], terminated, go_on=False)
+                    receipt = self._move_to_outbox([row], terminated, resume=False)
                     self._outbox.commit()
                     return receipt.id
         elif self._start is start:
@@ -127,9 +125,9 @@ class Recorder:
     def flush(self) -> int | None:
         """Commit the steps so far, if any, as a truncated episode, and return its id.
 
-        The rest is a resumed episode, in the same split.
+        The steps that follow form a resumed episode, in the same split.
         """
-        return self._end(go_on=True)
+        return self._end(resume=True)
 
     def close(self) -> None:
         """Commit an unfinished episode as truncated. The writer stays open."""
@@ -141,51 +139,51 @@ class Recorder:
         if error is not None and self._rows and not isinstance(error, InvalidValueError):
             self._start = None
             self._rows = []
-            if _LEFT_OUT not in getattr(error, "__notes__", ()):
-                error.add_note(_LEFT_OUT)
+            add_note_once(error, _LEFT_OUT)
         with self._outbox.lock:
-            self._hand_over([], terminated=False, go_on=False)
+            self._move_to_outbox([], terminated=False, resume=False)
         self._outbox.finish(error)
 
-    def _end(self, *, go_on: bool = False) -> int | None:
+    def _end(self, *, resume: bool = False) -> int | None:
         refuse_reentry(self._outbox.lock, "The recorder")
         with self._outbox.lock:
-            receipt = self._hand_over([], terminated=False, go_on=go_on)
+            receipt = self._move_to_outbox([], terminated=False, resume=resume)
             self._outbox.commit()
-            if go_on:
+            if resume:
                 self._adopt_fields_of_store()
         return receipt.id
 
-    def _hand_over(self, last: list[Row], terminated: bool, go_on: bool) -> Receipt:
+    def _move_to_outbox(self, last: list[Row], terminated: bool, resume: bool) -> Receipt:
         """Move the waiting steps and `last` to the outbox, as one episode. The caller holds the outbox's lock."""
         receipt = Receipt(self._run)
         rows = self._rows + last
-        if self._start and self._layout and rows:
-            episode = Finished(self._layout, self._start, rows, self._labels | {"terminated": terminated}, receipt)
-            reached = self._layout.state_after(rows[-1]) if go_on else None
-            self._outbox.expect()
-            self._outbox.waiting += [episode]  # no call from here on: the steps are in one place, whatever interrupts
+        if self._start and self._schema and rows:
+            labels = self._labels | {"terminated": terminated}
+            episode = FinishedEpisode(self._schema, self._start, rows, labels, receipt)
+            reached = self._schema.state_after(rows[-1]) if resume else None
+            self._outbox.commit_on_close()
+            self._outbox.waiting += [episode]  # no calls in these assignments, so an interrupt cannot duplicate steps
             self._rows = []
             self._start = reached
             self._labels = self._labels | {"resumed": True}
-        if not go_on:
+        if not resume:
             self._start = None
-            self._writer._unfinished.pop(self._finish, None)
+            self._core.on_close.pop(self._finish, None)
         return receipt
 
     def _adopt_fields_of_store(self) -> None:
         """After a flush, check further steps against the fields that the store has by now."""
-        if self._start and self._layout and not self._layout.settled and (layout := StepSchema.of_store(self._writer)):
-            with suppress(InvalidValueError, InvalidTypeError):  # the next commit refuses it, and keeps its steps
-                self._start = layout.start(self._start)
-                self._layout = layout
+        if self._start and self._schema and not self._schema.is_final and (schema := StepSchema.of_store(self._core)):
+            with suppress(InvalidValueError, InvalidTypeError):  # the next commit refuses the episode, and backs it up
+                self._start = schema.check_start(self._start)
+                self._schema = schema
 
     def _waiting_values(self) -> Iterator[tuple[str, Any]]:
-        layout, rows = self._layout, self._rows.copy()
+        schema, rows = self._schema, self._rows.copy()
         yield from (self._start or {}).items()
-        if layout:
+        if schema:
             for row in rows:
-                yield from layout.named(row)
+                yield from schema.named(row)
 
     def __enter__(self) -> Self:
         return self
@@ -195,4 +193,4 @@ class Recorder:
 
     def __repr__(self) -> str:
         state = "no episode in progress" if self._start is None else f"{len(self._rows):,} steps waiting"
-        return f"<Recorder into {self._writer.path!r}, {state}>"
+        return f"<Recorder into {self._outbox.writer.path!r}, {state}>"

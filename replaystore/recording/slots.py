@@ -1,4 +1,4 @@
-"""One field's value at one step: checked and copied at once, since an episode is written long after."""
+"""A slot checks one field's value at each step, and copies it, because the episode is written much later."""
 
 import math
 import struct
@@ -21,8 +21,8 @@ def numbers(name: str, value: Any) -> NDArray[Any]:
     return features.numbers(name, value).copy()
 
 
-class LooseSlot:
-    """A field whose dtype is not fixed yet. It accepts any numbers of its shape, and they decide the dtype together."""
+class UntypedSlot:
+    """A field whose dtype is not fixed yet. It accepts any numbers of its shape, which together decide the dtype."""
 
     def __init__(self, name: str, shape: tuple[int, ...]) -> None:
         self.name, self.shape = name, shape
@@ -35,15 +35,15 @@ class LooseSlot:
         return array.reshape(self.shape)
 
     def take(self, value: Any) -> Any:
-        """As `checked`, in the form that `stack` wants."""
+        """As `checked`, in the form that `stack` accepts."""
         return self.checked(value)
 
     def stack(self, taken: Sequence[Any]) -> NDArray[Any]:
         return np.array(taken)
 
 
-class Slot(LooseSlot):
-    """A field of one dtype. Its values wait as bytes, which are the quickest to copy and to join."""
+class Slot(UntypedSlot):
+    """A field of one dtype. Its values are kept as bytes, which are the fastest to copy and to join."""
 
     def __init__(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any], rounding: bool) -> None:
         super().__init__(name, shape)

@@ -1,4 +1,4 @@
-"""The fields that every step of a recording must have."""
+"""`StepSchema`: the fields that every step of a recording must have, and the checks on each step."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -6,53 +6,53 @@ from typing import Any
 import numpy as np
 
 from replaystore._nesting import flatten
-from replaystore.dataset import Writer
+from replaystore.dataset import WriterCore
 from replaystore.dataset.validation import EpisodeInput
 from replaystore.errors import InvalidValueError
-from replaystore.recording.slots import LooseSlot, Slot, numbers
+from replaystore.recording.slots import Slot, UntypedSlot, numbers
 from replaystore.schema import Field, check_names
 
 State = dict[str, Any]  # a value for each path
-Row = tuple[Any, ...]  # what each slot took from one step
+Row = tuple[Any, ...]  # one step: the result of each slot's `take`
 
-_USUAL = ("actions", "rewards", "observations")
+_STANDARD_FIELDS = ("actions", "rewards", "observations")
 
 
 class StepSchema:
-    """A slot for each field. It is `settled` if the fields are the store's, and not a guess from a first step."""
+    """A slot for each field. `is_final` is true if the fields are the store's, and not inferred from a first step."""
 
-    def __init__(self, writer: Writer, fields: Mapping[str, Field], settled: bool) -> None:
-        self.settled = settled
+    def __init__(self, core: WriterCore, fields: Mapping[str, Field], is_final: bool) -> None:
+        self.is_final = is_final
         self._states = {name for name, field in fields.items() if field.kind == "state"}
-        self._slots: dict[str, LooseSlot] = {}
-        is_usual = fields.keys() == set(_USUAL)
-        for name in _USUAL if is_usual else fields:
+        self._slots: dict[str, UntypedSlot] = {}
+        is_standard = fields.keys() == set(_STANDARD_FIELDS)
+        for name in _STANDARD_FIELDS if is_standard else fields:
             field = fields[name]
-            rounding = name == "rewards" or writer._rounded().declared_dtype(name) is not None
-            is_fixed = settled or rounding
-            self._slots[name] = (
-                Slot(name, field.shape, field.dtype, rounding) if is_fixed else LooseSlot(name, field.shape)
-            )
-        self._usual = tuple(slot.take for slot in self._slots.values()) if is_usual else None
+            rounding = name == "rewards" or core.options().declared_dtype(name) is not None
+            if is_final or rounding:
+                self._slots[name] = Slot(name, field.shape, field.dtype, rounding)
+            else:
+                self._slots[name] = UntypedSlot(name, field.shape)
+        # A fast path for steps that have just an action, a reward and an observation.
+        self._standard_takes = tuple(slot.take for slot in self._slots.values()) if is_standard else None
 
     @classmethod
-    def of_store(cls, writer: Writer) -> "StepSchema | None":
+    def of_store(cls, core: WriterCore) -> "StepSchema | None":
         """None until the store's first episode has fixed its fields."""
-        fields = writer._open_store().root.fields
-        return cls(writer, fields, settled=True) if fields else None
+        fields = core.open_store().root.fields
+        return cls(core, fields, is_final=True) if fields else None
 
     @classmethod
-    def of_first_step(cls, writer: Writer, start: State, step: Mapping[str, Any]) -> "StepSchema":
+    def of_first_step(cls, core: WriterCore, start: State, step: Mapping[str, Any]) -> "StepSchema":
         """The fields that the store would get from an episode of this one step."""
-        values = copied(step)
+        values = flat_copies(step)
         check_names(values)
-        episode = {name: np.stack([value] * (1 + (name in start))) for name, value in values.items()}
-        return cls(
-            writer, EpisodeInput(episode, copy=False).fields(writer._store.root.options, writer._declared), False
-        )
+        episode = {name: np.stack([value, value] if name in start else [value]) for name, value in values.items()}
+        fields = EpisodeInput(episode, copy=False).fields(core.store.root.options, core.declared)
+        return cls(core, fields, is_final=False)
 
-    def start(self, values: State) -> State:
-        """An episode's first state, checked."""
+    def check_start(self, values: State) -> State:
+        """A checked copy of an episode's first state."""
         if values.keys() != self._states:
             raise InvalidValueError(
                 f"reset() must be given just the fields that describe a state, here {', '.join(sorted(self._states))}, "
@@ -62,10 +62,10 @@ class StepSchema:
 
     def row(self, action: Any, reward: Any, observation: Any, fields: Mapping[str, Any]) -> Row:
         """A step's values, checked and copied."""
-        if self._usual and not fields:
-            actions, rewards, observations = self._usual
+        if self._standard_takes and not fields:
+            actions, rewards, observations = self._standard_takes
             return actions(action), rewards(reward), observations(observation)
-        step = joined({"actions": action, "rewards": reward, "observations": observation}, fields)
+        step = with_fields({"actions": action, "rewards": reward, "observations": observation}, fields)
         taken: State = {}
         if not self._fill(taken, step, "") or len(taken) != len(self._slots):
             raise InvalidValueError(
@@ -100,14 +100,14 @@ class StepSchema:
         }
 
 
-def joined(values: dict[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
-    """The values that are given by position, and the further `fields`."""
+def with_fields(values: dict[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge a call's positional `values` with its keyword `fields`, whose names must not clash."""
     both = {**values, **fields}
     if len(both) < len(values) + len(fields):
         raise InvalidValueError(f"A further field cannot be called {min(values.keys() & fields.keys())!r}. Rename it.")
     return both
 
 
-def copied(values: Mapping[str, Any]) -> State:
+def flat_copies(values: Mapping[str, Any]) -> State:
     """Nested values as flat copies, without those that are None."""
     return {name: numbers(name, value) for name, value in flatten(values).items() if value is not None}

@@ -1,94 +1,76 @@
-"""Copying a dataset's episodes into another store."""
+"""Copying episodes in their stored form into another store. Saving, rescuing, merging and building all use this."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from replaystore import _arguments as check
-from replaystore import _progress
-from replaystore._messages import advice
-from replaystore.dataset.opening import building
-from replaystore.dataset.writer import Writer, checked_attrs
-from replaystore.errors import InvalidValueError
+from replaystore._interrupts import contextmanager
 from replaystore.schema import Field
-from replaystore.storage.commit import StoredEpisode
-from replaystore.storage.sources.locations import Location, as_text, is_url, is_zip
-from replaystore.views.view import View
+from replaystore.storage.commit import Commit
+from replaystore.storage.format.options import StoreOptions
+from replaystore.storage.format.root import Root
+from replaystore.storage.snapshot import Snapshot
+from replaystore.storage.sources.folder import Folder
+from replaystore.storage.sources.locations import Location, as_text, writable_path
+from replaystore.storage.store import Store, staged
+from replaystore.views.train_statistics import update_cache
+from replaystore.views.view import EpisodeEntry, View
 
 _EPISODES_PER_COMMIT = 1 << 14
 
 
-def add_stored(writer: Writer, fields: Iterable[Field], episodes: Iterable[tuple[StoredEpisode, int, str]]) -> None:
-    """Add episodes that are in stored form already, each with the id and split that it is to have."""
-    remaining, store = iter(episodes), writer._open_store()
-    while True:
+def add_to_commit(commit: Commit, fields: Collection[Field], entries: Iterable[EpisodeEntry]) -> int:
+    """Add episodes with the given ids and splits, and return their count. A store without fields gets `fields`."""
+    if fields and not commit.root.fields:
+        commit.set_fields(list(fields))
+    count = 0
+    for episode, episode_id, split in entries:
+        commit.add(episode, episode_id, split)
+        count += 1
+    return count
+
+
+def add_stored(store: Store, fields: Collection[Field], entries: Iterable[EpisodeEntry]) -> None:
+    """`add_to_commit` for any number of episodes. It makes several commits, since a commit's records are in memory."""
+    remaining = iter(entries)
+    count = _EPISODES_PER_COMMIT
+    while count == _EPISODES_PER_COMMIT:
         with store.commit() as commit:
-            if not commit.root.fields and (fields := list(fields)):
-                commit.set_fields(fields)
-            count = 0
-            for item in itertools.islice(remaining, _EPISODES_PER_COMMIT):
-                commit.add(*item)
-                count += 1
-        if count < _EPISODES_PER_COMMIT:
-            return
+            count = add_to_commit(commit, fields, itertools.islice(remaining, _EPISODES_PER_COMMIT))
 
 
-def options_for(view: View) -> dict[str, Any]:
-    """How to create a copy. That of a ring is no ring."""
-    return vars(replace(view.options, keep_episodes=None, keep_steps=None))
-
-
-def add_episodes_of(view: View, writer: Writer, advance: Callable[[float], None]) -> None:
-    def counted() -> Iterable[tuple[StoredEpisode, int, str]]:
-        for item in view.stored_episodes():
-            yield item
+def copy_episodes(view: View, store: Store, advance: Callable[[float], None]) -> None:
+    def with_progress() -> Iterator[EpisodeEntry]:
+        for entry in view.stored_episodes():
+            yield entry
             advance(1)
 
-    add_stored(writer, view.fields.values(), counted())
+    add_stored(store, view.fields.values(), with_progress())
 
 
-def add_rest_of(view: View, writer: Writer) -> None:
-    """What a copy takes over besides episodes: the saved statistics, and which ids have been used."""
-    root = view.snapshot.root
-    with writer._open_store().commit() as commit:
-        commit.next_id = root.next_id
-        for name in root.statistics:
-            if name not in commit.root.statistics:
-                commit.save_statistics(name, view.snapshot.saved_statistics(name))
+def without_ring(options: StoreOptions) -> StoreOptions:
+    """The options of a copy: the copy of a ring buffer is an ordinary store."""
+    return replace(options, keep_episodes=None, keep_steps=None)
 
 
-def save_folder(view: View, path: Location, attrs: dict[str, Any]) -> None:
-    """A compact store of just these episodes, with their ids and splits."""
-    with building(path, attrs=attrs, **options_for(view)) as writer:
-        with _progress.task("Copying episodes", len(view.spans)) as advance:
-            add_episodes_of(view, writer, advance)
-        add_rest_of(view, writer)
+@contextmanager
+def staged_copy(path: Location, options: StoreOptions, attrs: dict[str, Any]) -> Iterator[Store]:
+    """An empty store for a copy. It appears at `path`, synced, only if the block ends without an error."""
+    with staged(writable_path(path)) as folder:
+        yield Store(Folder(folder), False, Root(without_ring(options), attrs), exist_ok=False)
 
 
-def check_private(target: str, private: bool | None) -> None:
-    """Refuse `private` for a target where it would have no effect."""
-    if private is None:
-        return
-    check.flag("private", private)
-    if is_url(target):
-        from replaystore.storage.sources.remote.urls import target_at
-
-        if target_at(target).has_visibility:
-            return
-    option = advice(python="private=", command="--private")
-    raise InvalidValueError(
-        f"{option} is only for hf://datasets/ addresses. Who can read a folder, a zip or a bucket is set by its own "
-        "permissions. Leave the option out."
-    )
+def open_copy(folder: Location) -> View:
+    return View.of_snapshot(Snapshot.open(Folder(as_text(folder))))
 
 
-def save(view: View, target: Location, attrs: Mapping[str, Any] | None = None, private: bool | None = None) -> None:
-    text, merged = as_text(target), checked_attrs(view.attrs | checked_attrs(attrs))
-    check_private(text, private)
-    if is_url(text) or is_zip(text) or view.is_remote:
-        from replaystore.transfer.resumable import transfer
-
-        transfer(view, text, merged, private)
-    else:
-        save_folder(view, text, merged)
+def finish_copy(store: Store, next_id: int, statistics: Iterable[str], read_statistics: Callable[[str], bytes]) -> None:
+    """Take over the source's next id and saved statistics, then update the files that a closing writer updates."""
+    with store.commit() as commit:
+        commit.next_id = next_id
+        for name in statistics:
+            if name not in commit.root.statistics:  # a resumed copy may have them already
+                commit.save_statistics(name, read_statistics(name))
+    store.tidy()
+    update_cache(store, Snapshot.open(store.folder))

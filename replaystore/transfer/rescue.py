@@ -3,15 +3,12 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from replaystore._arrays import Array
-from replaystore.dataset import dataset
-from replaystore.dataset.opening import building
 from replaystore.storage.commit import StoredEpisode
 from replaystore.storage.format import records
 from replaystore.storage.integrity.salvage import SalvageColumn
@@ -19,59 +16,55 @@ from replaystore.storage.integrity.scan import IntegrityScan, inspect
 from replaystore.storage.snapshot import METADATA
 from replaystore.storage.sources.locations import Location, as_text, is_url, is_zip
 from replaystore.storage.sources.uncached import open_uncached
-from replaystore.transfer.copying import add_stored, check_private
-from replaystore.transfer.verification import Verification, confirm_findings, findings
+from replaystore.transfer.copying import add_stored, finish_copy, open_copy, staged_copy
+from replaystore.transfer.saving import check_private, save
+from replaystore.transfer.verification import Verification, refuse_changed_store, verification_of
+from replaystore.views.view import EpisodeEntry, checked_attrs
 
 
 def rescue(
     source: Location, target: Location, attrs: dict[str, Any] | None = None, private: bool | None = None
 ) -> Verification:
-    """Write a new store of the sound episodes, with their ids, splits and metadata, and return what was damaged.
+    """Write a new store of the intact episodes, with their ids, splits and metadata, and return what was damaged.
 
-    The source is only read, and a URL is read from the server, as `verify` does. The copy appears whole or not at all,
+    The source is only read, and a URL is read from the server, as `verify` does. The copy is created atomically,
     and never reuses the id of a lost episode.
     """
-    text = as_text(target)
-    check_private(text, private)
-    if is_url(text) or is_zip(text):
+    target = as_text(target)
+    check_private(target, private)
+    if is_url(target) or is_zip(target):
         with tempfile.TemporaryDirectory(prefix="replaystore-") as scratch:
-            found = rescue(source, os.path.join(scratch, "rescued"))
-            dataset.open(os.path.join(scratch, "rescued")).save(target, attrs=attrs, private=private)
-        return found
+            folder = os.path.join(scratch, "rescued")
+            verification = rescue(source, folder)
+            save(open_copy(folder), target, attrs, private)
+        return verification
     with open_uncached(source) as opened:
-        return _rescue_to_folder(inspect(opened), target, attrs)
+        scan = inspect(opened)
+        root = scan.root
+        with staged_copy(target, root.options, checked_attrs(root.attrs | (attrs or {}))) as store:
+            add_stored(store, root.fields.values(), _intact_episodes(scan))
+            finish_copy(store, root.next_id, scan.statistics, scan.saved_statistics)
+            refuse_changed_store(scan)
+        return verification_of(scan)
 
 
-def _rescue_to_folder(inspection: IntegrityScan, target: Location, attrs: dict[str, Any] | None) -> Verification:
-    root = inspection.root
-    options = replace(root.options, keep_episodes=None, keep_steps=None)
-    with building(target, attrs=root.attrs | (attrs or {}), **vars(options)) as writer:
-        add_stored(writer, root.fields.values(), _sound_episodes(inspection))
-        with writer._open_store().commit() as commit:
-            commit.next_id = root.next_id
-            for name in inspection.statistics:
-                commit.save_statistics(name, inspection.saved_statistics(name))
-        confirm_findings(inspection)
-    return findings(inspection)
-
-
-def _sound_episodes(inspection: IntegrityScan) -> Iterator[tuple[StoredEpisode, int, str]]:
+def _intact_episodes(scan: IntegrityScan) -> Iterator[EpisodeEntry]:
     def blocks(array: str, episode: int, start: int, count: int, checksum: int) -> Iterator[Array]:
-        """A failing disk may answer differently the second time, and the copy's new checksums would hide that."""
-        column = SalvageColumn(inspection.columns[array])
+        """Check the rows again: a failing disk may now return other bytes, and the copy would get valid checksums."""
+        column = SalvageColumn(scan.columns[array])
         hasher = xxhash.xxh3_64()
         for block in column.blocks(start, start + count):
             hasher.update(block.data)
             yield block
         if count and records.signed(hasher.intdigest()) != checksum:
             key = column.layout.key(start // column.layout.shard_rows)
-            raise inspection.source.damaged(key, f"gave other bytes for episode {episode} when it was read again")
+            raise scan.source.damaged(key, f"gave other bytes for episode {episode} when it was read again")
 
-    root = inspection.root
-    for numbers, rows in inspection.sound_episodes():
-        runs = {array: np.transpose(inspection.runs(array, numbers, rows)) for array in (*root.fields, METADATA)}
+    root = scan.root
+    for table_rows, rows in scan.sound_episodes():
+        runs = {array: np.transpose(scan.runs(array, table_rows, rows)) for array in (*root.fields, METADATA)}
         for k, row in enumerate(rows.tolist()):
-            parts = {array: blocks(array, *places[k].tolist()) for array, places in runs.items()}
+            parts = {array: blocks(array, *extents[k].tolist()) for array, extents in runs.items()}
             metadata = b"".join(block.data for block in parts.pop(METADATA))
             episode = StoredEpisode(parts, row[records.STEPS], row[records.FLAGS], metadata)
             yield episode, row[records.ID], root.splits[row[records.SPLIT]]

@@ -1,4 +1,4 @@
-"""Saving to a zip or a URL, and from a URL. Each makes a compact local copy, which outlives an interruption."""
+"""Saving to a zip or a URL, or from a URL. Each first makes a local copy, which a second attempt can resume."""
 
 import itertools
 import os
@@ -14,37 +14,37 @@ import xxhash
 
 from replaystore import _progress
 from replaystore._interrupts import contextmanager
-from replaystore.dataset import dataset
-from replaystore.dataset.opening import append
 from replaystore.errors import AccessDeniedError
-from replaystore.storage.sources.folder import os_error
+from replaystore.storage.format.root import Root
+from replaystore.storage.sources.folder import Folder, os_error
 from replaystore.storage.sources.locations import is_url, is_zip
 from replaystore.storage.sources.remote import publishing
 from replaystore.storage.sources.remote.backend import TransientError
 from replaystore.storage.sources.remote.cache import Cache, digest, locked_if_supported
 from replaystore.storage.sources.remote.urls import target_at
 from replaystore.storage.sources.zip import write_zip
-from replaystore.storage.store import refuse_occupied, staged
+from replaystore.storage.store import Store, refuse_occupied, staged
 from replaystore.storage.system import disk
 from replaystore.transfer.card import card
-from replaystore.transfer.copying import add_episodes_of, add_rest_of, options_for
+from replaystore.transfer.copying import copy_episodes, finish_copy, open_copy, without_ring
 from replaystore.views.view import View
 
-COMMIT_BYTES = 256 << 20  # the most that an interruption loses, short of one episode
+COMMIT_BYTES = 256 << 20  # an interruption loses at most this much of the copy, plus one episode
 
 
-def transfer(view: View, target: str, attrs: dict[str, Any], private: bool | None) -> None:
+def save(view: View, target: str, attrs: dict[str, Any], private: bool | None) -> None:
     if is_url(target):
         _upload(view, target, attrs, private)
     else:
-        _save_here(view, target, attrs)
+        _save_locally(view, target, attrs)
 
 
-def _save_here(view: View, target: str, attrs: dict[str, Any]) -> None:
-    refuse_occupied(path := os.path.realpath(target))
+def _save_locally(view: View, target: str, attrs: dict[str, Any]) -> None:
+    path = os.path.realpath(target)
+    refuse_occupied(path)
     parent, name = os.path.split(path)
-    workshop = Path(parent, f".{name[:100]}.unfinished-copy")
-    with _compact_copy(view, attrs, workshop / _token(view, attrs)) as folder, staged(path) as new:
+    work_folder = Path(parent, f".{name[:100]}.unfinished-copy")
+    with _compact_copy(view, attrs, work_folder / _content_token(view, attrs)) as folder, staged(path) as new:
         if is_zip(target):
             write_zip(folder, new)
         else:
@@ -52,26 +52,32 @@ def _save_here(view: View, target: str, attrs: dict[str, Any]) -> None:
 
 
 def _upload(view: View, url: str, attrs: dict[str, Any], private: bool | None) -> None:
-    target, cache, token = target_at(url), Cache(), _token(view, attrs)
+    target = target_at(url)
+    cache = Cache()
+    token = _content_token(view, attrs)
     if is_zip(url):
         publishing.refuse_taken(target)
     else:
         publishing.refuse_occupied(target, token)
     target.prepare(private if private is None else bool(private))
-    with _upload_folder(cache, target.identity) as workshop, _compact_copy(view, attrs, workshop / token) as folder:
+    with (
+        _upload_folder(cache, target.identity) as work_folder,
+        _compact_copy(view, attrs, work_folder / token) as folder,
+    ):
         if is_zip(url):
-            disk.remove(packed := f"{folder}.zip")
-            write_zip(folder, packed)
-            publishing.publish_file(target, Path(packed))
+            zip_path = f"{folder}.zip"
+            disk.remove(zip_path)
+            write_zip(folder, zip_path)
+            publishing.publish_file(target, Path(zip_path))
         else:
             size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
-            text = card(dataset.open(folder)._view, target.location, size) if target.shows_card else None
+            text = card(open_copy(folder), target.location, size) if target.shows_card else None
             publishing.publish_folder(target, folder, token, text)
 
 
 @contextmanager
 def _upload_folder(cache: Cache, identity: str) -> Iterator[Path]:
-    """Where the local copy of an upload is made. Writing it needs locks: if the cache has none, it is temporary."""
+    """A folder for the local copy of an upload: in the cache if that supports file locks, and otherwise temporary."""
     with cache.explained():
         uploads = cache.subfolder("uploads")
         with locked_if_supported(uploads) as has_locks:
@@ -83,15 +89,16 @@ def _upload_folder(cache: Cache, identity: str) -> Iterator[Path]:
         yield Path(folder, "copy")
 
 
-def _token(view: View, attrs: dict[str, Any]) -> str:
-    """Stands for all that a copy holds."""
-    root, ids = view.snapshot.root, xxhash.xxh3_128_hexdigest(view.spans.ids.tobytes())
-    return digest(view.fingerprint, ids, attrs, options_for(view), root.next_id, root.statistics)
+def _content_token(view: View, attrs: dict[str, Any]) -> str:
+    """A hash of everything that the copy will hold. Only a copy with the same token is resumed."""
+    ids = xxhash.xxh3_128_hexdigest(view.spans.ids.tobytes())
+    options = vars(without_ring(view.options))
+    return digest(view.fingerprint, ids, attrs, options, view.next_id, view.snapshot.root.statistics)
 
 
 @contextmanager
 def _compact_copy(view: View, attrs: dict[str, Any], folder: Path) -> Iterator[Path]:
-    """Make or finish the copy in `folder`. Its parent is ours, and stays only if trying again is likely to help."""
+    """Make or finish the copy in `folder`. Its parent is then removed, except after an error that a retry may fix."""
     keep = False
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -101,7 +108,7 @@ def _compact_copy(view: View, attrs: dict[str, Any], folder: Path) -> Iterator[P
         try:
             for other in set(folder.parent.glob("*")) - {folder}:
                 shutil.rmtree(other, ignore_errors=True)
-            _fill(view, attrs, folder)
+            _resume_copy(view, attrs, folder)
             yield folder
         except (TransientError, AccessDeniedError, KeyboardInterrupt, SystemExit, GeneratorExit):
             keep = True
@@ -111,12 +118,14 @@ def _compact_copy(view: View, attrs: dict[str, Any], folder: Path) -> Iterator[P
                 shutil.rmtree(folder.parent, ignore_errors=True)
 
 
-def _fill(view: View, attrs: dict[str, Any], folder: Path) -> None:
-    with append(folder, attrs=attrs, **options_for(view)) as writer:
-        spans = view.spans[len(writer.dataset()) :]
-        sizes = (spans.steps + 1) * float(sum(view.column(name).row_bytes for name in view.fields))
-        edges = [0, *(np.flatnonzero(np.diff(np.cumsum(sizes) // COMMIT_BYTES)) + 1).tolist(), len(spans)]
-        with _progress.task("Copying episodes", len(spans)) as advance:
-            for low, high in itertools.pairwise(edges):
-                add_episodes_of(replace(view, spans=spans[low:high]), writer, advance)
-        add_rest_of(view, writer)
+def _resume_copy(view: View, attrs: dict[str, Any], folder: Path) -> None:
+    """Add the episodes that the copy in `folder` still lacks."""
+    store = Store(Folder(str(folder)), True, Root(without_ring(view.options), attrs), exist_ok=True)
+    missing = view.spans[len(open_copy(folder).spans) :]
+    store.tidy()
+    sizes = (missing.steps + 1) * float(view.row_bytes)
+    edges = np.flatnonzero(np.diff(np.cumsum(sizes) // COMMIT_BYTES)) + 1
+    with _progress.task("Copying episodes", len(missing)) as advance:
+        for low, high in itertools.pairwise([0, *edges.tolist(), len(missing)]):
+            copy_episodes(replace(view, spans=missing[low:high]), store, advance)
+    finish_copy(store, view.next_id, view.statistics_names, view.snapshot.saved_statistics)

@@ -12,15 +12,15 @@ from replaystore.storage.sources.uncached import open_uncached
 
 @dataclass(frozen=True, repr=False)
 class Verification:
-    """What `verify` found. It is true if the store is whole.
+    """What `verify` found. It is true if the store is undamaged.
 
     Attributes:
         location: the store.
-        damaged_files: what is wrong with each, by its path in the store.
+        damaged_files: what is wrong with each damaged file, by its path in the store.
         sound_episodes: how many episodes match all their checksums, and so can be rescued.
-        damaged_episodes: the ids of those that do not. Deleted episodes are not listed.
-        unnamed_episodes: how many more are lost, along with the record of their ids.
-        lost_deletions: how many deletions cannot be read. As many of the sound episodes may be deleted ones.
+        damaged_episodes: the ids of the episodes that do not match. Deleted episodes are not listed.
+        unnamed_episodes: how many more episodes are lost, whose ids cannot be read either.
+        lost_deletions: how many deletions cannot be read. Up to that many sound episodes may be deleted ones.
         damaged_statistics: the names of the saved statistics that cannot be read.
     """
 
@@ -40,7 +40,7 @@ class Verification:
         return self.ok
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain JSON."""
+        """The attributes and `ok`, as JSON values."""
         return {"ok": self.ok, **asdict(self)}
 
     def __repr__(self) -> str:
@@ -49,52 +49,47 @@ class Verification:
         return f"<Verification of {self.location!r}: {found}, sound episodes: {self.sound_episodes:,}>"
 
 
-def findings(inspection: IntegrityScan) -> Verification:
+def verification_of(scan: IntegrityScan) -> Verification:
     return Verification(
-        inspection.source.location,
-        dict(sorted(inspection.faults.items())),
-        inspection.sound,
-        sorted(inspection.damaged),
-        inspection.unnamed,
-        inspection.lost_deletions,
-        inspection.lost_statistics,
+        scan.source.location,
+        dict(sorted(scan.faults.items())),
+        scan.sound,
+        sorted(scan.damaged),
+        scan.unnamed,
+        scan.lost_deletions,
+        scan.lost_statistics,
     )
 
 
 def verify(path_or_url: Location) -> Verification:
     """Read a whole store, also one that `open` refuses, and compare it with its checksums. Nothing is changed.
 
-    Damage is reported, not raised. What an unfinished commit left behind is no damage. Writers may go on meanwhile,
-    but not so fast that a ring buffer frees rows before they are checked. A URL is read from the server, never
-    from the cache.
+    Damage is reported, not raised. Leftovers of an unfinished commit are not damage. Writers may keep writing, unless
+    a ring buffer frees rows before they are checked. A URL is read from the server, never from the cache.
     """
     with open_uncached(path_or_url) as source:
-        return _verify(source)
+        try:
+            scan = inspect(source)
+            for _ in scan.sound_episodes():
+                pass
+        except DamagedFileError as error:  # the root is damaged, and there is no copy to read instead
+            return Verification(source.location, {error.key: error.fault})
+        except StaleSnapshotError as error:
+            raise _changed_error(source) from error
+        refuse_changed_store(scan)
+        return verification_of(scan)
 
 
-def _verify(source: ByteSource) -> Verification:
-    try:
-        inspection = inspect(source)
-        for _ in inspection.sound_episodes():
-            pass
-    except DamagedFileError as error:  # the root, with no stand-in
-        return Verification(source.location, {error.key: error.fault})
-    except StaleSnapshotError as error:
-        raise _moved_on(source) from error
-    confirm_findings(inspection)
-    return findings(inspection)
+def refuse_changed_store(scan: IntegrityScan) -> None:
+    """Raise if files may be missing only because a ring buffer freed them, or because the store was replaced."""
+    source = scan.source
+    if source.live and scan.faults:
+        source.confirm(scan.root.id)
+        if read_root(source).first != scan.root.first:
+            raise _changed_error(source)
 
 
-def confirm_findings(inspection: IntegrityScan) -> None:
-    """Files that a ring buffer freed meanwhile, or that went with a replaced store, must not pass for damage."""
-    source = inspection.source
-    if source.live and inspection.faults:
-        source.confirm(inspection.root.id)
-        if read_root(source).first != inspection.root.first:
-            raise _moved_on(source)
-
-
-def _moved_on(source: ByteSource) -> StaleSnapshotError:
+def _changed_error(source: ByteSource) -> StaleSnapshotError:
     return StaleSnapshotError(
-        f"{source.location} let episodes go, or was replaced, while it was checked. Pause its writers, and try again."
+        f"{source.location} evicted episodes or was replaced while it was checked. Pause its writers, and try again."
     )

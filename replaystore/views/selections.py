@@ -34,7 +34,7 @@ class Latest:
         if self.steps is None:
             return spans
         size = 64
-        while size < len(spans) and spans[-size:].steps.sum() <= self.steps:
+        while size < len(spans) and spans[-size:].steps.sum() <= self.steps:  # examine only the newest episodes
             size *= 4
         fitting = int(np.searchsorted(np.cumsum(spans[-size:].steps[::-1]), self.steps, side="right"))
         return spans[-max(fitting, 1) :]
@@ -44,23 +44,24 @@ Rule = InSplit | Latest
 
 
 class LiveSelection:
-    """The episodes that some rules choose from a snapshot. Given `older`, it costs only what the store has gained."""
+    """The episodes that `rules` select from a snapshot. Given the `older` selection, only new episodes are examined."""
 
     def __init__(self, snapshot: Snapshot, rules: tuple[Rule, ...] = (), older: "LiveSelection | None" = None) -> None:
-        self.rules, self.end = rules, snapshot.root.end
+        self.rules = rules
+        self.end = snapshot.root.end
         if older is not None and older.end.deleted != self.end.deleted:
             older = None
         spans = Spans(snapshot.table, snapshot.live_rows(older.end.episodes if older else 0))
-        later = list(rules)
-        while later and isinstance(later[0], InSplit):  # these judge each episode alone
-            spans = later.pop(0)(spans)
+        remaining_rules = list(rules)
+        while remaining_rules and isinstance(remaining_rules[0], InSplit):  # these test each episode by itself
+            spans = remaining_rules.pop(0)(spans)
         if older is None:
             self._rows = AppendOnlyArray(spans.rows)
         else:
             evicted = int(np.searchsorted(older._rows.values, snapshot.table.first))
             self._rows = older._rows.advanced(evicted, spans.rows)
         self.spans = Spans(snapshot.table, self._rows.values)
-        for rule in later:
+        for rule in remaining_rules:
             self.spans = rule(self.spans)
 
 
@@ -71,11 +72,13 @@ def _integers(what: str, given: Any) -> Ints:
         values = np.asarray(None)
     if values.ndim > 1 or (values.size and values.dtype.kind not in "iu"):
         raise InvalidTypeError(f"{what} must be a list of whole numbers, not {given!r:.80}.")
-    return (np.minimum(values, np.uint64(2**62)) if values.dtype == np.uint64 else values).astype(np.int64).reshape(-1)
+    if values.dtype == np.uint64:
+        values = np.minimum(values, np.uint64(2**62))  # stays out of range, instead of wrapping around
+    return values.astype(np.int64).reshape(-1)
 
 
 def checked_positions(what: str, given: Any, count: int, *, negative: bool) -> Ints:
-    """`given` as positions in [0, count). With `negative`, those below zero count from the end."""
+    """`given` as positions in [0, count). With `negative`, negative positions count from the end."""
     values = _integers(f"Positions of {what}s", given)
     outside = (values >= count) | (values < (-count if negative else 0))
     if outside.any():
@@ -100,7 +103,7 @@ def by_position(spans: Spans, index: Any) -> Spans:
         if not getattr(getattr(index, "index", None), "is_monotonic_increasing", True):
             raise InvalidValueError("This mask is from a reordered table. Put it back in order with .sort_index().")
         return spans[np.asarray(index)]
-    return _each_once(spans, checked_positions("episode", index, len(spans), negative=True))
+    return _select_unique(spans, checked_positions("episode", index, len(spans), negative=True))
 
 
 def _is_mask(index: Any) -> bool:
@@ -110,11 +113,12 @@ def _is_mask(index: Any) -> bool:
 
 
 def positions_of_ids(spans: Spans, ids: Any) -> Ints:
-    wanted, known = _integers("ids", ids), spans.ids
+    wanted = _integers("ids", ids)
+    known = spans.ids
     order = np.argsort(known, kind="stable")
     places = np.searchsorted(known, wanted, sorter=order)
-    found = np.append(known[order], -1)[places] == wanted
-    if not (found := found & (wanted >= 0)).all():
+    found = (np.append(known[order], -1)[places] == wanted) & (wanted >= 0)
+    if not found.all():
         held = f"The ids go from {known.min()} to {known.max()}." if len(known) else "There are no episodes."
         what_to_do = advice(python="data.ids lists them.", command="Give one of those, or leave the option out.")
         raise UnknownNameError(
@@ -125,11 +129,12 @@ def positions_of_ids(spans: Spans, ids: Any) -> Ints:
 
 
 def by_id(spans: Spans, ids: Any) -> Spans:
-    return _each_once(spans, positions_of_ids(spans, ids))
+    return _select_unique(spans, positions_of_ids(spans, ids))
 
 
-def _each_once(spans: Spans, positions: Ints) -> Spans:
+def _select_unique(spans: Spans, positions: Ints) -> Spans:
     ordered = np.sort(positions)
-    if len(twice := ordered[1:][np.diff(ordered) == 0]):
+    twice = ordered[1:][np.diff(ordered) == 0]
+    if len(twice):
         raise InvalidValueError(f"The episode with id {spans[twice[:1]].ids[0]} is selected twice. Name each once.")
     return spans[positions]

@@ -1,4 +1,4 @@
-"""Spans: which stretches of which episodes a dataset holds. Every selection maps spans to spans."""
+"""`Spans` lists the episodes, or pieces of episodes, that a dataset holds. Every selection maps spans to spans."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,9 +12,9 @@ from replaystore.storage.format.records import NO_LAST_OBSERVATION, RESUMED, TER
 
 
 class Spans:
-    """One entry per episode, or per piece of one: its row of the table and, for pieces, `cuts[k] = (first t, steps)`.
+    """Span `k` is row `rows[k]` of the episode table. If episodes are cut into pieces, `cuts[k]` is (first t, steps).
 
-    All else is computed when asked for, so ten million episodes cost one array.
+    Everything else is computed on demand, so ten million episodes cost one array.
     """
 
     def __init__(self, table: EpisodeTable, rows: Ints, cuts: Ints | None = None) -> None:
@@ -30,16 +30,16 @@ class Spans:
     def blocks(self, size: int = 1 << 16) -> Iterator["Spans"]:
         return (self[at : at + size] for at in range(0, len(self), size))
 
-    def _of(self, column: NDArray[Any], shift: int = 0) -> NDArray[Any]:
+    def _take(self, column: NDArray[Any], shift: int = 0) -> NDArray[Any]:
         return column.take(self.rows - (self.table.first - shift))
 
     @property
     def ids(self) -> Ints:
-        return self._of(self.table.ids)
+        return self._take(self.table.ids)
 
     @property
     def splits(self) -> NDArray[np.uint16]:
-        return self._of(self.table.splits)
+        return self._take(self.table.splits)
 
     @property
     def first_t(self) -> Ints:
@@ -47,8 +47,8 @@ class Spans:
 
     @property
     def episode_steps(self) -> Ints:
-        """Of the whole episode, also for a piece."""
-        steps: Ints = self._of(self.table.step_starts, 1) - self._of(self.table.step_starts)
+        """The length of the whole episode, even for a piece."""
+        steps: Ints = self._take(self.table.step_starts, 1) - self._take(self.table.step_starts)
         return steps
 
     @property
@@ -62,7 +62,7 @@ class Spans:
     @property
     def flags(self) -> NDArray[np.uint8]:
         """A piece that starts late is resumed, and one that ends early is truncated at a real observation."""
-        flags = self._of(self.table.flags)
+        flags = self._take(self.table.flags)
         if self.cuts is not None:
             flags[self.cuts[:, 0] > 0] |= RESUMED
             flags[self.cuts.sum(axis=1) < self.episode_steps] &= RESUMED
@@ -82,29 +82,31 @@ class Spans:
         return (self.flags & NO_LAST_OBSERVATION).astype(bool)
 
     def starts(self, kind: str) -> Ints:
-        """The first row in a field of this kind."""
-        starts = self._of(self.table.step_starts)
+        """Each span's first row in a "step" or "state" field. Each earlier episode has one more state than steps."""
+        starts = self._take(self.table.step_starts)
         if self.cuts is not None:
             starts += self.cuts[:, 0]
         return starts + self.rows if kind == "state" else starts
 
     def counts(self, kind: str, *, with_copy: bool = False) -> Ints:
-        """How many rows of a field of this kind are data."""
+        """Each span's number of rows. `with_copy` also counts the copy that replaces a missing last observation."""
         if kind == "step":
             return self.steps
         return self.steps + 1 if with_copy else self.steps + ~self.lacks_last
 
 
 class RowIndex:
-    """The rows of one kind in some spans, numbered end to end."""
+    """Numbers the step rows, or the state rows, of some spans from 0, and maps those numbers to stored rows."""
 
     def __init__(self, spans: Spans, kind: str) -> None:
-        self._starts, self.offsets = spans.starts(kind), np.concatenate([[0], np.cumsum(spans.counts(kind))])
+        self._starts = spans.starts(kind)
+        self.offsets = np.concatenate([[0], np.cumsum(spans.counts(kind))])
         self.total = int(self.offsets[-1])
 
     def runs(self, start: int, stop: int) -> tuple[Ints, Ints]:
         """Where rows [start, stop) are stored, as starts and counts."""
-        low, high = np.searchsorted(self.offsets, start, side="right") - 1, np.searchsorted(self.offsets, stop)
+        low = np.searchsorted(self.offsets, start, side="right") - 1
+        high = np.searchsorted(self.offsets, stop)
         edges = self.offsets[low : high + 1].clip(start, stop)
         return self._starts[low:high] + edges[:-1] - self.offsets[low:high], np.diff(edges)
 

@@ -1,4 +1,4 @@
-"""Which episodes are for training and which for validation."""
+"""The default split of an episode id, and the ways in which `Dataset.partition` divides episodes."""
 
 import itertools
 import json
@@ -25,31 +25,33 @@ def _ratio(fraction: float) -> tuple[int, int]:
 def split_of(episode_id: int, val_fraction: float, seed: int) -> str:
     """Ids fall into consecutive blocks of 1 / `val_fraction`, and a hash picks one id of each block for "val".
 
-    So after any number of episodes the count in "val" is within one of the fraction, yet follows no period.
+    So the size of "val" is always within one episode of its share, and its ids follow no regular pattern.
     """
-    top, bottom = _ratio(val_fraction)
-    if top == 0:
+    numerator, denominator = _ratio(val_fraction)
+    if numerator == 0:
         return "train"
-    block = episode_id * top // bottom
-    start, stop = max(-(-block * bottom // top), 1), -(-(block + 1) * bottom // top)  # episode 0 is always train
+    block = episode_id * numerator // denominator
+    start = max(-(-block * denominator // numerator), 1)  # rounded up; episode 0 is always train
+    stop = -(-(block + 1) * denominator // numerator)
     chosen = start + xxhash.xxh3_64_intdigest(block.to_bytes(8, "little"), seed) % (stop - start)
     return "val" if episode_id == chosen else "train"
 
 
 def cumulative_shares(fractions: Any) -> NDArray[np.float64]:
+    """The boundaries between the parts, from 0 to 1."""
     if not isinstance(fractions, Mapping) or not fractions:
         raise InvalidValueError(f'partition takes fractions such as {{"train": 0.8, "val": 0.2}}, not {fractions!r}.')
     shares = [check.real(f"The fraction of {name!r}", share, 0, 1) for name, share in fractions.items()]
     if not math.isclose(sum(shares), 1, abs_tol=1e-6):
         raise InvalidValueError(f"The fractions must add up to 1, not {sum(shares):g}.")
-    edges = np.cumsum([0, *shares])
-    return np.asarray(edges / edges[-1])
+    boundaries = np.cumsum([0, *shares])
+    return np.asarray(boundaries / boundaries[-1])
 
 
-def along_time(spans: Spans, edges: NDArray[np.float64]) -> list[Spans]:
+def along_time(spans: Spans, boundaries: NDArray[np.float64]) -> list[Spans]:
     """Cut every span at the same shares of its steps. Neighbouring pieces meet in one state."""
     parts = []
-    for low, high in itertools.pairwise(np.floor(edges[:, None] * spans.steps + 0.5).astype(np.int64)):
+    for low, high in itertools.pairwise(np.floor(boundaries[:, None] * spans.steps + 0.5).astype(np.int64)):
         parts.append(Spans(spans.table, spans.rows, np.stack([spans.first_t + low, high - low], axis=1))[high > low])
     return parts
 
@@ -64,16 +66,18 @@ def group_labels(spans: Spans, metadata: Sequence[dict[str, Any]], key: str) -> 
     return [json.dumps(int(v) if isinstance(v, float) and v.is_integer() else v, sort_keys=True) for v in plain]
 
 
-def along_episodes(spans: Spans, edges: NDArray[np.float64], seed: int, labels: Sequence[str]) -> list[Spans]:
+def along_episodes(spans: Spans, boundaries: NDArray[np.float64], seed: int, labels: Sequence[str]) -> list[Spans]:
     """Shuffle the groups of equal label, and cut where the count of episodes comes nearest to each share.
 
     A part with a share above zero gets at least one group, if there are enough.
     """
     keys = np.array([xxhash.xxh3_64_intdigest(label.encode(), seed) for label in labels], np.uint64)
     _, group_of, sizes = np.unique(keys, return_inverse=True, return_counts=True)
-    before, wanting = np.concatenate([[0], np.cumsum(sizes)]), np.diff(edges) > 0
+    episodes_before = np.concatenate([[0], np.cumsum(sizes)])
+    has_share = np.diff(boundaries) > 0
     cuts = [0]
-    for part, edge in enumerate(edges[1:]):
-        nearest = min(int(np.abs(before - edge * len(spans)).argmin()), len(sizes) - int(wanting[part + 1 :].sum()))
-        cuts.append(min(max(nearest, cuts[-1] + 1), len(sizes)) if wanting[part] else cuts[-1])
+    for part, boundary in enumerate(boundaries[1:]):
+        nearest = int(np.abs(episodes_before - boundary * len(spans)).argmin())
+        nearest = min(nearest, len(sizes) - int(has_share[part + 1 :].sum()))  # leave a group for each later part
+        cuts.append(min(max(nearest, cuts[-1] + 1), len(sizes)) if has_share[part] else cuts[-1])
     return [spans[(group_of >= low) & (group_of < high)] for low, high in itertools.pairwise(cuts)]

@@ -30,37 +30,41 @@ _DASK_FROM_GROUPS = 3
 class Tally(NamedTuple):
     """Moments of a field, in a form that more rows can be added to."""
 
-    pieces: int  # whole pieces so far
-    closed: Moments  # of the whole groups among them
-    open: Moments  # of the others
-    total: Moments  # of all rows, with those that do not fill a piece yet
+    pieces: int  # the number of full pieces so far
+    closed: Moments  # of the full groups of pieces
+    open: Moments  # of the full pieces after the last full group
+    total: Moments  # of all rows, including those after the last full piece
 
 
 def tally(view: View, name: str, earlier: Tally | None = None) -> Tally:
-    """The moments of a field. `earlier` is of a leading part of the same rows, which is not read again."""
-    column, rows = view.column(name), RowIndex(view.spans, view.fields[name].kind)
-    size, nothing = max(PIECE_BYTES // column.row_bytes, 1), _nothing(column)
-    whole = rows.total // size
-    done, closed, opened, _ = earlier if earlier and earlier.pieces <= whole else (0, nothing, nothing, nothing)
-    edges = [done, *range(done - done % GROUP_PIECES + GROUP_PIECES, whole, GROUP_PIECES), whole]
+    """The moments of a field. `earlier` is the tally of a prefix of the same rows, which is then not read again."""
+    column = view.column(name)
+    rows = RowIndex(view.spans, view.fields[name].kind)
+    piece_rows = max(PIECE_BYTES // column.row_bytes, 1)
+    full_pieces = rows.total // piece_rows
+    empty = Moments.of(np.empty((0, *column.shape), column.dtype))
+    start = earlier if earlier and earlier.pieces <= full_pieces else Tally(0, empty, empty, empty)
+    next_group = start.pieces - start.pieces % GROUP_PIECES + GROUP_PIECES
+    edges = [start.pieces, *range(next_group, full_pieces, GROUP_PIECES), full_pieces]
     groups = [range(low, high) for low, high in itertools.pairwise(edges) if high > low]
-    carried = opened
 
     def tasks() -> Iterator[partial[Moments]]:
         for group in groups:
-            pieces = [rows.runs(piece * size, (piece + 1) * size) for piece in group]
-            yield partial(_fold, column, carried if group.start == done else nothing, pieces)
+            pieces = [rows.runs(piece * piece_rows, (piece + 1) * piece_rows) for piece in group]
+            yield partial(_fold, column, start.open if group.start == start.pieces else empty, pieces)
 
-    in_dask = len(groups) >= _DASK_FROM_GROUPS and name not in view.assigned
-    with _progress.task(f"Statistics of {name}", whole - done) as advance:
-        for group, moments in zip(groups, run_tasks(tasks()) if in_dask else (task() for task in tasks()), strict=True):
-            closed, opened = (closed, moments) if group.stop % GROUP_PIECES else (closed + moments, nothing)
+    use_dask = len(groups) >= _DASK_FROM_GROUPS and name not in view.assigned
+    closed, unclosed = start.closed, start.open
+    with _progress.task(f"Statistics of {name}", full_pieces - start.pieces) as advance:
+        results = run_tasks(tasks()) if use_dask else (task() for task in tasks())
+        for group, moments in zip(groups, results, strict=True):
+            if group.stop % GROUP_PIECES:
+                unclosed = moments
+            else:
+                closed, unclosed = closed + moments, empty
             advance(len(group))
-    return Tally(whole, closed, opened, closed + _fold(column, opened, [rows.runs(whole * size, rows.total)]))
-
-
-def _nothing(column: Column) -> Moments:
-    return Moments.of(np.empty((0, *column.shape), column.dtype))
+    tail = _fold(column, unclosed, [rows.runs(full_pieces * piece_rows, rows.total)])
+    return Tally(full_pieces, closed, unclosed, closed + tail)
 
 
 def _fold(column: Column, moments: Moments, pieces: list[tuple[Ints, Ints]]) -> Moments:
@@ -70,20 +74,20 @@ def _fold(column: Column, moments: Moments, pieces: list[tuple[Ints, Ints]]) -> 
 
 
 def summarize(view: View, names: Iterable[str], quantiles: Iterable[float] | float) -> Stats:
-    levels = [
-        check.real("A quantile", q, 0, 1) for q in (quantiles if isinstance(quantiles, Iterable) else [quantiles])
-    ]
+    given = quantiles if isinstance(quantiles, Iterable) else [quantiles]
+    levels = [check.real("A quantile", level, 0, 1) for level in given]
     if not len(view.spans):
         raise InvalidValueError("There are no episodes here to take statistics of. Check the split or the selection.")
     return Stats({name: _field_stats(view, name, levels) for name in names})
 
 
 def _field_stats(view: View, name: str, levels: list[float]) -> FieldStats:
-    column, rows, moments = view.column(name), RowIndex(view.spans, view.fields[name].kind), tally(view, name).total
+    column = view.column(name)
+    rows = RowIndex(view.spans, view.fields[name].kind)
+    moments = tally(view, name).total
 
     def read(numbers: Ints) -> Array:
         return column.read_runs(rows.stored(numbers), np.ones_like(numbers))
 
-    return FieldStats(
-        moments, column.dtype, quantiles_of(read, rows.total, column.shape, column.dtype, levels, moments)
-    )
+    quantiles = quantiles_of(read, rows.total, column.shape, column.dtype, levels, moments)
+    return FieldStats(moments, column.dtype, quantiles)

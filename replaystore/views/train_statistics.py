@@ -1,4 +1,4 @@
-"""The statistics of a store's train split. The store keeps them as a cache, which is never needed to be right."""
+"""The statistics of a store's train split. The store caches them, and a missing or outdated cache is recomputed."""
 
 import weakref
 from collections.abc import Iterable
@@ -31,75 +31,78 @@ class _Entry(NamedTuple):
     end: int
     tally: Tally
 
-    def leads_to(self, root: Root) -> bool:
+    def is_prefix_of(self, root: Root) -> bool:
         """Whether `root` only added episodes since. Moments cannot be subtracted safely."""
-        return self[:3] == (root.id, root.first.episodes, root.end.deleted) and self.end <= root.end.episodes
+        same_start = (self.id, self.first, self.deleted) == (root.id, root.first.episodes, root.end.deleted)
+        return same_start and self.end <= root.end.episodes
 
 
-_known: weakref.WeakKeyDictionary[ByteSource, dict[str, _Entry]] = weakref.WeakKeyDictionary()
+_entries_by_source: weakref.WeakKeyDictionary[ByteSource, dict[str, _Entry]] = weakref.WeakKeyDictionary()
 
 
 def train_statistics(view: View, names: Iterable[str]) -> Stats:
-    """Of the train split of the whole snapshot, whatever `view` selects."""
+    """The statistics of the whole snapshot's train split, whatever `view` selects."""
     snapshot = view.snapshot
-    entries = _up_to_date(snapshot, list(names))
+    entries = _current_entries(snapshot, list(names))
     if entries is None:
         raise InvalidValueError(
             f"{snapshot.source.location} has no episodes in its train split, and so no train statistics. "
             "Use data.stats() for those of the episodes at hand."
         )
-    return Stats(
-        {name: FieldStats(entry.tally.total, snapshot.root.fields[name].dtype) for name, entry in entries.items()}
-    )
+    fields = view.stored_fields
+    return Stats({name: FieldStats(entry.tally.total, fields[name].dtype) for name, entry in entries.items()})
 
 
 def update_cache(store: Store, snapshot: Snapshot) -> None:
-    entries = _up_to_date(snapshot, list(snapshot.root.fields)) if snapshot.root.fields else None
+    entries = _current_entries(snapshot, list(snapshot.root.fields)) if snapshot.root.fields else None
     if entries and entries != _read_cache(snapshot):
-        history = {"history": _history(snapshot, snapshot.root.end.episodes)}
-        plain = {name: _to_plain(entry) | history for name, entry in entries.items()}
+        history = {"history": _history_checksum(snapshot, snapshot.root.end.episodes)}
+        plain = {name: _to_json(entry) | history for name, entry in entries.items()}
         data = documents.seal({"attributes": {"train": plain}, "zarr_format": 3, "node_type": "group"})
         if len(data) <= MAX_CACHE_BYTES:
             store.write_document(CACHE_KEY, data)
 
 
-def _up_to_date(snapshot: Snapshot, names: list[str]) -> dict[str, _Entry] | None:
-    root, known = snapshot.root, _known.setdefault(snapshot.source, {})
+def _current_entries(snapshot: Snapshot, names: list[str]) -> dict[str, _Entry] | None:
+    """Extend the newest entries, from memory or from the cache, to the snapshot. None if the train split is empty."""
+    root = snapshot.root
+    known = _entries_by_source.setdefault(snapshot.source, {})
 
-    def reach(entry: _Entry | None) -> int:
-        return entry.end if entry is not None and entry.leads_to(root) else -1
+    def valid_until(entry: _Entry | None) -> int:
+        return entry.end if entry is not None and entry.is_prefix_of(root) else -1
 
     entries = {name: known.get(name) for name in names}
-    if any(reach(entry) < root.end.episodes for entry in entries.values()):
+    if any(valid_until(entry) < root.end.episodes for entry in entries.values()):
         cached = _read_cache(snapshot)
-        entries = {name: max(entry, cached.get(name), key=reach) for name, entry in entries.items()}
+        entries = {name: max(entry, cached.get(name), key=valid_until) for name, entry in entries.items()}
     result, train = {}, None
     for name, entry in entries.items():
-        if entry is None or reach(entry) < root.end.episodes:
+        if entry is None or valid_until(entry) < root.end.episodes:
             train = train or View(snapshot, LiveSelection(snapshot, (InSplit(0),)).spans)
             if not len(train.spans):
                 return None
-            new = tally(train, name, entry.tally if entry is not None and entry.leads_to(root) else None)
+            new = tally(train, name, entry.tally if entry is not None and entry.is_prefix_of(root) else None)
             entry = _Entry(root.id, root.first.episodes, root.end.deleted, root.end.episodes, new)
         result[name] = known[name] = entry
     return result if root.fields else None
 
 
-def _history(snapshot: Snapshot, end: int) -> int:
-    """A checksum of the deletions and the table rows just before `end`. A restored backup may leave a foreign cache."""
+def _history_checksum(snapshot: Snapshot, end: int) -> int:
+    """A checksum of the deletions and the last table rows. It detects a stale cache after a backup was restored."""
     start = max(snapshot.root.first.episodes, end - NEWEST_ROWS)
     return records.checksum([snapshot.columns[EPISODES].read(start, end), snapshot.deletions.tobytes()])
 
 
-def _to_plain(entry: _Entry) -> dict[str, Any]:
+def _to_json(entry: _Entry) -> dict[str, Any]:
     moments = {part: getattr(entry.tally, part).to_dict() for part in ("closed", "open", "total")}
-    return {**dict(zip(_Entry._fields[:4], entry[:4], strict=True)), "pieces": entry.tally.pieces, **moments}
+    extent = {"id": entry.id, "first": entry.first, "deleted": entry.deleted, "end": entry.end}
+    return {**extent, "pieces": entry.tally.pieces, **moments}
 
 
 def _read_cache(snapshot: Snapshot) -> dict[str, _Entry]:
     """What the store has cached, or nothing if that is missing or damaged in any way."""
     entries = {}
-    history = cache(partial(_history, snapshot))
+    history = cache(partial(_history_checksum, snapshot))
     try:
         data = snapshot.source.document(CACHE_KEY, MAX_CACHE_BYTES) or b""
         document = documents.parse_object(data) if documents.is_sealed(data) else None
@@ -108,11 +111,10 @@ def _read_cache(snapshot: Snapshot) -> dict[str, _Entry]:
             moments = [Moments.from_dict(plain[part]) for part in ("closed", "open", "total")]
             if any(part.shape != feature_shape(field.shape, field.dtype) for part in moments):
                 return {}
-            first, deleted, end, pieces = (
-                check.integer(key, plain[key], 0) for key in (*_Entry._fields[1:4], "pieces")
-            )
+            keys = ("first", "deleted", "end", "pieces")
+            first, deleted, end, pieces = (check.integer(key, plain[key], 0) for key in keys)
             entry = _Entry(plain["id"], first, deleted, end, Tally(pieces, *moments))
-            can_check = "history" in plain and entry.leads_to(snapshot.root)
+            can_check = "history" in plain and entry.is_prefix_of(snapshot.root)
             if can_check and (end <= first or plain["history"] != history(end)):
                 return {}
             entries[name] = entry

@@ -1,6 +1,7 @@
-"""Columns and spans: all that a dataset is, for the code that reads one."""
+"""`View`: the internal interface of a dataset, which reads the selected episodes of a snapshot."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -23,18 +24,36 @@ from replaystore.storage.snapshot import EPISODES, METADATA, Snapshot
 from replaystore.storage.sources.locations import read_root
 from replaystore.views.spans import Spans
 
+EpisodeEntry = tuple[StoredEpisode, int, str]  # the arguments of `Commit.add`: an episode, its id and its split
+
 
 @dataclass(frozen=True)
 class View:
-    """What code above `dataset/` may know of a dataset. Get one from `view_of`, and do not use its `snapshot`."""
+    """Get one from `view_of(data)`. Code above `dataset/` uses the accessors, and never `snapshot`."""
 
     snapshot: Snapshot
     spans: Spans
-    assigned: Mapping[str, tuple[Field, Column]] = field(default_factory=dict)
+    assigned: Mapping[str, tuple[Field, Column]] = field(default_factory=dict)  # in memory, from `Dataset.assign`
+
+    @classmethod
+    def of_snapshot(cls, snapshot: Snapshot) -> "View":
+        """Every episode that is neither deleted nor evicted."""
+        return cls(snapshot, Spans(snapshot.table, snapshot.live_rows()))
 
     @cached_property
     def fields(self) -> dict[str, Field]:
-        return dict(sorted((self.stored_fields | {name: f for name, (f, _) in self.assigned.items()}).items()))
+        assigned = {name: assigned_field for name, (assigned_field, _) in self.assigned.items()}
+        return dict(sorted((self.stored_fields | assigned).items()))
+
+    @property
+    def row_bytes(self) -> int:
+        """The decoded size of one row of every field."""
+        return sum(self.column(name).row_bytes for name in self.fields)
+
+    @property
+    def has_stored_checksums(self) -> bool:
+        """Whether the store's checksums cover all the data, which they do not for pieces or assigned fields."""
+        return self.spans.cuts is None and not self.assigned
 
     @property
     def attrs(self) -> dict[str, Any]:
@@ -91,7 +110,7 @@ class View:
 
     def whole_store(self) -> "View":
         """Every episode of the same snapshot."""
-        return View(self.snapshot, Spans(self.snapshot.table, self.snapshot.live_rows()))
+        return View.of_snapshot(self.snapshot)
 
     def has_grown(self) -> bool:
         """Whether episodes were added to the store after this snapshot. False if the store cannot be read any more."""
@@ -101,16 +120,21 @@ class View:
             return False
 
     def map_episode_table(self) -> None:
-        """Map what `fingerprint` and `episodes` read, so that it stays readable after a ring has freed it."""
+        """Memory-map what `fingerprint` needs, so that it stays readable after a ring buffer has freed the files."""
         columns = self.snapshot.columns
-        reads_every_field = self.spans.cuts is not None or self.assigned
-        for array in columns if reads_every_field else (EPISODES, METADATA):
+        for array in (EPISODES, METADATA) if self.has_stored_checksums else columns:
             columns[array].prepare()
 
-    def field_checksums(self, spans: Spans, names: Iterable[str]) -> Ints:
-        """[len(spans), len(names)]: the stored checksum of each of these fields, for whole episodes."""
-        stored = list(self.stored_fields)
-        return self.snapshot.records(spans.rows)[:, [records.FIELD_CHECKSUMS + stored.index(name) for name in names]]
+    def field_checksums(self, names: Sequence[str]) -> Iterator[Ints]:
+        """Blocks of shape [spans, len(names)]: each span's checksum of each of these fields."""
+        if self.has_stored_checksums:
+            stored = list(self.stored_fields)
+            for block in self.spans.blocks():  # none in an empty store, which has no fields either
+                yield self.snapshot.records(block.rows)[:, [records.FIELD_CHECKSUMS + stored.index(n) for n in names]]
+            return
+        for episode, _, _ in self.stored_episodes():
+            sums = [records.checksum(block.data for block in episode.blocks[name]) for name in names]
+            yield np.array([sums], np.int64)
 
     def column(self, name: str) -> Column:
         return self.assigned[name][1] if name in self.assigned else self.snapshot.columns[name]
@@ -120,39 +144,38 @@ class View:
         return [item for block in self.spans.blocks() for item in snapshot.metadata(snapshot.records(block.rows))]
 
     def groups(self, row_bytes: int) -> Iterator[Spans]:
-        """The spans in groups of about a block's size at `row_bytes` a state. A larger span comes alone."""
+        """Group the spans by about `BLOCK_BYTES`, at `row_bytes` per state. A larger span is a group of its own."""
         for block in self.spans.blocks(4096):
             sizes = (block.steps + 1) * float(row_bytes)
             large = sizes > BLOCK_BYTES
             edges = np.flatnonzero((np.diff(np.cumsum(sizes) // BLOCK_BYTES) > 0) | large[1:] | large[:-1]) + 1
             yield from (block[part] for part in np.split(np.arange(len(block)), edges))
 
-    def stored_episodes(self) -> Iterator[tuple[StoredEpisode, int, str]]:
-        """Each span as a store would hold it, with its id and split, in bounded memory.
+    def stored_episodes(self) -> Iterator[EpisodeEntry]:
+        """Each span in the form that `Commit.add` takes, read in bounded memory. Every copy of episodes uses this.
 
-        Reading the last block of a field of a whole episode compares it with the episode's checksum.
+        Once the blocks of a field of an uncut episode are all read, they are compared with the stored checksum.
         """
-        snapshot, stored = self.snapshot, list(self.stored_fields)
-        for group in self.groups(sum(self.column(name).row_bytes for name in self.fields)):
-            rows, blocks = snapshot.records(group.rows), {}
-            whole, ids = (group.steps == rows[:, records.STEPS]).tolist(), group.ids.tolist()
+        stored_names = list(self.stored_fields)
+        for group in self.groups(self.row_bytes):
+            rows = self.snapshot.records(group.rows)
+            ids = group.ids.tolist()
+            uncut = np.flatnonzero(group.steps == rows[:, records.STEPS]).tolist()
+            blocks = {}  # by field, an iterator for each span
             for name, known in self.fields.items():
                 starts = group.starts(known.kind)
                 blocks[name] = _blocks(self.column(name), starts, group.counts(known.kind, with_copy=True))
-                if name in stored:
-                    sums = rows[:, records.FIELD_CHECKSUMS + stored.index(name)].tolist()
-                    blocks[name] = [
-                        self._verified(part, sums[k], name, int(starts[k]), ids[k]) if whole[k] else part
-                        for k, part in enumerate(blocks[name])
-                    ]
-            described = zip(group.steps.tolist(), group.flags.tolist(), snapshot.metadata(rows), strict=True)
+                if name in stored_names:
+                    checksums = rows[:, records.FIELD_CHECKSUMS + stored_names.index(name)].tolist()
+                    for k in uncut:
+                        blocks[name][k] = self._verify(blocks[name][k], checksums[k], name, int(starts[k]), ids[k])
+            described = zip(group.steps.tolist(), group.flags.tolist(), self.snapshot.metadata(rows), strict=True)
             for k, (steps, flags, metadata) in enumerate(described):
-                episode = StoredEpisode(
-                    {name: blocks[name][k] for name in blocks}, steps, flags, encode_metadata(metadata)
-                )
-                yield episode, ids[k], snapshot.root.splits[rows[k, records.SPLIT]]
+                own_blocks = {name: blocks[name][k] for name in blocks}
+                episode = StoredEpisode(own_blocks, steps, flags, encode_metadata(metadata))
+                yield episode, ids[k], self.split_names[rows[k, records.SPLIT]]
 
-    def _verified(self, blocks: Iterator[Array], expected: int, name: str, row: int, episode: int) -> Iterator[Array]:
+    def _verify(self, blocks: Iterator[Array], expected: int, name: str, row: int, episode: int) -> Iterator[Array]:
         hasher = xxhash.xxh3_64()
         for block in blocks:
             hasher.update(block.data)
@@ -177,7 +200,8 @@ class View:
         """Each span's sum of rewards; NaN if there are none."""
         if "rewards" not in self.fields:
             return np.full(len(self.spans), np.nan)
-        column, sums = self.column("rewards"), [np.empty(0)]
+        column = self.column("rewards")
+        sums = [np.empty(0)]
         with _progress.task("Summing rewards", len(self.spans)) as advance, np.errstate(invalid="ignore"):
             for group in self.groups(column.row_bytes):
                 starts, counts = group.starts("step"), group.steps
@@ -193,7 +217,7 @@ class View:
         """A hash of the episodes' own checksums. Only pieces and assigned fields have to be read for it."""
         hasher = xxhash.xxh3_128(repr([(f.name, f.kind, f.shape, f.dtype.name) for f in self.fields.values()]).encode())
         splits = {name: records.checksum([ascii(name).encode()]) for name in self.split_names}
-        if self.spans.cuts is not None or self.assigned:
+        if not self.has_stored_checksums:
             for episode, _, split in self.stored_episodes():
                 sums = [records.checksum(block.data for block in blocks) for blocks in episode.blocks.values()]
                 row = [episode.steps, episode.flags, splits[split], records.checksum([episode.metadata]), *sums]
@@ -207,7 +231,15 @@ class View:
         return hasher.hexdigest()
 
 
+def checked_attrs(attrs: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A copy of a user's attrs as plain JSON values."""
+    given = dict(attrs) if isinstance(attrs, Mapping) else attrs
+    plain: dict[str, Any] = json.loads(encode_user_json("attrs", {} if given is None else given, finite=True))
+    return plain
+
+
 def encode_metadata(metadata: Any) -> bytes:
+    """An episode's metadata as it is stored. Empty metadata takes no bytes."""
     data = b"{}" if metadata is None else encode_user_json("metadata", metadata, finite=False)
     return b"" if data == b"{}" else data
 
@@ -217,7 +249,7 @@ def parse_metadata(data: bytes) -> dict[str, Any]:
 
 
 def _blocks(column: Column, starts: Ints, counts: Ints) -> list[Iterator[Array]]:
-    """For each run of a group, its rows in blocks."""
+    """For each row range, an iterator over its blocks. Several ranges are small enough to read in one call."""
     if len(starts) == 1:
         return [column.blocks(int(starts[0]), int(starts[0] + counts[0]))]
     return [iter([rows]) for rows in np.split(column.read_runs(starts, counts), np.cumsum(counts)[:-1])]

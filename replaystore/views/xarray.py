@@ -20,19 +20,19 @@ _CHUNK_BYTES = 64 << 20
 
 
 class _Coordinate(BackendArray):
-    """A value per span, plus the row's place in its span if `counts`. It is not on dask, since groupby refuses that."""
+    """Each span's value, plus the row's position in its span if `increments`. Not on dask, which groupby refuses."""
 
-    def __init__(self, rows: RowIndex, values: Ints, counts: bool) -> None:
-        self._rows, self._values, self._counts = rows, values, counts
+    def __init__(self, rows: RowIndex, values: Ints, increments: bool) -> None:
+        self._rows, self._values, self._increments = rows, values, increments
         self.shape, self.dtype = (rows.total,), values.dtype
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
-        return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._at)
+        return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._read)
 
-    def _at(self, key: tuple[Any, ...]) -> Any:
+    def _read(self, key: tuple[Any, ...]) -> Any:
         numbers = np.arange(*key[0].indices(self.shape[0])) if isinstance(key[0], slice) else np.asarray(key[0])
         spans = self._rows.spans_of(numbers)
-        return np.asarray(self._values[spans] + (numbers - self._rows.offsets[spans]) * self._counts)
+        return np.asarray(self._values[spans] + (numbers - self._rows.offsets[spans]) * self._increments)
 
 
 def to_xarray(view: View) -> xr.Dataset:
@@ -43,19 +43,23 @@ def to_xarray(view: View) -> xr.Dataset:
     for path, field in view.fields.items():
         name = array_name(path)
         axes = [f"{name}:{axis + 1}" for axis in range(len(field.shape))]
-        variables[name] = ([field.kind, *axes], _lazy(view.column(path), rows[field.kind]), {"name": path})
+        variables[name] = ([field.kind, *axes], _dask_array(view.column(path), rows[field.kind]), {"name": path})
         labels = column_names.get(path) if isinstance(column_names, dict) else None
         if isinstance(labels, list) and field.shape == (len(labels),):
             coordinates[axes[0]] = [str(label) for label in labels]
     for kind, prefix in (("step", ""), ("state", "state_")):
         for name, values in (("episode_id", view.spans.ids), ("t", view.spans.first_t)):
-            lazy = indexing.LazilyIndexedArray(_Coordinate(rows[kind], values, counts=name == "t"))
-            coordinates[prefix + name + "=" * (prefix + name in variables)] = xr.Variable([kind], lazy)
+            lazy = indexing.LazilyIndexedArray(_Coordinate(rows[kind], values, increments=name == "t"))
+            label = prefix + name
+            if label in variables:  # a field has this name
+                label += "="
+            coordinates[label] = xr.Variable([kind], lazy)
     return xr.Dataset(variables, coordinates, attrs=dict(view.attrs))
 
 
-def _lazy(column: Column, rows: RowIndex) -> Any:
-    size, chunks = max(_CHUNK_BYTES // column.row_bytes, 1), []
+def _dask_array(column: Column, rows: RowIndex) -> Any:
+    size = max(_CHUNK_BYTES // column.row_bytes, 1)
+    chunks = []
     for start in range(0, max(rows.total, 1), size):
         stop = min(start + size, rows.total)
         task = delayed(partial(column.read_runs, *rows.runs(start, stop)), pure=False, traverse=False)()

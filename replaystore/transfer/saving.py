@@ -1,0 +1,44 @@
+"""`Dataset.save`: a compact copy of a view in a folder, in a zip or at a URL."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from replaystore import _arguments as check
+from replaystore import _progress
+from replaystore._messages import advice
+from replaystore.errors import InvalidValueError
+from replaystore.storage.sources.locations import Location, as_text, is_url, is_zip
+from replaystore.transfer.copying import copy_episodes, finish_copy, staged_copy
+from replaystore.views.view import View, checked_attrs
+
+
+def save(view: View, target: Location, attrs: Mapping[str, Any] | None, private: bool | None) -> None:
+    target = as_text(target)
+    all_attrs = checked_attrs(view.attrs | checked_attrs(attrs))
+    check_private(target, private)
+    if is_url(target) or is_zip(target) or view.is_remote:
+        from replaystore.transfer import resumable  # imports the code for remote stores, which is slow to load
+
+        resumable.save(view, target, all_attrs, private)
+        return
+    with staged_copy(target, view.options, all_attrs) as store:
+        with _progress.task("Copying episodes", len(view.spans)) as advance:
+            copy_episodes(view, store, advance)
+        finish_copy(store, view.next_id, view.statistics_names, view.snapshot.saved_statistics)
+
+
+def check_private(target: str, private: bool | None) -> None:
+    """Refuse `private` for a target where it would have no effect."""
+    if private is None:
+        return
+    check.flag("private", private)
+    if is_url(target):
+        from replaystore.storage.sources.remote.urls import target_at
+
+        if target_at(target).has_visibility:
+            return
+    option = advice(python="private=", command="--private")
+    raise InvalidValueError(
+        f"{option} is only for hf://datasets/ addresses. Who can read a folder, a zip or a bucket is set by its own "
+        "permissions. Leave the option out."
+    )
