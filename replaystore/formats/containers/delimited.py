@@ -114,8 +114,7 @@ def _detect_separator(sample: list[str]) -> str:
 
     `csv.Sniffer` gives up on a short file with a title, a comment or a "sep=;" line.
     """
-    even_lines = {}
-    rank = {}
+    even_lines, rank = {}, {}  # both by separator
     for separator in _SEPARATORS:
         records = [(cells, own_lines) for cells, own_lines in _records(sample, separator) if len(cells) > 1]
         widths = Counter(len(cells) for cells, own_lines in records for _ in own_lines)

@@ -16,8 +16,8 @@ from replaystore._nesting import MAX_DEPTH
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import files, lazy, lost_interrupts
 from replaystore.formats.containers.lazy import Array
+from replaystore.formats.json_values import plain
 from replaystore.formats.log import ConversionLog
-from replaystore.formats.source import plain
 
 # Writers may leave flags that were never set unwritten. A file may have this many unwritten bytes, plus its own size.
 _MAX_UNWRITTEN_BYTES = 16 << 20

@@ -14,12 +14,13 @@ from functools import reduce
 import numpy as np
 from numpy.typing import NDArray
 
+from replaystore._arrays import Ints
 from replaystore._nesting import is_under
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import lazy
 from replaystore.formats.log import ConversionLog
 from replaystore.formats.options import ReadOptions
-from replaystore.formats.segmenting.columns import NO_ROWS, Columns, Positions
+from replaystore.formats.segmenting.columns import NO_ROWS, Columns
 from replaystore.formats.segmenting.names import is_step_field
 from replaystore.formats.source import SourceRows
 
@@ -27,7 +28,7 @@ from replaystore.formats.source import SourceRows
 @dataclass
 class Alignment:
     name: str
-    closing: Positions  # rows without an action. If an episode ends on one, that row holds its last observation
+    closing: Ints  # rows without an action. If an episode ends on one, that row holds its last observation
 
     @classmethod
     def choose(cls, rows: SourceRows, columns: Columns, options: ReadOptions) -> "Alignment":

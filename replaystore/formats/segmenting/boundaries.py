@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from replaystore._arrays import Ints
 from replaystore._nesting import is_under
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import lazy
@@ -16,7 +17,7 @@ from replaystore.formats.containers.lazy import Array
 from replaystore.formats.log import ConversionLog
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting import successors
-from replaystore.formats.segmenting.columns import Columns, Positions
+from replaystore.formats.segmenting.columns import Columns
 from replaystore.formats.segmenting.meaning import END_FLAGS
 from replaystore.formats.source import SourceRows
 from replaystore.schema import is_image
@@ -34,7 +35,7 @@ class Boundaries:
 
 
 def find(
-    rows: SourceRows, columns: Columns, closing: Positions, extra_row: bool, options: ReadOptions, log: ConversionLog
+    rows: SourceRows, columns: Columns, closing: Ints, extra_row: bool, options: ReadOptions, log: ConversionLog
 ) -> Boundaries:
     """`closing` are rows with nothing but a last observation. With `extra_row`, T steps take T+1 rows."""
     count = columns.count
@@ -92,7 +93,7 @@ def find(
     return Boundaries(stops.tolist(), set(np.setdiff1d(stops, marked).tolist()), flagged_sets)
 
 
-def _log_file_ends(columns: Columns, marked: Positions, has_flags: bool, log: ConversionLog) -> None:
+def _log_file_ends(columns: Columns, marked: Ints, has_flags: bool, log: ConversionLog) -> None:
     """Log the file ends that nothing else marks as an episode's end. Warn if the episode seems to continue."""
     files_hold_episodes = bool(np.isin(marked, columns.cuts).all())
     for stop in np.setdiff1d(columns.cuts, [0, *marked, columns.count]).tolist():
@@ -112,7 +113,7 @@ def observations_continue(columns: Columns, last_row: int, first_row: int) -> bo
     return all(successors.continues(columns.fields[p], columns.successors[p], last_row, first_row) for p in paths)
 
 
-def _is_plausibly_one_episode(rows: SourceRows, columns: Columns, closing: Positions, options: ReadOptions) -> bool:
+def _is_plausibly_one_episode(rows: SourceRows, columns: Columns, closing: Ints, options: ReadOptions) -> bool:
     """Whether anything supports taking rows without any end mark as one episode."""
     is_stated = options.terminals is not None or options.episode_steps is not None
     has_last_observation = bool(columns.successors) or columns.count - 1 in closing[-1:]
@@ -123,7 +124,7 @@ def _is_plausibly_one_episode(rows: SourceRows, columns: Columns, closing: Posit
 
 
 def _log_marks_within_episodes(
-    ends: Sequence[int], columns: Columns, flagged: dict[str, Positions], jumps: Positions, log: ConversionLog
+    ends: Sequence[int], columns: Columns, flagged: dict[str, Ints], jumps: Ints, log: ConversionLog
 ) -> None:
     """The source lists its episodes' `ends`. Log any flag, id or jump that suggests a boundary between those."""
     if inside := successors.count_within(jumps, ends):
@@ -135,14 +136,11 @@ def _log_marks_within_episodes(
         _log_unused_flags("first", flagged["first"], [0, *ends], columns, log)
     for key, label in columns.labels.get("episode", {}).items():
         if inside := successors.count_within(changes(label), ends):
-            log.warn(
-                f"{key!r:.80} changes within an episode of the source, and only its first value is kept", rows=inside
-            )
+            text = f"{key!r:.80} changes within an episode of the source, and only its first value is kept"
+            log.warn(text, rows=inside)
 
 
-def _log_unused_flags(
-    role: str, cuts: Positions, stops: Sequence[int] | Positions, columns: Columns, log: ConversionLog
-) -> None:
+def _log_unused_flags(role: str, cuts: Ints, stops: Sequence[int] | Ints, columns: Columns, log: ConversionLog) -> None:
     """Log the flags that are ignored: those whose `cuts` are not among the episodes' `stops`."""
     is_field_too = list(columns.keys.values()).count(columns.keys[role]) > 1
     if not is_field_too and (unused := len(np.setdiff1d(cuts, stops))):
@@ -151,7 +149,7 @@ def _log_unused_flags(
         log.left_out(text, "--column NAME=KEY keeps it as a field.", flags=unused)
 
 
-def flagged_rows(role: str, flag: Array) -> Positions:
+def flagged_rows(role: str, flag: Array) -> Ints:
     """The rows on which `flag` is 1. NaN stands for a blank cell, and counts as 0."""
     found = []
     for start, block in lazy.blocks(flag):
@@ -164,13 +162,13 @@ def flagged_rows(role: str, flag: Array) -> Positions:
     return _union(found)
 
 
-def blank_rows(flag: Array) -> Positions:
+def blank_rows(flag: Array) -> Ints:
     """The rows in which `flag` is NaN, which stands for a blank cell."""
     blocks = lazy.blocks(flag) if flag.dtype.kind == "f" else ()
     return _union(start + np.flatnonzero(np.isnan(block)) for start, block in blocks)
 
 
-def changes(label: Array) -> Positions:
+def changes(label: Array) -> Ints:
     """The rows on which `label` differs from the row before."""
     return lazy.compare_with_previous(label, operator.ne)
 
@@ -182,11 +180,11 @@ def boundary_paths(columns: Columns) -> list[str]:
     return vectors or paths[:1]
 
 
-def _apply_row_limit(stops: Positions, max_rows: int) -> Positions:
+def _apply_row_limit(stops: Ints, max_rows: int) -> Ints:
     """Add stops, so that no episode has more than `max_rows` rows."""
     starts = [0, *stops[:-1]]
     return _union([stops, *(np.arange(a + max_rows, b, max_rows) for a, b in zip(starts, stops, strict=True))])
 
 
-def _union(positions: Iterable[Positions | list[int]]) -> Positions:
+def _union(positions: Iterable[Ints | list[int]]) -> Ints:
     return np.unique(np.concatenate([np.asarray(some, np.int64) for some in ([], *positions)]))

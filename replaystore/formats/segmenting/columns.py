@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import NDArray
 
+from replaystore._arrays import Ints
 from replaystore._nesting import is_under
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import lazy, media
@@ -22,11 +22,9 @@ from replaystore.formats.segmenting.successors import Meaning
 from replaystore.formats.source import SourceRows
 from replaystore.schema import RESERVED, is_image
 
-__all__ = ["LABELS", "NO_ROWS", "ROLES", "Columns", "Positions", "describe_mapping", "drop_flags", "resolve"]
+__all__ = ["LABELS", "NO_ROWS", "ROLES", "Columns", "describe_mapping", "drop_flags", "resolve"]
 
-Positions = NDArray[np.int64]  # row numbers
-
-NO_ROWS: Positions = np.empty(0, np.int64)
+NO_ROWS: Ints = np.empty(0, np.int64)
 _MAIN_FIELDS = ("observations", "actions", "rewards")
 _INDEX_NAMES = ("", "index", "Unnamed: 0")
 
@@ -41,11 +39,11 @@ class Columns:
     texts: dict[str, Array] = field(default_factory=dict)  # for the episodes' metadata
     flags: dict[str, Array] = field(default_factory=dict)
     labels: dict[str, dict[str, Array]] = field(default_factory=dict)  # role -> key -> array
-    blanks: dict[str, Positions] = field(default_factory=dict)  # field -> the rows in which it has no value
+    blanks: dict[str, Ints] = field(default_factory=dict)  # field -> the rows in which it has no value
     keys: dict[str, list[str]] = field(default_factory=dict)  # field or role -> the keys it came from
     successor_keys: dict[str, list[str]] = field(default_factory=dict)  # likewise, for `successors`
     text_keys: dict[str, str] = field(default_factory=dict)  # likewise, for `texts`
-    successor_blanks: dict[str, Positions] = field(default_factory=dict)
+    successor_blanks: dict[str, Ints] = field(default_factory=dict)
     stated_successors: set[str] = field(default_factory=set)  # fields whose successor the user or the format names
     cuts: list[int] = field(default_factory=list)  # the rows at which an episode id or a file starts a new episode
 
@@ -240,7 +238,7 @@ def _add_field(
     columns.keys[path] = as_list(keys)
 
 
-def _blank_rows(keys: str | list[str], rows: SourceRows) -> Positions:
+def _blank_rows(keys: str | list[str], rows: SourceRows) -> Ints:
     """The rows in which all of `keys` are blank."""
     return functools.reduce(np.intersect1d, [rows.blanks.get(key, NO_ROWS) for key in as_list(keys)])
 

@@ -14,6 +14,7 @@ from replaystore._nesting import is_under, nest
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import lazy
 from replaystore.formats.containers.lazy import Array
+from replaystore.formats.json_values import plain
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting import boundaries, successors
@@ -23,7 +24,7 @@ from replaystore.formats.segmenting.interleaving import group_by_episode
 from replaystore.formats.segmenting.meaning import END_FLAGS
 from replaystore.formats.segmenting.names import is_step_field
 from replaystore.formats.segmenting.sanity_checks import SanityChecks, check_order
-from replaystore.formats.source import SourceRows, plain, split_name
+from replaystore.formats.source import SourceRows, split_name
 
 _MAX_METADATA_BYTES = 1 << 19  # of one value, so that an episode's metadata stays within the store's limit
 
@@ -116,8 +117,7 @@ class _Cutter:
         labels = self.columns.labels.get("episode", {}).values()
         if labels and "file" in self.rows.metadata and self.columns.count:
             last_row = self.columns.count - 1
-            flagged = self.boundaries.flagged
-            has_ended = any(last_row in flagged.get(role, ()) for role in END_FLAGS)
+            has_ended = any(last_row in self.boundaries.flagged.get(role, ()) for role in END_FLAGS)
             last = None if has_ended else [_json_value(label, last_row) for label in labels]
             self.log.file_ids.append(([_json_value(label, 0) for label in labels], last))
 
@@ -238,10 +238,9 @@ class _Cutter:
         Guesses give no warning here. `check_end_causes` warns about them once the lengths of all episodes are known.
         """
         flagged = self.boundaries.flagged
-        stated = self.options.terminals
         last = {start + steps - 1, stop - 1} if self.alignment.name in ("steps", "closing-row") else {stop - 1}
         ended = {role for role, positions in flagged.items() if not positions.isdisjoint(last)}
-        if stated == "truncated":
+        if self.options.terminals == "truncated":
             return False
         if "terminated" in flagged and (self.rows.sure or "truncated" in flagged or "done" in flagged):
             return "terminated" in ended
@@ -251,7 +250,7 @@ class _Cutter:
         if steps == self.options.episode_steps:
             self.log.assumed(f"An end after exactly {steps:,} steps is the time limit", quiet=True, episodes=1)
             return False
-        if stated or (role and "truncated" in flagged):
+        if self.options.terminals or (role and "truncated" in flagged):
             return True
         if role is None or self.rows.terminals == "truncated":
             text = "The source does not say why an episode ends, so it is truncated"
@@ -285,9 +284,8 @@ class _Cutter:
             source_keys = [self.columns.text_keys[key]]
             if (text := _constant_text(lazy.piece(array, start, stop))) is None:
                 advice = f"{drop_flags(source_keys)} leaves it out without a warning."
-                self.log.left_out(
-                    f"{key!r:.80}, where it is not one text for the whole episode", advice, keys=source_keys
-                )
+                what = f"{key!r:.80}, where it is not one text for the whole episode"
+                self.log.left_out(what, advice, keys=source_keys)
                 continue
             self.log.used(source_keys)
             if text:

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from replaystore._arrays import Ints
 from replaystore._nesting import is_under
 from replaystore.formats.containers import lazy
 from replaystore.formats.containers.lazy import Array, Lazy
 from replaystore.formats.log import ConversionLog
 from replaystore.formats.segmenting import boundaries
-from replaystore.formats.segmenting.columns import Columns, Positions
+from replaystore.formats.segmenting.columns import Columns
 from replaystore.formats.segmenting.meaning import END_FLAGS
 from replaystore.formats.source import SourceRows
 
@@ -37,8 +38,8 @@ def group_by_episode(rows: SourceRows, columns: Columns, log: ConversionLog) -> 
         return columns
 
     runs = _runs(labels, file_stops, columns.count)
-    end_flags = {role: flag for role, flag in columns.flags.items() if role in END_FLAGS}
-    ended = {row for role, flag in end_flags.items() for row in boundaries.flagged_rows(role, flag).tolist()}
+    flags = columns.flags
+    ended = {row for role in END_FLAGS if role in flags for row in boundaries.flagged_rows(role, flags[role]).tolist()}
     numbers = _episode_numbers(runs, ended, columns, log)
     episode_of_row = np.repeat(numbers, [run.stop - run.start for run in runs])
     columns.cuts = np.cumsum(np.bincount(episode_of_row)).tolist()
@@ -48,14 +49,14 @@ def group_by_episode(rows: SourceRows, columns: Columns, log: ConversionLog) -> 
     text = "Episode ids come back after others. Rows with the same id were put together, in their order"
     advice = "If ids start again in each run, name both: --column episode=RUN,EPISODE."
     is_alternating = 2 * len(runs) > columns.count  # as in the log of a vector environment
-    if columns.flags and (is_alternating or all(run.stop - 1 in ended for run in runs[:-1])):
+    if flags and (is_alternating or all(run.stop - 1 in ended for run in runs[:-1])):
         log.found(text, advice)
     else:
         log.warn(text, advice)
     return _reorder_columns(columns, np.argsort(episode_of_row, kind="stable"))
 
 
-def _runs(labels: list[Array], file_stops: Positions, count: int) -> list[_Run]:
+def _runs(labels: list[Array], file_stops: Ints, count: int) -> list[_Run]:
     starts = np.unique(np.concatenate([[0], *map(boundaries.changes, labels), file_stops])).astype(np.int64)
     starts = starts[starts < count]
     ids = zip(*(map(str, lazy.gather(label, starts).tolist()) for label in labels), strict=True)
@@ -109,14 +110,14 @@ def _data_continues(columns: Columns, last_row: int, first_row: int) -> bool | N
     return None
 
 
-def _reorder_columns(columns: Columns, order: Positions) -> Columns:
+def _reorder_columns(columns: Columns, order: Ints) -> Columns:
     def in_order(array: Array) -> Array:
         return lazy.read_ahead(Lazy(array.shape, array.dtype, lambda a, b: lazy.gather(array, order[a:b])))
 
     def reorder(arrays: dict[str, Array]) -> dict[str, Array]:
         return {name: in_order(array) for name, array in arrays.items()}
 
-    def renumber(blanks: dict[str, Positions]) -> dict[str, Positions]:
+    def renumber(blanks: dict[str, Ints]) -> dict[str, Ints]:
         return {path: np.flatnonzero(np.isin(order, blank)) for path, blank in blanks.items()}
 
     return dataclasses.replace(
