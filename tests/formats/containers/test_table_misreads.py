@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import replaystore as rs
+from replaystore.formats.builtin.tables import writer as table_writer
 from replaystore.formats.containers import arrow, files
-from replaystore.formats.exports import tables as table_exports
 from replaystore.formats.log import ConversionLog
 from tests.formats.makers import column, lerobot, said
 
@@ -287,7 +287,7 @@ def peak_bytes(work):
 
 
 def test_a_large_episode_is_exported_in_blocks(tmp_path, monkeypatch):
-    for module in ("storage.columns.base", "formats.exports.flat", "formats.exports.tables"):
+    for module in ("storage.columns.base", "formats.builtin.shared.writing", "formats.builtin.tables.writer"):
         monkeypatch.setattr(f"replaystore.{module}.BLOCK_BYTES", 100_000)
     with rs.create(None) as writer:
         writer.add_episode(observations=np.zeros((1001, 1000)), actions=np.arange(1000))  # 8 MB
@@ -299,7 +299,7 @@ def test_a_large_episode_is_exported_in_blocks(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
 def test_exports_do_not_depend_on_the_block_size(tmp_path, read, monkeypatch, suffix):
-    monkeypatch.setattr(table_exports, "BLOCK_BYTES", 250)  # three rows
+    monkeypatch.setattr(table_writer, "BLOCK_BYTES", 250)  # three rows
     with rs.create(None) as writer:
         for steps, has_last in np.ndindex(7, 2):
             observations = np.arange(steps + 1 + has_last)
