@@ -3,7 +3,6 @@
 from replaystore.dataset.dataset import Dataset, can_refresh, is_partition, open, view_of
 from replaystore.dataset.opening import append, building, create
 from replaystore.dataset.writer import Writer, WriterCore, core_of
-from replaystore.transfer.verification import verify
 
 __all__ = [
     "Dataset",
@@ -16,6 +15,5 @@ __all__ = [
     "create",
     "is_partition",
     "open",
-    "verify",
     "view_of",
 ]
