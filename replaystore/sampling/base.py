@@ -257,7 +257,7 @@ class BaseSampler(Guarded, ABC):
         return {key: value for key, value in vars(self).items() if not key.startswith(("_ready", "_lock"))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _constructed=True)
+        vars(self).update(state)
         self._forget_ready()
 
 

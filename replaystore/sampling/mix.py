@@ -211,11 +211,6 @@ class Mix(BaseSampler):
         checked = tuple(check.integer("An offset", offsets[k], -(2**62)) for k in range(len(self._samplers)))
         return Mixing(self._checked_weights(weights), checked)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """The first release's pickles have only the weights."""
-        weights = tuple(state["_weights"])
-        super().__setstate__({"_first_weights": weights, "_warned_stale": set()} | state | {"_weights": weights})
-
     def __repr__(self) -> str:
         return (
             "<Mix of " + ", ".join(f"{w:g} x {s!r}" for s, w in zip(self._samplers, self._weights, strict=True)) + ">"

@@ -32,16 +32,6 @@ class _Change(NamedTuple):
     largest: Largest
 
 
-class Priorities(NamedTuple):
-    """What the first release's pickles hold in place of a `PriorityTree`."""
-
-    batcher: BatchBuilder
-    weights: Floats
-    largest: float
-    capacity: int
-    first_leaf: int
-
-
 class PriorityTree:
     """Item k of `batcher` is at leaf (first_leaf + k) % capacity, so a refresh touches only what came and went.
 

@@ -17,7 +17,7 @@ from replaystore.sampling import rng
 from replaystore.sampling.base import MAX_BATCH, BaseSampler
 from replaystore.sampling.conflicts import refusal
 from replaystore.sampling.iteration.batch_sources import Batch
-from replaystore.sampling.priorities import Largest, Priorities, PriorityTree, Weighted
+from replaystore.sampling.priorities import Largest, PriorityTree, Weighted
 from replaystore.sampling.sampler import Sampler
 from replaystore.stats import Normalizer, Stats
 
@@ -213,14 +213,6 @@ class Prioritized(Guarded):
             with deferred():
                 load_inner()
                 self._first_alpha, self._beta, self._priorities = first_alpha, beta, priorities
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _constructed=True)
-        old = state["_priorities"]
-        if isinstance(old, Priorities):
-            self._first_alpha = alpha = vars(self).pop("_alpha")
-            values, largest = _saved_priorities({"priorities": old.weights, "largest": old.largest}, alpha)
-            self._priorities = PriorityTree(old.batcher, alpha, values, largest, old.capacity, old.first_leaf)
 
     def __repr__(self) -> str:
         return f"<Prioritized, alpha={self._priorities.alpha}, beta={self._beta}, of {self._sampler!r}>"

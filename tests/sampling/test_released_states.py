@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import replaystore as rs
-from replaystore.sampling.priorities import Priorities
 
 SAVED = json.loads(Path(__file__).with_name("released_states.json").read_text())
 
@@ -48,29 +47,3 @@ def test_a_released_state_gives_the_released_batches(name):
         batch = next(batches)
         for key, values in expected.items():
             np.testing.assert_allclose(batch[key], values, rtol=1e-6, err_msg=key)
-
-
-def as_released(thing, **attributes):
-    """A copy that has only these attributes, as when it is unpickled."""
-    copy = object.__new__(type(thing))
-    copy.__setstate__(attributes)
-    return copy
-
-
-def test_the_attributes_of_released_pickles_are_enough():
-    data = episodes()
-    sampler = mix(data)
-    recipe = sampler._samplers[0]._batcher.recipe
-    assert as_released(recipe, **{key: value for key, value in vars(recipe).items() if key != "first_items"}) == recipe
-
-    kept = ("_samplers", "_seeded", "_seed", "_cursors", "_passes", "_resuming", "_epochs", "_loads")
-    restored = as_released(sampler, **{key: vars(sampler)[key] for key in kept}, _weights=[1.0, 2.0])
-    assert restored.state_dict() == sampler.state_dict()
-    restored.weights = [0, 1]
-    assert restored.sample(4)["source"].tolist() == [1] * 4
-
-    inner = rs.Transitions(data)
-    old = Priorities(inner._batcher, np.arange(1.0, 21), 20.0, 30, 25)
-    restored = as_released(rs.Prioritized(inner), _sampler=inner, _alpha=0.5, _beta=0.4, _priorities=old)
-    restored.alpha = 1
-    np.testing.assert_allclose(restored.state_dict()["priorities"], np.arange(1.0, 21) ** 2)

@@ -33,9 +33,6 @@ class SamplerConfig:
     goals: Mapping[str, Goals]
     first_items: Items  # `items` as they were before any setting was changed
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"first_items": state["items"]} | state)  # the first release's pickles lack it
-
     @property
     def calls_back(self) -> bool:
         """Whether making a batch runs the user's code."""
