@@ -12,10 +12,9 @@ import numpy as np
 from replaystore._arrays import Array, Ints
 from replaystore._nesting import nest
 from replaystore.errors import InvalidValueError
-from replaystore.sampling import orders
 from replaystore.sampling.batch.builder import BatchBuilder
 from replaystore.sampling.batch.gather import Reader
-from replaystore.sampling.iteration import block_reader
+from replaystore.sampling.iteration import block_reader, orders
 
 Batch = dict[str, Any]
 _GROUP_BYTES = 4 << 20  # batches are made together up to about this size, which spreads the cost of Python over them

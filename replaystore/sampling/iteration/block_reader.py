@@ -13,7 +13,7 @@ import numpy as np
 
 from replaystore.errors import ReplayStoreError
 from replaystore.sampling.batch.builder import BatchBuilder
-from replaystore.sampling.orders import Blocks
+from replaystore.sampling.iteration.orders import Blocks
 from replaystore.storage.system.threads import Pool, Task, pause
 
 _BLOCK_BYTES = 1 << 20

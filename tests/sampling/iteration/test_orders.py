@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import replaystore as rs
-from replaystore.sampling import orders
+from replaystore.sampling.iteration import orders
 from replaystore.sampling.iteration.batch_sources import ItemBatchSource
 from replaystore.storage.columns.raw import RawColumn
 from tests.helpers import assert_same, counting, dataset_of, random_episode
