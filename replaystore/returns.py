@@ -1,8 +1,8 @@
 """Advantages and returns, with one row per step of a dataset, ready for `data.assign`.
 
-An episode has rewards r[0..T-1] and values V[0..T]. V[T] is 0 if it terminated; otherwise it was truncated, as a piece
-that a partition cut short is too, and V[T] is the value of its last observation. Nothing crosses an episode's end.
-Sums are taken in float64, and rounded to `dtype` last.
+An episode has rewards r[0..T-1] and values V[0..T]. V[T] is 0 if the episode terminated. If it was truncated, or cut
+short by a partition, V[T] is the value of its last observation. Nothing crosses an episode's end.
+Sums are taken in float64, and rounded to `dtype` last. Below, N is `data.num_steps` and E is `len(data)`.
 """
 
 from collections.abc import Callable
@@ -47,11 +47,17 @@ def gae(
         A[t] = delta[t] + gamma lam A[t+1],  A[T] = 0
         R[t] = r[t] + gamma R[t+1],  R[T] = V[T]      or, with returns="lambda",  R[t] = A[t] + V[t]
 
-    `rewards` is a step field's name or an array; for a cost stream, call again with its name, gamma and lam.
-    `values` is a field's name, an array with a value per step or per observation, or a function of a batch of raw
-    observations. `last_values` gives V[T] of the truncated episodes, and is needed where `values` cannot: an array with
-    a value for every episode, one number for all, or such a function. `scale` is "standardize" or "center", over the
-    finite advantages of the whole dataset; it leaves the returns alone.
+    Args:
+        lam: a number, or one per step as in `lambda_returns`.
+        rewards: a step field's name, or an array [N]. For a cost stream, call again with its name, gamma and lam.
+        values: a field's name, an array with a value per step [N] or per observation [N + E], or a function from a
+            batch of B raw observations to [B] values.
+        last_values: V[T] of the truncated episodes, where `values` does not give it: an array [E], one number for all
+            episodes, or a function as for `values`.
+        scale: "standardize" or "center" the advantages, over the finite ones of the whole dataset. Returns stay as is.
+
+    Returns:
+        The advantages A and the returns R, each of shape [N].
 
     >>> import replaystore as rs
     >>> writer = rs.create(None)
@@ -62,7 +68,8 @@ def gae(
     view, gamma, dtype = _checked_view(data), check.real("gamma", gamma, 0, 1), _float_dtype(dtype)
     check.one_of("scale", scale, (None, "standardize", "center"))
     check.one_of("returns", returns, ("to_go", "lambda"))
-    lam_next, r = _next_lam(view, lam), _per_step(view, "rewards", rewards)
+    lam_next = _next_lam(view, lam)
+    r = _per_step(view, "rewards", rewards)
     v, v_next = _values(view, values, last_values)
     advantages = _sum_backwards(r + gamma * v_next - v, gamma * lam_next)
     targets = advantages + v if returns == "lambda" else _lambda_returns(r, v_next, gamma, _next_lam(view, 1.0))
@@ -70,7 +77,7 @@ def gae(
         moments = Moments.of(advantages)
         advantages -= moments.mean
         if scale == "standardize" and moments.m2 > 0:
-            advantages /= np.sqrt(moments.m2 / moments.count) + 1e-8  # keeps mere rounding noise small
+            advantages /= np.sqrt(moments.m2 / moments.count) + 1e-8  # does not amplify rounding noise
     return advantages.astype(dtype), targets.astype(dtype)
 
 
@@ -86,8 +93,8 @@ def lambda_returns(
 ) -> NDArray[Any]:
     """G[t] = r[t] + gamma ((1 - lam[t+1]) V[t+1] + lam[t+1] G[t+1]), with G[T] = V[T].
 
-    `lam` is one number (Peng), or one per step as an array or a step field's name (Watkins, with 0 where the action
-    was not greedy). The other arguments are as for `gae`.
+    `lam` is one number (Peng), or one per step as an array [N] or a step field's name (Watkins, with 0 where the
+    action was not greedy). The other arguments are as for `gae`. Returns G, of shape [N].
 
     >>> import replaystore as rs
     >>> writer = rs.create(None)
@@ -96,7 +103,8 @@ def lambda_returns(
     array([88.048, 58.4  , 20.   ], dtype=float32)
     """
     view, gamma, dtype = _checked_view(data), check.real("gamma", gamma, 0, 1), _float_dtype(dtype)
-    lam_next, r = _next_lam(view, lam), _per_step(view, "rewards", rewards)
+    lam_next = _next_lam(view, lam)
+    r = _per_step(view, "rewards", rewards)
     return _lambda_returns(r, _values(view, values, last_values)[1], gamma, lam_next).astype(dtype)
 
 
@@ -104,6 +112,8 @@ def returns_to_go(
     data: Dataset, *, gamma: float = 1.0, rewards: str | ArrayLike = "rewards", dtype: DTypeLike = np.float32
 ) -> NDArray[Any]:
     """R[t] = r[t] + gamma R[t+1], with R[T] = 0 however the episode ended.
+
+    `rewards` is a step field's name, or an array [N]. Returns R, of shape [N].
 
     >>> import replaystore as rs
     >>> writer = rs.create(None)
@@ -116,13 +126,13 @@ def returns_to_go(
 
 
 def _lambda_returns(r: Floats, v_next: Floats, gamma: float, lam_next: Floats) -> Floats:
-    bootstrap = (1 - lam_next) * np.where(lam_next < 1, v_next, 0)  # a value without weight may be anything
+    bootstrap = (1 - lam_next) * np.where(lam_next < 1, v_next, 0)  # a value with weight 0 may be NaN
     return _sum_backwards(r + gamma * bootstrap, gamma * lam_next)
 
 
 @kernel
 def _sum_backwards(terms: Floats, factors: Floats) -> Floats:
-    """y[t] = terms[t] + factors[t] y[t+1]. A factor of 0 starts afresh, so that not even a NaN crosses it."""
+    """y[t] = terms[t] + factors[t] y[t+1]. A factor of 0 restarts the sum, so that not even a NaN crosses it."""
     sums, following = np.empty(len(terms)), 0.0
     for t in range(len(terms) - 1, -1, -1):
         following = sums[t] = terms[t] + factors[t] * following if factors[t] else terms[t]
@@ -161,7 +171,8 @@ def _next_lam(view: View, lam: Any) -> Floats:
 
 
 def _per_step(view: View, argument: str, given: Any) -> Floats:
-    array, total = _field_or_array(view, argument, given), int(view.spans.steps.sum())
+    array = _field_or_array(view, argument, given)
+    total = int(view.spans.steps.sum())
     if isinstance(given, str) and view.fields[given].kind != "step":
         raise InvalidValueError(f"{argument} must name a step field, but {given!r} has a row per observation.")
     if len(array) != total:
@@ -171,7 +182,7 @@ def _per_step(view: View, argument: str, given: Any) -> Floats:
 
 def _field_or_array(view: View, argument: str, given: Any) -> Floats:
     if not isinstance(given, str):
-        return _vector(argument, given)
+        return _as_vector(argument, given)
     if given not in view.fields:
         usable = [name for name, field in view.fields.items() if field.shape in ((), (1,))]
         raise UnknownNameError(
@@ -179,11 +190,13 @@ def _field_or_array(view: View, argument: str, given: Any) -> Floats:
         )
     field = view.fields[given]
     if field.shape not in ((), (1,)):
-        raise InvalidValueError(f"{argument} needs one number a row, but {given!r} has rows of shape {field.shape}.")
-    return _vector(argument, view.column(given).read_runs(view.spans.starts(field.kind), view.spans.counts(field.kind)))
+        raise InvalidValueError(f"{argument} needs one number per row, but {given!r} has rows of shape {field.shape}.")
+    return _as_vector(
+        argument, view.column(given).read_runs(view.spans.starts(field.kind), view.spans.counts(field.kind))
+    )
 
 
-def _vector(name: str, given: Any) -> Floats:
+def _as_vector(name: str, given: Any) -> Floats:
     array = numbers(name, given)
     if not array.ndim or array.shape[1:] not in ((), (1,)):
         raise InvalidValueError(f"{name} must have shape [N] or [N, 1], not {list(array.shape)}.")
@@ -206,14 +219,15 @@ def _values(view: View, values: Any, last_values: Any) -> tuple[Floats, Floats]:
             f"values needs a number for each of the {steps.sum()} steps, or for each of the {observed.sum()} "
             f"observations, but has {len(given)}."
         )
-    ends, longer = np.cumsum(counts) - 1, counts > steps
+    ends = np.cumsum(counts) - 1
+    has_last = counts > steps  # whether an episode's values include V[T]
     if last_values is not None:
         last = _last_values(view, last_values)
-    elif (unknown := truncated & ~(longer & ~spans.lacks_last)).any():
-        raise _needs_last_values(view, unknown)
+    elif (unknown := truncated & ~(has_last & ~spans.lacks_last)).any():
+        raise _missing_last_values_error(view, unknown)
     else:
         last = given[ends]
-    v = np.delete(given, ends[longer])
+    v = np.delete(given, ends[has_last])
     v_next = np.roll(v, -1)
     v_next[np.cumsum(steps) - 1] = np.where(truncated, last, 0)
     return v, v_next
@@ -224,11 +238,11 @@ def _last_values(view: View, given: Any) -> Floats:
     if callable(given):
         last, truncated = np.zeros(len(spans)), ~spans.terminated
         if (unknown := truncated & spans.lacks_last).any():
-            raise _needs_last_values(view, unknown)
+            raise _missing_last_values_error(view, unknown)
         last[truncated] = _evaluate(view, "last_values", given, (spans.starts("state") + spans.steps)[truncated])
         return last
     array = numbers("last_values", given)
-    last = _vector("last_values", array if array.ndim else np.full(len(spans), array))
+    last = _as_vector("last_values", array if array.ndim else np.full(len(spans), array))
     if len(last) != len(spans):
         raise InvalidValueError(
             f"last_values needs a number for each of the {len(spans)} episodes, terminated or not, not {len(last)}."
@@ -236,7 +250,7 @@ def _last_values(view: View, given: Any) -> Floats:
     return last
 
 
-def _needs_last_values(view: View, unknown: NDArray[np.bool_]) -> InvalidValueError:
+def _missing_last_values_error(view: View, unknown: NDArray[np.bool_]) -> InvalidValueError:
     if (unseen := unknown & view.spans.lacks_last).any():
         return InvalidValueError(
             f"Episode {view.spans.ids[unseen][0]} was truncated and lacks its last observation, so the value there is "
@@ -260,7 +274,8 @@ def _evaluate(view: View, argument: str, critic: Critic, rows: Ints) -> Floats:
             part = rows[at : at + size]
             batch = nest({name: column.read_runs(part, np.ones_like(part)) for name, column in columns.items()})
             label = f"The result of {argument}"
-            found = _vector(label, np.atleast_1d(numbers(label, critic(batch["observations"]))))  # squeezed, if alone
+            result = numbers(label, critic(batch["observations"]))
+            found = _as_vector(label, np.atleast_1d(result))  # a critic may squeeze a batch of one
             if len(found) != len(part):
                 raise InvalidValueError(
                     f"{argument} was given {len(part)} observations and must return a value for each, not {len(found)}."

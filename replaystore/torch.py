@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from multiprocessing.context import BaseContext
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,11 +15,12 @@ from replaystore._attributes import Guarded
 from replaystore._extras import require
 from replaystore.errors import InvalidTypeError, InvalidValueError, StaleSnapshotError
 from replaystore.sampling import Mix, Prioritized
-from replaystore.sampling.base import MAX_BATCH, Shuffle, runner
+from replaystore.sampling.base import MAX_BATCH, Shuffle
 from replaystore.sampling.conflicts import refusal
-from replaystore.sampling.iteration.batch_sources import Batch, BatchSource, IterationSpec
+from replaystore.sampling.iteration.batch_sources import Batch, BatchSource
 from replaystore.sampling.iteration.iterators import Runner
-from replaystore.sampling.iteration.read_ahead import DEFAULT_BYTES
+from replaystore.sampling.iteration.read_ahead import DEFAULT_BYTES, thread_runner
+from replaystore.sampling.loop import Loop
 from replaystore.sampling.sampler import Sampler
 
 __all__ = ["loader"]
@@ -49,15 +50,16 @@ def loader(
         device: where the tensors go. On the CPU they share memory with the batch, and nothing is copied. On a device
             without float64, such as "mps", float64 fields arrive as float32.
         num_workers: processes that make batches; with 0, threads do. Workers start anew for each loop, and after each
-            `refresh` that finds something.
+            `refresh` that finds a new version.
         shuffle, drop_last, block_items, pool_blocks: as for `sampler.epoch`.
-        ahead_bytes: the most that threads make ahead. Each worker is two batches ahead, or a few MiB of small ones.
+        ahead_bytes: the memory limit for threads. Each worker is two batches ahead, or a few MiB of small batches.
         pin_memory: page-lock batches, and send them without waiting. By default for a CUDA device; never without CUDA.
         multiprocessing_context: how workers start, as for torch's `DataLoader`.
     """
     if not isinstance(sampler, Sampler | Mix | Prioritized):
         raise InvalidTypeError(f"loader takes a sampler, such as rs.Transitions(data), not {sampler!r:.80}.")
-    size, workers = check.integer("batch_size", batch_size, 1, MAX_BATCH), check.integer("num_workers", num_workers, 0)
+    size = check.integer("batch_size", batch_size, 1, MAX_BATCH)
+    workers = check.integer("num_workers", num_workers, 0)
     epoch, drop_last = check.flag("epoch", epoch), check.flag("drop_last", drop_last)
     if epoch and not isinstance(sampler, Sampler):
         raise refusal("Mix" if isinstance(sampler, Mix) else "Prioritized", "epoch")
@@ -65,33 +67,23 @@ def loader(
         raise refusal("Prioritized", "loader workers" if workers else "shuffle")
     if not isinstance(multiprocessing_context, BaseContext | None):
         check.one_of("multiprocessing_context", multiprocessing_context, multiprocessing.get_all_start_methods())
-    order = _Order(shuffle, block_items, pool_blocks)
-    order.way(sampler._sampler if isinstance(sampler, Prioritized) else sampler)  # refuses bad arguments at once
-    send, threads = _Sender(device, pin_memory), runner(ahead_bytes)
-    run = _Workers(workers, multiprocessing_context, send.pins, threads) if workers else threads
-    if isinstance(sampler, Sampler) and epoch:
-        return _EpochLoader(sampler, size, order, drop_last, run, send)
-    return _Loader(sampler, size, order, drop_last, run, send)
+    loop = Loop(sampler, size, epoch, shuffle, drop_last, block_items, pool_blocks)
+    loop.checked_spec(*_ranks())  # refuses bad arguments at once
+    to_tensors = _ToTensors(device, pin_memory)
+    threads = thread_runner(ahead_bytes)
+    run = _Workers(workers, multiprocessing_context, to_tensors.pins, threads) if workers else threads
+    return (_EpochLoader if epoch else _Loader)(loop, run, to_tensors)
 
 
 def _ranks() -> tuple[int, int]:
+    """The rank and the world size. They are looked up at each loop, so a loader may predate the process group."""
     distributed = require("torch", "torch").distributed
     if distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
     return 0, 1
 
 
-class _Order(NamedTuple):
-    shuffle: Shuffle
-    block_items: int | None
-    pool_blocks: int | None
-
-    def way(self, sampler: Sampler | Mix, epoch: int | None = None) -> IterationSpec:
-        """Ranks are looked up at each loop, so a loader may be made before the process group."""
-        return sampler._way(self.shuffle, epoch, *_ranks(), self.block_items, self.pool_blocks)
-
-
-class _Sender:
+class _ToTensors:
     """Turns a batch into tensors on the device."""
 
     def __init__(self, device: Any, pin: bool | None) -> None:
@@ -100,8 +92,9 @@ class _Sender:
             self._device = torch.empty(0, device="cpu" if device is None else device).device
         except (RuntimeError, TypeError, AssertionError, ImportError) as error:
             raise InvalidValueError(f"torch cannot use the device {device!r}: {error}") from error
-        self._from_numpy, self._moves = torch.from_numpy, self._device.type != "cpu"
-        self._narrows = not _has_float64(self._device)
+        self._from_numpy = torch.from_numpy
+        self._copies_to_device = self._device.type != "cpu"
+        self._casts_float64 = not _has_float64(self._device)
         self._float64 = torch.float64
         self.pins = self._device.type == "cuda" if pin is None else check.flag("pin_memory", pin)
         self.pins = self.pins and torch.cuda.is_available()
@@ -110,10 +103,10 @@ class _Sender:
         if isinstance(value, dict):
             return {key: self(item) for key, item in value.items()}
         tensor = self._from_numpy(value) if isinstance(value, np.ndarray) else value
-        if self._narrows and tensor.dtype == self._float64:
+        if self._casts_float64 and tensor.dtype == self._float64:
             tensor = tensor.float()
         tensor = tensor.pin_memory() if self.pins else tensor
-        return tensor.to(self._device, non_blocking=self.pins) if self._moves else tensor
+        return tensor.to(self._device, non_blocking=self.pins) if self._copies_to_device else tensor
 
 
 def _has_float64(device: Any) -> bool:
@@ -126,71 +119,65 @@ def _has_float64(device: Any) -> bool:
 
 
 class _Loader(Guarded):
-    def __init__(self, sampler: Any, size: int, order: _Order, drop_last: bool, run: Runner, send: _Sender) -> None:
-        self._sampler, self._size, self._order, self._drop_last = sampler, size, order, drop_last
-        self._run, self._send = run, send
-
-    def _batches(self) -> Any:
-        if isinstance(self._sampler, Prioritized):
-            rank, world_size = _ranks()
-            return self._sampler.batches(self._size, rank=rank, world_size=world_size)
-        return self._sampler._batches(self._size, self._order.way(self._sampler), self._run)
+    def __init__(self, loop: Loop, run: Runner, to_tensors: _ToTensors) -> None:
+        self._loop, self._run, self._to_tensors = loop, run, to_tensors
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return map(self._send, self._batches())
+        return map(self._to_tensors, self._loop.start(self._run, *_ranks()))
 
     def state_dict(self) -> dict[str, Any]:
-        """The sampler's."""
-        state: dict[str, Any] = self._sampler.state_dict()
-        return state
+        return self._loop.sampler.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._sampler.load_state_dict(state)
+        self._loop.sampler.load_state_dict(state)
 
     def __repr__(self) -> str:
-        return f"<torch loader of batches of {self._size} from {self._sampler!r}>"
+        return f"<torch loader of batches of {self._loop.batch_size} from {self._loop.sampler!r}>"
 
 
 class _EpochLoader(_Loader):
-    def _batches(self) -> Any:
-        way = self._order.way(self._sampler, self._sampler._epochs)
-        return self._sampler._epoch(self._size, way, self._drop_last, self._run)
-
     def __len__(self) -> int:
-        """The batches of a whole epoch, for this rank."""
-        return len(range(0, self._sampler._epoch_stop(self._size, self._drop_last, _ranks()[1]), self._size))
+        """The number of batches in a full epoch, for this rank."""
+        _, world_size = _ranks()
+        return self._loop.batches_per_epoch(world_size)
 
 
-class _Stretches:
-    """A feed as a torch dataset, whose items are stretches of positions. A hand-over is dear at any size."""
+class _BatchGroups:
+    """A `BatchSource` as a torch dataset, whose item `start` is the rows of `step` positions from there on.
 
-    def __init__(self, feed: BatchSource | bytes, size: int, step: int, stop: int) -> None:
-        self._feed, self._size, self._step, self._stop = feed, size, step, stop
+    Each worker message has a fixed cost, so one carries several batches.
+    """
+
+    def __init__(self, source: BatchSource | bytes, size: int, step: int, stop: int) -> None:
+        self._source, self._size, self._step, self._stop = source, size, step, stop
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A spawned worker unpickles the feed at its first item, where torch passes an error on to the parent."""
-        return _Stretches, (bytes(ForkingPickler.dumps(self._feed)), self._size, self._step, self._stop)
+        """A spawned worker unpickles the source at its first item, where torch passes an error on to the parent."""
+        return _BatchGroups, (bytes(ForkingPickler.dumps(self._source)), self._size, self._step, self._stop)
 
     def __getitem__(self, start: int) -> Batch:
-        feed: BatchSource = pickle.loads(self._feed) if isinstance(self._feed, bytes) else self._feed
-        self._feed = feed
-        return feed.joined(start, min(start + self._step, self._stop), self._size)
+        source: BatchSource = pickle.loads(self._source) if isinstance(self._source, bytes) else self._source
+        self._source = source
+        return source.concatenated(start, min(start + self._step, self._stop), self._size)
 
 
 class _Workers:
+    """A `Runner` that makes batches in the worker processes of a torch `DataLoader`."""
+
     def __init__(self, count: int, context: Any, pins: bool, threads: Runner) -> None:
         self._options = {"num_workers": count, "multiprocessing_context": context, "pin_memory": pins}
         self._threads = threads
 
-    def __call__(self, feed: BatchSource, start: int, stop: int, size: int) -> Iterator[Batch]:
+    def __call__(self, source: BatchSource, start: int, stop: int, size: int) -> Iterator[Batch]:
         torch = require("torch", "torch")
-        yield from feed.batches(start, min(start + size, stop), size)  # here, so that workers inherit loaded kernels
-        step = feed.group_size(size) * size
-        stretches, starts = _Stretches(feed, size, step, stop), range(start + size, stop, step)
+        yield from source.batches(start, min(start + size, stop), size)  # here, so that workers inherit loaded kernels
+        step = source.group_size(size) * size
+        groups = _BatchGroups(source, size, step, stop)
+        starts = range(start + size, stop, step)
         generator = torch.Generator()  # or the loader would draw a seed from torch's global one
-        workers = torch.utils.data.DataLoader(stretches, None, sampler=starts, generator=generator, **self._options)
+        workers = torch.utils.data.DataLoader(groups, None, sampler=starts, generator=generator, **self._options)
         try:
-            made = iter(workers)
+            results = iter(workers)
         except (pickle.PicklingError, AttributeError) as error:  # pickle raises either for a local function
             raise InvalidValueError(
                 f"Workers that are not forked get a pickled copy of the sampler, and that failed: {error}. "
@@ -198,8 +185,8 @@ class _Workers:
             ) from error
         start += size
         try:
-            for rows in made:
-                yield from (_sliced(rows, slice(at, at + size)) for at in range(0, len(rows["index"]), size))
+            for rows in results:
+                yield from (_slice_batch(rows, slice(at, at + size)) for at in range(0, len(rows["index"]), size))
                 start += step
         except StaleSnapshotError:  # this process still has the rows mapped
             warnings.warn(
@@ -210,9 +197,9 @@ class _Workers:
             )
         else:
             return
-        del made  # which stops the workers
-        yield from self._threads(feed, start, stop, size)
+        del results  # stops the workers
+        yield from self._threads(source, start, stop, size)
 
 
-def _sliced(tree: Batch, part: slice) -> Batch:
-    return {key: _sliced(value, part) if isinstance(value, dict) else value[part] for key, value in tree.items()}
+def _slice_batch(tree: Batch, part: slice) -> Batch:
+    return {key: _slice_batch(value, part) if isinstance(value, dict) else value[part] for key, value in tree.items()}

@@ -1,4 +1,8 @@
-"""Samplers. Each runs the same steps: order, locate, plan, gather, normalise."""
+"""Samplers, which turn a dataset into batches.
+
+An *item* is one transition or one window, and a *position* counts the items that a pass has handed out.
+`iteration` maps positions to item numbers and streams the batches. `batch` locates, plans, gathers and normalises.
+"""
 
 from replaystore.sampling.batch.goals import Goals
 from replaystore.sampling.batch.hindsight import Hindsight

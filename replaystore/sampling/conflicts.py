@@ -1,14 +1,15 @@
-"""The pairs of features that are refused rather than half supported."""
+"""The pairs of features that cannot be combined, each with the reason that its error gives."""
 
 from replaystore.errors import InvalidValueError
 
-_FRESH = "priorities change after every batch, and "
-_ONE_GOAL = "a relabelled window is one unbroken run of steps; "
+_PRIORITIES_CHANGE = "priorities change after every batch, and "
+_CONTIGUOUS = "a relabelled window is one unbroken run of steps; "
 
 REFUSED = {
-    ("Prioritized", "loader workers"): _FRESH + "workers would never see that. Use num_workers=0",
+    ("Prioritized", "loader workers"): _PRIORITIES_CHANGE + "workers would never see that. Use num_workers=0",
     ("Prioritized", "epoch"): "an epoch gives each item once, whatever its priority. Use the inner sampler's epoch",
-    ("Prioritized", "shuffle"): _FRESH + 'they alone decide the order. Leave out shuffle="blocks" and shuffle=False',
+    ("Prioritized", "shuffle"): _PRIORITIES_CHANGE
+    + 'they alone decide the order. Leave out shuffle="blocks" and shuffle=False',
     ("Prioritized", "Mix"): "priorities belong to the items of one sampler. Draw from each, and join the batches",
     ("Mix", "epoch"): "its sources run out at different times. Use batches, or each sampler's own epoch",
     ("Mix", "take"): "its items have no common numbering. Use each sampler's own take",
@@ -27,9 +28,9 @@ REFUSED = {
         "each store would scale its rows in its own way. Give every sampler the same "
         "normalize=a.stored_stats() + b.stored_stats()"
     ),
-    ("hindsight", "frameskip"): _ONE_GOAL + "leave frameskip at 1",
-    ("hindsight", "pad"): _ONE_GOAL + "leave pad at (0, 0)",
-    ("hindsight", "positions in fields"): _ONE_GOAL + "give fields as a list of names",
+    ("hindsight", "frameskip"): _CONTIGUOUS + "leave frameskip at 1",
+    ("hindsight", "pad"): _CONTIGUOUS + "leave pad at (0, 0)",
+    ("hindsight", "positions in fields"): _CONTIGUOUS + "give fields as a list of names",
 }
 
 

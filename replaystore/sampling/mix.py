@@ -11,18 +11,18 @@ from replaystore._interrupts import deferred
 from replaystore.dataset import can_refresh, view_of
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.sampling import rng
-from replaystore.sampling.base import BaseSampler, Settings
+from replaystore.sampling.base import BaseSampler, Settings, TransitionSettings
 from replaystore.sampling.batch.builder import BatchBuilder
 from replaystore.sampling.conflicts import refusal
 from replaystore.sampling.iteration.batch_sources import BatchSource, IterationSpec
-from replaystore.sampling.iteration.iterators import Cursor, Mixing
-from replaystore.sampling.iteration.mixing import MixBatchSource, check_alike, rebased
+from replaystore.sampling.iteration.iterators import Cursor, MixState
+from replaystore.sampling.iteration.mixing import MixBatchSource, check_compatible, reweighted
 from replaystore.sampling.prioritized import Prioritized
 from replaystore.sampling.sampler import Sampler
 from replaystore.stats import Normalizer, Stats
 
 
-class Mix(BaseSampler):
+class Mix(BaseSampler, TransitionSettings):
     """Rows from each of `samplers` in proportion to `weights`. `batch["source"]` is the sampler that each came from.
 
     The sources take turns, so every batch holds each one's share, to within a row or two. The draws within a source
@@ -37,13 +37,14 @@ class Mix(BaseSampler):
             raise refusal("Prioritized", "Mix")
         if not all(isinstance(sampler, Sampler) for sampler in self._samplers):
             raise InvalidTypeError(f"Mix takes Transitions or Windows, not {self._samplers!r:.120}.")
-        self._weights = self._first_weights = self._checked_weights(weights)
+        self._weights = self._initial_weights = self._checked_weights(weights)
         if len({view_of(s.data).store_id for s in self._samplers if s._uses_store_statistics}) > 1:
             raise refusal("Mix", "normalize=True on different stores")
         if len({frozenset(s.normalizer._affines if s.normalizer else ()) for s in self._samplers}) > 1:
             raise refusal("Mix", "samplers that normalise different fields")
-        rows = [sampler._feed(0, IterationSpec(shuffle=False), Cursor()).rows(0, 1) for sampler in self._samplers]
-        check_alike(rows, self._samplers[0]._batcher.sources)
+        in_order = IterationSpec(shuffle=False)
+        rows = [sampler._batch_source(0, in_order, Cursor()).rows(0, 1) for sampler in self._samplers]
+        check_compatible(rows, self._samplers[0]._builder.key_paths)
         if seed is None and all(sampler._seeded for sampler in self._samplers):
             seed = rng.stream(*(sampler._seed for sampler in self._samplers)) % 2**53
         super().__init__(seed)
@@ -63,30 +64,12 @@ class Mix(BaseSampler):
 
     @setting
     def weights(self) -> tuple[float, ...]:
-        """Setting them takes effect with the next batch. Each source goes on from where it was."""
+        """New weights take effect with the next batch. Each source continues from its own position."""
         return self._weights
 
     @weights.setter
     def weights(self, weights: Iterable[float]) -> None:
         self._weights = self._checked_weights(weights)
-
-    @setting
-    def gamma(self) -> float:
-        """That of the samplers. Setting it sets every sampler's."""
-        return float(self._setting("gamma"))
-
-    @gamma.setter
-    def gamma(self, gamma: float) -> None:
-        self._set({"gamma": gamma})
-
-    @setting
-    def n_step(self) -> int:
-        """That of the samplers. Setting it sets every sampler's."""
-        return int(self._setting("n_step"))
-
-    @n_step.setter
-    def n_step(self, n_step: int) -> None:
-        self._set({"n_step": n_step})
 
     def _setting(self, name: str) -> Any:
         values = [sampler._setting(name) for sampler in self._samplers]
@@ -95,19 +78,19 @@ class Mix(BaseSampler):
         return values[0]
 
     def _set(self, settings: Settings) -> None:
-        with deferred():  # the samplers are of one kind, so the first refuses whatever any would
+        with deferred():  # the samplers are of one kind, so only the first can raise
             for sampler in self._samplers:
                 sampler._set(settings)
 
     @property
     def normalizer(self) -> Normalizer | None:
-        """That of the first sampler. Setting it sets every sampler's."""
+        """The first sampler's normalizer. Setting it sets every sampler's."""
         return self._samplers[0].normalizer
 
     @normalizer.setter
     def normalizer(self, normalizer: Normalizer | None) -> None:
         for sampler in self._samplers:
-            sampler._batcher.normalized(normalizer)  # if it does not fit one, none is changed
+            sampler._builder.with_normalizer(normalizer)  # check that it fits all samplers before changing any
         with deferred():
             for sampler in self._samplers:
                 sampler.normalizer = normalizer
@@ -115,7 +98,7 @@ class Mix(BaseSampler):
     def stats(self, *, quantiles: Iterable[float] = ()) -> Stats:
         """The train statistics of the samplers' stores, pooled. Quantiles carry over only from a single store."""
         stores: dict[str, Sampler] = {}
-        for sampler in self._samplers:  # of several on one store, the one with the newest snapshot
+        for sampler in self._samplers:  # for each store, keep the sampler with the newest snapshot
             store_id = view_of(sampler.data).store_id
             if store_id not in stores or sampler.data.version >= stores[store_id].data.version:
                 stores[store_id] = sampler
@@ -123,7 +106,7 @@ class Mix(BaseSampler):
         return sum(others, first)
 
     def refresh(self, renormalize: bool = False) -> None:
-        """Refresh the samplers that can be. `renormalize` refits one normalizer for all, to the pooled statistics."""
+        """Refresh each sampler that allows it. `renormalize` refits one shared normalizer to the pooled statistics."""
         before = [sampler.normalizer for sampler in self._samplers]
         normalizer = before[0] if check.flag("renormalize", renormalize) else None
         stores = {view_of(sampler.data).store_id for sampler in self._samplers}
@@ -138,18 +121,18 @@ class Mix(BaseSampler):
         self._warn_if_stale(fixed)
 
     def _replace_normalizers(self, before: list[Normalizer | None], refitted: Normalizer) -> None:
-        """A normalizer that another thread has set since `before` stays."""
+        """Give each sampler `refitted`, unless another thread has changed its normalizer since `before` was read."""
 
-        def replaced(old: Normalizer | None, batcher: BatchBuilder) -> BatchBuilder:
-            return batcher.normalized(refitted) if batcher.normalizer is old else batcher
+        def replace_normalizer(old: Normalizer | None, builder: BatchBuilder) -> BatchBuilder:
+            return builder.with_normalizer(refitted) if builder.normalizer is old else builder
 
         with deferred():
             for sampler, old in zip(self._samplers, before, strict=True):
-                sampler._change(partial(replaced, old))
+                sampler._update_builder(partial(replace_normalizer, old))
                 sampler._uses_store_statistics = False
 
     def _warn_if_stale(self, fixed: list[int]) -> None:
-        """Once for each of the samplers that cannot be refreshed, if that may be a surprise."""
+        """Warn once about each sampler that cannot be refreshed, if its store has grown or no sampler can be."""
         stale = [k for k in fixed if k not in self._warned_stale]
         if len(fixed) == len(self._samplers):
             problem = "No sampler of this Mix can be refreshed, so its episodes never change"
@@ -169,49 +152,48 @@ class Mix(BaseSampler):
     def take(self, indices: Any) -> NoReturn:
         raise refusal("Mix", "take")
 
-    def _edition(self) -> object:
-        return [self._loads, self._weights, *(sampler._edition() for sampler in self._samplers)]
+    def _revision(self) -> object:
+        return [self._loads, self._weights, *(sampler._revision() for sampler in self._samplers)]
 
-    def _feed(self, name: int, way: IterationSpec, cursor: Cursor) -> BatchSource:
+    def _batch_source(self, stream_id: int, spec: IterationSpec, cursor: Cursor) -> BatchSource:
         weights = self._weights
-        mixing = cursor.mixing or Mixing(self._first_weights, (0,) * len(weights))
+        mixing = cursor.mixing or MixState(self._initial_weights, (0,) * len(weights))
         if mixing.weights != weights:
-            mixing = cursor.mixing = rebased(mixing, weights, cursor.position)
-        feeds = [s._feed(rng.stream(name, k), way, cursor) for k, s in enumerate(self._samplers)]
-        return MixBatchSource(feeds, mixing, self._samplers[0]._batcher.sources)
+            mixing = cursor.mixing = reweighted(mixing, weights, cursor.position)
+        sources = [s._batch_source(rng.stream(stream_id, k), spec, cursor) for k, s in enumerate(self._samplers)]
+        return MixBatchSource(sources, mixing, self._samplers[0]._builder.key_paths)
 
     def _settings(self) -> tuple[Settings, Settings]:
-        first, now = zip(*(sampler._settings() for sampler in self._samplers), strict=True)
+        initial, current = zip(*(sampler._settings() for sampler in self._samplers), strict=True)
         return (
-            {"weights": list(self._first_weights), "samplers": list(first)},
-            {"weights": list(self._weights), "samplers": list(now)},
+            {"weights": list(self._initial_weights), "samplers": list(initial)},
+            {"weights": list(self._weights), "samplers": list(current)},
         )
 
     def _identity(self, settings: Settings) -> dict[str, Any]:
         parts = [sampler._identity(own) for sampler, own in zip(self._samplers, settings["samplers"], strict=True)]
-        return {"weights": settings["weights"], **{what: [part[what] for part in parts] for what in parts[0]}}
+        return {"weights": settings["weights"], **{label: [part[label] for part in parts] for label in parts[0]}}
 
     def _normalizers(self) -> Any:
         return [sampler._normalizers() for sampler in self._samplers]
 
-    def _loader(self, normalizers: Any, first: Settings, now: Settings) -> Callable[[], None]:
-        first_weights, weights = self._checked_weights(first["weights"]), self._checked_weights(now["weights"])
-        parts = zip(self._samplers, normalizers, first["samplers"], now["samplers"], strict=True)
-        loaders = [sampler._loader(*saved) for sampler, *saved in parts]
+    def _prepare_load(self, normalizers: Any, initial: Settings, current: Settings) -> Callable[[], None]:
+        initial_weights, weights = self._checked_weights(initial["weights"]), self._checked_weights(current["weights"])
+        parts = zip(self._samplers, normalizers, initial["samplers"], current["samplers"], strict=True)
+        loaders = [sampler._prepare_load(*saved) for sampler, *saved in parts]
 
         def load() -> None:
-            self._first_weights, self._weights = first_weights, weights
+            self._initial_weights, self._weights = initial_weights, weights
             for load_part in loaders:
                 load_part()
 
         return load
 
-    def _checked_mixing(self, saved: Any) -> Mixing:
+    def _checked_mixing(self, saved: Any) -> MixState:
         weights, offsets = saved
         checked = tuple(check.integer("An offset", offsets[k], -(2**62)) for k in range(len(self._samplers)))
-        return Mixing(self._checked_weights(weights), checked)
+        return MixState(self._checked_weights(weights), checked)
 
     def __repr__(self) -> str:
-        return (
-            "<Mix of " + ", ".join(f"{w:g} x {s!r}" for s, w in zip(self._samplers, self._weights, strict=True)) + ">"
-        )
+        parts = (f"{weight:g} x {sampler!r}" for sampler, weight in zip(self._samplers, self._weights, strict=True))
+        return f"<Mix of {', '.join(parts)}>"

@@ -1,4 +1,4 @@
-"""Which statistics a sampler normalises with."""
+"""Turning a sampler's `normalize` argument into a `Normalizer`, with the right statistics."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -21,7 +21,10 @@ from replaystore.views.train_statistics import train_statistics
 def default_stats(
     data: Dataset, hindsight: Hindsight | None, paths: Iterable[str], quantiles: Iterable[float] = ()
 ) -> Stats:
-    """Of the train split of the whole snapshot, whatever is selected. Assigned fields exist only for the selection."""
+    """Statistics of the whole snapshot's train split, whatever `data` selects.
+
+    Assigned fields exist only for the selection, so their statistics come from its train episodes.
+    """
     if is_partition(data):
         raise InvalidValueError(
             "The store's train statistics would leak this partition's validation episodes into training. "
@@ -35,9 +38,8 @@ def default_stats(
         store_train = replace(whole, spans=InSplit(0)(whole.spans))
         found = dict(summarize(store_train, stored, quantiles))
         if hindsight:
-            found |= summarize(
-                store_train, sorted({hindsight._achieved, hindsight._desired}), quantiles + MIXING_LEVELS
-            )
+            goal_paths = sorted({hindsight._achieved, hindsight._desired})
+            found |= summarize(store_train, goal_paths, quantiles + MIXING_LEVELS)
     else:
         found = dict(train_statistics(view, stored))
     if assigned and len(train := data.split("train")):
@@ -47,9 +49,13 @@ def default_stats(
 
 
 def normalizer_for(normalize: Any, data: Dataset, hindsight: Hindsight | None) -> Normalizer | None:
-    fields, normalize = view_of(data).fields, bool(normalize) if isinstance(normalize, np.bool_) else normalize
-    if normalize is None or normalize is False or isinstance(normalize, Normalizer):
-        return normalize if isinstance(normalize, Normalizer) else None
+    fields = view_of(data).fields
+    if isinstance(normalize, np.bool_):
+        normalize = bool(normalize)
+    if normalize is None or normalize is False:
+        return None
+    if isinstance(normalize, Normalizer):
+        return normalize
     if isinstance(normalize, Stats):
         return Normalizer(normalize)
     if normalize is True:
@@ -69,8 +75,8 @@ def normalizer_for(normalize: Any, data: Dataset, hindsight: Hindsight | None) -
     )
 
 
-def warn_if_idle(normalizer: Normalizer | None, paths: Iterable[str]) -> None:
-    """`paths` are the fields in a sampler's batches. A normalizer without any field has warned when it was made."""
+def warn_if_unused(normalizer: Normalizer | None, paths: Iterable[str]) -> None:
+    """Warn if the normalizer covers none of `paths`. An empty normalizer already warned when it was made."""
     if normalizer is not None and normalizer._affines and normalizer._affines.keys().isdisjoint(paths):
         warn(
             f"Nothing is normalised: the normalizer is for {', '.join(normalizer._affines)}, which this sampler does "
@@ -80,8 +86,6 @@ def warn_if_idle(normalizer: Normalizer | None, paths: Iterable[str]) -> None:
 
 def refitted(normalizer: Normalizer, data: Dataset, hindsight: Hindsight | None) -> Normalizer:
     paths = [path for path in normalizer._affines if path in view_of(data).fields]
-    return (
-        normalizer._refitted(default_stats(data, hindsight, paths, normalizer._quantiles_needed))
-        if paths
-        else normalizer
-    )
+    if not paths:
+        return normalizer
+    return normalizer._refitted(default_stats(data, hindsight, paths, normalizer._quantiles_needed))

@@ -1,4 +1,4 @@
-"""A weight for each item of a sampler, which stays with its (episode_id, t) when the items change."""
+"""The priorities of a sampler's items. Each stays with its (episode_id, t) when a refresh renumbers the items."""
 
 from typing import Any, NamedTuple
 
@@ -12,112 +12,110 @@ from replaystore.sampling.sum_tree import SumTree
 from replaystore.storage.columns.base import run_rows
 
 
-class Weighted(NamedTuple):
-    """Priorities, and the weights that are drawn by. Both are kept, since alpha = 0 cannot be undone."""
+class PriorityValues(NamedTuple):
+    """Priorities and their sampling weights. Both are kept, since weights at alpha = 0 do not give the priorities."""
 
     priorities: Floats
     weights: Floats  # priorities ** alpha
 
 
-class Largest(NamedTuple):
+class MaxPriority(NamedTuple):
     priority: float
     weight: float
 
 
 class _Change(NamedTuple):
     leaves: Ints
-    values: Weighted
-    batcher: BatchBuilder
+    values: PriorityValues
+    builder: BatchBuilder
     first_leaf: int
-    largest: Largest
+    largest: MaxPriority
 
 
 class PriorityTree:
-    """Item k of `batcher` is at leaf (first_leaf + k) % capacity, so a refresh touches only what came and went.
+    """A sum tree used as a ring: item k of `builder` is at leaf (first_leaf + k) % capacity.
 
-    It is not safe in two threads at once, and its item numbers hold for its own `batcher` alone. A change is noted
-    before it is made, so one that was interrupted is finished by `following` or `copy`. Call one of them first.
+    So a refresh touches only the evicted and the added items. The tree is not thread-safe, and its item numbers are
+    valid only for its own `builder`. Each change is recorded before it is applied, so that `refreshed` or a copy can
+    finish a change that a signal interrupted. Call `refreshed` before any other method.
     """
 
     def __init__(
         self,
-        batcher: BatchBuilder,
+        builder: BatchBuilder,
         alpha: float,
-        values: Weighted,
-        largest: Largest,
+        values: PriorityValues,
+        largest: MaxPriority,
         capacity: int = 0,
         first_leaf: int = 0,
     ) -> None:
-        self.batcher, self.alpha, self.largest, self.first_leaf = batcher, alpha, largest, first_leaf
+        self.builder, self.first_leaf = builder, first_leaf
+        self.alpha, self.largest = alpha, largest
         count = len(values.weights)
         self.capacity = capacity or count + count // 2
         self._priorities, weights = (np.roll(np.pad(part, (0, self.capacity - count)), first_leaf) for part in values)
         self._tree = SumTree(weights)
-        self._unfinished: _Change | None = None
-
-    def _arguments(self) -> tuple[BatchBuilder, float, Weighted, Largest, int, int]:
-        self._finish()
-        return self.batcher, self.alpha, self.values(), self.largest, self.capacity, self.first_leaf
+        self._pending: _Change | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PriorityTree, self._arguments()
+        """`copy.copy` uses this too, so a copy shares no arrays."""
+        self._apply_pending()
+        return PriorityTree, (self.builder, self.alpha, self.values(), self.largest, self.capacity, self.first_leaf)
 
-    def copy(self) -> "PriorityTree":
-        return PriorityTree(*self._arguments())
+    def _apply(self, change: _Change) -> None:
+        self._pending = change
+        self._apply_pending()
 
-    def _change(self, change: _Change) -> None:
-        self._unfinished = change
-        self._finish()
-
-    def _finish(self) -> None:
-        """Doing this twice does no harm."""
-        change = self._unfinished
+    def _apply_pending(self) -> None:
+        """Apply the recorded change, if there is one. This is idempotent."""
+        change = self._pending
         if change is not None:
             _scatter(self._priorities, change.leaves, change.values.priorities)
             self._tree.set(change.leaves, change.values.weights)
-            self.batcher, self.first_leaf, self.largest = change.batcher, change.first_leaf, change.largest
-            self._unfinished = None
+            self.builder, self.first_leaf, self.largest = change.builder, change.first_leaf, change.largest
+            self._pending = None
 
     def _leaves(self, items: Ints) -> Ints:
-        return _turned(items, self.first_leaf, self.capacity)
+        return _ring_leaves(items, self.first_leaf, self.capacity)
 
-    def values(self) -> Weighted:
-        leaves = self._leaves(np.arange(len(self.batcher)))
-        return Weighted(self._priorities[leaves], self._tree.leaves[leaves])
+    def values(self) -> PriorityValues:
+        leaves = self._leaves(np.arange(len(self.builder)))
+        return PriorityValues(self._priorities[leaves], self._tree.leaves[leaves])
 
     def with_alpha(self, alpha: float) -> "PriorityTree":
-        """A replacement for this object, with which it shares the priorities."""
+        """A tree with another `alpha`. It shares this tree's priorities, so use only the new tree afterwards."""
         new = object.__new__(PriorityTree)
         vars(new).update(vars(self))
         new.alpha = alpha
-        new._tree = self._tree.emptied()
+        new._tree = self._tree.zeroed_copy()
         weights = new._tree.leaves
-        stop = self.first_leaf + len(self.batcher)
+        stop = self.first_leaf + len(self.builder)
         for run in (slice(self.first_leaf, stop), slice(max(stop - self.capacity, 0))):
             np.power(self._priorities[run], alpha, out=weights[run])
-        new._tree.sum_anew()
-        new.largest = Largest(self.largest.priority, max(self.largest.priority**alpha, float(weights.max())))
+        new._tree.rebuild()
+        new.largest = MaxPriority(self.largest.priority, max(self.largest.priority**alpha, float(weights.max())))
         return new
 
-    def following(self, batcher: BatchBuilder) -> "PriorityTree":
-        """These priorities, for a refreshed sampler. New items get the largest so far."""
-        self._finish()
-        old, new = self.batcher.numbering, batcher.numbering
+    def refreshed(self, builder: BatchBuilder) -> "PriorityTree":
+        """This tree, updated or rebuilt for a refreshed sampler. New items get the largest priority so far."""
+        self._apply_pending()
+        old, new = self.builder.item_index, builder.item_index
         if new is old:
-            self.batcher = batcher
+            self.builder = builder
             return self
-        gone = new.dropped - old.dropped
-        if new.lineage is not old.lineage or gone < 0 or not 0 <= len(old) - gone <= len(new) <= self.capacity:
+        evicted = new.dropped - old.dropped
+        if new.lineage is not old.lineage or evicted < 0 or not 0 <= len(old) - evicted <= len(new) <= self.capacity:
+            # The items were renumbered, or no longer fit. Copy the priorities of the episodes that remain.
             _, before, after = np.intersect1d(old.spans.rows, new.spans.rows, True, return_indices=True)
-            sources, targets = _items_of(old, before), _items_of(new, after)
-            values = Weighted(*(np.full(len(new), largest) for largest in self.largest))
+            sources, targets = _items_in_spans(old, before), _items_in_spans(new, after)
+            values = PriorityValues(*(np.full(len(new), largest) for largest in self.largest))
             for part, kept in zip(values, self.values(), strict=True):
                 part[targets] = kept[sources]
-            return PriorityTree(batcher, self.alpha, values, self.largest)
-        added = np.arange(len(old), gone + len(new))
-        leaves = self._leaves(np.concatenate([np.arange(gone), added]))
-        values = Weighted(*(np.repeat([0.0, largest], [gone, len(added)]) for largest in self.largest))
-        self._change(_Change(leaves, values, batcher, (self.first_leaf + gone) % self.capacity, self.largest))
+            return PriorityTree(builder, self.alpha, values, self.largest)
+        added = np.arange(len(old), evicted + len(new))
+        leaves = self._leaves(np.concatenate([np.arange(evicted), added]))
+        values = PriorityValues(*(np.repeat([0.0, largest], [evicted, len(added)]) for largest in self.largest))
+        self._apply(_Change(leaves, values, builder, (self.first_leaf + evicted) % self.capacity, self.largest))
         return self
 
     def draw(self, units: Floats) -> tuple[Ints, Floats]:
@@ -125,47 +123,48 @@ class PriorityTree:
         leaves = self._tree.draw(units)
         items = (leaves - self.first_leaf) % self.capacity
         # No weight lies past the last item. This is only a guard, because kernels check no bounds.
-        return np.minimum(items, len(self.batcher) - 1), self._tree.leaves[leaves]
+        return np.minimum(items, len(self.builder) - 1), self._tree.leaves[leaves]
 
     def set(self, indices: Ints, ids: Ints, times: Ints, priorities: Floats) -> None:
-        """`indices` are where the items were when they were drawn. Items that have gone since are ignored."""
-        indices = np.minimum(np.maximum(indices, 0), len(self.batcher) - 1)
-        if not self._are(indices, ids, times).all():
+        """Set priorities. `indices` are the items' numbers when they were drawn. Items removed since are ignored."""
+        indices = np.minimum(np.maximum(indices, 0), len(self.builder) - 1)
+        if not self._matches(indices, ids, times).all():
             indices = self._search(ids, times)
-            there = self._are(indices, ids, times)
-            indices, priorities = indices[there], priorities[there]
+            found = self._matches(indices, ids, times)
+            indices, priorities = indices[found], priorities[found]
         weights = priorities**self.alpha
-        largest = Largest(_largest(priorities, self.largest.priority), _largest(weights, self.largest.weight))
-        values = Weighted(priorities, weights)
-        self._change(_Change(self._leaves(indices), values, self.batcher, self.first_leaf, largest))
+        largest = MaxPriority(_maximum(priorities, self.largest.priority), _maximum(weights, self.largest.weight))
+        values = PriorityValues(priorities, weights)
+        self._apply(_Change(self._leaves(indices), values, self.builder, self.first_leaf, largest))
 
-    def _are(self, indices: Ints, ids: Ints, times: Ints) -> Array:
-        places = self.batcher.locate(indices)
-        same: Array = (places.episode_id == ids) & (places.first_t + places.t == times)
+    def _matches(self, indices: Ints, ids: Ints, times: Ints) -> Array:
+        """Whether the item at each index has this episode id and time."""
+        locs = self.builder.locate(indices)
+        same: Array = (locs.episode_id == ids) & (locs.first_t + locs.t == times)
         return same
 
     def _search(self, ids: Ints, times: Ints) -> Ints:
-        """For each (id, t), the only item that it can be."""
-        numbering = self.batcher.numbering
-        known, totals = numbering.spans.ids, numbering.totals - numbering.dropped
+        """The only index that each (id, t) can have, by binary search. The item may be gone: check with `_matches`."""
+        item_index = self.builder.item_index
+        known, totals = item_index.spans.ids, item_index.totals - item_index.dropped
         order = np.argsort(known, kind="stable")
         spans = order[np.minimum(np.searchsorted(known, ids, sorter=order), len(known) - 1)]
         low: Ints = np.minimum(totals[spans], totals[-1] - 1)
         high = np.maximum(totals[spans + 1] - 1, low)
         while (low < high).any():
             middle = (low + high + 1) // 2
-            places = self.batcher.locate(middle)
-            early = places.first_t + places.t <= times
+            locs = self.builder.locate(middle)
+            early = locs.first_t + locs.t <= times
             low, high = np.where(early, middle, low), np.where(early, high, np.maximum(middle - 1, low))
         return low
 
 
-def _items_of(numbering: ItemIndex, spans: Ints) -> Ints:
-    return run_rows(numbering.totals[spans] - numbering.dropped, np.diff(numbering.totals)[spans])
+def _items_in_spans(item_index: ItemIndex, spans: Ints) -> Ints:
+    return run_rows(item_index.totals[spans] - item_index.dropped, np.diff(item_index.totals)[spans])
 
 
 @kernel
-def _turned(items: Ints, first_leaf: int, capacity: int) -> Ints:
+def _ring_leaves(items: Ints, first_leaf: int, capacity: int) -> Ints:
     leaves = np.empty(len(items), np.int64)
     for i in range(len(items)):
         leaves[i] = (items[i] + first_leaf) % capacity
@@ -173,14 +172,14 @@ def _turned(items: Ints, first_leaf: int, capacity: int) -> Ints:
 
 
 @kernel
-def _largest(values: Floats, least: float) -> float:
+def _maximum(values: Floats, result: float) -> float:
     for value in values:
-        least = max(least, value)
-    return least
+        result = max(result, value)
+    return result
 
 
 @kernel
-def _scatter(target: Floats, places: Ints, values: Floats) -> None:
-    """Where a place is named twice, the last value stands, as in the tree."""
-    for i in range(len(places)):
-        target[places[i]] = values[i]
+def _scatter(target: Floats, leaves: Ints, values: Floats) -> None:
+    """`target[leaves] = values`, where the last value of a repeated leaf wins, as in the sum tree."""
+    for i in range(len(leaves)):
+        target[leaves[i]] = values[i]

@@ -2,34 +2,35 @@
 
 from _thread import RLock
 from collections.abc import Iterable, Iterator, Mapping
+from copy import copy
 from typing import Any, NoReturn
 
 import numpy as np
 
 from replaystore import _arguments as check
 from replaystore._arrays import Array
-from replaystore._attributes import Guarded, setting
+from replaystore._attributes import setting
 from replaystore._interrupts import deferred, held_here, refuse_reentry
 from replaystore._nesting import nest
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.sampling import rng
-from replaystore.sampling.base import MAX_BATCH, BaseSampler
+from replaystore.sampling.base import MAX_BATCH, BaseSampler, Settings, TransitionSettings
 from replaystore.sampling.conflicts import refusal
 from replaystore.sampling.iteration.batch_sources import Batch
-from replaystore.sampling.priorities import Largest, PriorityTree, Weighted
+from replaystore.sampling.priorities import MaxPriority, PriorityTree, PriorityValues
 from replaystore.sampling.sampler import Sampler
 from replaystore.stats import Normalizer, Stats
 
-_FLOOR = 1e-6
-_LIMIT = 1e28  # so that a priority's power, summed over all items, is finite
+_EPSILON = 1e-6
+_MAX_PRIORITY = 1e28  # so that a priority's power, summed over all items, is finite
 
 
-class Prioritized(Guarded):
+class Prioritized(TransitionSettings):
     """Draws a sampler's items in proportion to (|priority| + 1e-6)^alpha.
 
-    `batch["weights"]` is (N P)^-beta over its largest in the batch, to multiply the loss with. Priorities belong to
-    (episode_id, t), so they survive `refresh`; new items start at the largest so far, at first 1.
+    `batch["weights"]` is (N P)^-beta divided by its maximum in the batch. Multiply the loss by it. Priorities belong to
+    (episode_id, t), so they survive `refresh`. New items start at the largest priority so far, which is at first 1.
     """
 
     def __init__(self, sampler: Sampler, *, alpha: float = 0.6, beta: float = 0.4) -> None:
@@ -38,27 +39,28 @@ class Prioritized(Guarded):
         if not isinstance(sampler, Sampler):
             raise InvalidTypeError(f"Prioritized takes a Transitions or a Windows, not {sampler!r:.80}.")
         self._sampler, self.beta = sampler, beta
-        self._first_alpha = alpha = check.real("alpha", alpha, 0, 10)
-        batcher, largest = sampler._batcher, Largest(1 + _FLOOR, (1 + _FLOOR) ** alpha)
-        values = Weighted(*(np.full(len(batcher), value) for value in largest))
-        self._priorities = PriorityTree(batcher, alpha, values, largest)
+        self._initial_alpha = alpha = check.real("alpha", alpha, 0, 10)
+        builder = sampler._builder
+        largest = MaxPriority(1 + _EPSILON, (1 + _EPSILON) ** alpha)
+        values = PriorityValues(*(np.full(len(builder), value) for value in largest))
+        self._priorities = PriorityTree(builder, alpha, values, largest)
         self._end_construction()
 
     def _sampler_lock(self) -> RLock:
-        """It also guards the priorities."""
+        """The inner sampler's lock, which also guards the priorities."""
         refuse_reentry(self._sampler._lock, "This sampler")
         return self._sampler._lock
 
     def _current(self) -> PriorityTree:
-        """The caller holds the sampler's lock. The sampler itself may be refreshed at any time, by any thread."""
-        current = self._priorities.following(self._sampler._batcher)
+        """The priorities, caught up with the inner sampler, which any thread may refresh. Hold the sampler's lock."""
+        current = self._priorities.refreshed(self._sampler._builder)
         if current is not self._priorities:
             self._priorities = current
         return current
 
     @setting
     def alpha(self) -> float:
-        """Setting it takes effect with the next batch. It weighs every item anew, which takes time on a large store."""
+        """A new value takes effect with the next batch. It recomputes all weights, which is slow on a large store."""
         return self._priorities.alpha
 
     @alpha.setter
@@ -68,23 +70,11 @@ class Prioritized(Guarded):
             if alpha != self._priorities.alpha:
                 self._priorities = self._current().with_alpha(alpha)
 
-    @setting
-    def gamma(self) -> float:
-        """The inner sampler's."""
-        return float(self._sampler._setting("gamma"))
+    def _setting(self, name: str) -> Any:
+        return self._sampler._setting(name)
 
-    @gamma.setter
-    def gamma(self, gamma: float) -> None:
-        self._sampler._set({"gamma": gamma})
-
-    @setting
-    def n_step(self) -> int:
-        """The inner sampler's."""
-        return int(self._sampler._setting("n_step"))
-
-    @n_step.setter
-    def n_step(self, n_step: int) -> None:
-        self._sampler._set({"n_step": n_step})
+    def _set(self, settings: Settings) -> None:
+        self._sampler._set(settings)
 
     @property
     def beta(self) -> float:
@@ -102,8 +92,9 @@ class Prioritized(Guarded):
         keys = self._sampler._next_keys(size, rank)
         with self._sampler_lock():
             priorities = self._current()
-            batcher, (indices, weights) = priorities.batcher, priorities.draw(rng.units(keys))
-        batch = batcher.make(indices, keys, self._sampler._reader)
+            builder = priorities.builder
+            indices, weights = priorities.draw(rng.units(keys))
+        batch = builder.make(indices, keys, self._sampler._gatherer)
         batch["weights"] = ((weights.min() / weights) ** self._beta).astype(np.float32)
         return nest(batch)
 
@@ -112,25 +103,26 @@ class Prioritized(Guarded):
         if check.flag_or("shuffle", shuffle, "blocks") is not True:
             raise refusal("Prioritized", "shuffle", f"={shuffle!r}")
         size = check.integer("batch_size", batch_size, 1, MAX_BATCH)
-        way = self._sampler._way(True, None, rank, world_size, None, None)
-        return iter(lambda: self._sample(size, way.rank), None)
+        spec = self._sampler._iteration_spec(True, None, rank, world_size, None, None)
+        return iter(lambda: self._sample(size, spec.rank), None)
 
     def update(self, batch: Mapping[str, Any], priorities: Any) -> None:
-        """Set the priorities of a batch's items, usually to their TD errors. Items that have gone since are ignored."""
+        """Set the priorities of a batch's items, usually to their TD errors. Items removed since are ignored."""
         try:
-            where = [_array(batch[key]).astype(np.int64, copy=False) for key in ("index", "episode_id", "t")]
-            values = _array(priorities).astype(np.float64, copy=False)
+            columns = (_to_numpy(batch[key]) for key in ("index", "episode_id", "t"))
+            indices, ids, times = (column.astype(np.int64, copy=False) for column in columns)
+            values = _to_numpy(priorities).astype(np.float64, copy=False)
         except (KeyError, TypeError, ValueError, IndexError, RuntimeError) as error:
             raise InvalidTypeError(
-                f"update takes a batch from this sampler, and one array or tensor with a number a row: {error!r}."
+                f"update takes a batch from this sampler, and one array or tensor with a number per row: {error!r}."
             ) from error
-        if values.shape[1:] not in ((), (1,)) or any(part.shape != (values.size,) for part in where):
-            raise InvalidValueError(f"update needs one priority for each row of {where[0].shape}, not {values.shape}.")
-        sizes = np.abs(values.reshape(-1))
-        if not sizes.max(initial=0) < _LIMIT:
+        if values.shape[1:] not in ((), (1,)) or any(part.shape != (values.size,) for part in (indices, ids, times)):
+            raise InvalidValueError(f"update needs one priority for each row of {indices.shape}, not {values.shape}.")
+        magnitudes = np.abs(values.reshape(-1))
+        if not magnitudes.max(initial=0) < _MAX_PRIORITY:
             raise InvalidValueError("Priorities must be finite, and below 1e28. Has training diverged?")
         with self._sampler_lock():
-            self._current().set(where[0], where[1], where[2], sizes + _FLOOR)
+            self._current().set(indices, ids, times, magnitudes + _EPSILON)
 
     def __len__(self) -> int:
         return len(self._sampler)
@@ -152,9 +144,9 @@ class Prioritized(Guarded):
 
     def refresh(self, renormalize: bool = False) -> None:
         self._sampler.refresh(renormalize)
-        if not held_here(self._sampler._lock):  # in a signal handler, it is left to the next call
+        if not held_here(self._sampler._lock):  # in a signal handler, leave this to the next call
             with self._sampler_lock():
-                self._current()  # which lets the old snapshot go
+                self._current()  # releases the old snapshot
 
     def take(self, indices: Iterable[int]) -> Batch:
         """These items. They were not drawn by priority, so their weights are 1."""
@@ -169,15 +161,15 @@ class Prioritized(Guarded):
         in_handler = held_here(self._sampler._lock)  # then the interrupted call must find the priorities unchanged
         with self._sampler._lock:
             while True:
-                current = self._priorities.copy().following(self._sampler._batcher) if in_handler else self._current()
+                current = copy(self._priorities).refreshed(self._sampler._builder) if in_handler else self._current()
                 inner = self._sampler.state_dict()
-                if current.batcher.data is self._sampler.data:  # or it was refreshed in between
+                if current.builder.data is self._sampler.data:  # otherwise a refresh came in between
                     break
             values = current.values()
             return {
                 "sampler": inner,
                 "alpha": current.alpha,
-                "first_alpha": self._first_alpha,
+                "first_alpha": self._initial_alpha,
                 "beta": self._beta,
                 "priorities": values.weights.tolist(),
                 "largest": current.largest.weight,
@@ -190,49 +182,49 @@ class Prioritized(Guarded):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         try:
             alpha, beta = check.real("alpha", state["alpha"], 0, 10), check.real("beta", state["beta"], 0, 10)
-            first_alpha = check.real("first_alpha", state.get("first_alpha", alpha), 0, 10)
+            initial_alpha = check.real("first_alpha", state.get("first_alpha", alpha), 0, 10)
             inner = state["sampler"]
             values, largest = _saved_priorities(state, alpha)
             capacity = check.integer("capacity", state["capacity"], len(values.weights))
             first_leaf = check.integer("first_leaf", state["first_leaf"], 0, capacity - 1)
         except (KeyError, TypeError, ValueError) as error:
             raise InvalidValueError(f"This is not what state_dict of a Prioritized returns: {error!r}.") from error
-        if {first_alpha, alpha}.isdisjoint([self._first_alpha, self._priorities.alpha]):
+        if {initial_alpha, alpha}.isdisjoint([self._initial_alpha, self._priorities.alpha]):
             raise InvalidValueError(
-                f"The state was saved with alpha={first_alpha}, but this sampler has alpha={self._priorities.alpha}."
+                f"The state was saved with alpha={initial_alpha}, but this sampler has alpha={self._priorities.alpha}."
             )
         with self._sampler_lock():
-            batcher = self._sampler._batcher
-            load_inner = self._sampler._checked_state(inner)  # first, since other episodes explain another count
-            for part, most in zip(values, largest, strict=True):
-                if part.shape != (len(batcher),) or not ((part > 0) & (part <= most)).all():
+            builder = self._sampler._builder
+            load_inner = self._sampler._checked_state(inner)  # first: its error explains a wrong count better
+            for part, maximum in zip(values, largest, strict=True):
+                if part.shape != (len(builder),) or not ((part > 0) & (part <= maximum)).all():
                     raise InvalidValueError(
-                        f"The state is damaged: it needs a priority above 0 for each of {len(batcher)} items."
+                        f"The state is damaged: it needs a priority above 0 for each of {len(builder)} items."
                     )
-            priorities = PriorityTree(batcher, alpha, values, largest, capacity, first_leaf)
+            priorities = PriorityTree(builder, alpha, values, largest, capacity, first_leaf)
             with deferred():
                 load_inner()
-                self._first_alpha, self._beta, self._priorities = first_alpha, beta, priorities
+                self._initial_alpha, self._beta, self._priorities = initial_alpha, beta, priorities
 
     def __repr__(self) -> str:
         return f"<Prioritized, alpha={self._priorities.alpha}, beta={self._beta}, of {self._sampler!r}>"
 
 
-def _saved_priorities(state: Mapping[str, Any], alpha: float) -> tuple[Weighted, Largest]:
-    """A state may have only the weights. The priorities are then their roots, or all 1 if alpha is 0."""
+def _saved_priorities(state: Mapping[str, Any], alpha: float) -> tuple[PriorityValues, MaxPriority]:
+    """States of the first release have only the weights. The priorities are then their roots, or 1 if alpha is 0."""
     weights = np.array(state["priorities"], np.float64)
     weight = check.real("largest", state["largest"], 0, 1e290)
     if "raw_priorities" in state:
         priorities = np.array(state["raw_priorities"], np.float64)
-        priority = check.real("raw_largest", state["raw_largest"], 0, _LIMIT)
+        priority = check.real("raw_largest", state["raw_largest"], 0, _MAX_PRIORITY)
     else:
         with np.errstate(all="ignore"):
-            roots = (np.append(weights, weight) ** (1 / alpha if alpha else 0)).clip(_FLOOR, _LIMIT)
+            roots = (np.append(weights, weight) ** (1 / alpha if alpha else 0)).clip(_EPSILON, _MAX_PRIORITY)
         priorities, priority = roots[:-1], float(roots.max())
-    return Weighted(priorities, weights), Largest(priority, weight)
+    return PriorityValues(priorities, weights), MaxPriority(priority, weight)
 
 
-def _array(values: Any) -> Array:
+def _to_numpy(values: Any) -> Array:
     if hasattr(values, "detach"):  # a torch tensor, which may be on any device, and bfloat16
         values = values.detach().cpu()
         values = values.double() if values.is_floating_point() else values

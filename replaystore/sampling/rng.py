@@ -1,13 +1,12 @@
-"""All randomness, as pure functions of a stream and a position. No generator holds state, so none can be shared.
+"""All randomness, as pure functions of a stream id and a position. There is no generator state to share or save.
 
 Seeded batches depend on every constant here. Changing one breaks the promise that a seed gives the same batches.
 """
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
-from replaystore._arrays import Ints
+from replaystore._arrays import Floats, Ints
 from replaystore._jit import kernel
 from replaystore.storage.format.records import signed
 
@@ -17,12 +16,12 @@ NO_GOAL = -1
 
 
 def stream(*parts: int | str) -> int:
-    """A 64-bit name for one sequence of draws."""
+    """The 64-bit id of the random stream that `parts` identify."""
     return signed(xxhash.xxh3_64_intdigest(repr(parts).encode()))
 
 
 @kernel
-def _scramble(value: int) -> int:
+def _splitmix64(value: int) -> int:
     """SplitMix64's output function: a bijection in which every bit depends on every other."""
     x = np.uint64(value) + np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -31,112 +30,99 @@ def _scramble(value: int) -> int:
 
 
 @kernel
-def _key(name: int, position: int) -> int:
-    return _scramble(_scramble(position) ^ name)
+def _key(stream_id: int, position: int) -> int:
+    return _splitmix64(_splitmix64(position) ^ stream_id)
 
 
 @kernel
-def _unit(key: int) -> float:
+def _unit_float(key: int) -> float:
     """Uniform on [0, 1)."""
     return (key & (2**53 - 1)) * 2.0**-53
 
 
 @kernel
-def _below(key: int, count: int) -> int:
-    return min(int(_unit(key) * count), count - 1)
+def _randint(key: int, count: int) -> int:
+    return min(int(_unit_float(key) * count), count - 1)
 
 
 @kernel
-def uniform(name: int, start: int, count: int, items: int) -> tuple[Ints, Ints]:
-    """For `count` positions from `start` on: an item below `items`, and a key for any further choices."""
+def uniform(stream_id: int, start: int, count: int, items: int) -> tuple[Ints, Ints]:
+    """For `count` positions from `start` on: a random item number below `items`, and a key for further choices."""
     indices, keys = np.empty(count, np.int64), np.empty(count, np.int64)
     for i in range(count):
-        keys[i] = _key(name, start + i)
-        indices[i] = _below(keys[i], items)
+        keys[i] = _key(stream_id, start + i)
+        indices[i] = _randint(keys[i], items)
     return indices, keys
 
 
 @kernel
-def permuted(name: int, positions: Ints, count: int) -> Ints:
-    """One permutation of range(count) per name, at these positions: a Feistel network, applied until it is in range.
+def permuted(stream_id: int, positions: Ints, count: int) -> Ints:
+    """The values at `positions` of the stream's permutation of range(count).
 
-    All values go through each round together, which is several times faster than following one to its end.
+    It is a Feistel network with cycle walking: a value outside the range is encrypted again. All values go through
+    each round together, which is several times faster than finishing one value at a time.
     """
     bits = 6
     while count > 1 << bits:
         bits += 1
     shift = bits // 2
     low_mask, high_mask = (1 << shift) - 1, (1 << bits - shift) - 1
-    out, values, places, left = np.empty_like(positions), positions.copy(), np.arange(len(positions)), len(positions)
+    out = np.empty_like(positions)
+    values, slots = positions.copy(), np.arange(len(positions))  # slots[i] is the place of values[i] in `out`
+    left = len(positions)
     while left:
-        for turn in range(3):
+        for round_ in range(3):
             for i in range(left):
-                values[i] ^= (_scramble(name + ((values[i] & low_mask) << 3) + turn) & high_mask) << shift
+                values[i] ^= (_splitmix64(stream_id + ((values[i] & low_mask) << 3) + round_) & high_mask) << shift
             for i in range(left):
-                values[i] ^= _scramble(name + (values[i] >> shift << 3) + turn + 4) & low_mask
+                values[i] ^= _splitmix64(stream_id + (values[i] >> shift << 3) + round_ + 4) & low_mask
         outside = 0
         for i in range(left):
-            out[places[i]], values[outside], places[outside] = values[i], values[i], places[i]
+            out[slots[i]], values[outside], slots[outside] = values[i], values[i], slots[i]
             outside += values[i] >= count
         left = outside
     return out
 
 
 @kernel
-def in_blocks(offsets: Ints, starts: Ints, block_items: int, items: int) -> Ints:
-    """The items at these offsets of a pool whose blocks begin at `starts`, and may wrap round the end."""
-    out = np.empty_like(offsets)
-    for i in range(len(offsets)):
-        block = np.int64(np.uint64(offsets[i]) // np.uint64(block_items))
-        item = starts[block] + offsets[i] - block * block_items
-        out[i] = item - items if item >= items else item
-    return out
-
-
-@kernel
 def goal_states(
-    name: int,
-    keys: Ints,
-    t: Ints,
-    last: Ints,
-    chance: float,
-    weights: NDArray[np.float64],
-    discount: float,
-    states: int,
+    stream_id: int, keys: Ints, t: Ints, last: Ints, chance: float, weights: Floats, discount: float, num_states: int
 ) -> Ints:
-    """For each row at time `t` of an episode whose last real state is `last`: the time of its goal.
+    """The time of a goal for each row, which is at time `t` of an episode whose last real state is `last`.
 
-    `weights` are cumulative, over STRATEGIES. With probability 1 - `chance` the answer is NO_GOAL. A `random` goal is
-    one of the dataset's `states`, and number k of them is given as -2 - k.
+    `weights` are cumulative, over STRATEGIES. With probability 1 - `chance` the result is NO_GOAL. A "random" goal is
+    state k of the dataset's `num_states`, and is returned as -2 - k.
     """
     out = np.empty_like(keys)
     for i in range(len(keys)):
-        key = _key(name, keys[i])
-        strategy, choice, draw, now = 0, _unit(_key(key, 1)), _key(key, 2), min(max(t[i], 0), last[i])
+        key = _key(stream_id, keys[i])
+        choice, draw = _unit_float(_key(key, 1)), _key(key, 2)
+        now = min(max(t[i], 0), last[i])
+        strategy = 0
         while choice >= weights[strategy]:
             strategy += 1
-        if _unit(key) >= chance:
+        if _unit_float(key) >= chance:
             out[i] = NO_GOAL
         elif strategy == FUTURE:
-            out[i] = now + 1 + _below(draw, last[i] - now)  # `now` itself if nothing is ahead
+            out[i] = now + 1 + _randint(draw, last[i] - now)  # `now` itself if nothing is ahead
         elif strategy == FINAL:
             out[i] = last[i]
         elif strategy == EPISODE:
-            out[i] = 1 + _below(draw, last[i])
+            out[i] = 1 + _randint(draw, last[i])
         elif strategy == RANDOM:
-            out[i] = -2 - _below(draw, states)
+            out[i] = -2 - _randint(draw, num_states)
         elif strategy == CURRENT:
             out[i] = now
         else:
-            failures = np.log1p(-_unit(draw)) / np.log(discount) if discount > 0 else 0.0
+            failures = np.log1p(-_unit_float(draw)) / np.log(discount) if discount > 0 else 0.0
             out[i] = min(now + 1 + int(min(failures, last[i])), last[i])
     return out
 
 
 @kernel
-def units(keys: Ints) -> NDArray[np.float64]:
-    """A number in [0, 1) for each key."""
+def units(keys: Ints) -> Floats:
+    """A uniform number in [0, 1) for each key."""
     out = np.empty(len(keys))
     for i in range(len(keys)):
-        out[i] = _unit(keys[i])
+        out[i] = _unit_float(keys[i])
     return out

@@ -1,4 +1,4 @@
-"""The sampler over one dataset that `Transitions` and `Windows` both are."""
+"""`Sampler`, the base of the samplers over one dataset. Each subclass supplies its kind of `Items`."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -12,15 +12,15 @@ from replaystore._nesting import expand, is_under, nest
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidTypeError, InvalidValueError, StaleSnapshotError
 from replaystore.sampling import normalizing, rng
-from replaystore.sampling.base import MAX_BATCH, BaseSampler, Settings, Shuffle, runner
-from replaystore.sampling.batch.builder import EMPTY, BatchBuilder, SamplerConfig
-from replaystore.sampling.batch.gather import Reader
+from replaystore.sampling.base import MAX_BATCH, BaseSampler, Settings, Shuffle
+from replaystore.sampling.batch.builder import NO_EPISODES, BatchBuilder, SamplerConfig
+from replaystore.sampling.batch.gather import Gatherer
 from replaystore.sampling.batch.goals import Goals, checked_goals
 from replaystore.sampling.batch.hindsight import Hindsight
 from replaystore.sampling.batch.plan import Items, RewardTransform
 from replaystore.sampling.iteration.batch_sources import Batch, BatchSource, ItemBatchSource, IterationSpec
 from replaystore.sampling.iteration.iterators import Cursor, EpochIterator, Runner
-from replaystore.sampling.iteration.read_ahead import DEFAULT_BYTES
+from replaystore.sampling.iteration.read_ahead import DEFAULT_BYTES, thread_runner
 from replaystore.schema import ITEM_KEYS, Field
 from replaystore.stats import Normalizer, Stats
 from replaystore.storage.snapshot import ATTEMPTS
@@ -29,16 +29,17 @@ from replaystore.views.selections import checked_positions
 Normalize = bool | Iterable[str] | Stats | Normalizer | None
 
 
-def fields_of(data: Any) -> dict[str, Field]:
+def checked_fields(data: Any) -> dict[str, Field]:
+    """The fields of `data`, which must be a dataset with episodes."""
     if not isinstance(data, Dataset):
         raise InvalidTypeError(f"A sampler takes a Dataset, from rs.open(path) or writer.dataset(), not {data!r:.80}.")
     if not len(data):
-        raise InvalidValueError(EMPTY)
+        raise InvalidValueError(NO_EPISODES)
     return data.fields
 
 
-def paths_named(names: Any, fields: Mapping[str, Field]) -> list[str]:
-    """The stored fields behind some keys of a batch."""
+def resolve_paths(names: Any, fields: Mapping[str, Field]) -> list[str]:
+    """The stored fields behind the batch keys or groups in `names`. None means all fields."""
     if names is None:
         return list(fields)
     listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
@@ -47,8 +48,6 @@ def paths_named(names: Any, fields: Mapping[str, Field]) -> list[str]:
 
 
 class Sampler(BaseSampler):
-    _ITEM = "transition"  # what messages call an item
-
     def __init__(
         self,
         data: Dataset,
@@ -67,76 +66,76 @@ class Sampler(BaseSampler):
             raise InvalidTypeError(f"hindsight must be an rs.Hindsight(reward_fn), not {hindsight!r}.")
         if hindsight is not None:
             hindsight._check(data.fields)
-        recipe = SamplerConfig(items, paths, reward_transform, hindsight, checked_goals(goals, data.fields), items)
-        batcher = BatchBuilder(recipe, data)
-        self._batcher = batcher.normalized(normalizing.normalizer_for(normalize, data, hindsight))
+        config = SamplerConfig(items, paths, reward_transform, hindsight, checked_goals(goals, data.fields), items)
+        builder = BatchBuilder(config, data)
+        self._builder = builder.with_normalizer(normalizing.normalizer_for(normalize, data, hindsight))
         self._uses_store_statistics = self.normalizer is not None and not isinstance(normalize, Stats | Normalizer)
-        self._reader = Reader()
+        self._gatherer = Gatherer()
         self._end_construction()
-        self._warn_if_most_is_unused()
-        normalizing.warn_if_idle(self.normalizer, batcher.sources.values())
+        self._warn_if_mostly_unused()
+        normalizing.warn_if_unused(self.normalizer, builder.key_paths.values())
 
-    def _warn_if_most_is_unused(self) -> None:
-        episodes, steps = self._batcher.unused()
+    def _warn_if_mostly_unused(self) -> None:
+        items = self._builder.config.items
+        episodes, steps = self._builder.count_unused()
         if steps and 2 * steps > self.data.num_steps:
             warn(
-                f"Most steps are in no {self._ITEM}: {episodes:,} of {len(self.data):,} episodes are too short for "
-                f"one, and they hold {steps / self.data.num_steps:.0%} of the steps. "
-                + self._batcher.recipe.items.how_to_use_more()
+                f"Most steps are in no {items.noun}: {episodes:,} of {len(self.data):,} episodes are too short for "
+                f"one, and they hold {steps / self.data.num_steps:.0%} of the steps. {items.short_episode_advice()}"
             )
 
-    def _change(self, change: Callable[[BatchBuilder], BatchBuilder]) -> None:
-        """Replace the batcher by `change` of it. If another thread or a signal handler was faster, try again.
+    def _update_builder(self, change: Callable[[BatchBuilder], BatchBuilder]) -> None:
+        """Replace the builder by `change(builder)`. Retry if another thread or a signal handler replaced it first.
 
-        It takes no lock, so a refresh never waits for a batch that is being made.
+        This compare-and-swap takes no lock, so a refresh never waits for a batch that is being made.
         """
         attributes = vars(self)
         while True:
-            older = self._batcher
+            older = self._builder
             newer = change(older)
-            changes: dict[str, Any] = {"_batcher": newer}
+            changes: dict[str, Any] = {"_builder": newer}
             if newer.data is not older.data:  # a state cannot resume an epoch of other episodes
-                changes["_passes"] = {kind: begun for kind, begun in self._passes.items() if kind != "epoch"}
+                changes["_passes"] = {kind: started for kind, started in self._passes.items() if kind != "epoch"}
                 changes["_resuming"] = self._resuming - {"epoch"}
-            if attributes["_batcher"] is older:
-                attributes |= changes  # no call lies between this and the test, so no thread or handler runs there
+            if attributes["_builder"] is older:
+                attributes |= changes  # no call since the test above, so no thread or handler ran in between
                 return
 
     def _setting(self, name: str) -> Any:
-        settings = self._batcher.recipe.items.settings()
+        settings = self._builder.config.items.settings()
         if name not in settings:
             raise FixedAttributeError(f"Only Transitions have {name}, and this is not one.")
         return settings[name]
 
     def _set(self, settings: Settings) -> None:
-        self._change(lambda batcher: batcher.with_items(batcher.recipe.items.with_settings(settings)))
+        self._update_builder(lambda builder: builder.with_items(builder.config.items.with_settings(settings)))
 
     def __len__(self) -> int:
         """How many distinct items there are."""
-        return len(self._batcher)
+        return len(self._builder)
 
     @property
     def data(self) -> Dataset:
-        """The episodes that it samples now."""
-        return self._batcher.data
+        """The dataset that is being sampled."""
+        return self._builder.data
 
     @property
     def normalizer(self) -> Normalizer | None:
         """What batches are normalised with. Use it on observations while acting. Setting it takes effect at once."""
-        return self._batcher.normalizer
+        return self._builder.normalizer
 
     @normalizer.setter
     def normalizer(self, normalizer: Normalizer | None) -> None:
-        self._change(lambda batcher: batcher.normalized(normalizer))
+        self._update_builder(lambda builder: builder.with_normalizer(normalizer))
         self._uses_store_statistics = False
-        normalizing.warn_if_idle(normalizer, self._batcher.sources.values())
+        normalizing.warn_if_unused(normalizer, self._builder.key_paths.values())
 
     def stats(self, *, quantiles: Iterable[float] = ()) -> Stats:
-        """What `normalize=True` would use: those of the snapshot's train split.
+        """The statistics that `normalize=True` would use, which are those of the snapshot's train split.
 
-        With hindsight, achieved and desired goals share those of the mixture of goals that batches hold.
+        With hindsight, achieved and desired goals share the statistics of the mixture of goals that batches hold.
         """
-        return normalizing.default_stats(self.data, self._batcher.recipe.hindsight, self.data.fields, quantiles)
+        return normalizing.default_stats(self.data, self._builder.config.hindsight, self.data.fields, quantiles)
 
     def refresh(self, renormalize: bool = False) -> None:
         """Sample the store's newest version from now on. An epoch that is under way finishes on its own snapshot.
@@ -145,35 +144,36 @@ class Sampler(BaseSampler):
         """
         renormalize = check.flag("renormalize", renormalize)
         for attempts_left in reversed(range(ATTEMPTS)):
-            older = self._batcher
+            older = self._builder
             data, normalizer = older.data.refresh(), older.normalizer
             try:
-                newer = older if data is older.data else BatchBuilder(older.recipe, data, older)
+                newer = older if data is older.data else BatchBuilder(older.config, data, older)
                 if renormalize and normalizer is not None:
-                    normalizer = normalizing.refitted(normalizer, data, older.recipe.hindsight)
+                    normalizer = normalizing.refitted(normalizer, data, older.config.hindsight)
                 break
             except StaleSnapshotError:
                 if not attempts_left:
                     raise
 
         def refreshed(current: BatchBuilder) -> BatchBuilder:
-            """Whatever was set meanwhile stays, and so does a newer snapshot from another thread's refresh."""
+            """Keep what other threads did meanwhile: their settings, their normalizer and any newer snapshot."""
             base = newer if newer.data.version > current.data.version else current
             kept = normalizer if current.normalizer is older.normalizer else current.normalizer
-            base = base.with_items(current.recipe.items, current.recipe.first_items)
-            return base if kept is base.normalizer else base.normalized(kept)
+            base = base.with_items(current.config.items, current.config.initial_items)
+            return base if kept is base.normalizer else base.with_normalizer(kept)
 
-        self._change(refreshed)
+        self._update_builder(refreshed)
 
     def take(self, indices: Iterable[int]) -> Batch:
         """These items, numbered in episode order and then in time order. Goals are drawn anew at each call."""
-        batcher = self._batcher  # another thread may refresh meanwhile
-        checked = checked_positions("item", indices, len(batcher), negative=False)
+        builder = self._builder  # another thread may refresh meanwhile
+        checked = checked_positions("item", indices, len(builder), negative=False)
         if not len(checked):
             raise InvalidValueError("take needs at least one index.")
-        return nest(batcher.make(checked, self._next_keys(len(checked)), self._reader))
+        return nest(builder.make(checked, self._next_keys(len(checked)), self._gatherer))
 
     def _next_keys(self, count: int, rank: int = 0) -> Ints:
+        """The next `count` random keys for items that no order chose."""
         refuse_reentry(self._lock, "This sampler")
         with self._lock:
             cursor = self._cursors["taken"]
@@ -194,80 +194,83 @@ class Sampler(BaseSampler):
     ) -> EpochIterator:
         """Each item once, in a new order at each call. The result has a `len`.
 
-        Ranks share the epoch in equal numbers of whole batches, and drop the rest. Other arguments are as in `batches`.
+        Ranks share the epoch in equal numbers of full batches, and drop the rest. Other arguments are as in `batches`.
         """
-        way = self._way(shuffle, self._epochs, rank, world_size, block_items, pool_blocks)
-        return self._epoch(batch_size, way, drop_last, runner(ahead_bytes))
+        spec = self._iteration_spec(shuffle, self._epochs, rank, world_size, block_items, pool_blocks)
+        return self._epoch(batch_size, spec, drop_last, thread_runner(ahead_bytes))
 
     def _epoch_stop(self, batch_size: int, drop_last: bool, world_size: int) -> int:
+        """The position at which an epoch ends, for each rank."""
         share = len(self) // world_size
         return share - share % batch_size if check.flag("drop_last", drop_last) or world_size > 1 else share
 
-    def _epoch(self, batch_size: int, way: IterationSpec, drop_last: bool, run: Runner) -> EpochIterator:
-        size, batcher = check.integer("batch_size", batch_size, 1, MAX_BATCH), self._batcher
-        stop = self._epoch_stop(size, drop_last, way.world_size)
-        if not stop and way.world_size > 1:
+    def _epoch(self, batch_size: int, spec: IterationSpec, drop_last: bool, run: Runner) -> EpochIterator:
+        size = check.integer("batch_size", batch_size, 1, MAX_BATCH)
+        builder = self._builder  # the epoch keeps these episodes, but follows new settings and normalizers
+        stop = self._epoch_stop(size, drop_last, spec.world_size)
+        if not stop and spec.world_size > 1:
             raise InvalidValueError(
-                f"{len(batcher)} items do not make a batch of {size} for each of {way.world_size} ranks. "
+                f"{len(builder)} items do not make a batch of {size} for each of {spec.world_size} ranks. "
                 "Lower batch_size."
             )
-        way, cursor = self._begin("epoch", way)
-        name = self._name(way)
+        spec, cursor = self._start_pass("epoch", spec)
+        stream_id = self._stream_id(spec)
 
-        def feed() -> BatchSource:
-            current = self._batcher
-            return ItemBatchSource(
-                batcher.with_items(current.recipe.items).normalized(current.normalizer), self._reader, name, way
-            )
+        def make_source() -> BatchSource:
+            current = self._builder
+            updated = builder.with_items(current.config.items).with_normalizer(current.normalizer)
+            return ItemBatchSource(updated, self._gatherer, stream_id, spec)
 
-        def edition() -> object:
-            current = self._batcher
-            return current.normalizer, current.recipe.items
+        def revision() -> object:
+            current = self._builder
+            return current.normalizer, current.config.items
 
-        return EpochIterator(self, cursor, edition, feed, run, size, stop)
+        return EpochIterator(self, cursor, revision, make_source, run, size, stop)
 
-    def _edition(self) -> object:
-        return self._batcher, self._loads
+    def _revision(self) -> object:
+        return self._builder, self._loads
 
-    def _feed(self, name: int, way: IterationSpec, cursor: Cursor) -> BatchSource:
-        return ItemBatchSource(self._batcher, self._reader, name, way)
+    def _batch_source(self, stream_id: int, spec: IterationSpec, cursor: Cursor) -> BatchSource:
+        return ItemBatchSource(self._builder, self._gatherer, stream_id, spec)
 
     def _settings(self) -> tuple[Settings, Settings]:
-        recipe = self._batcher.recipe
-        return recipe.first_items.settings(), recipe.items.settings()
+        config = self._builder.config
+        return config.initial_items.settings(), config.items.settings()
 
-    def _arguments(self, settings: Settings) -> str:
-        recipe = self._batcher.recipe
+    def _describe_arguments(self, settings: Settings) -> str:
+        """The constructor's arguments as text. Saved states hold this text, so it must not change."""
+        config = self._builder.config
         extras = {
-            "hindsight": recipe.hindsight,
-            "goals": recipe.goals,
-            "reward_transform": bool(recipe.reward_transform),
+            "hindsight": config.hindsight,
+            "goals": config.goals,
+            "reward_transform": bool(config.reward_transform),
         }
-        items = recipe.items.with_settings(settings)
-        return f"{items!r}, fields={recipe.paths}" + "".join(f", {k}={v!r}" for k, v in extras.items() if v)
+        items = config.items.with_settings(settings)
+        return f"{items!r}, fields={config.paths}" + "".join(f", {k}={v!r}" for k, v in extras.items() if v)
 
     def _identity(self, settings: Settings) -> dict[str, Any]:
-        arguments = f"{type(self).__name__}({self._arguments(settings)})"
+        arguments = f"{type(self).__name__}({self._describe_arguments(settings)})"
         return {"arguments": arguments, "fingerprint": self.data.fingerprint}
 
     def _normalizers(self) -> Any:
         normalizer = self.normalizer
         return None if normalizer is None else normalizer.to_dict()
 
-    def _loader(self, normalizers: Any, first: Settings, now: Settings) -> Callable[[], None]:
+    def _prepare_load(self, normalizers: Any, initial: Settings, current: Settings) -> Callable[[], None]:
         normalizer = None if normalizers is None else Normalizer.from_dict(normalizers)
 
-        def loaded(batcher: BatchBuilder) -> BatchBuilder:
-            items = batcher.recipe.items
-            return batcher.with_items(items.with_settings(now), items.with_settings(first)).normalized(normalizer)
+        def restore(builder: BatchBuilder) -> BatchBuilder:
+            items = builder.config.items
+            builder = builder.with_items(items.with_settings(current), items.with_settings(initial))
+            return builder.with_normalizer(normalizer)
 
-        loaded(self._batcher)  # raises if they do not fit
-        return lambda: self._change(loaded)
+        restore(self._builder)  # raises if they do not fit
+        return lambda: self._update_builder(restore)
 
     def __repr__(self) -> str:
         normalised = ", normalised" * (self.normalizer is not None)
-        episodes, unused = len(self.data), self._batcher.unused()[0]
-        size = f"{len(self):,} items in {episodes - unused:,} episodes"
+        unused, _ = self._builder.count_unused()
+        size = f"{len(self):,} items in {len(self.data) - unused:,} episodes"
         if unused:
             size += f" ({unused:,} more are too short)"
-        return f"<{type(self).__name__}: {size}, {self._arguments({})}{normalised}>"
+        return f"<{type(self).__name__}: {size}, {self._describe_arguments({})}{normalised}>"

@@ -1,6 +1,6 @@
-"""n-step transitions."""
+"""`Transitions`: the sampler of n-step transitions, then how its items are counted and planned."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,22 +8,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaystore import _arguments as check
-from replaystore._arrays import Ints
-from replaystore._attributes import setting
+from replaystore._arrays import Floats, Ints
 from replaystore._jit import kernel
 from replaystore._nesting import expand
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidValueError
+from replaystore.sampling.base import TransitionSettings
 from replaystore.sampling.batch.goals import Goals
 from replaystore.sampling.batch.hindsight import Hindsight
 from replaystore.sampling.batch.index import ItemLocations
 from replaystore.sampling.batch.plan import Items, Plan, RewardTransform
-from replaystore.sampling.sampler import Normalize, Sampler, fields_of, paths_named
-from replaystore.schema import Field
+from replaystore.sampling.sampler import Normalize, Sampler, checked_fields, resolve_paths
 from replaystore.views.spans import Spans
 
 
-class Transitions(Sampler):
+class Transitions(Sampler, TransitionSettings):
     """One item for each step t. With m = min(n_step, T - t), a batch of B of them holds:
 
         observations, other state fields   state t                            [B, ...] or [B, history, ...]
@@ -38,7 +37,7 @@ class Transitions(Sampler):
 
     Args:
         history: stacks states t - history + 1 to t, with zeros before the episode's start. The first steps of a
-            resumed episode have no true history, and are no items.
+            resumed episode have no true history, so they are skipped.
         fields: the fields or groups to read; all by default.
         normalize: True for floating-point observations, or a list of fields, by the store's train statistics; or a
             `Stats` or a `Normalizer`.
@@ -63,7 +62,7 @@ class Transitions(Sampler):
         goals: Mapping[str, Goals] | None = None,
         seed: int | None = None,
     ) -> None:
-        known = fields_of(data)
+        known = checked_fields(data)
         if isinstance(fields, Mapping):
             raise InvalidValueError("Positions in fields= are for Windows. Give Transitions a list of names.")
         sums = [path for path in expand(summed, {"rewards": None, **known}) if path != "rewards"]
@@ -75,108 +74,80 @@ class Transitions(Sampler):
             check.integer("history", history, 1, 1 << 20) - 1,
             sums,
         )
-        super().__init__(data, items, paths_named(fields, known), normalize, reward_transform, hindsight, goals, seed)
-
-    @setting
-    def gamma(self) -> float:
-        """Setting it takes effect with the next batch, also in a running iterator."""
-        return float(self._setting("gamma"))
-
-    @gamma.setter
-    def gamma(self, gamma: float) -> None:
-        self._set({"gamma": gamma})
-
-    @setting
-    def n_step(self) -> int:
-        """Setting it takes effect with the next batch, also in a running iterator."""
-        return int(self._setting("n_step"))
-
-    @n_step.setter
-    def n_step(self, n_step: int) -> None:
-        self._set({"n_step": n_step})
+        super().__init__(data, items, resolve_paths(fields, known), normalize, reward_transform, hindsight, goals, seed)
 
 
 @dataclass
 class TransitionItems(Items):
+    noun = "transition"
     horizon: int
     gamma: float
-    behind: int = 0
-    summed: Iterable[str] = ()
+    lookback: int = 0
+    summed: Collection[str] = ()
 
     def counts(self, spans: Spans) -> Ints:
         usable = spans.steps - (spans.lacks_last & ~spans.terminated)
-        return np.maximum(usable - self.behind * spans.resumed, 0)
+        return np.maximum(usable - self.lookback * spans.resumed, 0)
 
-    def start(self, places: ItemLocations) -> None:
-        _start(places.t, places.end, places.last, places.terminated, places.resumed, self.behind)
+    def set_times(self, locs: ItemLocations) -> None:
+        _set_times(locs.t, locs.end, locs.last, locs.terminated, locs.resumed, self.lookback)
 
-    def plan(self, places: ItemLocations) -> Plan:
-        terms = self.horizon if self.horizon <= 16 else min(self.horizon, int((places.end - places.t).max()))
-        states, steps, weights, discounts, flags = _plan(
-            places.state, places.step, places.t, places.end, places.terminated, terms, self.behind + 1, self.gamma
+    def plan(self, locs: ItemLocations) -> Plan:
+        # A large n_step is cut to the longest rest of an episode in the batch, which bounds the memory.
+        terms = self.horizon if self.horizon <= 16 else min(self.horizon, int((locs.end - locs.t).max()))
+        states, steps, weights, discounts, terminations, truncations = _plan(
+            locs.state, locs.step, locs.t, locs.end, locs.terminated, terms, self.lookback + 1, self.gamma
         )
-        return Plan(
-            states if self.behind else states[..., 0],
-            steps[None, :, 0],
-            steps,
-            weights,
-            {"discounts": discounts, "terminations": flags[0], "truncations": flags[1]},
-        )
+        flags = {"discounts": discounts, "terminations": terminations, "truncations": truncations}
+        return Plan(states if self.lookback else states[..., 0], steps[None, :, 0], steps, weights, flags)
 
     def settings(self) -> dict[str, Any]:
         return {"n_step": self.horizon, "gamma": self.gamma}
 
     def with_settings(self, settings: Mapping[str, Any]) -> Items:
         new = self.settings() | dict(settings)
-        return replace(
-            self, horizon=check.integer("n_step", new["n_step"]), gamma=check.real("gamma", new["gamma"], 0, 1)
-        )
+        n_step = check.integer("n_step", new["n_step"])
+        return replace(self, horizon=n_step, gamma=check.real("gamma", new["gamma"], 0, 1))
 
-    def is_summed(self, field: Field) -> bool:
-        return field.name == "rewards" or field.name in self.summed
-
-    def why_none(self, longest: int) -> str:
+    def short_episode_advice(self) -> str:
         return (
-            f"No episode gives a transition: the longest has {longest} steps, less {self.behind} of history if it is "
-            "resumed, and less one if it is truncated without its last observation."
-        )
-
-    def how_to_use_more(self) -> str:
-        return (
-            f"An episode needs more than {self.behind} steps of history if it is resumed, and one more step if it is "
-            "truncated without its last observation." + " Lower history=." * bool(self.behind)
+            f"An episode needs more than {self.lookback} steps of history if it is resumed, and one more step if it is "
+            "truncated without its last observation." + " Lower history=." * bool(self.lookback)
         )
 
     def __repr__(self) -> str:
         summed = f", summed={self.summed}" if self.summed else ""
-        return f"n_step={self.horizon}, gamma={self.gamma}, history={self.behind + 1}{summed}"
+        return f"n_step={self.horizon}, gamma={self.gamma}, history={self.lookback + 1}{summed}"
 
 
 @kernel
-def _start(t: Ints, end: Ints, last: Ints, terminated: Ints, resumed: Ints, behind: int) -> None:
+def _set_times(t: Ints, end: Ints, last: Ints, terminated: Ints, resumed: Ints, lookback: int) -> None:
     for i in range(len(t)):
-        t[i] += behind * resumed[i]
-        end[i] = end[i] if terminated[i] else last[i]  # a copied last state is harmless only under a discount of 0
+        t[i] += lookback * resumed[i]
+        end[i] = end[i] if terminated[i] else last[i]  # a missing last observation is harmless only at discount 0
 
 
 @kernel
 def _plan(
     state: Ints, step: Ints, t: Ints, end: Ints, terminated: Ints, n: int, history: int, gamma: float
-) -> tuple[Ints, Ints, NDArray[np.float64], NDArray[np.float32], NDArray[np.bool_]]:
+) -> tuple[Ints, Ints, Floats, NDArray[np.float32], NDArray[np.bool_], NDArray[np.bool_]]:
     count = len(t)
-    states, steps = np.empty((2, count, history), np.int64), np.empty((count, n), np.int64)
-    discounts, flags, powers = np.empty(count, np.float32), np.empty((2, count), np.bool_), np.ones(n + 1)
+    states = np.empty((2, count, history), np.int64)  # the rows of observations, and of next_observations
+    steps = np.empty((count, n), np.int64)
+    discounts = np.empty(count, np.float32)
+    terminations, truncations = np.empty(count, np.bool_), np.empty(count, np.bool_)
+    powers = np.ones(n + 1)
     for j in range(n):
         powers[j + 1] = powers[j] * gamma
     for i in range(count):
         m = min(n, end[i] - t[i])
-        over = t[i] + m == end[i]
-        flags[0, i], flags[1, i] = over & (terminated[i] == 1), over & (terminated[i] == 0)
-        discounts[i] = 0.0 if flags[0, i] else powers[m]
+        at_end = t[i] + m == end[i]
+        terminations[i], truncations[i] = at_end & (terminated[i] == 1), at_end & (terminated[i] == 0)
+        discounts[i] = 0.0 if terminations[i] else powers[m]
         for j in range(n):
             steps[i, j] = step[i] + t[i] + j if j < m else -1
         for j in range(history):
             time = t[i] - history + 1 + j
             states[0, i, j] = state[i] + time if time >= 0 else -1
             states[1, i, j] = state[i] + time + m if time + m >= 0 else -1
-    return states, steps, powers, discounts, flags
+    return states, steps, powers, discounts, terminations, truncations

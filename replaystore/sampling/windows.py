@@ -1,4 +1,4 @@
-"""Windows of a fixed length. A window is a small episode: `steps` steps, and one state more."""
+"""`Windows`: the sampler of fixed-length windows. A window is like a small episode, with one more state than steps."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from replaystore.sampling.batch.hindsight import Hindsight
 from replaystore.sampling.batch.index import ItemLocations
 from replaystore.sampling.batch.plan import Items, Plan, RewardTransform
 from replaystore.sampling.conflicts import refusal
-from replaystore.sampling.sampler import Normalize, Sampler, fields_of, paths_named
+from replaystore.sampling.sampler import Normalize, Sampler, checked_fields, resolve_paths
 from replaystore.schema import Field
 from replaystore.views.selections import checked_positions
 from replaystore.views.spans import Spans
@@ -46,8 +46,6 @@ class Windows(Sampler):
     The other arguments are as in `Transitions`.
     """
 
-    _ITEM = "window"
-
     def __init__(
         self,
         data: Dataset,
@@ -64,7 +62,8 @@ class Windows(Sampler):
         goals: Mapping[str, Goals] | None = None,
         seed: int | None = None,
     ) -> None:
-        known, steps = fields_of(data), check.integer("steps", steps, 1, 1 << 30)
+        known = checked_fields(data)
+        steps = check.integer("steps", steps, 1, 1 << 30)
         if not isinstance(pad, tuple | list | np.ndarray) or len(np.atleast_1d(np.array(pad, object))) != 2:
             raise InvalidValueError(f"pad must be a pair (before, after), not {pad!r}.")
         items = WindowItems(
@@ -77,21 +76,21 @@ class Windows(Sampler):
         )
         if items.per_episode and items.stride != 1:
             raise InvalidValueError("stride and per_episode each choose the starts. Give only one.")
-        for other, used in {
-            "frameskip": frameskip > 1,
-            "pad": any(pad),
-            "positions in fields": items.positions,
-        }.items():
-            if hindsight is not None and used:
-                raise refusal("hindsight", other)
-        super().__init__(data, items, paths_named(fields, known), normalize, reward_transform, hindsight, goals, seed)
+        if hindsight is not None:
+            if frameskip > 1:
+                raise refusal("hindsight", "frameskip")
+            if any(pad):
+                raise refusal("hindsight", "pad")
+            if items.positions:
+                raise refusal("hindsight", "positions in fields")
+        super().__init__(data, items, resolve_paths(fields, known), normalize, reward_transform, hindsight, goals, seed)
 
 
 def _positions(fields: Mapping[str, Any], known: Mapping[str, Field], steps: int) -> dict[str, list[int]]:
-    """By path. A field's own entry beats its group's."""
+    """The wanted window positions of each stored field. A field's own entry overrides its group's."""
     positions: dict[str, list[int]] = {}
     for name in sorted(fields, key=lambda name: len(str(name))):
-        for path in paths_named(name, known):
+        for path in resolve_paths(name, known):
             positions.pop(path, None)
             if fields[name] is not None:
                 count = steps + (known[path].kind == "state")
@@ -109,6 +108,7 @@ def _positions(fields: Mapping[str, Any], known: Mapping[str, Field], steps: int
 
 @dataclass
 class WindowItems(Items):
+    noun = "window"
     steps: int
     stride: int
     per_episode: int  # 0 for none
@@ -118,45 +118,38 @@ class WindowItems(Items):
 
     def __post_init__(self) -> None:
         self.horizon = self.steps * self.frameskip
-        self._before, self._after = (size * self.frameskip for size in self.pad)
+        self._pad_before, self._pad_after = (size * self.frameskip for size in self.pad)
 
     def counts(self, spans: Spans) -> Ints:
-        usable = spans.steps - (spans.lacks_last & ~spans.terminated & (not self._after))
-        room = usable - self.horizon + self._before + self._after
-        return np.maximum(np.minimum(room + 1, self.per_episode) if self.per_episode else room // self.stride + 1, 0)
+        usable = spans.steps - (spans.lacks_last & ~spans.terminated & (not self._pad_after))
+        slack = usable - self.horizon + self._pad_before + self._pad_after
+        return np.maximum(np.minimum(slack + 1, self.per_episode) if self.per_episode else slack // self.stride + 1, 0)
 
-    def start(self, places: ItemLocations) -> None:
-        if not self._after:  # only end padding can hold a truncated episode's last step, if its last state is a copy
-            np.copyto(places.end, places.last, where=places.terminated == 0)
+    def set_times(self, locs: ItemLocations) -> None:
+        if not self._pad_after:  # without end padding, a truncated episode ends at its last observed state
+            np.copyto(locs.end, locs.last, where=locs.terminated == 0)
         if self.per_episode:
-            room = places.end - self.horizon + self._before + self._after
-            places.t[:] = places.t * room // np.clip(room, 1, max(self.per_episode - 1, 1)) - self._before
+            slack = locs.end - self.horizon + self._pad_before + self._pad_after
+            locs.t[:] = locs.t * slack // np.clip(slack, 1, max(self.per_episode - 1, 1)) - self._pad_before
         else:
-            places.t[:] = places.t * self.stride - self._before
+            locs.t[:] = locs.t * self.stride - self._pad_before
 
-    def plan(self, places: ItemLocations) -> Plan:
-        states, steps, terms, flags, valid_states = _plan(
-            places.state, places.step, places.t, places.end, places.last, places.terminated, self.steps, self.frameskip
+    def plan(self, locs: ItemLocations) -> Plan:
+        states, steps, terms, (terminations, truncations, valid), valid_states = _plan(
+            locs.state, locs.step, locs.t, locs.end, locs.last, locs.terminated, self.steps, self.frameskip
         )
-        return Plan(
-            states[None],
-            steps[None] if self.frameskip > 1 else steps[None, ..., 0],
-            terms,
-            np.ones(self.frameskip),
-            {"terminations": flags[0], "truncations": flags[1], "valid": flags[2], "valid_states": valid_states},
-        )
+        flags = {"terminations": terminations, "truncations": truncations, "valid": valid, "valid_states": valid_states}
+        steps = steps if self.frameskip > 1 else steps[..., 0]
+        return Plan(states[None], steps[None], terms, np.ones(self.frameskip), flags)
 
-    def narrow(self, name: str, rows: Array, axis: int) -> Array:
-        return rows.take(self.positions[name], axis) if name in self.positions else rows
+    def select_positions(self, name: str, rows: Array) -> Array:
+        return rows.take(self.positions[name], axis=2) if name in self.positions else rows
 
-    def why_none(self, longest: int) -> str:
+    def short_episode_advice(self) -> str:
         return (
-            f"No episode is long enough for a window of {self.horizon} steps: the longest has {longest} (one less if "
-            "it is truncated without its last observation). Lower steps=, or allow padding with pad=."
+            f"A window takes {self.horizon} steps, and one more in an episode that is truncated without its last "
+            f"observation. Lower steps=, or allow padding with pad=(0, {self.steps - 1})."
         )
-
-    def how_to_use_more(self) -> str:
-        return f"A window takes {self.horizon} steps. Lower steps=, or allow padding with pad=(0, {self.steps - 1})."
 
     def __repr__(self) -> str:
         starts = f"per_episode={self.per_episode}" if self.per_episode else f"stride={self.stride}"
@@ -167,26 +160,33 @@ class WindowItems(Items):
 @kernel
 def _plan(
     state: Ints, step: Ints, t: Ints, end: Ints, last: Ints, terminated: Ints, length: int, skip: int
-) -> tuple[Ints, Ints, Ints, NDArray[np.bool_], NDArray[np.bool_]]:
+) -> tuple[Ints, Ints, Ints, tuple[Array, Array, Array], NDArray[np.bool_]]:
     count = len(t)
     states, valid_states = np.empty((count, length + 1), np.int64), np.empty((count, length + 1), np.bool_)
     steps = np.empty((count, length * skip), np.int64)
-    terms = np.empty_like(steps) if (t < 0).any() or (t + length * skip > end).any() else steps
-    flags = np.zeros((3, count, length), np.bool_)
+    is_padded = (t < 0).any() or (t + length * skip > end).any()
+    terms = np.empty_like(steps) if is_padded else steps  # the same rows as `steps`, but -1 in the padding
+    terminations, truncations = np.zeros((count, length), np.bool_), np.zeros((count, length), np.bool_)
+    valid = np.ones((count, length), np.bool_)
     for i in range(count):
-        start, stop, real, first_state, first_step = t[i], end[i], min(end[i], last[i]), state[i], step[i]
-        window, are_real, are_valid = states[i], valid_states[i], flags[2, i]  # loops over these vectorise
-        grouped, counted = steps[i], terms[i]
+        start, stop, last_observed = t[i], end[i], min(end[i], last[i])
+        first_state, first_step = state[i], step[i]
+        state_row, valid_state_row = states[i], valid_states[i]  # loops over these 1-D views vectorise
+        step_row, term_row = steps[i], terms[i]
         for j in range(length + 1):
             time = start + j * skip
-            window[j], are_real[j] = first_state + min(max(time, 0), stop), (time >= 0) & (time <= real)
+            state_row[j] = first_state + min(max(time, 0), stop)
+            valid_state_row[j] = (time >= 0) & (time <= last_observed)
         for j in range(length * skip):
-            grouped[j] = counted[j] = first_step + min(max(start + j, 0), stop - 1)
-        are_valid[:] = True
-        for j in range(length if start < 0 or start + length * skip > stop else 0):
-            if start + j * skip < 0 or start + (j + 1) * skip > stop:
-                are_valid[j], counted[j * skip : (j + 1) * skip] = False, -1
+            step_row[j] = term_row[j] = first_step + min(max(start + j, 0), stop - 1)
+        if start < 0 or start + length * skip > stop:
+            for j in range(length):
+                if start + j * skip < 0 or start + (j + 1) * skip > stop:
+                    valid[i, j] = False
+                    term_row[j * skip : (j + 1) * skip] = -1
         final, rest = divmod(stop - start, skip)
-        if rest == 0 and 1 <= final <= length:
-            flags[1 - terminated[i], i, final - 1] = flags[2, i, final - 1]
-    return states, steps.reshape(count, length, skip), terms.reshape(count, length, skip), flags, valid_states
+        if rest == 0 and 1 <= final <= length:  # a step of the window ends exactly where the episode does
+            terminations[i, final - 1] = valid[i, final - 1] & (terminated[i] == 1)
+            truncations[i, final - 1] = valid[i, final - 1] & (terminated[i] == 0)
+    shape = count, length, skip
+    return states, steps.reshape(shape), terms.reshape(shape), (terminations, truncations, valid), valid_states

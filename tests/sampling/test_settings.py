@@ -286,7 +286,7 @@ def test_a_subclass_can_have_other_bases(data):
 
 def test_a_new_gamma_does_not_request_the_pool_again(data, monkeypatch):
     requested = []
-    monkeypatch.setattr(block_reader, "_request_runs", lambda batcher, runs: requested.append(runs))
+    monkeypatch.setattr(block_reader, "_request_runs", lambda builder, runs: requested.append(runs))
     sampler = transitions(data)
     batches = sampler.batches(4, shuffle="blocks")
     for gamma in (0.25, 0.5, 0.75):

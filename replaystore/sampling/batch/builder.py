@@ -1,6 +1,6 @@
-"""From item numbers and random keys to a batch. A batcher never changes, so any thread may use it at any time."""
+"""`BatchBuilder` makes a batch from item numbers and random keys. It is immutable, so threads may share it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,14 +12,19 @@ from replaystore.dataset import Dataset, view_of
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.sampling import rng
 from replaystore.sampling.batch import goals
-from replaystore.sampling.batch.gather import Read, Reader
+from replaystore.sampling.batch.gather import ColumnRead, Gatherer
 from replaystore.sampling.batch.goals import Goals
 from replaystore.sampling.batch.hindsight import Hindsight
 from replaystore.sampling.batch.index import ItemIndex, ItemLocations
 from replaystore.sampling.batch.plan import Items, RewardTransform
-from replaystore.sampling.batch.rewards import Sums
+from replaystore.sampling.batch.rewards import PendingSums
 from replaystore.stats import Affine, Normalizer
 from replaystore.views.spans import Spans
+
+NO_EPISODES = (
+    "There are no episodes to sample: the store or the split is empty. "
+    "Add episodes first; at val_fraction=0.1 it takes up to 10 for one to fall in val."
+)
 
 
 @dataclass(frozen=True)
@@ -31,99 +36,94 @@ class SamplerConfig:
     reward_transform: RewardTransform | None
     hindsight: Hindsight | None
     goals: Mapping[str, Goals]
-    first_items: Items  # `items` as they were before any setting was changed
+    initial_items: Items  # `items` as they were before any setting was changed
 
     @property
-    def calls_back(self) -> bool:
+    def runs_user_code(self) -> bool:
         """Whether making a batch runs the user's code."""
         return self.hindsight is not None or self.reward_transform is not None
 
     @property
-    def plans_by_calling_back(self) -> bool:
+    def plans_with_user_code(self) -> bool:
         """Whether the user's code decides which rows are read."""
         return self.hindsight is not None and self.hindsight._terminated_fn is not None
 
 
-def _state_counts(spans: Spans) -> Ints:
-    return spans.counts("state")
-
-
 class BatchBuilder:
-    def __init__(self, recipe: SamplerConfig, data: Dataset, older: "BatchBuilder | None" = None) -> None:
-        """`older` is on an earlier snapshot of the same selection, and what it has counted is not counted again."""
-        self.recipe, self.data, self.view = recipe, data, view_of(data)
+    def __init__(self, config: SamplerConfig, data: Dataset, older: "BatchBuilder | None" = None) -> None:
+        """`older` is a builder on an earlier snapshot of the same selection. Its item counts are reused."""
+        self.config, self.data, self.view = config, data, view_of(data)
         fields, spans = self.view.fields, self.view.spans
         if older is not None and older.view.totals.deleted != self.view.totals.deleted:
             older = None
-        self.numbering: ItemIndex = older.numbering.following(spans) if older else ItemIndex(spans, recipe.items.counts)
-        if not len(self.numbering):
-            raise InvalidValueError(recipe.items.why_none(int(spans.steps.max())) if len(spans) else EMPTY)
-        self._states: ItemIndex | None = None
-        choosers: list[Goals | Hindsight] = [*recipe.goals.values(), *([recipe.hindsight] if recipe.hindsight else [])]
-        if any("random" in chooser._strategy.weights for chooser in choosers):
-            self._states = (
-                older._states.following(spans) if older and older._states else ItemIndex(spans, _state_counts)
-            )
-        self.goal_paths = {name: item._paths(name, fields) for name, item in recipe.goals.items()}
-        self._goal_streams = {name: rng.stream("goals", name) for name in recipe.goals}
-        self.paths_read = {*recipe.paths, *(path for paths in self.goal_paths.values() for path in paths.values())}
-        self.paths_read |= set(recipe.hindsight._paths(fields) if recipe.hindsight else ())
+        self.item_index: ItemIndex = _index(spans, config.items.counts, older.item_index if older else None)
+        if not len(spans):
+            raise InvalidValueError(NO_EPISODES)
+        if not len(self.item_index):
+            problem = f"No episode is long enough for a {config.items.noun}: the longest has {spans.steps.max()} steps."
+            raise InvalidValueError(f"{problem} {config.items.short_episode_advice()}")
+        self._state_index: ItemIndex | None = None
+        goal_makers: list[Goals | Hindsight | None] = [*config.goals.values(), config.hindsight]
+        if any(maker and "random" in maker._strategy.weights for maker in goal_makers):
+            self._state_index = _index(spans, lambda part: part.counts("state"), older._state_index if older else None)
+        self.goal_paths = {name: goal._paths(name, fields) for name, goal in config.goals.items()}
+        self._goal_streams = {name: rng.stream("goals", name) for name in config.goals}
+        self.paths_read = {*config.paths, *(path for paths in self.goal_paths.values() for path in paths.values())}
+        self.paths_read |= set(config.hindsight._paths(fields) if config.hindsight else ())
         for path in self.paths_read:
             self.view.column(path).prepare()
         if self.view.options.is_ring:
             self.view.map_episode_table()
-        self._outputs = [(path, self.view.column(path), self._role(path)) for path in recipe.paths]
+        self._outputs = [(path, self.view.column(path), self._role(path)) for path in config.paths]
         self.normalizer: Normalizer | None = None
         self._affines: Mapping[str, Affine] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.recipe, self.data, self.normalizer)
+        return _restore, (self.config, self.data, self.normalizer)
 
     @property
-    def sources(self) -> dict[str, str]:
+    def key_paths(self) -> dict[str, str]:
         """The stored field behind each key of a batch that is read from one."""
-        sources = {path: path for path in self.recipe.paths}
-        sources |= {"next_" + path: path for path in self.recipe.paths if is_under(path, "observations")}
-        return sources | {key: path for paths in self.goal_paths.values() for key, path in paths.items()}
+        key_paths = {path: path for path in self.config.paths}
+        key_paths |= {"next_" + path: path for path in self.config.paths if is_under(path, "observations")}
+        return key_paths | {key: path for paths in self.goal_paths.values() for key, path in paths.items()}
 
     def __len__(self) -> int:
-        return len(self.numbering)
+        return len(self.item_index)
 
     def _role(self, path: str) -> str:
-        field = self.view.fields[path]
-        return (
-            "summed"
-            if self.recipe.items.is_summed(field)
-            else "observed"
-            if is_under(path, "observations")
-            else field.kind
-        )
+        """Which rows of a `Plan` the field reads: "summed", "observed" (with a next_ key), "state" or "step"."""
+        if path == "rewards" or path in self.config.items.summed:
+            return "summed"
+        return "observed" if is_under(path, "observations") else self.view.fields[path].kind
 
     def _copy(self) -> "BatchBuilder":
         new = object.__new__(BatchBuilder)
         vars(new).update(vars(self))
         return new
 
-    def with_items(self, items: Items, first_items: Items | None = None) -> "BatchBuilder":
-        """With items that differ only in their settings, and so are numbered the same."""
-        recipe = replace(self.recipe, items=items, first_items=first_items or self.recipe.first_items)
-        if recipe == self.recipe:
+    def with_items(self, items: Items, initial_items: Items | None = None) -> "BatchBuilder":
+        """A builder for `items`, which differ from the current ones only in settings and so have the same numbers."""
+        config = replace(self.config, items=items, initial_items=initial_items or self.config.initial_items)
+        if config == self.config:
             return self
         new = self._copy()
-        new.recipe = recipe
+        new.config = config
         return new
 
-    def unused(self) -> tuple[int, int]:
-        """How many episodes give no item, and how many steps they have."""
-        totals = self.numbering.totals
+    def count_unused(self) -> tuple[int, int]:
+        """The number of episodes that are too short for an item, and their total steps."""
+        totals = self.item_index.totals
         empty = self.view.spans[np.flatnonzero(totals[1:] == totals[:-1])]
         return len(empty), empty.total_steps
 
-    def normalized(self, normalizer: Normalizer | None) -> "BatchBuilder":
+    def with_normalizer(self, normalizer: Normalizer | None) -> "BatchBuilder":
         if not isinstance(normalizer, Normalizer | None):
             raise InvalidTypeError(f"normalizer must be a Normalizer or None, not {type(normalizer).__name__}.")
-        fields, new = self.view.fields, self._copy()
-        new.normalizer, new._affines = normalizer, {} if normalizer is None else normalizer._affines
+        fields = self.view.fields
+        new = self._copy()
+        new.normalizer = normalizer
+        new._affines = {} if normalizer is None else normalizer._affines
         if new._affines and fields.keys().isdisjoint(new._affines):
             raise InvalidValueError(
                 f"The normalizer is for {', '.join(new._affines)}, but the data has {', '.join(fields)}."
@@ -137,61 +137,63 @@ class BatchBuilder:
         return new
 
     def locate(self, indices: Ints) -> ItemLocations:
-        places = self.numbering.locate(indices)
-        self.recipe.items.start(places)
-        return places
+        locs = self.item_index.locate(indices)
+        self.config.items.set_times(locs)
+        return locs
 
-    def make(self, indices: Ints, keys: Ints, reader: Reader) -> dict[str, Array]:
+    def make(self, indices: Ints, keys: Ints, gatherer: Gatherer) -> dict[str, Array]:
         """A flat batch. Each row depends on its own index and key alone, so several batches can be made as one."""
-        batch, rewards = self.read(indices, keys, reader)
+        batch, rewards = self.read(indices, keys, gatherer)
         if rewards is not None:
-            batch["rewards"] = rewards.of(0, len(indices))
+            batch["rewards"] = rewards.compute(0, len(indices))
         return batch
 
-    def read(self, indices: Ints, keys: Ints, reader: Reader) -> tuple[dict[str, Array], Sums | None]:
-        """`make`, but rewards that need the user's functions are left to finish."""
-        recipe, places, affines = self.recipe, self.locate(indices), self._affines
-        items, hindsight, relabelled, unfinished = recipe.items, recipe.hindsight, None, None
-        reader.begin()
+    def read(self, indices: Ints, keys: Ints, gatherer: Gatherer) -> tuple[dict[str, Array], PendingSums | None]:
+        """As `make`, but rewards that need the user's functions are returned apart, not yet summed."""
+        config, affines = self.config, self._affines
+        items, hindsight = config.items, config.hindsight
+        relabelled = pending_rewards = None
+        locs = self.locate(indices)
+        gatherer.begin_batch()
         if hindsight is not None:
-            relabelled = hindsight._relabel(self.view, reader, places, keys, items.horizon, self._states)
-        plan = items.plan(places)
+            relabelled = hindsight._relabel(self.view, gatherer, locs, keys, items.horizon, self._state_index)
+        plan = items.plan(locs)
         rows = {"observed": plan.states, "state": plan.states[:1], "step": plan.steps, "summed": plan.terms[None]}
         reads = [
-            Read(column, items.narrow(path, rows[role], 2), None if role == "summed" else affines.get(path))
+            ColumnRead(
+                column, items.select_positions(path, rows[role]), None if role == "summed" else affines.get(path)
+            )
             for path, column, role in self._outputs
         ]
         batch: dict[str, Array] = {}
-        for (path, _, role), read, values in zip(self._outputs, reads, reader.gather(reads), strict=True):
+        for (path, _, role), read, values in zip(self._outputs, reads, gatherer.gather(reads), strict=True):
             if role == "summed":
-                sums = Sums(values[0], read.rows[0], plan.weights, affines.get(path))
-                if path == "rewards" and recipe.calls_back:
-                    unfinished = sums._replace(relabelled=relabelled, transform=recipe.reward_transform)
+                sums = PendingSums(values[0], read.rows[0], plan.weights, affines.get(path))
+                if path == "rewards" and config.runs_user_code:
+                    pending_rewards = sums._replace(relabelled=relabelled, transform=config.reward_transform)
                 else:
-                    batch[path] = sums.of(0, len(indices))
+                    batch[path] = sums.compute(0, len(indices))
                 continue
             if relabelled is not None and hindsight is not None and path == hindsight._desired:
                 relabelled.write_goals(values, read.rows, self.view.fields[path].dtype, read.affine)
             batch[path] = values[0]
             if len(values) > 1:
                 batch["next_" + path] = values[1]
-        batch |= plan.flags | {"index": indices, "episode_id": places.episode_id.copy(), "t": places.first_t + places.t}
+        batch |= plan.flags | {"index": indices, "episode_id": locs.episode_id.copy(), "t": locs.first_t + locs.t}
         if relabelled is not None:
-            batch["relabeled"] = relabelled.rows
-        for name, item in recipe.goals.items():
-            chosen = item._strategy.choose(self._goal_streams[name], keys, places, self._states)
+            batch["relabeled"] = relabelled.mask
+        for name, goal in config.goals.items():
+            goal_rows = goal._strategy.choose(self._goal_streams[name], keys, locs, self._state_index)
             paths = self.goal_paths[name]
-            reads = [Read(self.view.column(path), chosen[None], affines.get(path)) for path in paths.values()]
-            batch |= {key: values[0] for key, values in zip(paths, reader.gather(reads), strict=True)}
-            batch[name + "_offset"] = goals.offsets(chosen, places)
-        return batch, unfinished
+            reads = [ColumnRead(self.view.column(path), goal_rows[None], affines.get(path)) for path in paths.values()]
+            batch |= {key: values[0] for key, values in zip(paths, gatherer.gather(reads), strict=True)}
+            batch[name + "_offset"] = goals.offsets(goal_rows, locs)
+        return batch, pending_rewards
 
 
-EMPTY = (
-    "There are no episodes to sample: the store or the split is empty. "
-    "Add episodes first; at val_fraction=0.1 it takes up to 10 for one to fall in val."
-)
+def _index(spans: Spans, counts: Callable[[Spans], Ints], older: ItemIndex | None) -> ItemIndex:
+    return older.refreshed(spans) if older else ItemIndex(spans, counts)
 
 
-def _restore(recipe: SamplerConfig, data: Dataset, normalizer: Normalizer | None) -> BatchBuilder:
-    return BatchBuilder(recipe, data).normalized(normalizer)
+def _restore(config: SamplerConfig, data: Dataset, normalizer: Normalizer | None) -> BatchBuilder:
+    return BatchBuilder(config, data).with_normalizer(normalizer)

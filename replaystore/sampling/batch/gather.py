@@ -1,43 +1,42 @@
-"""The one gather that turns planned rows into arrays, and knows whether they have to come from the disk."""
+"""Gathering the planned rows into arrays, with prefetching while the data is not in the page cache."""
 
-import resource
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from replaystore._arrays import Array, Ints
 from replaystore.storage.columns.base import Affine, Column
+from replaystore.storage.system.memory import major_page_faults
 
-_ROWS_PER_MISS = 200  # asking for a row that is in memory costs about this much less than waiting for one that is not
+_ROWS_PER_MISS = 200  # one wait for the disk costs about as much as prefetching this many cached rows
 
 
-class Read(NamedTuple):
+class ColumnRead(NamedTuple):
     column: Column
     rows: Ints  # [groups, batch, ...]
     affine: Affine | None = None
 
 
-class Reader:
+class Gatherer:
     """While the process is reading from the disk, all rows of a batch are requested before the first is copied.
 
     The disk then works on hundreds of reads at once. When the data is in memory, this costs one system call a batch.
     """
 
-    def __init__(self, watch: bool = True) -> None:
-        self._watch, self.cold = watch, watch
+    def __init__(self, prefetch: bool = True) -> None:
+        self._may_prefetch = self._cold = prefetch
         self._misses, self._rows = 0, 0
 
-    def begin(self) -> None:
-        """Judge from the disk reads since the last batch began."""
-        if self._watch:
-            usage = resource.getrusage(resource.RUSAGE_SELF)
-            misses = usage.ru_majflt + usage.ru_inblock // 8
+    def begin_batch(self) -> None:
+        """Start a batch. The data counts as cold if the previous batch needed enough disk reads."""
+        if self._may_prefetch:
+            misses = major_page_faults()
             if self._rows:
-                self.cold = (misses - self._misses) * _ROWS_PER_MISS > self._rows
+                self._cold = (misses - self._misses) * _ROWS_PER_MISS > self._rows
             self._misses, self._rows = misses, 0
 
-    def gather(self, reads: Sequence[Read]) -> list[Array]:
+    def gather(self, reads: Sequence[ColumnRead]) -> list[Array]:
         for column, rows, _ in reads:
             self._rows += rows.size
-            if self.cold:
+            if self._cold:
                 column.prefetch(rows)
         return [column.gather(rows, affine) for column, rows, affine in reads]

@@ -1,6 +1,6 @@
-"""Goals that are whole observations, as in goal-conditioned offline RL (Park et al. 2024)."""
+"""Choosing goals among the recorded states, for hindsight and for goal-conditioned offline RL (Park et al. 2024)."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,40 @@ from replaystore._attributes import Guarded
 from replaystore._nesting import expand
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.sampling import rng
-from replaystore.sampling.batch.goal_strategies import Strategy
-from replaystore.sampling.batch.index import ItemLocations
+from replaystore.sampling.batch.index import ItemIndex, ItemLocations
 from replaystore.schema import RESERVED, Field
+
+
+class Strategy:
+    """A rule for choosing goals, or a weighted mixture of rules. `Goals` describes the rules."""
+
+    def __init__(self, given: Any, allowed: Collection[str], discount: float = 0.0) -> None:
+        weights = given if isinstance(given, Mapping) else {check.one_of("strategy", given, allowed): 1.0}
+        weights = {
+            check.one_of("strategy", name, allowed): check.real(f"The weight of {name!r}", weight, 0, 1e300)
+            for name, weight in weights.items()
+        }
+        if not sum(weights.values()):
+            raise InvalidValueError(f"A dict of strategies needs a weight above zero, not {given!r}.")
+        self.weights = {name: weights[name] for name in rng.STRATEGIES if weights.get(name)}
+        totals = np.cumsum([weights.get(name, 0.0) for name in rng.STRATEGIES])
+        self._cumulative = totals / totals[-1]
+        self.discount = discount
+
+    def choose(
+        self, stream_id: int, keys: Ints, locs: ItemLocations, state_index: ItemIndex | None, chance: float = 1.0
+    ) -> Ints:
+        """The state row of each goal, or -1 for a row that gets none. Only "random" needs `state_index`."""
+        count = len(state_index) if state_index is not None else 0
+        times = rng.goal_states(stream_id, keys, locs.t, locs.last, chance, self._cumulative, self.discount, count)
+        rows = np.where(times < 0, -1, locs.state + times)
+        if state_index is not None and len(random_rows := np.flatnonzero(times < rng.NO_GOAL)):
+            found = state_index.locate(-2 - times[random_rows])
+            rows[random_rows] = found.state + found.t
+        return rows
+
+    def __repr__(self) -> str:
+        return repr(self.weights if len(self.weights) > 1 else next(iter(self.weights)))
 
 
 class Goals(Guarded):
@@ -42,7 +73,7 @@ class Goals(Guarded):
         self._strategy, self._field = Strategy(strategy, rng.STRATEGIES, float(discount)), field
 
     def _paths(self, name: str, fields: Mapping[str, Field]) -> dict[str, str]:
-        """The stored path for each of the batch's."""
+        """The stored field behind each batch key that this goal adds."""
         paths = expand(self._field, fields)
         if any(fields[path].kind != "state" for path in paths):
             raise InvalidValueError(f"Goals are states, but {self._field!r} has a row per step. Name a state field.")
@@ -55,19 +86,19 @@ class Goals(Guarded):
 def checked_goals(goals: Any, fields: Mapping[str, Field]) -> dict[str, Goals]:
     if goals is None:
         return {}
-    if not isinstance(goals, Mapping) or not all(isinstance(item, Goals) for item in goals.values()):
+    if not isinstance(goals, Mapping) or not all(isinstance(goal, Goals) for goal in goals.values()):
         raise InvalidTypeError(f'goals must be a dict such as {{"goals": rs.Goals("future")}}, not {goals!r}.')
     taken = {*RESERVED, *(path.partition("/")[0] for path in fields)}
-    for name, item in goals.items():
+    for name, goal in goals.items():
         if not isinstance(name, str) or not name or "/" in name or not taken.isdisjoint([name, name + "_offset"]):
             raise InvalidValueError(f"A goal needs a plain name that no other key of the batch has, not {name!r}.")
         taken |= {name, name + "_offset"}
-        item._paths(name, fields)
+        goal._paths(name, fields)
     return dict(goals)
 
 
-def offsets(rows: Ints, places: ItemLocations) -> Ints:
-    times = rows - places.state
-    return np.where(
-        (times >= np.clip(places.t, 0, places.last)) & (times <= places.last), np.maximum(times - places.t, 0), -1
-    )
+def offsets(rows: Ints, locs: ItemLocations) -> Ints:
+    """The steps from each item to its goal, which is at a state row in `rows`. It is -1 if the goal is not ahead."""
+    times = rows - locs.state
+    is_ahead = (times >= np.clip(locs.t, 0, locs.last)) & (times <= locs.last)
+    return np.where(is_ahead, np.maximum(times - locs.t, 0), -1)

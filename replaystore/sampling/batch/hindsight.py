@@ -1,4 +1,4 @@
-"""Hindsight relabelling (Andrychowicz et al. 2017). It is part of the plan: a new goal can end a row early."""
+"""Hindsight relabelling (Andrychowicz et al. 2017). It runs before planning, as a new goal can end an item early."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaystore import _arguments as check
-from replaystore._arrays import Array, Ints
+from replaystore._arrays import Array, Floats, Ints
 from replaystore._attributes import Guarded
 from replaystore._jit import kernel
 from replaystore._nesting import is_under, nest
 from replaystore.errors import InvalidTypeError, InvalidValueError, UnknownNameError
 from replaystore.sampling import rng
-from replaystore.sampling.batch.gather import Read, Reader
-from replaystore.sampling.batch.goal_strategies import Strategy
+from replaystore.sampling.batch.gather import ColumnRead, Gatherer
+from replaystore.sampling.batch.goals import Strategy
 from replaystore.sampling.batch.index import ItemIndex, ItemLocations
 from replaystore.schema import Field
 from replaystore.storage.columns.base import Affine
@@ -26,11 +26,11 @@ _STREAM = rng.stream("hindsight")
 
 
 class Relabelled(NamedTuple):
-    """The relabelled rows of a batch. From `achieved` on, there is an entry for each of their steps."""
+    """The relabelled rows of a batch. `achieved`, `goals` and `infos` have an entry for each step of those rows."""
 
     reward_fn: GoalFunction
-    rows: NDArray[np.bool_]  # [batch]
-    firsts: Ints  # [batch + 1]: where each row's steps start
+    mask: NDArray[np.bool_]  # [batch]: whether each row is relabelled
+    first_steps: Ints  # [batch + 1]: where each row's steps start
     achieved: Array
     goals: Array
     infos: dict[str, Array]
@@ -38,18 +38,19 @@ class Relabelled(NamedTuple):
     def write_goals(self, desired: Array, rows: Ints, dtype: np.dtype[Any], affine: Affine | None) -> None:
         """Put the new goals into `desired`, which was gathered from `rows`. Row -1 stays zero."""
         if len(self.goals):
-            new, rows = self.goals.astype(dtype, copy=False), rows.reshape(*rows.shape[:2], -1)
+            rows = rows.reshape(*rows.shape[:2], -1)
+            new = self.goals.astype(dtype, copy=False)
             new = (new if affine is None else affine(new)).reshape(len(new), -1)
             words = f"u{new.itemsize}"  # so that one kernel serves every dtype of that size
-            _overwrite(desired.reshape(*rows.shape, -1).view(words), rows, self.firsts, new.view(words))
+            _write_goals(desired.reshape(*rows.shape, -1).view(words), rows, self.first_steps, new.view(words))
 
-    def write_rewards(self, start: int, stop: int, terms: NDArray[np.float64]) -> None:
-        """Recompute the rewards of rows [start, stop), whose steps' stored ones are `terms`."""
-        part = slice(self.firsts[start], self.firsts[stop])
+    def write_rewards(self, start: int, stop: int, terms: Floats) -> None:
+        """Overwrite `terms`, the stored step rewards of batch rows [start, stop), with those for the new goals."""
+        part = slice(self.first_steps[start], self.first_steps[stop])
         if part.stop > part.start:
             info = nest({name: values[part] for name, values in self.infos.items()}) if self.infos else {}
-            rewards = _call("reward_fn", self.reward_fn, self.achieved[part], self.goals[part], info)
-            _place(terms, self.firsts, start, rewards.astype(np.float64))
+            rewards = _call_checked("reward_fn", self.reward_fn, self.achieved[part], self.goals[part], info)
+            _write_rewards(terms, self.first_steps, start, rewards.astype(np.float64))
 
 
 class Hindsight(Guarded):
@@ -65,7 +66,7 @@ class Hindsight(Guarded):
         k: `math.inf` relabels every row.
         terminated_fn: like `reward_fn`, but says whether the step ends the task. A relabelled row then stops at the
             first such step, and bootstraps where the episode had ended only by reaching its own goal. Without it, the
-            stored flags stand.
+            stored flags are kept.
     """
 
     def __init__(
@@ -84,7 +85,8 @@ class Hindsight(Guarded):
                 f"env.unwrapped.compute_reward, not {terminated_fn if callable(reward_fn) else reward_fn!r}."
             )
         self._reward_fn, self._terminated_fn = reward_fn, terminated_fn
-        self._strategy, self._k = Strategy(strategy, rng.STRATEGIES[:4]), check.real("k", k, 0)
+        self._strategy = Strategy(strategy, ("future", "final", "episode", "random"))
+        self._k = check.real("k", k, 0)
         self._chance = 1.0 if self._k == math.inf else self._k / (self._k + 1)
         self._achieved, self._desired = achieved, desired
 
@@ -96,56 +98,53 @@ class Hindsight(Guarded):
                     f"Hindsight needs a state field {name!r}. Set {role}= to one of: {', '.join(states)}."
                 )
         achieved, desired = fields[self._achieved], fields[self._desired]
-        if achieved.shape != desired.shape or not (
-            desired.dtype.kind == "f" or np.can_cast(achieved.dtype, desired.dtype)
-        ):
-            raise InvalidValueError(
-                f"An achieved goal must fit in a desired one, but {achieved} does not in {desired}."
-            )
+        castable = desired.dtype.kind == "f" or np.can_cast(achieved.dtype, desired.dtype)
+        if achieved.shape != desired.shape or not castable:
+            raise InvalidValueError(f"An achieved goal must fit in a desired goal: {achieved} does not in {desired}.")
         if "rewards" not in fields:
             raise InvalidValueError(
-                "Hindsight needs stored rewards, for the rows that it leaves. Add data.assign(rewards=...)."
+                "Hindsight needs stored rewards, for rows that are not relabelled. Add data.assign(rewards=...)."
             )
 
     def _paths(self, fields: Mapping[str, Field]) -> list[str]:
-        """All that it may read."""
-        return [self._achieved, self._desired, *(name for name in fields if is_under(name, "infos"))]
+        """Every field that relabelling may read."""
+        return [self._achieved, self._desired, *_info_paths(fields)]
 
     def _relabel(
-        self, view: View, reader: Reader, places: ItemLocations, keys: Ints, horizon: int, states: ItemIndex | None
+        self, view: View, gatherer: Gatherer, locs: ItemLocations, keys: Ints, horizon: int, states: ItemIndex | None
     ) -> Relabelled:
-        """Draw goals, and move `places.end` and `places.terminated` to where each row now ends."""
-        goal_rows = self._strategy.choose(_STREAM, keys, places, states, self._chance)
-        chosen, firsts, steps = _steps_of(
-            goal_rows, places.state, places.t, places.end, places.last, places.terminated, horizon
+        """Draw goals, and update `locs.end` and `locs.terminated` to where each row now ends."""
+        goal_rows = self._strategy.choose(_STREAM, keys, locs, states, self._chance)
+        chosen, first_steps, batch_rows, rows = _relabelled_steps(
+            goal_rows, locs.state, locs.t, locs.end, locs.last, locs.terminated, horizon
         )
-        owners, offsets = steps[0], steps[1]
-        (achieved, goals), infos = self._arguments(view, reader, places, owners, steps[2:])
-        if self._terminated_fn is not None and len(owners):
-            done = _call("terminated_fn", self._terminated_fn, achieved.copy(), goals.copy(), nest(infos)).astype(bool)
-            self._forget_own_goals(view, reader, places, np.flatnonzero(chosen & (places.t + horizon >= places.end)))
-            _end_at_first(done, owners, offsets, places.t, places.end, places.terminated)
-        return Relabelled(self._reward_fn, chosen, firsts, achieved, goals, infos)
+        (achieved, goals), infos = self._read_arguments(view, gatherer, locs, batch_rows, rows)
+        if self._terminated_fn is not None and len(batch_rows):
+            done = _call_checked("terminated_fn", self._terminated_fn, achieved.copy(), goals.copy(), nest(infos)) != 0
+            at_end = np.flatnonzero(chosen & (locs.t + horizon >= locs.end))
+            self._clear_goal_terminations(view, gatherer, locs, at_end)
+            _terminate_early(done, batch_rows, first_steps, locs.t, locs.end, locs.terminated)
+        return Relabelled(self._reward_fn, chosen, first_steps, achieved, goals, infos)
 
-    def _forget_own_goals(self, view: View, reader: Reader, places: ItemLocations, at_end: Ints) -> None:
-        """Lift the terminations that came from reaching the stored goal. Others, such as a fall, stand."""
-        rows = at_end[places.terminated[at_end] == 1]
+    def _clear_goal_terminations(self, view: View, gatherer: Gatherer, locs: ItemLocations, at_end: Ints) -> None:
+        """Clear the terminations that came from reaching the stored goal. Others, such as a fall, stay."""
+        rows = at_end[locs.terminated[at_end] == 1]
         if len(rows) and self._terminated_fn is not None:
-            final = (places.state[rows] + places.end[rows])[None]
-            (achieved,), infos = self._arguments(view, reader, places, rows, final)
-            explained = _call(
-                "terminated_fn", self._terminated_fn, achieved, view.column(self._desired).take(final[0]), nest(infos)
-            )
-            places.terminated[rows[explained.astype(bool)]] = 0
+            final = (locs.state[rows] + locs.end[rows])[None]
+            (achieved,), infos = self._read_arguments(view, gatherer, locs, rows, final)
+            desired = view.column(self._desired).take(final[0])
+            reached = _call_checked("terminated_fn", self._terminated_fn, achieved, desired, nest(infos))
+            locs.terminated[rows[reached.astype(bool)]] = 0
 
-    def _arguments(
-        self, view: View, reader: Reader, places: ItemLocations, owners: Ints, rows: Ints
+    def _read_arguments(
+        self, view: View, gatherer: Gatherer, locs: ItemLocations, batch_rows: Ints, rows: Ints
     ) -> tuple[Array, Any]:
-        """The achieved goals at `rows`, and the infos of the steps that landed in `rows[0]`."""
-        reads, names = [Read(view.column(self._achieved), rows)], self._paths(view.fields)[2:]
-        steps = rows[:1] - 1 - (places.state - places.step)[owners] if names else rows
-        reads += [Read(view.column(name), rows[:1] if view.fields[name].kind == "state" else steps) for name in names]
-        achieved, *infos = reader.gather(reads)
+        """The achieved goals at the state rows `rows`, and the infos of the steps that led to `rows[0]`."""
+        names = _info_paths(view.fields)
+        reads = [ColumnRead(view.column(self._achieved), rows)]
+        steps = rows[:1] - 1 - (locs.state - locs.step)[batch_rows] if names else rows
+        reads += [ColumnRead(view.column(n), rows[:1] if view.fields[n].kind == "state" else steps) for n in names]
+        achieved, *infos = gatherer.gather(reads)
         return achieved, {name.removeprefix("infos/"): values[0] for name, values in zip(names, infos, strict=True)}
 
     def __repr__(self) -> str:
@@ -155,7 +154,11 @@ class Hindsight(Guarded):
         )
 
 
-def _call(name: str, function: GoalFunction, achieved: Array, goals: Array, info: Any) -> Array:
+def _info_paths(fields: Mapping[str, Field]) -> list[str]:
+    return [name for name in fields if is_under(name, "infos")]
+
+
+def _call_checked(name: str, function: GoalFunction, achieved: Array, goals: Array, info: Any) -> Array:
     values = np.asarray(function(achieved, goals, info))
     if values.shape not in ((len(goals),), (len(goals), 1)) or values.dtype.kind not in "biuf":
         raise InvalidValueError(
@@ -166,45 +169,57 @@ def _call(name: str, function: GoalFunction, achieved: Array, goals: Array, info
 
 
 @kernel
-def _steps_of(
+def _relabelled_steps(
     goal_rows: Ints, state: Ints, t: Ints, end: Ints, last: Ints, terminated: Ints, horizon: int
-) -> tuple[NDArray[np.bool_], Ints, Ints]:
-    """Which rows are relabelled, where their steps start, and each step's row, place, landing state and goal.
+) -> tuple[NDArray[np.bool_], Ints, Ints, Ints]:
+    """`Relabelled.mask` and `first_steps`; each step's batch row; and [2, steps] rows of its next state and its goal.
 
-    A step that lands in a state never seen cannot be judged, so a relabelled row is truncated before it.
+    A step whose next state was never observed has no reward for a new goal, so the row is truncated before that step.
     """
-    chosen, firsts = (goal_rows >= 0) & (t < last), np.zeros(len(t) + 1, np.int64)
+    chosen = (goal_rows >= 0) & (t < last)
+    first_steps = np.zeros(len(t) + 1, np.int64)
     for i in range(len(t)):
         if chosen[i] & (last[i] < end[i]):
             end[i], terminated[i] = last[i], 0
-        firsts[i + 1] = firsts[i] + chosen[i] * min(horizon, end[i] - t[i])
-    out = np.empty((4, firsts[-1]), np.int64)
+        first_steps[i + 1] = first_steps[i] + chosen[i] * min(horizon, end[i] - t[i])
+    batch_rows = np.empty(first_steps[-1], np.int64)
+    rows = np.empty((2, first_steps[-1]), np.int64)
+    next_states, goals = rows[0], rows[1]
     for i in range(len(t)):
-        for at in range(firsts[i], firsts[i + 1]):
-            j = at - firsts[i]
-            out[0, at], out[1, at], out[2, at], out[3, at] = i, j, state[i] + t[i] + j + 1, goal_rows[i]
-    return chosen, firsts, out
+        for step in range(first_steps[i], first_steps[i + 1]):
+            batch_rows[step] = i
+            next_states[step] = state[i] + t[i] + step - first_steps[i] + 1
+            goals[step] = goal_rows[i]
+    return chosen, first_steps, batch_rows, rows
 
 
 @kernel
-def _end_at_first(done: NDArray[np.bool_], owners: Ints, offsets: Ints, t: Ints, end: Ints, terminated: Ints) -> None:
-    for at in range(len(done) - 1, -1, -1):
-        if done[at]:
-            end[owners[at]], terminated[owners[at]] = t[owners[at]] + offsets[at] + 1, 1
+def _terminate_early(
+    done: NDArray[np.bool_], batch_rows: Ints, first_steps: Ints, t: Ints, end: Ints, terminated: Ints
+) -> None:
+    """Terminate each batch row at its first step that is `done`."""
+    for step in range(len(done) - 1, -1, -1):
+        if done[step]:
+            i = batch_rows[step]
+            end[i], terminated[i] = t[i] + step - first_steps[i] + 1, 1
 
 
 @kernel
-def _overwrite(desired: Array, rows: Ints, firsts: Ints, goals: Array) -> None:
+def _write_goals(desired: Array, rows: Ints, first_steps: Ints, goals: Array) -> None:
+    """Write each relabelled row's goal over all of its entries in `desired`, except where `rows` is -1."""
     for i in range(rows.shape[1]):
-        for group in range(len(rows) if firsts[i + 1] > firsts[i] else 0):
-            for j in range(rows.shape[2]):
-                for word in range(goals.shape[1] if rows[group, i, j] >= 0 else 0):
-                    desired[group, i, j, word] = goals[np.uint64(firsts[i]), word]
+        if first_steps[i + 1] > first_steps[i]:
+            for group in range(len(rows)):
+                for j in range(rows.shape[2]):
+                    if rows[group, i, j] >= 0:
+                        for word in range(goals.shape[1]):
+                            desired[group, i, j, word] = goals[np.uint64(first_steps[i]), word]
 
 
 @kernel
-def _place(terms: NDArray[np.float64], firsts: Ints, start: int, rewards: NDArray[np.float64]) -> None:
+def _write_rewards(terms: Floats, first_steps: Ints, start: int, rewards: Floats) -> None:
+    """Copy the flat `rewards` into `terms`, which holds the batch rows from `start` on."""
     for i in range(len(terms)):
-        first = firsts[start + i]
-        for j in range(min(firsts[start + i + 1] - first, terms.shape[1])):  # terminations may have shortened every row
-            terms[i, j] = rewards[first - firsts[start] + j]
+        first = first_steps[start + i]
+        for j in range(min(first_steps[start + i + 1] - first, terms.shape[1])):  # `terms` may end earlier
+            terms[i, j] = rewards[first - first_steps[start] + j]

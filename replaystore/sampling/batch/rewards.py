@@ -1,11 +1,11 @@
-"""Rewards, and fields that are summed like them: from each step's stored value to the batch's."""
+"""Summing rewards, and the other `summed` fields, over the steps of each item."""
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from replaystore._arrays import Array, Ints
+from replaystore._arrays import Array, Floats, Ints
 from replaystore._jit import kernel
 from replaystore.errors import InvalidValueError
 from replaystore.sampling.batch.hindsight import Relabelled
@@ -13,25 +13,26 @@ from replaystore.sampling.batch.plan import RewardTransform
 from replaystore.stats import Affine
 
 
-class Sums(NamedTuple):
-    """All has been read. What is left may call the user's functions, and so can be done for one batch at a time."""
+class PendingSums(NamedTuple):
+    """Values that are read but not yet summed. Summing may call the user's functions, so it is done per batch."""
 
     values: Array  # [batch, ..., terms, *row]
     rows: Ints  # [batch, ..., terms], with -1 for a term that does not count
-    weights: NDArray[np.float64]
+    weights: Floats
     affine: Affine | None
     relabelled: Relabelled | None = None
     transform: RewardTransform | None = None
 
-    def of(self, start: int, stop: int) -> Array:
-        """The sums of these rows of the batch, as float32. Call it once for each."""
-        values, rows = self.values[start:stop].astype(np.float64, copy=False), self.rows[start:stop]
+    def compute(self, start: int, stop: int) -> Array:
+        """The float32 sums of rows [start, stop). Call it only once for each row: it overwrites `values`."""
+        values = self.values[start:stop].astype(np.float64, copy=False)
+        rows = self.rows[start:stop]
         if self.relabelled is not None:
             self.relabelled.write_rewards(start, stop, values.reshape(len(values), -1))
-        if self.affine is not None:  # its statistics are of single stored steps, so it goes first
+        if self.affine is not None:  # the statistics are of single stored steps, so normalise first
             values = self.affine(values).astype(np.float64)
         if self.transform is not None:
-            values[rows >= 0] = _transformed(self.transform, values[rows >= 0])
+            values[rows >= 0] = _apply_transform(self.transform, values[rows >= 0])
         if values.ndim == 2 and values.shape[1] == 1:  # the one step of a transition always counts
             return values[:, 0].astype(np.float32)
         flat = rows.reshape(-1, rows.shape[-1])
@@ -39,7 +40,7 @@ class Sums(NamedTuple):
         return sums.reshape(rows.shape[:-1] + values.shape[rows.ndim :])
 
 
-def _transformed(transform: RewardTransform, rewards: Array) -> Array:
+def _apply_transform(transform: RewardTransform, rewards: Array) -> Array:
     result = np.asarray(transform(rewards))
     if result.shape != rewards.shape:
         raise InvalidValueError(
@@ -50,7 +51,7 @@ def _transformed(transform: RewardTransform, rewards: Array) -> Array:
 
 
 @kernel
-def _weighted_sums(values: NDArray[np.float64], rows: Ints, weights: NDArray[np.float64]) -> NDArray[np.float32]:
+def _weighted_sums(values: Floats, rows: Ints, weights: Floats) -> NDArray[np.float32]:
     """[batch, features] from [batch, terms, features], leaving out the terms whose row is -1. `weights[0]` is 1."""
     count, terms, features = values.shape
     out = np.empty((count, features), np.float32)

@@ -1,8 +1,8 @@
-"""A feed is a sampler in one order: any stretch of its positions, as rows or as batches."""
+"""A `BatchSource` is a sampler with one order. It makes the batches for any range of positions."""
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -13,17 +13,17 @@ from replaystore._arrays import Array, Ints
 from replaystore._nesting import nest
 from replaystore.errors import InvalidValueError
 from replaystore.sampling.batch.builder import BatchBuilder
-from replaystore.sampling.batch.gather import Reader
+from replaystore.sampling.batch.gather import Gatherer
 from replaystore.sampling.iteration import block_reader, orders
 
 Batch = dict[str, Any]
-_GROUP_BYTES = 4 << 20  # batches are made together up to about this size, which spreads the cost of Python over them
+_GROUP_BYTES = 4 << 20  # batches are made in groups of up to about this size, to amortise Python's overhead
 _GROUP_ROWS = 8192
 
 
 @dataclass(frozen=True)
 class IterationSpec:
-    """How a pass goes through the items."""
+    """How a pass goes through the items. The names of these fields are keys of saved states."""
 
     shuffle: bool | str = True
     epoch: int | None = None  # None for an endless pass
@@ -35,47 +35,49 @@ class IterationSpec:
 
 @cache
 def _keep_freed_memory() -> None:
-    """Free one large block, which is never touched.
+    """Allocate and free one large block, untouched, to raise glibc's mmap and trim thresholds.
 
-    Batches come and go by the megabyte. Until glibc has seen a larger block freed, it hands such memory back to the
-    system at once, and faults it in again for the next batch.
+    Otherwise glibc returns each batch's memory to the system when it is freed, and the next batch faults it in again.
     """
     np.empty(31 << 20, np.uint8)
 
 
 class BatchSource(ABC):
-    """The user's functions are called once for each batch, and not before it is asked for unless it is read ahead."""
+    """The user's functions are called once for each batch, even when several batches are read as a group."""
 
-    calls_back: bool
-    singly: bool  # whether that keeps batches from being made together
+    runs_user_code: bool
+    one_batch_at_a_time: bool  # whether the user's code prevents groups, and must stay in one thread
     batch_bytes = 0  # of the first batch made
 
     @abstractmethod
     def rows(self, start: int, count: int) -> dict[str, Array]:
         """One flat batch of the items at these positions."""
 
-    def _together(self, start: int, count: int, batch_size: int) -> Iterator[Batch]:
+    def _make_group(self, start: int, count: int, batch_size: int) -> Iterator[Batch]:
         return _split(nest(self.rows(start, count * batch_size)), count)
 
     def group_size(self, batch_size: int) -> int:
-        """How many batches are best made together."""
+        """How many batches to make as one group."""
         return max(min(_GROUP_BYTES // self.batch_bytes, _GROUP_ROWS // batch_size), 1) if self.batch_bytes else 1
 
     def batches(self, start: int, stop: int, batch_size: int) -> Iterator[Batch]:
-        """Positions [start, stop), all read now. Batches made together are slices of the same arrays."""
-        count = 0 if self.singly else (stop - start) // batch_size
-        together = self._together(start, count, batch_size) if count > 1 else ()
-        rest = range(start + count * batch_size if count > 1 else start, stop, batch_size)
-        return itertools.chain(together, [self._alone(at, min(batch_size, stop - at)) for at in rest])
+        """The batches of positions [start, stop), all read now. Those of a group are slices of the same arrays."""
+        count = 0 if self.one_batch_at_a_time else (stop - start) // batch_size
+        group: Iterable[Batch] = ()
+        if count > 1:
+            group = self._make_group(start, count, batch_size)
+            start += count * batch_size
+        rest = [self._make_batch(at, min(batch_size, stop - at)) for at in range(start, stop, batch_size)]
+        return itertools.chain(group, rest)
 
-    def _alone(self, start: int, count: int) -> Batch:
+    def _make_batch(self, start: int, count: int) -> Batch:
         flat = self.rows(start, count)
         self.batch_bytes = self.batch_bytes or sum(values.nbytes for values in flat.values())
         return nest(flat)
 
-    def joined(self, start: int, stop: int, batch_size: int) -> Batch:
-        """The rows of `batches`, as one batch."""
-        if not self.calls_back:
+    def concatenated(self, start: int, stop: int, batch_size: int) -> Batch:
+        """The same rows as `batches` gives, concatenated into one batch."""
+        if not self.runs_user_code:
             return nest(self.rows(start, stop - start))
         parts = [self.rows(at, min(batch_size, stop - at)) for at in range(start, stop, batch_size)]
         return nest({key: np.concatenate([part[key] for part in parts]) for key in parts[0]})
@@ -88,39 +90,43 @@ def _split(tree: Batch, count: int) -> Iterator[Batch]:
 
 
 class ItemBatchSource(BatchSource):
-    def __init__(self, batcher: BatchBuilder, reader: Reader, name: int, way: IterationSpec) -> None:
-        self._batcher, self._reader, self.calls_back = batcher, reader, batcher.recipe.calls_back
+    """The batches of one `BatchBuilder`, in the order that `spec` asks for."""
+
+    def __init__(self, builder: BatchBuilder, gatherer: Gatherer, stream_id: int, spec: IterationSpec) -> None:
         _keep_freed_memory()
-        self.singly = batcher.recipe.plans_by_calling_back
+        self._builder, self._gatherer = builder, gatherer
+        self.runs_user_code = builder.config.runs_user_code
+        self.one_batch_at_a_time = builder.config.plans_with_user_code
         self._order: orders.Order
-        self._pools = None
-        shared = (name, len(batcher), way.rank, way.world_size)
-        if way.shuffle == "blocks":
-            if len(batcher) < way.world_size:
-                raise InvalidValueError(f"{way.world_size} ranks cannot share blocks of {len(batcher)} items.")
-            as_built = batcher.with_items(batcher.recipe.first_items)  # so that a new n_step does not change the order
-            self._order = orders.Blocks(
-                *shared, *block_reader.default_sizes(as_built, way.block_items, way.pool_blocks)
-            )
-            stop = None if way.epoch is None else len(batcher) // way.world_size
-            self._pools, self._reader = block_reader.reader_for(batcher, self._order, stop), Reader(watch=False)
-        elif not way.shuffle:
-            self._order = orders.Stored(*shared)
+        self._block_reader = None
+        order_arguments = (stream_id, len(builder), spec.rank, spec.world_size)
+        if spec.shuffle == "blocks":
+            if len(builder) < spec.world_size:
+                raise InvalidValueError(f"{spec.world_size} ranks cannot share blocks of {len(builder)} items.")
+            initial = builder.with_items(builder.config.initial_items)  # so that a new n_step does not change the order
+            sizes = block_reader.default_sizes(initial, spec.block_items, spec.pool_blocks)
+            self._order = orders.Blocks(*order_arguments, *sizes)
+            stop = None if spec.epoch is None else len(builder) // spec.world_size
+            self._block_reader = block_reader.reader_for(builder, self._order, stop)
+            self._gatherer = Gatherer(prefetch=False)  # the block reader prefetches instead
+        elif not spec.shuffle:
+            self._order = orders.Sequential(*order_arguments)
         else:
-            self._order = orders.Uniform(*shared) if way.epoch is None else orders.Shuffled(*shared)
+            self._order = orders.Order(*order_arguments) if spec.epoch is None else orders.Shuffled(*order_arguments)
 
     def _items(self, start: int, count: int) -> tuple[Ints, Ints]:
-        if self._pools is not None:
-            self._pools.reach(start, start + count)
+        if self._block_reader is not None:
+            self._block_reader.prefetch(start, start + count)
         return self._order(start, count)
 
     def rows(self, start: int, count: int) -> dict[str, Array]:
-        return self._batcher.make(*self._items(start, count), self._reader)
+        return self._builder.make(*self._items(start, count), self._gatherer)
 
-    def _together(self, start: int, count: int, batch_size: int) -> Iterator[Batch]:
-        flat, rewards = self._batcher.read(*self._items(start, count * batch_size), self._reader)
+    def _make_group(self, start: int, count: int, batch_size: int) -> Iterator[Batch]:
+        flat, rewards = self._builder.read(*self._items(start, count * batch_size), self._gatherer)
         batches = _split(nest(flat), count)
         if rewards is None:
             return batches
         starts = range(0, count * batch_size, batch_size)
-        return (batch | {"rewards": rewards.of(at, at + batch_size)} for at, batch in zip(starts, batches, strict=True))
+        sums = (rewards.compute(at, at + batch_size) for at in starts)  # lazy: each runs when its batch is asked for
+        return (batch | {"rewards": values} for batch, values in zip(batches, sums, strict=True))

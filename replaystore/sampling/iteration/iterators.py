@@ -3,19 +3,20 @@
 import warnings
 from _thread import RLock
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, Self
 
 from replaystore._attributes import Guarded
 from replaystore._interrupts import refuse_reentry
 from replaystore.sampling.iteration.batch_sources import Batch, BatchSource
 
-Runner = Callable[[BatchSource, int, int, int], Iterator[Batch]]  # of a feed, start, stop and batch size
+# Makes the batches of (source, start, stop, batch_size), in threads or in worker processes.
+Runner = Callable[[BatchSource, int, int, int], Iterator[Batch]]
 ENDLESS = 2**62
 
 
-class Mixing(NamedTuple):
-    """The weights with which a `Mix` last made a pass's batches, and what it adds to each source's position."""
+class MixState(NamedTuple):
+    """The weights that a `Mix` last used in a pass, and the offset that it adds to each source's position."""
 
     weights: tuple[float, ...]
     offsets: tuple[int, ...]
@@ -23,47 +24,45 @@ class Mixing(NamedTuple):
 
 @dataclass
 class Cursor:
-    """How far a pass has come. It counts what was handed out, never what was read ahead."""
+    """The position of a pass. It counts the items that were handed out, never those that were read ahead."""
 
     position: int = 0
     finished: bool = False
-    mixing: Mixing | None = None  # None until the weights of a `Mix` are changed
+    mixing: MixState | None = None  # None until the weights of a `Mix` are changed
 
 
-class Ahead:
-    """Batches that were made ahead. They come next only while `key` matches the position and the sampler."""
+@dataclass(slots=True)
+class Prefetched:
+    """Batches that were made ahead. They are valid only while `key` matches the position and the revision."""
 
-    __slots__ = ("batches", "feed", "group", "key")
-
-    def __init__(self) -> None:
-        self.batches: Iterator[Batch] = iter(())
-        self.key: object = None
-        self.feed: BatchSource | None = None
-        self.group = 1  # how many batches `sample` makes together next
+    batches: Iterator[Batch] = field(default_factory=lambda: iter(()))
+    key: object = None
+    source: BatchSource | None = None
+    group_size: int = 1  # how many batches `sample` makes together next
 
 
-class Locking(Protocol):
+class HasLock(Protocol):
     _lock: RLock
 
 
 @dataclass(eq=False, repr=False)
 class BatchIterator(Guarded, Iterator[Batch]):
-    """What was read ahead is dropped whenever it is no longer what comes next: after a refresh, for instance.
+    """Hands out a sampler's batches. Those read ahead are dropped when the sampler changes, as after a refresh.
 
-    Threads may share it, and its sampler, whose lock guards the cursor.
+    Threads may share the iterator and its sampler. The sampler's lock guards the cursor.
     """
 
-    _owner: Locking
+    _sampler: HasLock
     _cursor: Cursor
-    _edition: Callable[[], object]
-    _feed: Callable[[], BatchSource]
+    _revision: Callable[[], object]
+    _make_source: Callable[[], BatchSource]
     _run: Runner
     _batch_size: int
     _stop: int
 
     def __post_init__(self) -> None:
         self._start = self._cursor.position
-        self._ahead = Ahead()
+        self._prefetched = Prefetched()
 
     def __iter__(self) -> Self:
         if self._cursor.finished:
@@ -71,26 +70,27 @@ class BatchIterator(Guarded, Iterator[Batch]):
         return self
 
     def __next__(self) -> Batch:
-        lock = self._owner._lock
+        lock = self._sampler._lock
         refuse_reentry(lock, "This sampler")
         with lock:
-            cursor, ahead, edition = self._cursor, self._ahead, self._edition()
+            cursor, prefetched = self._cursor, self._prefetched
+            revision = self._revision()
             if cursor.position >= self._stop:
                 cursor.finished = True
                 self.close()
                 raise StopIteration
-            is_next = ahead.key == (cursor.position, edition)
-            ahead.key = None  # after an error, the next call tries the same batch again
-            if not is_next:
-                ahead.batches = self._run(self._feed(), cursor.position, self._stop, self._batch_size)
-            batch = next(ahead.batches)
+            is_valid = prefetched.key == (cursor.position, revision)
+            prefetched.key = None  # after an error, the next call tries the same batch again
+            if not is_valid:
+                prefetched.batches = self._run(self._make_source(), cursor.position, self._stop, self._batch_size)
+            batch = next(prefetched.batches)
             cursor.position += self._batch_size
-            ahead.key = cursor.position, edition
+            prefetched.key = cursor.position, revision
             return batch
 
     def close(self) -> None:
         """Stop reading ahead, as dropping the iterator does."""
-        self._ahead = Ahead()
+        self._prefetched = Prefetched()
 
     def __repr__(self) -> str:
         return f"<endless batches of {self._batch_size}>"
@@ -98,7 +98,7 @@ class BatchIterator(Guarded, Iterator[Batch]):
 
 class EpochIterator(BatchIterator):
     def __len__(self) -> int:
-        """The batches of this pass: for a resumed epoch, those that were left."""
+        """The number of batches in this pass. For a resumed epoch, the number that was left."""
         return max(-(-(self._stop - self._start) // self._batch_size), 0)
 
     def __repr__(self) -> str:

@@ -1,70 +1,63 @@
-"""An order is a pure function from positions to item numbers and random keys, for one rank.
+"""Orders. An order is a pure function from positions to item numbers and random keys, for one rank.
 
-So resuming is one integer, reading ahead evaluates later positions, and no order takes memory.
+So resuming needs only a position, reading ahead evaluates later positions, and no permutation is held in memory.
 """
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
 
 from replaystore._arrays import Ints
+from replaystore._jit import kernel
 from replaystore.sampling import rng
 
 
 @dataclass(frozen=True)
-class Order(ABC):
-    name: int  # of the stream of draws; the same for all ranks
+class Order:
+    """The base order is uniform, with replacement. The other orders keep its keys and replace its item numbers."""
+
+    stream_id: int  # the same for all ranks
     items: int
     rank: int
     world_size: int
 
-    @abstractmethod
-    def __call__(self, start: int, count: int) -> tuple[Ints, Ints]: ...
+    def __call__(self, start: int, count: int) -> tuple[Ints, Ints]:
+        return rng.uniform(self.stream_id ^ self.rank, start, count, self.items)
 
-    def _draw(self, start: int, count: int) -> tuple[Ints, Ints]:
-        return rng.uniform(self.name ^ self.rank, start, count, self.items)
-
-    def _interleaved(self, start: int, count: int) -> Ints:
-        """This rank's positions among those of all ranks."""
+    def _global_positions(self, start: int, count: int) -> Ints:
+        """This rank's positions in the sequence that all ranks share."""
         return np.arange(start, start + count) * self.world_size + self.rank
 
 
-class Uniform(Order):
-    """With replacement, for ever."""
+class Sequential(Order):
+    """In the stored order, starting again at the end."""
 
     def __call__(self, start: int, count: int) -> tuple[Ints, Ints]:
-        return self._draw(start, count)
-
-
-class Stored(Order):
-    """In the stored order, and round again."""
-
-    def __call__(self, start: int, count: int) -> tuple[Ints, Ints]:
-        return self._interleaved(start, count) % self.items, self._draw(start, count)[1]
+        return self._global_positions(start, count) % self.items, super().__call__(start, count)[1]
 
 
 class Shuffled(Order):
-    """Each item once."""
+    """A random permutation: each item once."""
 
     def __call__(self, start: int, count: int) -> tuple[Ints, Ints]:
-        return rng.permuted(self.name, self._interleaved(start, count), self.items), self._draw(start, count)[1]
+        indices = rng.permuted(self.stream_id, self._global_positions(start, count), self.items)
+        return indices, super().__call__(start, count)[1]
 
 
 @dataclass(frozen=True)
 class Blocks(Order):
-    """Each item once a lap, such that the disk is read in long runs.
+    """A block shuffle: each item once per cycle, in an order that reads the disk in long runs.
 
-    A lap turns the items round by a random amount, cuts them into blocks, shuffles the blocks and deals them into
-    pools of equal size. It then goes through the pools, and through each pool's items in random order. Each rank takes
-    its own stretch of the lap, and so reads its own pools.
+    A cycle rotates the items by a random amount, cuts them into blocks, shuffles the blocks and groups them into pools
+    of equal size. It then visits the pools in turn, and each pool's items in random order. Each rank takes its own
+    contiguous part of the cycle, and so reads its own pools.
     """
 
     block_items: int
     pool_blocks: int
 
     @property
-    def _share(self) -> int:
+    def _rank_items(self) -> int:
         return self.items // self.world_size
 
     @property
@@ -74,37 +67,53 @@ class Blocks(Order):
         return -(-blocks // pools) * self.block_items
 
     def pool_at(self, position: int) -> tuple[int, int, int]:
-        """The lap and the pool at a position, and the position at which the next pool starts."""
-        lap, within = divmod(position, self._share)
-        pool, offset = divmod(self.rank * self._share + within, self._pool_items)
-        return lap, pool, position + min(self._pool_items - offset, self._share - within)
+        """The cycle and the pool at a position, and the position at which the next pool starts."""
+        cycle, within = divmod(position, self._rank_items)
+        pool, offset = divmod(self.rank * self._rank_items + within, self._pool_items)
+        return cycle, pool, position + min(self._pool_items - offset, self._rank_items - within)
 
     def __call__(self, start: int, count: int) -> tuple[Ints, Ints]:
-        parts, at = [], start
-        while at < start + count:
-            lap, pool, stop = self.pool_at(at)
-            first, stop = pool * self._pool_items, min(stop, start + count)
-            offsets = np.arange(stop - at) + (self.rank * self._share + at % self._share - first)
-            size = min(self._pool_items, self.items - first)
-            offsets = rng.permuted(rng.stream(self.name, lap, pool), offsets, size)
-            parts.append(rng.in_blocks(offsets, self._block_starts(lap, pool), self.block_items, self.items))
-            at = stop
-        return np.concatenate(parts), self._draw(start, count)[1]
+        parts = []
+        position = start
+        while position < start + count:
+            cycle, pool, stop = self.pool_at(position)
+            stop = min(stop, start + count)
+            pool_start = pool * self._pool_items
+            in_cycle = self.rank * self._rank_items + position % self._rank_items
+            offsets = np.arange(stop - position) + (in_cycle - pool_start)
+            size = min(self._pool_items, self.items - pool_start)
+            offsets = rng.permuted(rng.stream(self.stream_id, cycle, pool), offsets, size)
+            parts.append(_items_in_pool(offsets, self._block_starts(cycle, pool), self.block_items, self.items))
+            position = stop
+        return np.concatenate(parts), super().__call__(start, count)[1]
 
-    def _block_starts(self, lap: int, pool: int) -> Ints:
-        """The first item of each block of a pool. The one short block is the last of the last pool."""
-        name, whole = rng.stream(self.name, lap), self.items // self.block_items
+    def _block_starts(self, cycle: int, pool: int) -> Ints:
+        """The first item of each block of a pool. Only the last block of the last pool can be short."""
+        stream_id = rng.stream(self.stream_id, cycle)
+        full_blocks = self.items // self.block_items
         slots = np.arange(pool * self._pool_items, min((pool + 1) * self._pool_items, self.items), self.block_items)
         slots //= self.block_items
-        slots[slots < whole] = rng.permuted(name, slots[slots < whole], whole)
-        starts: Ints = (slots * self.block_items + name % self.items) % self.items
+        slots[slots < full_blocks] = rng.permuted(stream_id, slots[slots < full_blocks], full_blocks)
+        starts: Ints = (slots * self.block_items + stream_id % self.items) % self.items
         return starts
 
-    def runs(self, lap: int, pool: int) -> list[tuple[int, int]]:
+    def runs(self, cycle: int, pool: int) -> list[tuple[int, int]]:
         """The items of a pool, as ranges in stored order."""
         runs: list[tuple[int, int]] = []
         left = self.items - pool * self._pool_items
-        for start in self._block_starts(lap, pool).tolist():
-            stop, left = start + min(self.block_items, left), left - self.block_items
+        for start in self._block_starts(cycle, pool).tolist():
+            stop = start + min(self.block_items, left)
+            left -= self.block_items
             runs += [(start, stop)] if stop <= self.items else [(start, self.items), (0, stop - self.items)]
         return sorted(runs)
+
+
+@kernel
+def _items_in_pool(offsets: Ints, starts: Ints, block_items: int, items: int) -> Ints:
+    """The items at these offsets of a pool whose blocks begin at `starts`, and may wrap round the end."""
+    out = np.empty_like(offsets)
+    for i in range(len(offsets)):
+        block = np.int64(np.uint64(offsets[i]) // np.uint64(block_items))
+        item = starts[block] + offsets[i] - block * block_items
+        out[i] = item - items if item >= items else item
+    return out
