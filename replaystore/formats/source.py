@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 from replaystore import _progress
 from replaystore.formats.containers.lazy import Array
-from replaystore.formats.json_values import plain as plain
 from replaystore.formats.log import ConversionLog
 from replaystore.formats.options import ReadOptions
 
