@@ -49,7 +49,7 @@ __all__ = [
     "verify",
 ]
 
-_HOMES = {
+_NAMES_BY_MODULE = {
     "jobs": ("merge", "transform"),
     "dataset": ("Dataset", "Writer", "append", "create", "open"),
     "formats": ("convert", "export"),
@@ -60,12 +60,12 @@ _HOMES = {
     "transfer.verification": ("verify",),
 }
 
-if not TYPE_CHECKING:  # type checkers would take any misspelt name for valid
+if not TYPE_CHECKING:  # type checkers would otherwise accept any misspelled name
 
     def __getattr__(name: str) -> Any:
         if name in ("gym", "torch"):
             return importlib.import_module(f"replaystore.{name}")
-        for module, names in _HOMES.items():
+        for module, names in _NAMES_BY_MODULE.items():
             if name in names:
                 globals()[name] = getattr(importlib.import_module(f"replaystore.{module}"), name)
                 return globals()[name]
@@ -73,5 +73,5 @@ if not TYPE_CHECKING:  # type checkers would take any misspelt name for valid
 
 
 def __dir__() -> list[str]:
-    """The names that can load here, since `help` fetches every one."""
+    """Only the names that can be imported here, since `help` loads all of them."""
     return [name for name in __all__ if name != "gym" or importlib.util.find_spec("gymnasium")]

@@ -41,7 +41,7 @@ def flag(name: str, value: Any) -> bool:
 
 
 def flag_or(name: str, value: Any, word: str) -> Any:
-    """`value` as a bool, or the one other choice."""
+    """`value` as a bool, unless it is the string `word`."""
     return one_of(name, bool(value) if isinstance(value, np.bool_) else value, (True, False, word))
 
 

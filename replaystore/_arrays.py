@@ -13,20 +13,20 @@ Bytes = NDArray[np.uint8]
 
 
 class AppendOnlyArray:
-    """An immutable array. Its successors share its buffer for as long as they only write past its end."""
+    """An immutable array. `advanced` returns a longer one, which shares the buffer if there is spare space."""
 
     def __init__(self, values: NDArray[Any]) -> None:
         self.values = self._buffer = values
         self._stop = len(values)
-        self._room = threading.Lock()  # never released: whoever takes it owns the buffer past `_stop`
+        self._spare_space = threading.Lock()  # never released: whoever takes it owns the buffer past `_stop`
 
     @classmethod
     def empty(cls, size: int, dtype: Any) -> "AppendOnlyArray":
-        """`size` values for the caller to fill, with room after them that costs nothing until it is used."""
-        return cls._within(np.empty(size + size // 4 + 64, dtype), 0, size)
+        """`size` values for the caller to fill, with spare space after them that takes no memory until it is used."""
+        return cls._from_buffer(np.empty(size + size // 4 + 64, dtype), 0, size)
 
     @classmethod
-    def _within(cls, buffer: NDArray[Any], start: int, stop: int) -> "AppendOnlyArray":
+    def _from_buffer(cls, buffer: NDArray[Any], start: int, stop: int) -> "AppendOnlyArray":
         result = cls(buffer[start:stop])
         result._buffer, result._stop = buffer, stop
         return result
@@ -36,8 +36,8 @@ class AppendOnlyArray:
         kept = self.values[drop:]
         if not len(new) and not drop:
             return self
-        if self._stop + len(new) <= len(self._buffer) and self._room.acquire(blocking=False):
-            result = self._within(self._buffer, self._stop - len(kept), self._stop + len(new))
+        if self._stop + len(new) <= len(self._buffer) and self._spare_space.acquire(blocking=False):
+            result = self._from_buffer(self._buffer, self._stop - len(kept), self._stop + len(new))
         else:
             result = self.empty(len(kept) + len(new), kept.dtype)
             result.values[: len(kept)] = kept

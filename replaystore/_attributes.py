@@ -1,4 +1,4 @@
-"""Assigning to a public attribute takes effect, or says that it does not."""
+"""A guard on public attributes: an assignment either takes effect, or raises or warns."""
 
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -14,10 +14,10 @@ class FixedAttributeError(InvalidValueError, AttributeError):
 
 
 class Guarded:
-    """Python lets a program assign any attribute, and nothing would read `sampler.history = 4`.
+    """A base class that keeps an assignment such as `sampler.history = 4` from being silently ignored.
 
-    Here a property with a setter takes effect, and so does replacing a method. A read-only property is refused. Any
-    other name is stored with a warning, since a program may keep its own values there. A user's subclass may have any
+    Assigning a property with a setter takes effect, and so does replacing a method. A read-only property is refused.
+    Any other name is stored with a warning, since a program may keep its own values there. A user's subclass may have
     further attributes of its own.
 
     Assignments are slower here, so hot paths keep their state in a plain object.
@@ -36,7 +36,7 @@ class Guarded:
         super().__setattr__(name, value)
 
     def _end_construction(self) -> None:
-        """What a subclass assigned to a `setting` and then passed to the constructor follows the setting from now."""
+        """Activate the `setting`s. Drop a subclass's earlier assignments that equal them, so that they stay current."""
         self._constructed = True
         for name, value in list(vars(self).items()):
             member = getattr(type(self), name, None)
@@ -46,15 +46,15 @@ class Guarded:
 
 
 def _warn_of_no_effect(instance: Guarded, name: str) -> None:
-    kind = type(instance)
-    if kind.__module__.partition(".")[0] == __package__:
-        label = kind.__name__.lstrip("_")
+    cls = type(instance)
+    if cls.__module__.partition(".")[0] == __package__:
+        label = cls.__name__.lstrip("_")
         warn(f"{label} has no setting {name!r}, so assigning it has no effect on the results. {_advice(instance)}")
 
 
 def _advice(instance: Guarded) -> str:
-    kind = type(instance)
-    settable = [name for name in dir(kind) if getattr(getattr(kind, name, None), "fset", None)]
+    cls = type(instance)
+    settable = [name for name in dir(cls) if getattr(getattr(cls, name, None), "fset", None)]
     settable = [name for name in settable if name not in vars(instance) and hasattr(instance, name)]
     choices = f" You can set: {', '.join(settable)}." if settable else ""
     return f"To change an argument, make a new object.{choices}"
@@ -65,16 +65,16 @@ if TYPE_CHECKING:
 else:
 
     class setting(property):
-        """A property that is a plain attribute wherever it cannot take effect.
+        """A property that acts as a plain attribute wherever its setter cannot take effect.
 
         That is before `_end_construction`, so a subclass can run `self.gamma = gamma` before `super().__init__`. It is
         also where the setter raises `FixedAttributeError`, as `gamma` does in a `Mix` of `Windows`.
         """
 
-        def __get__(self, instance, kind=None):
+        def __get__(self, instance, cls=None):
             if instance is not None and self.fget.__name__ in vars(instance):
                 return vars(instance)[self.fget.__name__]
-            return super().__get__(instance, kind)
+            return super().__get__(instance, cls)
 
         def __set__(self, instance, value):
             name = self.fget.__name__

@@ -1,7 +1,7 @@
 """Staying correct when a signal handler raises, or calls back in.
 
 Python runs a handler (Ctrl-C, SIGTERM, a checkpoint timer) in the main thread: when a Python function starts, when a C
-function returns, and when a loop goes round. It can do so twice in a row, so cleanup code is interrupted too.
+function returns, and after each loop iteration. It can do so twice in a row, so cleanup code is interrupted too.
 
 The rule: **what the main thread holds is released by C code, never by a Python function that has yet to start.**
 Nothing is masked, so every wait stays interruptible and the hot paths pay nothing. In practice:
@@ -9,7 +9,7 @@ Nothing is masked, so every wait stays interruptible and the hot paths pay nothi
 - Locks: only `with lock:` on a `threading.Lock` or `RLock`. If a handler may call back in, use an `RLock` and call
   `refuse_reentry` before taking it. Do not use `Condition`, `Event`, `Semaphore`, `queue.Queue`, `concurrent.futures`
   or `Thread.start` in the caller's thread: they take locks in Python. `queue.SimpleQueue` is safe.
-- Threads: `storage.threads.Pool`, or `start_thread`. No handler runs in those, so they may use anything.
+- Threads: `storage.system.threads.Pool`, or `start_thread`. No handler runs in those, so they may use anything.
 - Other resources: this module's `contextmanager`. Make the release the first call in `finally`, and a C function.
   Put a second release in a nested `finally`.
 - State: compute first, then change it in plain assignments with no call between them.
@@ -48,7 +48,7 @@ def contextmanager(function: Callable[P, Iterator[T]]) -> Callable[P, AbstractCo
     return block
 
 
-_managed = contextlib.contextmanager(weakref.proxy)
+_weak_manager = contextlib.contextmanager(weakref.proxy)  # drives a generator without keeping it alive
 
 
 class _Exit:
@@ -58,7 +58,7 @@ class _Exit:
     ends, the interpreter drops it, and that closes the generator.
     """
 
-    def __get__(self, block: "_Block | None", kind: type) -> Callable[..., Any]:
+    def __get__(self, block: "_Block | None", owner: type) -> Callable[..., Any]:
         if block is None:  # `ExitStack` looks the method up on the class
             return lambda block, *error: block.manager.__exit__(*error)
         end = partial(block.manager.__exit__)
@@ -69,7 +69,7 @@ class _Exit:
 class _Block:
     def __init__(self, generator: Iterator[Any]) -> None:
         self.generator = generator
-        self.manager: AbstractContextManager[Any] = _managed(generator)
+        self.manager: AbstractContextManager[Any] = _weak_manager(generator)
 
     def __enter__(self) -> Any:
         return self.manager.__enter__()
@@ -101,10 +101,10 @@ def start_thread(function: Callable[[], object], name: str) -> None:
 
 
 def _start_named(function: Callable[[], object], name: str) -> None:
-    """`Thread.start` waits on an `Event`, so a bare thread calls it. Debuggers know only the threads that it starts."""
+    """`Thread.start` waits on an `Event`, so a bare thread calls it. Debuggers see only `Thread` objects."""
     try:
         threading.Thread(target=function, name=name, daemon=True).start()
-    except RuntimeError:  # no further thread can be started, and the caller counts on this one
+    except RuntimeError:  # no further thread can be started, so this bare thread does the work
         function()
 
 
@@ -120,23 +120,23 @@ def deferred() -> Iterator[None]:
         return
     handlers = {number: handler for number in _SIGNALS if callable(handler := signal.getsignal(number))}
     arrived: dict[int, FrameType | None] = {}
-    is_open = True
+    is_deferring = True
 
-    def keep(number: int, frame: FrameType | None) -> None:
-        if is_open:
+    def postpone(number: int, frame: FrameType | None) -> None:
+        if is_deferring:
             arrived[number] = frame
         else:  # an interrupt cut short the loop that puts the handlers back
             handlers[number](number, frame)
 
     try:
         for number in handlers:
-            signal.signal(number, keep)
+            signal.signal(number, postpone)
         yield
     finally:
-        is_open = False
+        is_deferring = False
         with ExitStack() as calls:  # each handler runs, even if an earlier one raises
             for number, frame in reversed(arrived.items()):
                 calls.callback(handlers[number], number, frame)
             for number, handler in handlers.items():
-                if signal.getsignal(number) is keep:
+                if signal.getsignal(number) is postpone:
                     signal.signal(number, handler)

@@ -1,4 +1,4 @@
-"""How kernels are compiled."""
+"""The decorator that compiles kernels with Numba."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -27,13 +27,13 @@ def kernel(function: F) -> F:
         try:
             return compiled(*args)
         except SystemError as error:
-            raise _first_cause(error) from None
+            raise _root_cause(error) from None
 
     vars(call)["_numba_type_"] = compiled._numba_type_  # so that other kernels call the compiled code directly
     return cast(F, call)
 
 
-def _first_cause(error: BaseException) -> BaseException:
+def _root_cause(error: BaseException) -> BaseException:
     """Numba runs Python code to wrap each array that a kernel returns, and turns a Ctrl-C there into `SystemError`s."""
     while isinstance(error, SystemError) and error.__cause__ is not None:
         error = error.__cause__

@@ -11,7 +11,7 @@ _in_command = False  # for the whole process, since a command's worker threads r
 
 @contextmanager
 def command_line() -> Iterator[None]:
-    """Inside this block, messages are for the user of a command."""
+    """Inside this block, `advice` and `notice` address the user of the command line."""
     global _in_command
     before = _in_command
     _in_command = True
@@ -32,7 +32,7 @@ def advice(*, python: str, command: str) -> str:
 
 
 def notice(text: str) -> None:
-    """Tell the user of a command something on standard error. In Python, nothing is printed."""
+    """Print `text` on standard error, but only under the command line."""
     if _in_command:
         print(printable(text), file=sys.stderr, flush=True)
 

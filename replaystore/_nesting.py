@@ -1,4 +1,4 @@
-"""Fields are flat paths inside the library, and nested dicts at its edge."""
+"""Conversion between the nested dicts that users see and the flat field paths used inside the library."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

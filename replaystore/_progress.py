@@ -1,4 +1,4 @@
-"""Progress of long work. The library reports it; only a caller inside `shown()` sees it."""
+"""Progress bars. Long operations always report progress, but it is drawn only inside `shown()`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ _display: ContextVar["Progress | None"] = ContextVar("progress", default=None)
 
 
 def printable(text: str) -> str:
-    """`text` with its control characters spelt out, so that a terminal shows them rather than obeys them."""
+    """`text` with its control characters escaped, so that a terminal shows them and does not execute them."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 

@@ -55,18 +55,18 @@ def to_json(space: Any) -> dict[str, Any]:
     return {"type": kind, "shape": [int(size) for size in space.shape], "dtype": space.dtype.name, **arrays}
 
 
-def from_json(form: Any) -> Any:
-    """The Gymnasium space that `form` describes. `form` is untrusted: anything malformed is refused.
+def from_json(description: Any) -> Any:
+    """The Gymnasium space that `description` describes. `description` is untrusted: anything malformed is refused.
 
     >>> from_json({"type": "Discrete", "dtype": "int64", "n": 4, "start": 0})
     Discrete(4)
     """
-    reader = _Reader(require("gymnasium.spaces", "gym"))
+    parser = _SpaceParser(require("gymnasium.spaces", "gym"))
     try:
-        return reader.space(form, depth=0)
+        return parser.space(description, depth=0)
     except (AssertionError, KeyError, OverflowError, TypeError, ValueError) as error:  # Gymnasium asserts its arguments
         reason = f"it has no {error}" if isinstance(error, KeyError) else f"{error!s:.200}"
-        raise InvalidValueError(f"{form!r:.200} does not describe a Gymnasium space: {reason}.") from error
+        raise InvalidValueError(f"{description!r:.200} does not describe a Gymnasium space: {reason}.") from error
 
 
 def packed(values: NDArray[Any]) -> Any:
@@ -85,59 +85,59 @@ def packed(values: NDArray[Any]) -> Any:
     return numbers.tolist()
 
 
-class _Reader:
-    """Builds one space, and counts its values on the way."""
+class _SpaceParser:
+    """Builds one space from JSON, and enforces the limits on its depth and size."""
 
     def __init__(self, spaces: Any) -> None:
         self._spaces = spaces
-        self._values = 0
+        self._value_count = 0
 
-    def space(self, form: Any, depth: int) -> Any:
+    def space(self, description: Any, depth: int) -> Any:
         if depth > MAX_DEPTH:
             raise ValueError(f"it nests more than {MAX_DEPTH} deep")
         spaces = self._spaces
-        match form:
+        match description:
             case {"type": "Dict", "spaces": dict(parts)}:  # Gymnasium would sort the keys of a plain dict
                 return spaces.Dict(OrderedDict((name, self.space(part, depth + 1)) for name, part in parts.items()))
             case {"type": "Tuple", "spaces": list(parts)}:
                 return spaces.Tuple([self.space(part, depth + 1) for part in parts])
             case {"type": "Discrete"}:
-                dtype = _dtype(form)
-                n, start = (int(_unpacked(form[key], (), dtype)) for key in ("n", "start"))
+                dtype = _dtype(description)
+                n, start = (int(_unpack(description[key], (), dtype)) for key in ("n", "start"))
                 options = {} if dtype == np.int64 else {"dtype": dtype}  # Gymnasium takes a dtype from 1.2.2 on
                 return spaces.Discrete(n, start=start, **options)
             case {"type": "MultiBinary"}:
-                shape = self._shape(form)
+                shape = self._shape(description)
                 return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
             case {"type": "Box"}:
-                shape, dtype = self._shape(form), _dtype(form)
-                low, high = (_unpacked(form[key], shape, dtype) for key in ("low", "high"))
+                shape, dtype = self._shape(description), _dtype(description)
+                low, high = (_unpack(description[key], shape, dtype) for key in ("low", "high"))
                 return spaces.Box(low, high, shape, dtype)
             case {"type": "MultiDiscrete"}:
-                shape, dtype = self._shape(form), _dtype(form)
-                nvec, first = (_unpacked(form[key], shape, dtype) for key in ("nvec", "start"))
+                shape, dtype = self._shape(description), _dtype(description)
+                nvec, first = (_unpack(description[key], shape, dtype) for key in ("nvec", "start"))
                 return spaces.MultiDiscrete(nvec, dtype, start=first)
         raise ValueError(f"expected a 'type' among {', '.join(_TYPES)}, with 'spaces' for the last two")
 
-    def _shape(self, form: dict[str, Any]) -> tuple[int, ...]:
-        shape = form["shape"]
+    def _shape(self, description: dict[str, Any]) -> tuple[int, ...]:
+        shape = description["shape"]
         if not isinstance(shape, list) or len(shape) > 32 or not all(type(n) is int and n >= 0 for n in shape):
             raise ValueError("its shape must be a short list of sizes")
-        self._values += math.prod(shape)
-        if self._values > MAX_VALUES:
+        self._value_count += math.prod(shape)
+        if self._value_count > MAX_VALUES:
             raise ValueError(f"it has more than {MAX_VALUES:,} values")
         return tuple(shape)
 
 
-def _dtype(form: dict[str, Any]) -> np.dtype[Any]:
-    if form["dtype"] not in _DTYPES:
+def _dtype(description: dict[str, Any]) -> np.dtype[Any]:
+    if description["dtype"] not in _DTYPES:
         raise ValueError("its dtype must name a bool, integer or float type")
-    return np.dtype(str(form["dtype"]))
+    return np.dtype(str(description["dtype"]))
 
 
-def _unpacked(form: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-    values = np.array(form, dtype=object)
+def _unpack(description: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    values = np.array(description, dtype=object)
     for value in values.flat:
         if not (isinstance(value, int) or (dtype.kind == "f" and (type(value) is float or value in ("inf", "-inf")))):
-            raise ValueError(f"{value!r:.40} is no {dtype} value")
+            raise ValueError(f"{value!r:.40} is not a valid {dtype} value")
     return np.broadcast_to(values.astype(dtype), shape).copy()

@@ -18,26 +18,37 @@ class StoreGoneError(StaleSnapshotError, NotFoundError):
     """The folder of an open store was moved or deleted."""
 
 
-def os_error(error: OSError, doing: str) -> StorageError:
-    """The system's error as one of ours, with its `errno`."""
+def os_error(error: OSError, action: str) -> StorageError:
+    """Convert an `OSError` to the package's error type, keeping its `errno`."""
     kind = AccessDeniedError if isinstance(error, PermissionError) else StorageError
-    return kind(error.errno, f"Could not {doing}: {error.strerror or error}.")
+    return kind(error.errno, f"Could not {action}: {error.strerror or error}.")
+
+
+def read_fully(descriptor: int, start: int, out: Bytes) -> bool:
+    """Fill `out` from byte `start` of an open file. Return False if the file ends first."""
+    while len(out):
+        count = os.preadv(descriptor, [out.data], start)
+        if count == 0:
+            return False
+        out = out[count:]
+        start += count
+    return True
 
 
 class Folder(ByteSource):
     live = True
     _check: Callable[[object], None] | None = None
-    _original: "Folder | None" = None  # a copy keeps it alive, since a temporary store is removed with it
+    _original: "Folder | None" = None  # kept alive by a copy, since dropping it removes a temporary store
 
     def __init__(self, path: str) -> None:
         self.location = os.path.realpath(path)
         self._maps: weakref.WeakValueDictionary[tuple[str, int], Bytes] = weakref.WeakValueDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.location,)
+        return _unpickle, (self.location,)
 
     def path(self, key: str) -> str:
-        """Where a file is. Its folder is no link; open it with O_NOFOLLOW so that it is none either."""
+        """A file's path. This refuses a symbolic link as the parent; open with O_NOFOLLOW to refuse one as the file."""
         parent = key.rpartition("/")[0]
         if parent and os.path.islink(f"{self.location}/{parent}"):
             raise self.linked(parent)
@@ -50,12 +61,12 @@ class Folder(ByteSource):
         )
 
     @contextmanager
-    def _opened(self, key: str, least: int) -> Iterator[tuple[int, os.stat_result]]:
+    def _open(self, key: str, min_size: int) -> Iterator[tuple[int, os.stat_result]]:
         try:
             descriptor = os.open(self.path(key), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)  # a pipe would block
             try:
                 status = os.fstat(descriptor)
-                self.check_file(key, status, least)
+                self.check_file(key, status, min_size)
                 yield descriptor, status
             finally:
                 os.close(descriptor)
@@ -64,13 +75,14 @@ class Folder(ByteSource):
         except OSError as error:
             raise self.translate(key, error, "read") from error
 
-    def check_file(self, key: str, status: os.stat_result, least: int) -> None:
+    def check_file(self, key: str, status: os.stat_result, min_size: int) -> None:
         if not stat.S_ISREG(status.st_mode):
             raise self.damaged(key, "is not a regular file")
-        if status.st_size < least:
-            raise self.damaged(key, f"is cut short: it has {status.st_size:,} bytes, and needs {least:,}")
+        if status.st_size < min_size:
+            raise self.damaged(key, f"is cut short: it has {status.st_size:,} bytes, and needs {min_size:,}")
 
     def translate(self, key: str, error: OSError, verb: str) -> StorageError:
+        """The error to raise when `verb`, such as "read", failed on a file of the store."""
         if error.errno in (errno.ENOENT, errno.ENOTDIR):
             if self._is_gone():
                 return StoreGoneError(
@@ -80,7 +92,7 @@ class Folder(ByteSource):
             return self.damaged(key, "is missing")
         if error.errno == errno.ELOOP:
             return self.linked(key)
-        if error.errno == errno.EIO and verb == "read":  # a bad sector, which a rescue has to get past
+        if error.errno == errno.EIO and verb == "read":  # a bad sector, which a rescue must be able to skip
             return self.damaged(key, f"cannot be read: {error.strerror}")
         return os_error(error, f"{verb} {self.location}/{key}")
 
@@ -92,7 +104,7 @@ class Folder(ByteSource):
 
     def document(self, key: str, limit: int) -> bytes | None:
         try:
-            with self._opened(key, 0) as (descriptor, status):
+            with self._open(key, 0) as (descriptor, status):
                 if status.st_size > limit:
                     raise self.damaged(key, f"has {status.st_size:,} bytes, past the limit of {limit:,}")
                 return os.pread(descriptor, status.st_size, 0)
@@ -102,32 +114,29 @@ class Folder(ByteSource):
             raise
 
     def read_into(self, key: str, start: int, out: Bytes) -> None:
-        with self._opened(key, start + len(out)) as (descriptor, _):
-            done = 0
-            while done < len(out):
-                count = os.preadv(descriptor, [out[done:].data], start + done)
-                if count == 0:
-                    raise self.damaged(key, "was cut short while it was read")
-                done += count
+        with self._open(key, start + len(out)) as (descriptor, _):
+            if not read_fully(descriptor, start, out):
+                raise self.damaged(key, "was cut short while it was read")
 
     def views(self, extents: Sequence[Extent]) -> list[Bytes]:
         return [self._view(*extent) for extent in extents]
 
     def _view(self, key: str, start: int, size: int) -> Bytes:
         # Snapshots share maps that have room to grow into, so that a refresh keeps the pages already faulted in.
-        with self._opened(key, start + size) as (descriptor, status):
-            whole = self._maps.get((key, status.st_ino))
-            if whole is None or len(whole) < start + size:
-                room = max(2 * (start + size), 1 << 20)
-                whole = self._maps[key, status.st_ino] = map_file(descriptor, 0, min(room, start + size + (32 << 20)))
-        return whole[start : start + size]
+        with self._open(key, start + size) as (descriptor, status):
+            mapping = self._maps.get((key, status.st_ino))
+            if mapping is None or len(mapping) < start + size:
+                end = start + size
+                capacity = min(max(2 * end, 1 << 20), end + (32 << 20))
+                mapping = self._maps[key, status.st_ino] = map_file(descriptor, 0, capacity)
+        return mapping[start : start + size]
 
     def require(self, key: str, size: int) -> None:
-        with self._opened(key, size):
+        with self._open(key, size):
             pass
 
     def confirm(self, store_id: str) -> object:
-        with self._opened("zarr.json", 0) as (descriptor, status):
+        with self._open("zarr.json", 0) as (descriptor, status):
             head = os.pread(descriptor, 256, 0)
         if store_id.encode() not in head:
             raise StaleSnapshotError(f"The store at {self.location} was replaced by another. Open it again.")
@@ -145,6 +154,6 @@ class Folder(ByteSource):
 temporary_folders: weakref.WeakValueDictionary[str, Folder] = weakref.WeakValueDictionary()
 
 
-def _restore(path: str) -> Folder:
+def _unpickle(path: str) -> Folder:
     """A copy made in the same process keeps a temporary store alive too."""
     return temporary_folders.get(path) or Folder(path)

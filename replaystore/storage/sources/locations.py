@@ -1,4 +1,4 @@
-"""From what a user names to a source of bytes, and the root in it."""
+"""Open the byte source for a path or URL (a folder, a zip or a server), and read the store's root from it."""
 
 import os
 import re
@@ -11,11 +11,13 @@ from replaystore.errors import InvalidTypeError, InvalidValueError, NotFoundErro
 from replaystore.storage.format import root
 from replaystore.storage.sources.base import ByteSource
 from replaystore.storage.sources.folder import Folder
+from replaystore.storage.sources.zip import LocalFile, ZipSource
 
 Location = str | os.PathLike[str]
 
 
 def as_text(location: Any) -> str:
+    """Normalise a user's location to a local path or a URL."""
     text = os.fspath(location) if isinstance(location, str | os.PathLike) else None
     if not isinstance(text, str) or not text or "\0" in text:
         raise InvalidTypeError(f"Expected the path of a store, not {location!r:.80}.")
@@ -37,27 +39,28 @@ def is_zip(text: str) -> bool:
 
 
 def writable_path(location: Location) -> str:
-    """The path of a folder that a writer may use."""
+    """The location as a local path. A zip or a URL is refused."""
     text = as_text(location)
     if is_url(text) or is_zip(text):
-        then = advice(python="use data.save(...)", command="run `replaystore copy FOLDER TARGET`")
+        next_step = advice(python="use data.save(...)", command="run `replaystore copy FOLDER TARGET`")
         raise InvalidValueError(
-            f"Episodes are written to a local folder, not to a zip or a URL. Write them there, then {then}."
+            f"Episodes are written to a local folder, not to a zip or a URL. Write them there, then {next_step}."
         )
     return text
 
 
-def open_source(location: Location) -> ByteSource:
+def open_source(location: Location, namespace: str = "") -> ByteSource:
+    """`namespace` gives a URL its own part of the cache: see `open_uncached`."""
     text = as_text(location)
-    if not is_url(text) and not (os.path.isfile(text) and (is_zip(text) or zipfile.is_zipfile(text))):
-        return Folder(text)
-    from replaystore.storage.sources.remote.source import RemoteSource
-    from replaystore.storage.sources.zip import File, ZipSource
+    if is_url(text):
+        from replaystore.storage.sources.remote.source import RemoteSource  # slow to import
 
-    if is_url(text) and not is_zip(text):
-        return RemoteSource(text.removesuffix("/" + root.KEY), root.KEY)
-    file = RemoteSource(text, "") if is_url(text) else File(text)
-    return ZipSource(file, file.size(""))
+        if is_zip(text):
+            return ZipSource(RemoteSource(text, "", namespace=namespace))
+        return RemoteSource(text.removesuffix("/" + root.KEY), root.KEY, namespace=namespace)
+    if os.path.isfile(text) and (is_zip(text) or zipfile.is_zipfile(text)):
+        return ZipSource(LocalFile(text))
+    return Folder(text)
 
 
 def read_root_bytes(source: ByteSource) -> bytes:
@@ -68,11 +71,13 @@ def read_root_bytes(source: ByteSource) -> bytes:
         raise root.foreign_store(source.location)
     if isinstance(source, Folder) and os.path.isdir(source.path(root.EPISODES)):
         raise source.damaged(root.KEY, "is missing, so the store was copied only in part, or has lost its root")
-    maker = advice(python="rs.create", command="`replaystore record`")
-    what_to_do = f"Make one with {maker}, or import a dataset of another format with `replaystore convert`."
     if isinstance(source, Folder) and not os.path.lexists(source.location):
         raise NotFoundError(f"There is no store at {source.location}: nothing is there.")
-    raise NotFoundError(f"There is no store at {source.location}: it holds no {root.KEY}. {what_to_do}")
+    create = advice(python="rs.create", command="`replaystore record`")
+    raise NotFoundError(
+        f"There is no store at {source.location}: it holds no {root.KEY}. "
+        f"Make one with {create}, or import a dataset of another format with `replaystore convert`."
+    )
 
 
 def read_root(source: ByteSource) -> root.Root:

@@ -1,26 +1,25 @@
-"""Opening a store to check it: what counts is what the server holds now, not what was cached earlier."""
+"""Opening a store in order to check it, so that a URL gives the server's current bytes and not cached ones."""
 
 from collections.abc import Iterator
 
 from replaystore._interrupts import contextmanager
-from replaystore.storage.format import root
 from replaystore.storage.sources.base import ByteSource
-from replaystore.storage.sources.locations import Location, as_text, is_url, is_zip, open_source
+from replaystore.storage.sources.locations import Location, as_text, is_url, open_source
 
 
 @contextmanager
 def open_uncached(location: Location) -> Iterator[ByteSource]:
-    """Like `open_source`, but every byte at a URL comes from the server, and is removed from the disk at the end."""
-    text = as_text(location)
-    if not is_url(text):
-        yield open_source(text)
-        return
-    from replaystore.storage.sources.remote.source import RemoteSource, new_namespace
-    from replaystore.storage.sources.zip import ZipSource
+    """Like `open_source`, but a URL is downloaded into a private namespace of the cache, which is removed at the end.
 
-    anchor = "" if is_zip(text) else root.KEY
-    remote = RemoteSource(text.removesuffix("/" + root.KEY), anchor, namespace=new_namespace())
+    Files in the shared cache that turn out to differ from the server's are dropped.
+    """
+    if not is_url(as_text(location)):
+        yield open_source(location)
+        return
+    from replaystore.storage.sources.remote.cache import Cache, new_namespace  # slow to import
+
+    namespace = new_namespace()
     try:
-        yield remote if anchor else ZipSource(remote, remote.size(""))
+        yield open_source(location, namespace)
     finally:
-        remote.discard_namespace()
+        Cache().discard(namespace)

@@ -1,4 +1,4 @@
-"""Thread pools that an interrupt cannot leave locked: see `_interrupts`. They start again in a forked child."""
+"""Thread pools that an interrupt cannot leave locked: see `_interrupts`. They restart in a forked child."""
 
 import atexit
 import itertools
@@ -6,7 +6,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -17,7 +17,7 @@ from replaystore.errors import StorageError
 
 T = TypeVar("T")
 R = TypeVar("R")
-_WAITERS = 8
+_DISK_THREADS = 8
 _POLL_SECONDS = 0.1  # how often a waiting task checks whether it was abandoned
 _EXIT_GRACE_SECONDS = 1.0  # how long Python's exit waits for detached tasks
 
@@ -27,7 +27,7 @@ _exiting = False
 
 
 class AbandonedError(StorageError):
-    """Ends a task whose result nobody wants any more."""
+    """Raised inside a task whose result is no longer needed."""
 
 
 class _Job:
@@ -39,7 +39,7 @@ class _Job:
 
 
 class Task(Generic[R]):
-    """A call that a pool makes."""
+    """One call that runs in a pool, and its result."""
 
     _value: R
 
@@ -101,7 +101,7 @@ class Pool:
     def __init__(self, name: str, threads: int) -> None:
         self._name = f"replaystore-{name}"
         self._threads = threads
-        self._process = 0
+        self._pid = 0
 
     def submit(self, function: Callable[..., R], *args: Any) -> Task[R]:
         task = Task(partial(function, *args), None)
@@ -109,7 +109,7 @@ class Pool:
         return task
 
     def map(self, function: Callable[[T], R], items: Sequence[T], *, wait: bool = True) -> list[R]:
-        """`function` of each item. After an error or an interrupt, calls that have not begun are skipped.
+        """Apply `function` to each item. After an error or an interrupt, calls that have not begun are skipped.
 
         With `wait`, the error is that of the earliest item, and it is raised once no call is running. Only a second
         interrupt cuts that wait short. Without `wait`, the first error to happen is raised at once, and running calls
@@ -146,49 +146,49 @@ class Pool:
                     task._wait_if_running()
 
     def _put(self, task: Task[Any]) -> None:
-        if self._process != os.getpid():
-            self._start_afresh()
-        crew = self._crew
-        if crew.started < self._threads and not _exiting:
+        if self._pid != os.getpid():
+            self._reset_workers()
+        workers = self._workers
+        if workers.started < self._threads and not _exiting:
             try:
-                start_thread(partial(_work, crew.queue, crew.owner, crew.seats, self._threads), self._name)
-                crew.started += 1
+                start_thread(partial(workers.work, self._threads), self._name)
+                workers.started += 1
             except RuntimeError:  # the system has no more threads, or Python is exiting
                 pass
-        if crew.started and not _exiting:
-            crew.queue.put(task)
+        if workers.started and not _exiting:
+            workers.queue.put(task)
         else:
-            _run_here(task)
+            _run_in_caller(task)
 
-    def _start_afresh(self) -> None:
-        crew = _Crew(self)
-        process = os.getpid()
-        if self._process != process:  # another thread may have been first
-            self._crew = crew
-            self._process = process
+    def _reset_workers(self) -> None:
+        workers = _Workers(self)
+        pid = os.getpid()
+        if self._pid != pid:  # another thread may have been first
+            self._workers = workers
+            self._pid = pid
 
 
-class _Crew:
+class _Workers:
     """What a pool's threads share, in one process."""
 
     def __init__(self, pool: Pool) -> None:
         self.queue: SimpleQueue[Any] = SimpleQueue()
-        self.owner = weakref.ref(pool, self.queue.put)  # arrives in the queue when the pool is dropped
-        self.seats = itertools.count()
-        self.started = 0  # too low if an interrupt came just after a start, so the threads count `seats` themselves
+        self.pool_ref = weakref.ref(pool, self.queue.put)  # arrives in the queue when the pool is dropped
+        self.thread_numbers = itertools.count()
+        self.started = 0  # too low if an interrupt came just after a start, so surplus threads end themselves
+
+    def work(self, max_threads: int) -> None:
+        """The loop of one pool thread. It ends when the pool is dropped."""
+        if next(self.thread_numbers) >= max_threads:
+            return
+        while (task := self.queue.get()) is not self.pool_ref:
+            task._run(has_pool=self.pool_ref() is not None)
+            del task
+        self.queue.put(self.pool_ref)  # for the next thread
 
 
-def _work(queue: SimpleQueue[Any], owner: weakref.ref[Pool], seats: Iterator[int], threads: int) -> None:
-    if next(seats) >= threads:
-        return
-    while (task := queue.get()) is not owner:
-        task._run(has_pool=owner() is not None)
-        del task
-    queue.put(owner)  # for the next thread
-
-
-def _run_here(task: Task[Any]) -> None:
-    """Without threads. A last episode may still have to be written while Python exits."""
+def _run_in_caller(task: Task[Any]) -> None:
+    """Run a task without a pool thread. A last episode may still have to be written while Python exits."""
     if task._is_detached:
         pause(0)  # a task that Python's exit waits for must not start a blocking call
     try:
@@ -243,15 +243,15 @@ def core_count() -> int:
 
 
 _codec = Pool("codec", core_count())
-_disk = Pool("disk", _WAITERS)
+_disk = Pool("disk", _DISK_THREADS)
 after_fork(_running.clear)
 
 
 def on_all_cores(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """`function` of each item. It should release the GIL, and must not call this again."""
+    """Apply `function` to each item in parallel. `function` should release the GIL, and must not call this again."""
     return _codec.map(function, items)
 
 
 def side_by_side(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """The same, for a function that mostly waits."""
+    """Like `on_all_cores`, for a function that mostly waits for the disk."""
     return _disk.map(function, items)

@@ -40,7 +40,7 @@ def server_options(bucket: str) -> dict[str, Any]:
         options["virtual_hosted_style_request"] = True
     if endpoint:
         options["endpoint"] = endpoint
-    if os.environ.get("AWS_ENDPOINT_URL_S3") not in (None, "", endpoint):  # obstore puts it before any option
+    if os.environ.get("AWS_ENDPOINT_URL_S3") not in (None, "", endpoint):  # in obstore, it overrides any option
         raise InvalidValueError(
             "AWS_ENDPOINT_URL_S3 cannot be used together with ignore_configured_endpoint_urls or addressing_style = "
             "virtual. Unset it; AWS_ENDPOINT_URL works with both."
@@ -57,19 +57,19 @@ def _is_ip_address(host: str) -> bool:
 
 
 def _has_own_domain(session: Any, region: str | None) -> bool:
-    """Whether the region is not under amazonaws.com, as those in China are not. obstore knows only that domain."""
+    """Whether the region is outside amazonaws.com, as in China. obstore knows only that domain."""
     with suppress(require("botocore.exceptions", "remote").UnknownRegionError):
         return bool(region) and session.get_partition_for_region(region) not in ("aws", "aws-us-gov")
     return False
 
 
 def _endpoint(session: Any, region: str | None) -> str | None:
-    """None stands for Amazon's usual endpoint for the region."""
-    ignored = session.get_config_variable("ignore_configured_endpoint_urls")
-    if not ignored and (configured := _configured_endpoint(session)):
+    """The endpoint's URL, or None for Amazon's usual endpoint in the region."""
+    ignores_configured = session.get_config_variable("ignore_configured_endpoint_urls")
+    if not ignores_configured and (configured := _configured_endpoint(session)):
         return configured
     is_variant = any(map(session.get_config_variable, ("use_fips_endpoint", "use_dualstack_endpoint")))
-    if not (ignored or is_variant or _has_own_domain(session, region)):
+    if not (ignores_configured or is_variant or _has_own_domain(session, region)):
         return None
     unsigned = require("botocore", "remote").UNSIGNED
     config = require("botocore.config", "remote").Config(signature_version=unsigned, defaults_mode="legacy")
@@ -77,7 +77,7 @@ def _endpoint(session: Any, region: str | None) -> str | None:
 
 
 def _configured_endpoint(session: Any) -> str | None:
-    """In botocore's order, with obstore's own variable after the other two."""
+    """The endpoint that the user has set, looked up in botocore's order. AWS_ENDPOINT is obstore's own variable."""
     for name in ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"):
         if os.environ.get(name):
             return os.environ[name]
@@ -96,14 +96,14 @@ def _configured_endpoint(session: Any) -> str | None:
 
 
 def credential_options() -> dict[str, Any]:
-    """With no credentials anywhere, requests go unsigned."""
+    """obstore's options for credentials. If there are no credentials anywhere, requests are unsigned."""
     is_anonymous = os.environ.get("AWS_SKIP_SIGNATURE", "").lower() in ("1", "true", "on", "yes", "y")
     if is_anonymous or os.environ.get("AWS_ACCESS_KEY_ID"):  # obstore reads these itself
         return {}
     with _session() as session:
-        found = session.get_credentials()
-        if found is None:
+        credentials = session.get_credentials()
+        if credentials is None:
             return {"skip_signature": True}
-        found.get_frozen_credentials()  # an expired login shows here
+        credentials.get_frozen_credentials()  # raises if the login has expired
     provider = require("obstore.auth.boto3", "remote").Boto3CredentialProvider
     return {"credential_provider": provider(session, ttl=timedelta(minutes=10))}

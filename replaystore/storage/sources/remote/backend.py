@@ -1,4 +1,4 @@
-"""What every kind of server does for us, and what its answers mean.
+"""The interface that each kind of server implements, and the errors that its HTTP statuses become.
 
 Messages are built from the status and the address alone. A client library's own text may hold a signed URL or a key.
 """
@@ -13,14 +13,14 @@ from typing import NamedTuple
 from replaystore.errors import AccessDeniedError, NotFoundError, StorageError
 
 CONNECT_SECONDS = 10.0
-READ_SECONDS = 30.0  # of silence; a slow transfer may take as long as it needs
+READ_SECONDS = 30.0  # without any byte arriving; a slow transfer may take as long as it needs
 
 
 class TransientError(StorageError):
-    """A failure that may be gone at the next attempt."""
+    """A failure that is worth retrying."""
 
     wait = 0.0  # the seconds that the server asked for
-    answered = False
+    answered = False  # whether the server sent a status, rather than nothing
     advice = "Check the address, or try again later."  # for when the attempts run out
 
 
@@ -29,34 +29,36 @@ class OfflineError(StorageError):
 
 
 class Reply(NamedTuple):
-    """Bytes from where they were asked for or, unless `ranged`, the whole file."""
+    """The answer to a range request: the requested bytes if `ranged`, and otherwise the whole file."""
 
     chunks: Iterable[bytes]
     size: int | None  # of the whole file; a server without ranges need not tell
     ranged: bool = True
-    version: str = ""
+    etag: str = ""  # or the modification time
 
 
 class Backend(ABC):
     """The files under a URL. The key "" is the file at the URL itself."""
 
     location: str  # for messages, so it holds no credentials
-    identity: str  # differs whenever the files may differ, as they do between two servers with a bucket of one name
-    access_advice: str
+    identity: str  # the cache key; it also tells apart two servers that have a bucket of the same name
+    access_advice: str  # what to do about a 401 or 403
     rate_limit_advice = "Wait a few minutes, or use fewer workers."
 
     @abstractmethod
     def get(self, key: str, start: int, stop: int) -> AbstractContextManager[Reply]:
-        """One attempt at bytes [start, stop), or as many as the file has. None at all is an `EOFError`."""
+        """Request bytes [start, stop) once. The file may end sooner; if it ends before `start`, raise `EOFError`."""
 
-    def name(self, key: str) -> str:
+    def describe(self, key: str) -> str:
         return f"{self.location}/{key}" if key else self.location
 
-    def refusal(self, key: str, status: int, detail: str = "", wait: float = 0, advice: str | None = None) -> Exception:
-        """`detail` is the server's reason, and `advice` takes the place of `access_advice`."""
-        answer = f"{self.name(key)} answered {status} {responses.get(status, '')}".rstrip() + (
-            f" ({detail})" if detail else ""
-        )
+    def status_error(
+        self, key: str, status: int, detail: str = "", wait: float = 0, advice: str | None = None
+    ) -> Exception:
+        """The error for an HTTP status. `detail` is the server's reason, and `advice` replaces `access_advice`."""
+        answer = f"{self.describe(key)} answered {status} {responses.get(status, '')}".rstrip()
+        if detail:
+            answer += f" ({detail})"
         if status == 416:
             return EOFError(answer)
         if status in (404, 410):
@@ -65,45 +67,50 @@ class Backend(ABC):
             return AccessDeniedError(f"{answer}. {self.access_advice if advice is None else advice}".rstrip())
         if status in (408, 429) or (status >= 500 and status != 501):
             error = TransientError(answer)
-            error.wait, error.answered = wait, True
+            error.wait = wait
+            error.answered = True
             error.advice = f"The rate limit was hit. {self.rate_limit_advice}" if status == 429 else "Try again later."
             return error
         return StorageError(f"{answer}.")
 
-    def silence(self, key: str) -> TransientError:
-        return TransientError(f"{self.name(key)} could not be reached, or broke off")
+    def connection_error(self, key: str) -> TransientError:
+        return TransientError(f"{self.describe(key)} could not be reached, or broke off")
 
 
-class Listed(NamedTuple):
+class RemoteFile(NamedTuple):
     size: int
     digest: str  # in whatever form the server keeps one
 
 
 class WritableBackend(Backend):
-    """An origin that can be written to. Its methods retry by themselves."""
+    """A backend that can be written to. The methods added here do their own retries."""
 
-    most_files_in_folder = 1 << 62
-    shows_card = False
+    max_files_in_folder = 1 << 62
+    shows_card = False  # whether the server displays a README.md as the dataset's page
     has_visibility = False  # whether `prepare` can make the target private or public
+    _prefix: str  # the URL's path inside its bucket or repository
+
+    def _path(self, key: str) -> str:
+        return f"{self._prefix}/{key}".strip("/")
 
     def prepare(self, private: bool | None) -> None:
         """Create whatever must exist before files can be sent."""
 
     @abstractmethod
-    def listing(self) -> dict[str, Listed]:
+    def list_files(self) -> dict[str, RemoteFile]:
         """Every file under the URL, by key."""
 
     @abstractmethod
-    def itself(self) -> dict[str, Listed]:
+    def list_own_file(self) -> dict[str, RemoteFile]:
         """A listing of just the file at the URL itself, which is empty if there is none."""
 
     @abstractmethod
-    def vouches(self, listed: Listed, path: Path) -> bool:
-        """Whether the server's own digest shows that it has this file's bytes."""
+    def digest_matches(self, remote_file: RemoteFile, path: Path) -> bool:
+        """Whether the server's digest proves that it has the bytes at `path`. False may just mean an unknown digest."""
 
     @abstractmethod
     def send(self, files: Mapping[str, Path], advance: Callable[[float], None]) -> None:
-        """Write files, each whole or not at all, reporting their bytes."""
+        """Upload files by key, each atomically, and call `advance` with the number of bytes sent."""
 
     @abstractmethod
     def remove(self, key: str) -> None: ...

@@ -1,23 +1,21 @@
-"""The folder of fetched bytes, which all processes of a user share.
+"""The on-disk cache of downloaded bytes, which all processes of a user share.
 
-A *segment* is a sparse file that mirrors a stretch of one remote file, with a flag for each block that has arrived.
-A flag is set once its bytes are on the disk, and neither ever changes. A segment leaves only by being unlinked, so a
-map of it stays valid whatever other processes do.
+A *segment* is a sparse file that holds one range of a remote file, with a flag for each block that has arrived. A flag
+is set once its bytes are on the disk, and neither changes afterwards. A segment is only ever removed by unlinking it,
+so a memory map of it stays valid whatever other processes do. A *note* is a small named file beside the segments.
 """
 
-import errno
-import fcntl
 import glob
 import hashlib
-import itertools
 import os
 import re
 import tempfile
 import time
+import uuid
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import platformdirs
@@ -25,81 +23,74 @@ from numpy.typing import NDArray
 
 from replaystore._interrupts import contextmanager
 from replaystore.errors import InvalidValueError, ReplayStoreError, StorageError
+from replaystore.storage.sources.folder import read_fully
 from replaystore.storage.system import disk
-from replaystore.storage.system.threads import pause
+from replaystore.storage.system.locks import locked_if_supported as locked_if_supported
 
 BLOCK = 16 << 10
-DATA = 1 << 20  # where the bytes start; before them lie the remote file's size and the flags
-_FLAGS = 8
-MOST_SEGMENT_BYTES = (DATA - _FLAGS) * BLOCK
-DEFAULT_BYTES = 20 * 10**9
-TEMPORARY = "temporary-"  # starts the names of segments that only one reader uses; they are evicted first
-_OURS = re.compile(rf"({TEMPORARY})?[0-9a-f]{{32,}}\.segment")
-_NO_LOCKS = {errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.EBADF}
+DATA_OFFSET = 1 << 20  # a segment holds the remote file's size, then the flags, and from here the bytes
+_FLAGS_OFFSET = 8
+MAX_SEGMENT_BYTES = (DATA_OFFSET - _FLAGS_OFFSET) * BLOCK
+_DEFAULT_LIMIT = 20 * 10**9
+_TEMPORARY = "temporary-"  # starts the names of segments that only one reader uses; they are evicted first
+_SEGMENT_NAME = re.compile(rf"({_TEMPORARY})?[0-9a-f]{{32,}}\.segment")
 
 
 def digest(*parts: Any) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
-@contextmanager
-def locked_if_supported(folder: str) -> Iterator[bool]:
-    """Lock a folder, and yield whether that was possible. Some network file systems have no `flock`."""
-    locked = False
-    try:
-        with disk.locked(folder):
-            locked = True
-            yield True
-    except OSError as error:
-        if locked or error.errno not in _NO_LOCKS:
-            raise
-    if not locked:
-        yield False
+def new_namespace() -> str:
+    """A prefix for the names of segments that one reader keeps apart from the shared cache."""
+    return _TEMPORARY + uuid.uuid4().hex
+
+
+class Usage(NamedTuple):
+    used_bytes: int
+    eviction_id: int  # changes whenever segments are evicted
 
 
 class Segment:
-    """Its descriptor stays open while anything refers to it, so an abandoned request cannot write to another file."""
+    """An open segment. It is closed only when dropped, so an abandoned request cannot write to a reused descriptor."""
 
     def __init__(self, path: str) -> None:
         self.path = path
         self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         weakref.finalize(self, os.close, self.descriptor).atexit = False
-        os.utime(self.descriptor)
+        os.utime(self.descriptor)  # eviction goes by this time
 
     @property
     def remote_size(self) -> int:
-        """Of the whole remote file; 0 until a block has arrived."""
-        return int.from_bytes(os.pread(self.descriptor, _FLAGS, 0), "little")
+        """The size of the whole remote file; 0 until a block has arrived."""
+        return int.from_bytes(os.pread(self.descriptor, _FLAGS_OFFSET, 0), "little")
 
     @property
     def disk_bytes(self) -> int:
         return os.fstat(self.descriptor).st_blocks * 512
 
-    def is_shorter(self, length: int) -> bool:
-        return os.fstat(self.descriptor).st_size < DATA + length
+    def is_truncated(self, length: int) -> bool:
+        return os.fstat(self.descriptor).st_size < DATA_OFFSET + length
 
     def present(self, blocks: int) -> NDArray[np.bool_]:
-        return np.frombuffer(os.pread(self.descriptor, blocks, _FLAGS).ljust(blocks, b"\0"), np.uint8).astype(np.bool_)
+        """Whether each of the first `blocks` blocks has arrived."""
+        flags = os.pread(self.descriptor, blocks, _FLAGS_OFFSET).ljust(blocks, b"\0")
+        return np.frombuffer(flags, np.uint8).astype(np.bool_)
 
     def read_into(self, start: int, out: NDArray[np.uint8]) -> None:
-        while len(out):
-            count = os.preadv(self.descriptor, [out.data], DATA + start)
-            if not count:
-                disk.remove(self.path)
-                raise StorageError(f"The cache file {self.path} was cut short while it was read. Try again.")
-            out = out[count:]
-            start += count
+        if not read_fully(self.descriptor, DATA_OFFSET + start, out):
+            disk.remove(self.path)
+            raise StorageError(f"The cache file {self.path} was cut short while it was read. Try again.")
 
     def write(self, start: int, data: Any) -> None:
-        disk.write(self.descriptor, data, DATA + start)
+        disk.write(self.descriptor, data, DATA_OFFSET + start)
 
-    def publish(self, remote_size: int, length: int, runs: list[tuple[int, int]]) -> None:
-        """Declare runs of its `length` bytes present. Each starts at a block, and ends at one or with the last byte."""
-        os.ftruncate(self.descriptor, DATA + length)
-        disk.write(self.descriptor, remote_size.to_bytes(_FLAGS, "little"), 0)
+    def mark_present(self, remote_size: int, length: int, runs: list[tuple[int, int]]) -> None:
+        """Sync written runs, then set their flags. Each covers whole blocks, or ends at the segment's `length`."""
+        os.ftruncate(self.descriptor, DATA_OFFSET + length)
+        disk.write(self.descriptor, remote_size.to_bytes(_FLAGS_OFFSET, "little"), 0)
         os.fsync(self.descriptor)
         for start, stop in runs:
-            disk.write(self.descriptor, b"\1" * -(-(stop - start) // BLOCK), _FLAGS + start // BLOCK)
+            disk.write(self.descriptor, b"\1" * -(-(stop - start) // BLOCK), _FLAGS_OFFSET + start // BLOCK)
 
     def contradicts(self, other: "Segment", start: int, stop: int) -> bool:
         """Whether a block in [start, stop) is present here with other bytes than in `other`, which has them all."""
@@ -107,42 +98,22 @@ class Segment:
             return True
         first = start // BLOCK
         blocks = first + np.flatnonzero(self.present(-(-stop // BLOCK))[first:])
-        offsets = (DATA + BLOCK * blocks).tolist()
+        offsets = (DATA_OFFSET + BLOCK * blocks).tolist()
         return any(os.pread(self.descriptor, BLOCK, at) != os.pread(other.descriptor, BLOCK, at) for at in offsets)
-
-    def try_lock(self) -> bool:
-        """False if another reader has the lock. Where there are no locks, there is nobody to wait for."""
-        try:
-            fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            return not isinstance(error, BlockingIOError)
-        return True
-
-
-@contextmanager
-def filling(segments: Sequence[Segment], deadline: float) -> Iterator[None]:
-    """Let whoever is filling these segments finish. It only saves a second fetch, so nobody waits for ever."""
-    unlocks = map(fcntl.flock, [segment.descriptor for segment in segments], itertools.repeat(fcntl.LOCK_UN))
-    try:
-        for segment in segments:
-            while not segment.try_lock() and time.monotonic() < deadline:
-                pause(0.01)
-        yield
-    finally:
-        try:  # noqa: SIM105
-            list(unlocks)  # one C call, so no interrupt can come before or between the unlocks
-        except OSError:  # a file system without locks
-            pass
 
 
 class Cache:
+    """The cache folder and its size limit, as the environment sets them."""
+
     def __init__(self) -> None:
         folder = os.environ.get("REPLAYSTORE_CACHE") or platformdirs.user_cache_dir("replaystore")
-        self.folder, self.limit = os.path.abspath(os.path.expanduser(folder)), _limit()
-        self._segments = os.path.join(self.folder, "segments")
+        self.folder = os.path.abspath(os.path.expanduser(folder))
+        self.limit = _size_limit()
+        self._segment_folder = os.path.join(self.folder, "segments")
 
     @contextmanager
     def explained(self) -> Iterator[None]:
+        """Turn an `OSError` inside the block into an error that names the cache and its settings."""
         try:
             yield
         except ReplayStoreError:
@@ -156,11 +127,11 @@ class Cache:
 
     def subfolder(self, name: str) -> str:
         path = os.path.join(self.folder, name)
-        os.makedirs(path, 0o700, exist_ok=True)  # what is in it may have needed a password
+        os.makedirs(path, 0o700, exist_ok=True)  # private, since the data may have needed a password
         return path
 
     def segment(self, name: str) -> Segment:
-        path = f"{self._segments}/{name}.segment"
+        path = f"{self._segment_folder}/{name}.segment"
         try:
             return Segment(path)
         except FileNotFoundError:
@@ -168,54 +139,55 @@ class Cache:
             return Segment(path)
 
     def existing_segment(self, name: str) -> Segment | None:
-        return self.segment(name) if os.path.exists(f"{self._segments}/{name}.segment") else None
+        return self.segment(name) if os.path.exists(f"{self._segment_folder}/{name}.segment") else None
 
     def discard(self, prefix: str) -> None:
         """Remove the segments whose names start with `prefix`."""
         freed = 0
-        for path in glob.glob(f"{glob.escape(self._segments)}/{prefix}*.segment"):
-            with suppress(FileNotFoundError):
-                size = os.stat(path).st_blocks * 512
-                freed += size if disk.remove(path) else 0
-        if freed:
-            self.grew(-freed)
+        with self.explained():
+            for path in glob.glob(f"{glob.escape(self._segment_folder)}/{prefix}*.segment"):
+                with suppress(FileNotFoundError):
+                    size = os.stat(path).st_blocks * 512
+                    freed += size if disk.remove(path) else 0
+            if freed:
+                self.add_usage(-freed)
 
-    def note(self, name: str) -> bytes:
-        """A few bytes kept under a name; none if there are none."""
+    def read_note(self, name: str) -> bytes:
+        """A note's contents, which are empty if it does not exist."""
         with suppress(FileNotFoundError), open(f"{self.folder}/notes/{name}", "rb") as file:
             return file.read()
         return b""
 
-    def set_note(self, name: str, data: bytes) -> None:
-        """A rename replaces the note whole, so this needs no lock."""
+    def write_note(self, name: str, data: bytes) -> None:
+        """A rename replaces the note atomically, so this needs no lock."""
         folder = self.subfolder("notes")
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             with open(f"{scratch}/note", "wb") as file:
                 file.write(data)
             os.rename(file.name, f"{folder}/{name}")
 
-    def usage(self) -> tuple[int, int] | None:
-        """The bytes in use, and a number that changes whenever segments are evicted."""
-        match = re.fullmatch(rb"(\d+) (\d+)", self.note("usage"))
-        return None if match is None else (int(match[1]), int(match[2]))
+    def usage(self) -> Usage | None:
+        match = re.fullmatch(rb"(\d+) (\d+)", self.read_note("usage"))
+        return None if match is None else Usage(int(match[1]), int(match[2]))
 
-    def grew(self, size: int) -> None:
-        """Count new bytes. Past the limit, the segments that were opened longest ago go, down to nine tenths of it."""
+    def add_usage(self, size: int) -> None:
+        """Count new bytes. Past the limit, evict the least recently opened segments, down to 90% of the limit."""
         with locked_if_supported(self.subfolder("segments")) as locked:
             usage = self.usage()
-            if usage is None or not locked or usage[0] + size > self.limit:  # with no lock, a running total drifts
-                used, epoch = self._evict(), time.time_ns()
+            if usage is None or not locked or usage.used_bytes + size > self.limit:  # with no lock, a total drifts
+                usage = Usage(self._evict(), time.time_ns())
             else:
-                used, epoch = max(usage[0] + size, 0), usage[1]
-            self.set_note("usage", b"%d %d" % (used, epoch))
+                usage = Usage(max(usage.used_bytes + size, 0), usage.eviction_id)
+            self.write_note("usage", b"%d %d" % usage)
 
     def _evict(self) -> int:
+        """Return the bytes still in use afterwards."""
         files = []
-        for entry in os.scandir(self._segments):
+        for entry in os.scandir(self._segment_folder):
             with suppress(FileNotFoundError):
-                if _OURS.fullmatch(entry.name):
+                if _SEGMENT_NAME.fullmatch(entry.name):
                     status = entry.stat()
-                    shared = not entry.name.startswith(TEMPORARY)
+                    shared = not entry.name.startswith(_TEMPORARY)
                     files.append((shared, status.st_mtime_ns, status.st_blocks * 512, entry.path))
         used = sum(size for _, _, size, _ in files)
         for _, _, size, path in sorted(files):
@@ -226,10 +198,10 @@ class Cache:
         return used
 
 
-def _limit() -> int:
+def _size_limit() -> int:
     text = os.environ.get("REPLAYSTORE_CACHE_SIZE")
     if not text:
-        return DEFAULT_BYTES
+        return _DEFAULT_LIMIT
     from dask.utils import parse_bytes
 
     with suppress(ValueError, OverflowError):

@@ -1,57 +1,63 @@
-"""Filling the cache with the bytes of one edition: few large requests, side by side, and none twice."""
+"""Downloading byte ranges of one version of a store into the cache, with few large requests and no byte twice."""
 
 import re
-import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from replaystore.errors import NotFoundError, StaleSnapshotError, StorageError
+from replaystore.storage.format.damage import DamagedFileError, damaged_file
 from replaystore.storage.format.layout import power_of_two_within
-from replaystore.storage.sources.base import DamagedFileError, Extent, damaged_file
-from replaystore.storage.sources.remote import version
+from replaystore.storage.sources.base import Extent
 from replaystore.storage.sources.remote.backend import Backend
-from replaystore.storage.sources.remote.cache import BLOCK, MOST_SEGMENT_BYTES, Cache, Segment, digest, filling
-from replaystore.storage.sources.remote.retry import retrying, side_by_side
-from replaystore.storage.sources.remote.version import RemoteVersion
-from replaystore.storage.system import disk
+from replaystore.storage.sources.remote.cache import BLOCK, MAX_SEGMENT_BYTES, Cache, Segment, digest
+from replaystore.storage.sources.remote.retry import map_concurrently, with_retries
+from replaystore.storage.sources.remote.version import RemoteVersion, fetch_version
+from replaystore.storage.system import disk, locks
 from replaystore.storage.system.threads import pause
 
 SEGMENT_BYTES = 32 << 20
 REQUEST_BYTES = 8 << 20
-_WAVE_SEGMENTS = 64  # each is an open file
-_WAVE_BYTES = 256 << 20
-_TURN_SECONDS = 120
+_ROUND_SEGMENTS = 64  # how many segments one round of requests may fill; each is an open file
+_ROUND_BYTES = 256 << 20
+_LOCK_SECONDS = 120  # a segment's lock only saves a duplicate download, so nobody waits for it for ever
 _WEB_PAGE = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)  # no file of a store starts like this
 
-# How much to fetch beyond what is asked: nothing, what follows if reads run in sequence, or what lies around it.
-Ahead = Literal["nothing", "sequence", "around"]
+# What to fetch beyond the wanted bytes: nothing, what follows if reads are sequential, or also what lies around them.
+ReadAhead = Literal["nothing", "sequence", "around"]
 
 
 class Piece(NamedTuple):
-    """The part of extent `number` in one segment: `skip` bytes into the extent, and `start` into the segment."""
+    """The part of one extent that lies in one segment."""
 
-    number: int
-    skip: int
-    start: int
+    extent_index: int
+    offset_in_extent: int
+    offset_in_segment: int
     size: int
 
 
-@dataclass
-class _Need:
+Visitor = Callable[[Segment, Piece], None]
+
+
+class _SegmentRead(NamedTuple):
+    """The pieces wanted from the segment that starts at byte `base` of the file `key`."""
+
     key: str
     base: int
-    pieces: list[Piece] = field(default_factory=list)
+    pieces: list[Piece]
+
+    @property
+    def end(self) -> int:
+        return max(piece.offset_in_segment + piece.size for piece in self.pieces)
 
 
 class _Request(NamedTuple):
-    need: _Need
+    read: _SegmentRead
     segment: Segment
-    start: int
+    start: int  # in the segment
     stop: int
 
 
@@ -64,129 +70,137 @@ class _SuspectReplyError(Exception):
 
 
 class Downloader:
-    """`namespace` is "" to share the cache with other readers, or else starts the names of this reader's segments."""
+    """Fills the cache for a `RemoteSource`, which explains `anchor` and `namespace`."""
 
-    def __init__(self, origin: Backend, anchor: str, edition: RemoteVersion, cache: Cache, namespace: str) -> None:
-        self._origin, self._anchor, self._edition, self._cache = origin, anchor, edition, cache
+    def __init__(self, backend: Backend, anchor: str, version: RemoteVersion, cache: Cache, namespace: str) -> None:
+        self._backend = backend
+        self._anchor = anchor
+        self._version = version
+        self._cache = cache
         self._namespace = namespace
-        self._damaged = partial(damaged_file, origin.location)
-        self.segment_bytes = SEGMENT_BYTES if edition.ranged else MOST_SEGMENT_BYTES
-        self._sizes: dict[str, int] = {}
+        self._damaged = partial(damaged_file, backend.location)
+        self._segment_bytes = SEGMENT_BYTES if version.ranged else MAX_SEGMENT_BYTES
+        self._sizes: dict[str, int] = {}  # of remote files, by key
         self._discarded: set[str] = set()
 
     def size(self, key: str) -> int:
         while (size := self._sizes.get(key)) is None:
-            self.visit([Extent(key, 0, 1)], lambda segment, piece: None, "nothing")
+            self.prefetch([Extent(key, 0, 1)])
         return size
 
+    def prefetch(self, extents: Sequence[Extent]) -> None:
+        self.visit(extents, lambda segment, piece: None, "nothing")
+
     def discard(self, key: str, whole_array: bool = False) -> None:
-        """Forget what was fetched of a file, or of all files of its array, so that the server is asked again."""
+        """Drop a file, or all files of its array, from the cache, so that the server is asked again."""
         prefix = self._array_prefix(key) if whole_array else self._file_prefix(key)
         if self._namespace and prefix in self._discarded:
             return  # a check of a damaged store would fetch the same files again for every damaged episode
         self._discarded.add(prefix)
-        with self._cache.explained():
-            self._cache.discard(prefix)
-        self._sizes = {
-            name: n for name, n in self._sizes.copy().items() if not self._file_prefix(name).startswith(prefix)
-        }
+        self._cache.discard(self._namespace + prefix)
+        sizes = self._sizes.copy()
+        self._sizes = {name: size for name, size in sizes.items() if not self._file_prefix(name).startswith(prefix)}
 
     def _array_prefix(self, key: str) -> str:
-        return self._namespace + digest(self._edition, key.partition("/")[0])[:16]
+        return digest(self._version, key.partition("/")[0])[:16]
 
     def _file_prefix(self, key: str) -> str:
         return self._array_prefix(key) + digest(key)[:8]
 
-    def visit(self, extents: Sequence[Extent], use: Callable[[Segment, Piece], None], ahead: Ahead) -> None:
-        """Call `use` for each piece of the extents, once its bytes are in its segment. It may be called twice.
-
-        A file of the wrong size may have been an error page or a part of an upload, so it is fetched once more.
-        """
-        retried = set()
-        while True:
-            try:
-                return self._visit(extents, use, ahead)
-            except _SuspectReplyError as wrong:
-                self.discard(wrong.key)
-                if wrong.key in retried:
-                    raise wrong.error from None
-                retried.add(wrong.key)
-
-    def _visit(self, extents: Sequence[Extent], use: Callable[[Segment, Piece], None], ahead: Ahead) -> None:
-        with self._cache.explained():
-            waves: list[list[_Need]] = [[]]
-            room = wave_bytes = min(_WAVE_BYTES, self._cache.limit // 4)
-            for need in self._needs(extents):
-                segment = self.segment(need.key, need.base)
-                if not (runs := self._lacking(need, segment, ahead)):
-                    self._use(need, segment, use)
-                    continue
-                if len(waves[-1]) == _WAVE_SEGMENTS or room <= 0:
-                    waves, room = [*waves, []], wave_bytes
-                waves[-1].append(need)
-                room -= sum(stop - start for start, stop in runs)
-            for wave in filter(None, waves):
-                self._fill(wave, use, ahead)
-
-    def _segment_name(self, key: str, base: int) -> str:
-        return self._file_prefix(key) + digest(self._edition, self.segment_bytes, key, base)
+    def _shared_name(self, key: str, base: int) -> str:
+        return self._file_prefix(key) + digest(self._version, self._segment_bytes, key, base)
 
     def segment(self, key: str, base: int) -> Segment:
-        name = self._segment_name(key, base)
+        """Open or create the segment that starts at byte `base` of a file."""
+        name = self._namespace + self._shared_name(key, base)
         segment = self._cache.segment(name)
-        if (size := segment.remote_size) and segment.is_shorter(self.length(size, base)):  # by some other program
+        size = segment.remote_size
+        if size and segment.is_truncated(self.segment_length(size, base)):  # by some other program
             disk.remove(segment.path)
             return self._cache.segment(name)
         return segment
 
-    def length(self, remote_size: int, base: int) -> int:
-        """Of the segment that starts at byte `base` of a file."""
-        return min(self.segment_bytes, remote_size - base)
+    def segment_length(self, remote_size: int, base: int) -> int:
+        return min(self._segment_bytes, remote_size - base)
 
-    def _needs(self, extents: Sequence[Extent]) -> Iterator[_Need]:
-        """In the same order for everyone, so that two who wait for each other's segments cannot both be waiting."""
-        needs: dict[tuple[str, int], _Need] = {}
-        for number, (key, start, size) in enumerate(extents):
-            for base in range(start - start % self.segment_bytes, start + size, self.segment_bytes) if size else ():
-                low, high = max(start, base), min(start + size, base + self.segment_bytes)
-                needs.setdefault((key, base), _Need(key, base)).pieces.append(
-                    Piece(number, low - start, low - base, high - low)
-                )
-        return (needs[name] for name in sorted(needs))
+    def visit(self, extents: Sequence[Extent], visitor: Visitor, ahead: ReadAhead) -> None:
+        """Call `visitor` for each piece of the extents, once the piece is in the cache. It may see a piece twice.
 
-    def _use(self, need: _Need, segment: Segment, use: Callable[[Segment, Piece], None]) -> None:
-        self._check_size(need, segment)
-        for piece in need.pieces:
-            use(segment, piece)
+        A file of the wrong size may have been an error page or a partial upload, so it is fetched once more.
+        """
+        retried = set()
+        while True:
+            try:
+                with self._cache.explained():
+                    return self._visit(extents, visitor, ahead)
+            except _SuspectReplyError as suspect:
+                self.discard(suspect.key)
+                if suspect.key in retried:
+                    raise suspect.error from None
+                retried.add(suspect.key)
 
-    def _check_size(self, need: _Need, segment: Segment) -> int:
-        """The segment's length, or 0 if that is not known yet."""
-        size = segment.remote_size or self._sizes.get(need.key)
+    def _visit(self, extents: Sequence[Extent], visitor: Visitor, ahead: ReadAhead) -> None:
+        rounds: list[list[_SegmentRead]] = []
+        room = 0
+        for read in self._split_by_segment(extents):
+            segment = self.segment(read.key, read.base)
+            runs = self._missing_runs(read, segment, ahead)
+            if not runs:
+                self._visit_segment(read, segment, visitor)
+                continue
+            if room <= 0 or len(rounds[-1]) == _ROUND_SEGMENTS:
+                rounds.append([])
+                room = min(_ROUND_BYTES, self._cache.limit // 4)
+            rounds[-1].append(read)
+            room -= sum(stop - start for start, stop in runs)
+        for reads in rounds:
+            self._fill_and_visit(reads, visitor, ahead)
+
+    def _split_by_segment(self, extents: Sequence[Extent]) -> list[_SegmentRead]:
+        """The result is sorted, so that all readers lock segments in the same order and cannot deadlock."""
+        pieces: dict[tuple[str, int], list[Piece]] = defaultdict(list)
+        for index, (key, start, size) in enumerate(extents):
+            if size == 0:
+                continue
+            for base in range(start - start % self._segment_bytes, start + size, self._segment_bytes):
+                low, high = max(start, base), min(start + size, base + self._segment_bytes)
+                pieces[key, base].append(Piece(index, low - start, low - base, high - low))
+        return [_SegmentRead(key, base, pieces[key, base]) for key, base in sorted(pieces)]
+
+    def _visit_segment(self, read: _SegmentRead, segment: Segment, visitor: Visitor) -> None:
+        self._check_size(read, segment)
+        for piece in read.pieces:
+            visitor(segment, piece)
+
+    def _check_size(self, read: _SegmentRead, segment: Segment) -> int:
+        """Check that the remote file holds the pieces. Return the segment's length, or 0 if it is not known yet."""
+        size = segment.remote_size or self._sizes.get(read.key)
         if not size:
             return 0
-        self._sizes[need.key] = size
-        if size < (least := need.base + max(piece.start + piece.size for piece in need.pieces)):
-            fault = f"is cut short: it has {size:,} bytes, and needs {least:,}"
-            raise _SuspectReplyError(need.key, self._damaged(need.key, fault))
-        return self.length(size, need.base)
+        self._sizes[read.key] = size
+        if size < read.base + read.end:
+            fault = f"is cut short: it has {size:,} bytes, and needs {read.base + read.end:,}"
+            raise _SuspectReplyError(read.key, self._damaged(read.key, fault))
+        return self.segment_length(size, read.base)
 
-    def _lacking(self, need: _Need, segment: Segment, ahead: Ahead) -> list[tuple[int, int]]:
-        """The runs of a segment's bytes to fetch. The more of it was of use already, the further they reach."""
-        end = self._check_size(need, segment) or max(piece.start + piece.size for piece in need.pieces)
+    def _missing_runs(self, read: _SegmentRead, segment: Segment, ahead: ReadAhead) -> list[tuple[int, int]]:
+        """The byte ranges of a segment to request. The read-ahead grows with how much of the segment is cached."""
+        end = self._check_size(read, segment) or read.end
         present = segment.present(-(-end // BLOCK))
         wanted = np.zeros_like(present)
-        for piece in need.pieces:
-            wanted[piece.start // BLOCK : -(-(piece.start + piece.size) // BLOCK)] = True
+        for _, _, start, size in read.pieces:
+            wanted[start // BLOCK : -(-(start + size) // BLOCK)] = True
         missing = np.flatnonzero(wanted & ~present)
         if not len(missing):
             return []
-        if not self._edition.ranged:
-            return [(0, self.segment_bytes)]
-        reach = min(power_of_two_within(2 * int(present.sum())), max(self._cache.limit // 32 // BLOCK, 1))
+        if not self._version.ranged:
+            return [(0, self._segment_bytes)]
+        window = min(power_of_two_within(2 * int(present.sum())), max(self._cache.limit // 32 // BLOCK, 1))  # blocks
         if ahead == "around":
-            wanted |= np.isin(np.arange(len(wanted)) // reach, missing // reach)
-        if ahead != "nothing" and missing[0] and present[missing[0] - 1] and len(need.pieces) == 1:
-            wanted[missing[-1] : missing[-1] + 2 * reach] = True
+            wanted |= np.isin(np.arange(len(wanted)) // window, missing // window)
+        is_sequential = len(read.pieces) == 1 and missing[0] > 0 and present[missing[0] - 1]
+        if ahead != "nothing" and is_sequential:
+            wanted[missing[-1] : missing[-1] + 2 * window] = True
         edges = (np.flatnonzero(np.diff(wanted & ~present, prepend=False, append=False)) * BLOCK).tolist()
         return [
             (at, min(at + REQUEST_BYTES, stop))
@@ -194,104 +208,100 @@ class Downloader:
             for at in range(start, stop, REQUEST_BYTES)
         ]
 
-    def _fill(self, wave: list[_Need], use: Callable[[Segment, Piece], None], ahead: Ahead) -> None:
-        segments = [self.segment(need.key, need.base) for need in wave]
-        with filling(segments, time.monotonic() + _TURN_SECONDS):
+    def _fill_and_visit(self, reads: list[_SegmentRead], visitor: Visitor, ahead: ReadAhead) -> None:
+        segments = [self.segment(read.key, read.base) for read in reads]
+        with locks.locked_best_effort([segment.descriptor for segment in segments], _LOCK_SECONDS):
             requests = []
-            for need, segment in zip(wave, segments, strict=True):
-                requests += [_Request(need, segment, *run) for run in self._lacking(need, segment, ahead)]
+            for read, segment in zip(reads, segments, strict=True):  # another reader may have fetched some by now
+                requests += [_Request(read, segment, *run) for run in self._missing_runs(read, segment, ahead)]
             before = sum(segment.disk_bytes for segment in segments)
             try:
                 self._fetch(requests)
-            finally:  # this may evict these very segments, which stay whole for as long as they are open
-                self._cache.grew(max(sum(segment.disk_bytes for segment in segments) - before, 0))
-        for need, segment in zip(wave, segments, strict=True):
-            self._use(need, segment, use)
+            finally:  # this may evict these very segments, which stay readable for as long as they are open
+                self._cache.add_usage(max(sum(segment.disk_bytes for segment in segments) - before, 0))
+        for read, segment in zip(reads, segments, strict=True):
+            self._visit_segment(read, segment, visitor)
 
     def _fetch(self, requests: list[_Request]) -> None:
-        """Bytes count as present only once the server has shown, after sending them, that the edition still stands."""
+        """Make the requests. Their bytes are marked present only if the server still has the same version after."""
         if not requests:
             return
         try:
-            sizes = side_by_side(self._download, requests)
+            sizes = map_concurrently(self._download, requests)
         except (DamagedFileError, _SuspectReplyError):
-            self._confirm()
+            self._check_version()
             raise
-        self._confirm()
+        self._check_version()
         arrived: dict[tuple[Segment, int, int], list[tuple[int, int]]] = defaultdict(list)
-        for (need, segment, start, stop), size in zip(requests, sizes, strict=True):
-            if size != self._sizes.setdefault(need.key, size):
-                raise _SuspectReplyError(need.key, self._changed())
-            arrived[segment, size, self.length(size, need.base)].append((start, min(stop, size - need.base)))
-        side_by_side(lambda item: Segment.publish(*item, arrived[item]), list(arrived))
+        for (read, segment, start, stop), size in zip(requests, sizes, strict=True):
+            if size != self._sizes.setdefault(read.key, size):
+                raise _SuspectReplyError(read.key, self._changed_error())
+            arrived[segment, size, self.segment_length(size, read.base)].append((start, min(stop, size - read.base)))
+        map_concurrently(lambda item: Segment.mark_present(*item, arrived[item]), list(arrived))
         if self._namespace:
-            for request in requests:
-                self._discard_shared_if_different(request)
-
-    def _discard_shared_if_different(self, request: _Request) -> None:
-        """Drop a file from the shared cache if the server now sends other bytes, as it does once an upload is done."""
-        need, segment, start, stop = request
-        shared = self._cache.existing_segment(self._segment_name(need.key, need.base).removeprefix(self._namespace))
-        if shared is not None and shared.contradicts(segment, start, stop):
-            self._cache.discard(self._file_prefix(need.key).removeprefix(self._namespace))
+            for read, segment, start, stop in requests:  # the shared cache may hold bytes of a half-finished upload
+                shared = self._cache.existing_segment(self._shared_name(read.key, read.base))
+                if shared is not None and shared.contradicts(segment, start, stop):
+                    self._cache.discard(self._file_prefix(read.key))
 
     def _download(self, request: _Request) -> int:
-        """Write a run into its segment, and return the size of the remote file. A retry goes on where it broke off."""
-        (need, segment, at, stop), key = request, request.need.key
+        """Write a range into its segment, and return the remote file's size. A retry resumes after the last byte."""
+        (key, base, _), segment, written_to, stop = request
+        has_ranges = self._version.ranged  # a server that has them may still answer one request with the whole file
 
         def attempt() -> int:
-            nonlocal at, stop
-            if not self._edition.ranged:
-                at, stop = 0, min(self._cache.limit, self.segment_bytes)
-            with self._origin.get(key, need.base + at, need.base + stop) as reply:
-                if not reply.ranged and not self._edition.ranged and (reply.size or 0) > stop:
-                    raise self._too_large(key)
-                place = at if reply.ranged else -need.base
+            nonlocal written_to, stop
+            if not has_ranges:
+                written_to, stop = 0, min(self._cache.limit, self._segment_bytes)
+            with self._backend.get(key, base + written_to, base + stop) as reply:
+                if not reply.ranged and not has_ranges and (reply.size or 0) > stop:
+                    raise self._too_large_error(key)
+                position = written_to if reply.ranged else -base  # of the next chunk, relative to the segment
                 for chunk in reply.chunks:
-                    pause(0)
-                    if not reply.ranged and place == -need.base and _WEB_PAGE.match(chunk):
+                    pause(0)  # raises if the download was abandoned
+                    if not reply.ranged and position == -base and _WEB_PAGE.match(chunk):
                         fault = "came as a web page, so the server lacks the file or is failing for now"
                         raise _SuspectReplyError(key, self._damaged(key, fault))
-                    if part := memoryview(chunk)[max(at - place, 0) : max(stop - place, 0)]:
-                        segment.write(at, part)
-                        at += len(part)
-                    place += len(chunk)
-                    if place > stop and (reply.size is not None or not self._edition.ranged):
+                    if part := memoryview(chunk)[max(written_to - position, 0) : max(stop - position, 0)]:
+                        segment.write(written_to, part)
+                        written_to += len(part)
+                    position += len(chunk)
+                    if position > stop and (reply.size is not None or not has_ranges):
                         break
-                    if need.base + place > MOST_SEGMENT_BYTES and reply.size is None:
-                        raise self._too_large(key)
-                size = need.base + place if reply.size is None else reply.size  # only its end tells a stream's size
-                if size > stop and not self._edition.ranged:
-                    raise self._too_large(key)
-                if at < min(stop, size - need.base):
-                    raise self._origin.silence(key)
+                    if base + position > MAX_SEGMENT_BYTES and reply.size is None:
+                        raise self._too_large_error(key)
+                size = base + position if reply.size is None else reply.size  # a stream's size is known only at its end
+                if size > stop and not has_ranges:
+                    raise self._too_large_error(key)
+                if written_to < min(stop, size - base):
+                    raise self._backend.connection_error(key)
                 return size
 
         try:
-            size = retrying(attempt)
+            size = with_retries(attempt)
         except NotFoundError:
             raise self._damaged(key, "is missing") from None
         except EOFError:
             size = 0
-        if size <= need.base + request.start:
+        if size <= base + request.start:
             raise _SuspectReplyError(key, self._damaged(key, "is cut short"))
         return size
 
-    def _confirm(self) -> None:
+    def _check_version(self) -> None:
         try:
-            same = retrying(lambda: version.current(self._origin, self._anchor)).matches(self._edition)
+            is_same = with_retries(lambda: fetch_version(self._backend, self._anchor)).matches(self._version)
         except NotFoundError:
-            same = False
-        if not same:
-            raise self._changed()
+            is_same = False
+        if not is_same:
+            raise self._changed_error()
 
-    def _changed(self) -> StaleSnapshotError:
+    def _changed_error(self) -> StaleSnapshotError:
         return StaleSnapshotError(
-            f"The store at {self._origin.location} was changed or removed after it was opened. Open it again."
+            f"The store at {self._backend.location} was changed or removed after it was opened. Open it again."
         )
 
-    def _too_large(self, key: str) -> StorageError:
+    def _too_large_error(self, key: str) -> StorageError:
         return StorageError(
-            f"{self._origin.name(key)} comes from a server that ignores ranges, and is too large to cache whole. "
+            f"{self._backend.describe(key)} comes from a server that ignores ranges, and is too large to cache whole. "
             "Raise REPLAYSTORE_CACHE_SIZE, download the store, or use a server that supports ranges."
         )

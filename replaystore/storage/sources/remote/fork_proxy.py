@@ -1,7 +1,7 @@
 """Calls into obstore from a forked child, such as a loader's worker.
 
-obstore's threads do not survive `fork` and cannot be started again, so there every request would hang. The child has a
-fresh Python process make them instead, which ends when the child does.
+obstore's threads do not survive `fork` and cannot restart, so in a child every request would hang. The child starts a
+fresh Python process, the proxy, to make its requests. The proxy ends when the child does.
 """
 
 import os
@@ -21,35 +21,37 @@ R = TypeVar("R")
 
 
 class _State:
-    def __init__(self, forked: bool) -> None:
-        self.forked, self.lock = forked, threading.RLock()
-        self.server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+    def __init__(self, needs_proxy: bool) -> None:
+        self.needs_proxy = needs_proxy
+        self.lock = threading.RLock()
+        self.proxy: subprocess.Popen[bytes] | None = None
+        self.control: socket.socket  # each call sends the proxy a new socket through this one
 
 
-_state = _State(forked=False)
+_state = _State(needs_proxy=False)
 
 
-def _after_fork() -> None:
+def _reset_after_fork() -> None:
     global _state
-    _state = _State(forked="obstore" in sys.modules)
+    _state = _State(needs_proxy="obstore" in sys.modules)
 
 
-after_fork(_after_fork)
+after_fork(_reset_after_fork)
 
 
-def in_this_process() -> bool:
-    return not _state.forked
+def is_needed() -> bool:
+    return _state.needs_proxy
 
 
 def call(function: Callable[..., R], *arguments: Any) -> R:
-    """`function(*arguments)`, all of which can be pickled."""
-    if in_this_process():
+    """Return `function(*arguments)`, run in the proxy if one is needed. Both must be picklable, as must the result."""
+    if not is_needed():
         return function(*arguments)
     ours, theirs = socket.socketpair()
     try:
         with ours, ours.makefile("rwb") as channel:
             with theirs:
-                socket.send_fds(_control(), [b"."], [theirs.fileno()])
+                socket.send_fds(_control_socket(), [b"."], [theirs.fileno()])
             pickle.dump((function, arguments), channel)
             channel.flush()
             result: R
@@ -61,19 +63,19 @@ def call(function: Callable[..., R], *arguments: Any) -> R:
     return result
 
 
-def _control() -> socket.socket:
+def _control_socket() -> socket.socket:
     with _state.lock:
-        if _state.server is None or _state.server[0].poll() is not None:
+        if _state.proxy is None or _state.proxy.poll() is not None:
             ours, theirs = socket.socketpair()
             environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-            with theirs:  # in a session of its own, so that Ctrl-C reaches only those who wait for it
+            with theirs:  # in a session of its own, so that Ctrl-C does not kill the proxy
                 command = [sys.executable, "-P", "-m", __name__]
                 process = subprocess.Popen(command, stdin=theirs.fileno(), env=environment, start_new_session=True)
-            _state.server = process, ours
-        return _state.server[1]
+            _state.proxy, _state.control = process, ours
+        return _state.control
 
 
-def _answer(descriptor: int) -> None:
+def _serve_call(descriptor: int) -> None:
     with suppress(OSError, EOFError), socket.socket(fileno=descriptor) as peer, peer.makefile("rwb") as channel:
         function, arguments = pickle.load(channel)
         try:
@@ -87,5 +89,5 @@ def _answer(descriptor: int) -> None:
 if __name__ == "__main__":
     control = socket.socket(fileno=0)
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
-        threading.Thread(target=_answer, args=descriptors, daemon=True).start()
+        threading.Thread(target=_serve_call, args=descriptors, daemon=True).start()
     os._exit(0)

@@ -8,13 +8,13 @@ from typing import Any
 
 from replaystore._extras import require
 
-_local = threading.local()  # a session is for one thread, and its connections for one process
+_local = threading.local()  # a session must not be shared between threads, nor with a forked child
 
 
-class _Connections(SimpleQueue[Any]):
-    """In the place of urllib3's `LifoQueue`, which takes its lock in Python code: see `_interrupts`."""
+class _ConnectionQueue(SimpleQueue[Any]):
+    """Replaces urllib3's `LifoQueue`, which takes its lock in Python code: see `_interrupts`."""
 
-    def __new__(cls, max_size: int) -> "_Connections":
+    def __new__(cls, max_size: int) -> "_ConnectionQueue":
         return super().__new__(cls)
 
     def __init__(self, max_size: int) -> None:
@@ -23,9 +23,10 @@ class _Connections(SimpleQueue[Any]):
 
 @cache
 def _adapter_class() -> Any:
+    """An `HTTPAdapter` whose pools use `_ConnectionQueue`. It is defined here because requests is optional."""
     urllib3 = require("urllib3", "remote")
     usual = {"http": urllib3.HTTPConnectionPool, "https": urllib3.HTTPSConnectionPool}
-    safe = {scheme: type(pool.__name__, (pool,), {"QueueCls": _Connections}) for scheme, pool in usual.items()}
+    safe = {scheme: type(pool.__name__, (pool,), {"QueueCls": _ConnectionQueue}) for scheme, pool in usual.items()}
 
     def with_safe_pools(manager: Any) -> Any:
         if manager.pool_classes_by_scheme == usual:  # a SOCKS proxy has its own

@@ -1,4 +1,4 @@
-"""From a URL to the kind of server behind it."""
+"""Choosing the backend for a URL."""
 
 from urllib.parse import urlsplit
 
@@ -9,7 +9,7 @@ from replaystore.storage.sources.remote.hub import Hub
 from replaystore.storage.sources.remote.web import Web
 
 
-def origin_at(url: str) -> Backend:
+def backend_at(url: str) -> Backend:
     try:
         parts = urlsplit(url)
         if not parts.hostname or (parts.scheme.startswith("http") and parts.port == 0):
@@ -28,13 +28,14 @@ def origin_at(url: str) -> Backend:
     if parts.hostname == "huggingface.co" and page[0] == "datasets" and len(page) >= 3:
         if len(page) == 3:
             return Hub("hf://" + "/".join(page))
-        if len(page) >= 5 and page[3] in ("tree", "blob"):  # as a browser shows it
+        if len(page) >= 5 and page[3] in ("tree", "blob"):  # the address of a page in a browser
             return Hub(f"hf://{'/'.join(page[:3])}@{'/'.join(page[4:])}")
     return Web(url)
 
 
 def target_at(url: str) -> WritableBackend:
-    target = origin_at(url)
+    """The backend for a URL that is to be published to."""
+    target = backend_at(url)
     if not isinstance(target, WritableBackend):
         raise InvalidValueError(
             f"{target.location} is a web address, which can only be read. Save to a folder or a zip and put that on "

@@ -1,4 +1,4 @@
-"""One state of the files at a URL. Whatever is cached belongs to one, so bytes of two stores never meet."""
+"""Identifying the version of the store at a URL. Cached bytes are keyed by it, so two stores never mix."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ class WebPageError(NotFoundError):
 
 
 class RemoteVersion(NamedTuple):
-    stamp: str
+    stamp: str  # a hash of the address and of the start of the root or zip
     ranged: bool  # whether the server sends parts of files
     size: int | None  # of a zip, if the server tells it
 
@@ -23,28 +23,28 @@ class RemoteVersion(NamedTuple):
         return self.stamp == other.stamp and (None in (self.size, other.size) or self.size == other.size)
 
 
-def current(origin: Backend, key: str) -> RemoteVersion:
-    """One attempt to learn the edition from the start of a root or a zip.
+def fetch_version(backend: Backend, key: str) -> RemoteVersion:
+    """Identify the current version with one request for the start of `key`, which is a root or a zip.
 
-    A root starts with the checksum of the rest of it, and our zips start with their root. Only for other zips must
-    the server's ETag do, which mirrors of one file may not agree on.
+    A root starts with the checksum of the rest of it, and our zips start with their root. Only other zips need
+    the server's ETag, which can differ between servers that hold the same file.
     """
     head = b""
     try:
-        with origin.get(key, 0, _HEAD_BYTES) as reply:
+        with backend.get(key, 0, _HEAD_BYTES) as reply:
             for chunk in reply.chunks:
                 head += chunk
                 if len(head) > _HEAD_BYTES:
                     break
     except EOFError:
-        raise DamagedStoreError(f"{origin.name(key)} is empty. Upload the store again.") from None
+        raise DamagedStoreError(f"{backend.describe(key)} is empty. Upload the store again.") from None
     head = head[:_HEAD_BYTES]
     if len(head) < min(reply.size or 0, _HEAD_BYTES):
-        raise origin.silence(key)
+        raise backend.connection_error(key)
     if head.lstrip().startswith(b"<"):
         raise WebPageError(
-            f"There is no store at {origin.location}: it answers with a web page. "
+            f"There is no store at {backend.location}: it answers with a web page. "
             "Give the address of the files themselves, not of a page about them or a login."
         )
-    version = "" if b'{"attributes":{"checksum":"' in head else reply.version
-    return RemoteVersion(digest(origin.identity, head, version), reply.ranged, None if key else reply.size)
+    etag = "" if b'{"attributes":{"checksum":"' in head else reply.etag
+    return RemoteVersion(digest(backend.identity, head, etag), reply.ranged, None if key else reply.size)

@@ -1,9 +1,9 @@
-"""Files on any static web server."""
+"""The read-only backend for any static web server."""
 
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import quote, urlsplit
 
 from replaystore._extras import require
@@ -11,9 +11,6 @@ from replaystore._interrupts import contextmanager
 from replaystore.errors import StorageError
 from replaystore.storage.sources.remote import backend, sessions
 from replaystore.storage.sources.remote.backend import Backend, Reply
-
-if TYPE_CHECKING:
-    from requests import Response
 
 
 class Web(Backend):
@@ -29,7 +26,7 @@ class Web(Backend):
         return self._parts._replace(path=f"{path}/{quote(key)}" if key else path).geturl()
 
     def authorization(self) -> Any:
-        """For requests' `auth`. None leaves it to the URL and ~/.netrc."""
+        """The `auth` argument for requests. With None, credentials come from the URL or ~/.netrc."""
         return None
 
     @contextmanager
@@ -51,34 +48,35 @@ class Web(Backend):
                     "If your organisation has its own authority, set REQUESTS_CA_BUNDLE to its file."
                 ) from None
             if isinstance(error, ValueError | requests.TooManyRedirects):
-                raise StorageError(f"{self.name(key)} cannot be fetched: {type(error).__name__}.") from None
-            raise self.silence(key) from None
+                raise StorageError(f"{self.describe(key)} cannot be fetched: {type(error).__name__}.") from None
+            raise self.connection_error(key) from None
 
-    def refusal_in(self, key: str, response: Any) -> Exception:
-        return self.refusal(key, response.status_code, wait=asked_wait(response.headers))
+    def response_error(self, key: str, response: Any) -> Exception:
+        return self.status_error(key, response.status_code, wait=requested_wait(response.headers))
 
-    def _reply(self, key: str, start: int, response: "Response") -> Reply:
+    def _reply(self, key: str, start: int, response: Any) -> Reply:
         headers, status = response.headers, response.status_code
         if status not in (200, 206):
-            raise self.refusal_in(key, response)
-        chunks, version = response.iter_content(1 << 20), headers.get("ETag") or headers.get("Last-Modified", "")
-        plain = headers.get("Content-Encoding", "identity") == "identity"
+            raise self.response_error(key, response)
+        chunks = response.iter_content(1 << 20)
+        etag = headers.get("ETag") or headers.get("Last-Modified", "")
+        is_unencoded = headers.get("Content-Encoding", "identity") == "identity"
         if status == 200:
             length = headers.get("Content-Length", "")
-            return Reply(chunks, int(length) if plain and length.isdecimal() else None, False, version)
-        given = re.fullmatch(r"bytes (\d{1,18})-\d+/(\d{1,18})", headers.get("Content-Range", ""))
-        if not plain or given is None or int(given[1]) != start:
+            return Reply(chunks, int(length) if is_unencoded and length.isdecimal() else None, False, etag)
+        content_range = re.fullmatch(r"bytes (\d{1,18})-\d+/(\d{1,18})", headers.get("Content-Range", ""))
+        if not is_unencoded or content_range is None or int(content_range[1]) != start:
             raise StorageError(
-                f"{self.name(key)} answered with other bytes than were asked for. "
+                f"{self.describe(key)} answered with other bytes than were asked for. "
                 "The server, or a proxy, must not compress or change the files."
             )
-        return Reply(chunks, int(given[2]), True, version)
+        return Reply(chunks, int(content_range[2]), True, etag)
 
 
-def asked_wait(headers: Any) -> float:
+def requested_wait(headers: Any) -> float:
     """The seconds until a server will take requests again.
 
-    >>> [asked_wait(headers) for headers in ({"Retry-After": "7"}, {"RateLimit": '"api";r=0;t=55'}, {})]
+    >>> [requested_wait(headers) for headers in ({"Retry-After": "7"}, {"RateLimit": '"api";r=0;t=55'}, {})]
     [7.0, 55.0, 0.0]
     """
     urllib3 = require("urllib3", "remote")

@@ -107,7 +107,7 @@ def test_bytes_changed_on_the_way_are_sent_again_or_never_published(s3, local):
 
 
 def test_files_are_read_back_where_etags_are_no_digests(s3, local, monkeypatch):
-    monkeypatch.setattr(bucket.Bucket, "vouches", lambda *arguments: False)
+    monkeypatch.setattr(bucket.Bucket, "digest_matches", lambda *arguments: False)
     s3.fail(flip_a_byte, "rewards/c", method="PUT")
     local[:2].save(s3.address)
     assert uploads(s3).count("rewards/c.0") == 2 and len(uploads(s3)) == len(set(uploads(s3))) + 1

@@ -118,7 +118,7 @@ def test_evicted_segments_are_let_go(large, monkeypatch):
 
 
 def test_maps_stay_few(large, small_segments, monkeypatch):
-    monkeypatch.setattr(source, "_MOST_MAPS", 20)
+    monkeypatch.setattr(source, "_MAX_MAPS", 20)
     column = rs.open(large.store)._view.column("observations")
     for row in range(0, 24_000, 300):
         assert column.take(np.array([row]))[0, 0] == row
@@ -127,9 +127,9 @@ def test_maps_stay_few(large, small_segments, monkeypatch):
 
 def test_a_compressed_store_fits_by_its_stored_size(url, local, monkeypatch):
     monkeypatch.setenv("REPLAYSTORE_CACHE_SIZE", "5MB")  # its rows come to 8 MB
-    assert rs.open(url)._view.snapshot.source._fits
+    assert rs.open(url)._view.snapshot.source._fits_cache
     monkeypatch.setenv("REPLAYSTORE_CACHE_SIZE", "3MB")
-    assert not rs.open(url)._view.snapshot.source._fits
+    assert not rs.open(url)._view.snapshot.source._fits_cache
 
 
 def _read_all(data, expected):

@@ -7,7 +7,7 @@ import replaystore as rs
 from replaystore import errors
 from replaystore.storage.sources.remote import retry
 from replaystore.storage.sources.remote.hub import Hub
-from replaystore.storage.sources.remote.urls import origin_at
+from replaystore.storage.sources.remote.urls import backend_at
 from tests.servers.base import Reply
 from tests.servers.hub import TOKEN, Repository
 from tests.servers.stores import assert_same, printed
@@ -103,7 +103,7 @@ def test_a_lasting_rate_limit_says_what_to_do(hub, headers):
 
 
 def test_too_many_files_for_a_folder_are_refused_before_any_is_sent(hub, local, monkeypatch):
-    monkeypatch.setattr(Hub, "most_files_in_folder", 1)
+    monkeypatch.setattr(Hub, "max_files_in_folder", 1)
     with pytest.raises(errors.InvalidValueError, match="several paths"):
         local[:1].save(ADDRESS)
     assert not hub.repositories["lab/walk"].commits
@@ -113,4 +113,4 @@ def test_too_many_files_for_a_folder_are_refused_before_any_is_sent(hub, local, 
     ("page", "address"), [("", ""), ("/tree/v1/easy", "@v1/easy"), ("/blob/main/a.zip", "@main/a.zip")]
 )
 def test_the_address_of_a_page_names_its_dataset(hub, page, address):
-    assert origin_at("https://huggingface.co/datasets/lab/walk" + page).location == ADDRESS + address
+    assert backend_at("https://huggingface.co/datasets/lab/walk" + page).location == ADDRESS + address

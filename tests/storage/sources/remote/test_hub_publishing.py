@@ -77,7 +77,7 @@ def test_a_revision_that_cannot_be_made_creates_no_repository(hub, small):
 
 
 def test_listing_creates_nothing(hub):
-    assert target_at(ADDRESS).listing() == target_at(ADDRESS + "/a.zip").itself() == {}
+    assert target_at(ADDRESS).list_files() == target_at(ADDRESS + "/a.zip").list_own_file() == {}
     assert not hub.repositories
 
 

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 import replaystore as rs
 from replaystore import errors
 from replaystore.cli import main
-from replaystore.storage.sources.remote.cache import DATA, Segment
+from replaystore.storage.sources.remote.cache import DATA_OFFSET, Segment
 from replaystore.transfer.rescue import rescue
 from tests.servers.base import Reply
 from tests.servers.stores import batches, cache_bytes
@@ -155,7 +155,7 @@ def test_a_cache_file_cut_during_a_read_is_an_error(url, local, monkeypatch):
     data, read_into = rs.open(url), Segment.read_into
 
     def cut_and_read(segment, start, out):
-        os.truncate(segment.path, DATA + start + len(out) // 2)
+        os.truncate(segment.path, DATA_OFFSET + start + len(out) // 2)
         read_into(segment, start, out)
 
     with monkeypatch.context() as patch:

@@ -18,7 +18,7 @@ import replaystore as rs
 from replaystore import errors
 from replaystore.storage.sources.remote import backend, retry
 from replaystore.storage.sources.remote import web as web_module
-from replaystore.storage.sources.remote.urls import origin_at
+from replaystore.storage.sources.remote.urls import backend_at
 from tests.servers.base import Reply
 from tests.servers.stores import assert_fetched_once, assert_same, batches, folder_bytes, printed, write_store
 
@@ -283,9 +283,9 @@ def test_addresses_that_cannot_be_used(url, local):
         local.save(url + "2")
     for address, message in [("ftp://127.0.0.1/a", "not supported"), ("s3://", "no valid host"), ("hf://a/b", "OWNER")]:
         with pytest.raises(errors.InvalidValueError, match=message):
-            origin_at(address)
+            backend_at(address)
 
 
 def test_a_date_may_say_how_long_to_wait():
-    assert web_module.asked_wait({"Retry-After": "Fri, 31 Dec 2100 23:59:59 GMT"}) > retry.LONGEST_WAIT
-    assert web_module.asked_wait({"Retry-After": "soon"}) == 0
+    assert web_module.requested_wait({"Retry-After": "Fri, 31 Dec 2100 23:59:59 GMT"}) > retry.MAX_WAIT
+    assert web_module.requested_wait({"Retry-After": "soon"}) == 0
