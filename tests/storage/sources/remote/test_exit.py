@@ -10,7 +10,11 @@ import pytest
 
 from tests.servers.base import Reply
 
-SAMPLE = "import sys, replaystore as rs; next(rs.Transitions(rs.open(sys.argv[1])).epoch(64, shuffle='blocks'))"
+SAMPLE = """
+import signal, sys, replaystore as rs
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIGINT as ignored
+next(rs.Transitions(rs.open(sys.argv[1])).epoch(64, shuffle="blocks"))
+"""
 SLOW_TASK = """
 import queue, time
 from replaystore.storage.system.threads import Pool
