@@ -42,6 +42,9 @@ class ZstdColumn(StoredColumn):
         try:
             return attempt()
         except DamagedFileError:
+            if self.source.remote:  # the cache has dropped the file, so drop the old copies here too
+                self._indexes = {}
+                self._set_pages({})
             if not self.source.live:
                 raise
         self._indexes = {}

@@ -117,6 +117,7 @@ def test_a_half_uploaded_compressed_shard_is_fetched_again(web, local, kept, rea
         read(data)
     path.write_bytes(good)
     np.testing.assert_equal(read(rs.open(address)), read(local))
+    np.testing.assert_equal(read(data), read(local))
 
 
 def test_verify_reads_a_zip_from_the_server(web, local):
