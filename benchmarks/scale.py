@@ -15,6 +15,7 @@ import numpy as np
 import replaystore as rs
 from benchmarks import recordings
 from benchmarks.timing import microseconds, timed
+from replaystore.dataset import core_of
 from replaystore.transfer.copying import add_stored
 from replaystore.views.splits import split_of
 
@@ -33,7 +34,7 @@ def many(count):
         stored = [e._replace(blocks={k: list(v) for k, v in e.blocks.items()}) for e, _, _ in view.stored_episodes()]
         with rs.create(path, sync=False) as writer:  # in stored form, which skips the checks of add_episodes
             items = ((e, k, split_of(k, 0.1, 0)) for k, e in zip(range(count), itertools.cycle(stored)))
-            add_stored(writer, view.fields.values(), items)
+            add_stored(core_of(writer).store, view.fields.values(), items)
 
     return recordings.kept(f"short_{count}", make)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import replaystore as rs
-from tests.transfer.servers.static import StaticServer
+from tests.servers.static import StaticServer
 
 STORE = Path(__file__).parent / "data" / "half_cheetah.zarr"
 BATCH = 256

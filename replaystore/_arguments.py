@@ -12,22 +12,22 @@ from replaystore.errors import InvalidTypeError, InvalidValueError
 T = TypeVar("T")
 
 
-def integer(name: str, value: Any, least: int = 1, most: int = 2**62) -> int:
-    """`value` as an int in [least, most]."""
+def integer(name: str, value: Any, minimum: int = 1, maximum: int = 2**62) -> int:
+    """`value` as an int in [minimum, maximum]."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise InvalidTypeError(f"{name} must be a whole number, not {value!r}.")
-    if not least <= value <= most:
-        bound = f"at least {least}" if value < least else f"at most {most}"
+    if not minimum <= value <= maximum:
+        bound = f"at least {minimum}" if value < minimum else f"at most {maximum}"
         raise InvalidValueError(f"{name} must be {bound}, not {value}.")
     return int(value)
 
 
-def real(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
-    """`value` as a float in [least, most]. NaN is in no range."""
+def real(name: str, value: Any, minimum: float = -math.inf, maximum: float = math.inf) -> float:
+    """`value` as a float in [minimum, maximum]. NaN is in no range."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise InvalidTypeError(f"{name} must be a number, not {value!r}.")
-    if not least <= float(value) <= most:
-        raise InvalidValueError(f"{name} must be between {least} and {most}, not {value}.")
+    if not minimum <= float(value) <= maximum:
+        raise InvalidValueError(f"{name} must be between {minimum} and {maximum}, not {value}.")
     return float(value)
 
 

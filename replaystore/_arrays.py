@@ -31,7 +31,7 @@ class AppendOnlyArray:
         result._buffer, result._stop = buffer, stop
         return result
 
-    def advanced(self, drop: int, new: NDArray[Any]) -> "AppendOnlyArray":
+    def drop_and_append(self, drop: int, new: NDArray[Any]) -> "AppendOnlyArray":
         """This array without its first `drop` values, and with `new` after the rest."""
         kept = self.values[drop:]
         if not len(new) and not drop:

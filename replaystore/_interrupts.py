@@ -77,14 +77,14 @@ class _Block:
     __exit__ = _Exit()
 
 
-def held_here(lock: _thread.RLock) -> bool:
+def is_held_by_this_thread(lock: _thread.RLock) -> bool:
     """Whether this thread holds the lock. At the start of a public method, that means a handler has called back in."""
     return lock._is_owned()  # type: ignore[attr-defined, no-any-return]
 
 
 def refuse_reentry(lock: _thread.RLock, what: str) -> None:
     """Raise if this thread is already inside `with lock:`. `what` names the object, such as "This sampler"."""
-    if held_here(lock):
+    if is_held_by_this_thread(lock):
         raise reentry_error(what)
 
 

@@ -19,7 +19,7 @@ from replaystore._nesting import expand, nest
 from replaystore.dataset import Dataset, view_of
 from replaystore.errors import InvalidTypeError, InvalidValueError, UnknownNameError
 from replaystore.stats import Moments
-from replaystore.stats.features import numbers
+from replaystore.stats.features import as_numeric_array
 from replaystore.storage.columns.base import BLOCK_BYTES
 from replaystore.views.spans import RowIndex
 from replaystore.views.view import View
@@ -157,7 +157,7 @@ def _float_dtype(dtype: DTypeLike) -> np.dtype[Any]:
 def _next_lam(view: View, lam: Any) -> Floats:
     """lam[t+1] for each step, and 0 for an episode's last."""
     steps = view.spans.steps
-    if isinstance(lam, str) or numbers("lam", lam).ndim:
+    if isinstance(lam, str) or as_numeric_array("lam", lam).ndim:
         given = _per_step(view, "lam", lam)
         if (outside := ~((given >= 0) & (given <= 1))).any():
             raise InvalidValueError(
@@ -197,7 +197,7 @@ def _field_or_array(view: View, argument: str, given: Any) -> Floats:
 
 
 def _as_vector(name: str, given: Any) -> Floats:
-    array = numbers(name, given)
+    array = as_numeric_array(name, given)
     if not array.ndim or array.shape[1:] not in ((), (1,)):
         raise InvalidValueError(f"{name} must have shape [N] or [N, 1], not {list(array.shape)}.")
     return array.astype(np.float64).reshape(-1)
@@ -209,7 +209,7 @@ def _values(view: View, values: Any, last_values: Any) -> tuple[Floats, Floats]:
     steps, observed, truncated = spans.steps, spans.counts("state"), ~spans.terminated
     if callable(values):
         rows = RowIndex(spans, "state")
-        given = _evaluate(view, "values", values, rows.stored(np.arange(rows.total)))
+        given = _evaluate(view, "values", values, rows.stored_rows(np.arange(rows.total)))
     else:
         given = _field_or_array(view, "values", values)
     # A value per step; per observation; or per stored state, as in to_xarray. Equal totals mean equal layouts.
@@ -241,7 +241,7 @@ def _last_values(view: View, given: Any) -> Floats:
             raise _missing_last_values_error(view, unknown)
         last[truncated] = _evaluate(view, "last_values", given, (spans.starts("state") + spans.steps)[truncated])
         return last
-    array = numbers("last_values", given)
+    array = as_numeric_array("last_values", given)
     last = _as_vector("last_values", array if array.ndim else np.full(len(spans), array))
     if len(last) != len(spans):
         raise InvalidValueError(
@@ -274,7 +274,7 @@ def _evaluate(view: View, argument: str, critic: Critic, rows: Ints) -> Floats:
             part = rows[at : at + size]
             batch = nest({name: column.read_runs(part, np.ones_like(part)) for name, column in columns.items()})
             label = f"The result of {argument}"
-            result = numbers(label, critic(batch["observations"]))
+            result = as_numeric_array(label, critic(batch["observations"]))
             found = _as_vector(label, np.atleast_1d(result))  # a critic may squeeze a batch of one
             if len(found) != len(part):
                 raise InvalidValueError(

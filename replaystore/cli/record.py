@@ -64,7 +64,7 @@ def command(
     sys.path.insert(0, str(Path.cwd()))  # for the modules of --policy and of an ENV_ID such as module:Name-v0
     act = None if policy is None else _import_policy(policy)
     with (
-        _making.made(env_id, envs=envs, parallel=parallel, options=_parse_pairs(options)) as env,
+        _making.open_env(env_id, envs=envs, parallel=parallel, options=_parse_pairs(options)) as env,
         _open_writer(store, append, {} if val_fraction is None else {"val_fraction": val_fraction}) as writer,
     ):
         episodes = None if steps else episodes or 10

@@ -1,7 +1,7 @@
 """`Dataset` and `Writer`. Other folders reach their internals only through `view_of` and `core_of`."""
 
 from replaystore.dataset.dataset import Dataset, can_refresh, is_partition, open, view_of
-from replaystore.dataset.opening import append, building, create
+from replaystore.dataset.opening import append, create, staged_writer
 from replaystore.dataset.writer import Writer, WriterCore, core_of
 
 __all__ = [
@@ -9,11 +9,11 @@ __all__ = [
     "Writer",
     "WriterCore",
     "append",
-    "building",
     "can_refresh",
     "core_of",
     "create",
     "is_partition",
     "open",
+    "staged_writer",
     "view_of",
 ]

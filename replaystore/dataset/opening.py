@@ -1,4 +1,4 @@
-"""The functions that open a writer: `create`, `append` and `building`."""
+"""The functions that open a writer: `create`, `append` and `staged_writer`."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -87,7 +87,7 @@ def _agrees(root: Root, given: StoreOptions, name: str) -> bool:
 
 
 @contextmanager
-def building(path: Location, **create_options: Any) -> Iterator[Writer]:
+def staged_writer(path: Location, **create_options: Any) -> Iterator[Writer]:
     """A writer on a new store. The store appears at `path`, synced, only if the block ends without an error."""
     create_options["sync"] = False  # `staged` syncs everything at the end
     with staged(writable_path(path)) as scratch, create(scratch, **create_options) as writer:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from replaystore._nesting import flatten
-from replaystore.dataset import Dataset, Writer, building
+from replaystore.dataset import Dataset, Writer, staged_writer
 from replaystore.dataset import open as open_store
 from replaystore.errors import InvalidTypeError, InvalidValueError, NotFoundError
 from replaystore.formats.builtin import tables
@@ -107,7 +107,7 @@ def _write(
     store_options["state_fields"] = dataset.state_fields
     if name is None:  # a source in this process's memory is not sent to a cluster
         part_log = ConversionLog()
-        with building(path, **store_options) as writer:
+        with staged_writer(path, **store_options) as writer:
             writer.add_episodes(_episodes(dataset.parts[0], read_options, "The source", part_log))
             finish(writer, [part_log])
     else:

@@ -64,7 +64,9 @@ def detect(path: Path, chosen: Format | None) -> tuple[Format, Path]:
         raise InvalidValueError(f"{path} holds several datasets: {places}. Convert one at a time.")
     for entry in sorted(path.iterdir()):
         if entry.suffix in _REFUSED_SUFFIXES and entry.is_file():
-            _file_format(files.inside(path, entry.name))  # raises a more exact error, if it knows this kind of file
+            _file_format(
+                files.path_inside(path, entry.name)
+            )  # raises a more exact error, if it knows this kind of file
     contents = listed(sorted(entry.name for entry in path.iterdir())) or "nothing"
     raise InvalidValueError(
         f"{path} is no dataset of a known layout: it holds {contents}. The formats: {', '.join(format_names())}."
@@ -116,7 +118,7 @@ def _datasets_in(folder: Path) -> list[tuple[Format, Path]]:
             format = _file_format(paths[0])
             is_one_dataset = len(paths) > 1 and format.container is not None
             return [(format, folder)] if is_one_dataset else [(format, path) for path in paths]
-    entries = [files.inside(folder, entry.name) for entry in folder.iterdir() if not entry.name.startswith(".")]
+    entries = [files.path_inside(folder, entry.name) for entry in folder.iterdir() if not entry.name.startswith(".")]
     return [(_file_format(entries[0]), entries[0])] if len(entries) == 1 and entries[0].is_file() else []
 
 
@@ -154,4 +156,4 @@ def _refuse_unsupported(probe: Probe) -> None:
                 raise InvalidValueError(f"{path} {reason}")
         for container, suffixes in folders.SUFFIXES.items():
             if container != "csv" and path.suffix.lower() in suffixes:
-                raise files.damaged(path, f"it does not start as {container} files do")
+                raise files.damaged_error(path, f"it does not start as {container} files do")

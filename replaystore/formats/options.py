@@ -38,7 +38,7 @@ class ReadOptions:
         if self.episode_steps is not None:
             self.episode_steps = integer("episode_steps", self.episode_steps)
         if self.header is not None:
-            self.header = integer("header", self.header, least=0)
+            self.header = integer("header", self.header, minimum=0)
         one_of("terminals", self.terminals, (None, "terminated", "truncated"))
         one_of("alignment", self.alignment, (None, *ALIGNMENTS))
         one_of("decimal", self.decimal, (None, ".", ","))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from replaystore import _progress
-from replaystore.formats.containers.lazy import Array
+from replaystore.formats.containers.lazy import ArrayLike
 from replaystore.formats.log import ConversionLog
 from replaystore.formats.options import ReadOptions
 
@@ -35,7 +35,7 @@ class SourceRows:
     stored_as:  field -> its name in the store, where `meaning` would take that name for a role.
     """
 
-    arrays: dict[str, Array]
+    arrays: dict[str, ArrayLike]
     meaning: dict[str, Any]
     others: str | None = ""
     successors: dict[str, str] = field(default_factory=dict)

@@ -53,7 +53,7 @@ def collect(
     if policy is not None and not callable(policy):
         raise InvalidTypeError(f"policy must be a function from observations to actions, not {policy!r:.80}.")
     if isinstance(env, str):
-        with _making.made(env) as made:
+        with _making.open_env(env) as made:
             return collect(
                 made, writer, policy=policy, episodes=episodes, steps=steps, seed=seed, infos=infos,
                 flush_every=flush_every,

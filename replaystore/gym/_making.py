@@ -41,7 +41,7 @@ def make(env_id: str, *, envs: int = 1, parallel: bool = False, options: Mapping
 
 
 @contextmanager
-def made(env_id: str, **options: Any) -> Iterator[AnyEnv]:
+def open_env(env_id: str, **options: Any) -> Iterator[AnyEnv]:
     """Make an environment, and close it when the block ends."""
     env = make(env_id, **options)
     try:

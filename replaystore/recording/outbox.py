@@ -8,7 +8,7 @@ from typing import Any
 from replaystore._interrupts import refuse_reentry
 from replaystore._nesting import nest
 from replaystore.dataset import Writer, core_of
-from replaystore.dataset.opening import building
+from replaystore.dataset.opening import staged_writer
 from replaystore.dataset.runs import Receipt
 from replaystore.dataset.validation import EpisodeInput
 from replaystore.errors import InvalidTypeError, ReplayStoreError
@@ -110,7 +110,7 @@ class Outbox:
             if not os.path.exists(episode.backup_path):  # otherwise an earlier, interrupted call wrote it
                 run = episode.receipt.run
                 split = run.split if run and episode.labels.get("resumed") else episode.labels["split"]
-                with building(episode.backup_path) as writer:
+                with staged_writer(episode.backup_path) as writer:
                     writer.add_episodes([nest(episode.columns()) | episode.labels | {"split": split}])
         first = refused[0].refusal
         assert first is not None

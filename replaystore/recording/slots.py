@@ -18,7 +18,7 @@ _SHORT_ROW = 128  # values; NumPy rounds longer rows faster than `struct` does
 
 def numbers(name: str, value: Any) -> NDArray[Any]:
     """A copy of `value`, as an array of bools, integers or floats."""
-    return features.numbers(name, value).copy()
+    return features.as_numeric_array(name, value).copy()
 
 
 class UntypedSlot:

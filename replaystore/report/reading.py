@@ -54,7 +54,7 @@ class FieldReader:
             yield Block(values, slice(first, last + 1), np.maximum(rows.offsets[first : last + 1] - start, 0))
 
     def read(self, numbers: Ints) -> Array:
-        return self.column.read_runs(self.rows.stored(numbers), np.ones_like(numbers))
+        return self.column.read_runs(self.rows.stored_rows(numbers), np.ones_like(numbers))
 
     def table(self, numbers: Ints) -> Array:
         """Read these rows as float64, with a column for each feature, and NaN for every value that is not finite."""

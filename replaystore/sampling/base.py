@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from replaystore import _arguments as check
 from replaystore._attributes import Guarded, setting
-from replaystore._interrupts import deferred, held_here, reentry_error, refuse_reentry
+from replaystore._interrupts import deferred, is_held_by_this_thread, reentry_error, refuse_reentry
 from replaystore.errors import InvalidValueError
 from replaystore.sampling import rng
 from replaystore.sampling.iteration.batch_sources import Batch, BatchSource, IterationSpec
@@ -27,7 +27,7 @@ _samplers: "weakref.WeakSet[BaseSampler]" = weakref.WeakSet()
 def _reset_held_locks() -> None:
     """Replace each lock that was held at the fork. The thread that would release it may not exist in the child."""
     for sampler in list(_samplers):
-        if not held_here(sampler._lock) and sampler._lock.acquire(blocking=False):
+        if not is_held_by_this_thread(sampler._lock) and sampler._lock.acquire(blocking=False):
             sampler._lock.release()
         else:
             sampler._reset_transient_state()
@@ -115,7 +115,7 @@ class BaseSampler(Guarded, ABC):
         if type(batch_size) is not int or not 0 < batch_size <= MAX_BATCH:
             batch_size = check.integer("batch_size", batch_size, 1, MAX_BATCH)
         lock = self._lock
-        if lock._is_owned():  # type: ignore[attr-defined]  # `held_here`, without the cost of a call
+        if lock._is_owned():  # type: ignore[attr-defined]  # `is_held_by_this_thread`, without the cost of a call
             raise reentry_error("This sampler")
         with lock:
             cursor, prefetched = self._cursors["uniform"], self._prefetched

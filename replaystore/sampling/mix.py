@@ -117,7 +117,7 @@ class Mix(BaseSampler, TransitionSettings):
             if k not in fixed:
                 sampler.refresh()
         if normalizer is not None:
-            self._replace_normalizers(before, normalizer._refitted(self.stats(quantiles=normalizer._quantiles_needed)))
+            self._replace_normalizers(before, normalizer._refit(self.stats(quantiles=normalizer._quantiles_needed)))
         self._warn_if_stale(fixed)
 
     def _replace_normalizers(self, before: list[Normalizer | None], refitted: Normalizer) -> None:

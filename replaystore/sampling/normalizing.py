@@ -45,7 +45,11 @@ def default_stats(
     if assigned and len(train := data.split("train")):
         found |= train.stats(assigned, quantiles=quantiles)
     stats = Stats(found)
-    return stats._sharing(hindsight._desired, hindsight._achieved, hindsight._chance, quantiles) if hindsight else stats
+    return (
+        stats._with_mixture(hindsight._desired, hindsight._achieved, hindsight._chance, quantiles)
+        if hindsight
+        else stats
+    )
 
 
 def normalizer_for(normalize: Any, data: Dataset, hindsight: Hindsight | None) -> Normalizer | None:
@@ -88,4 +92,4 @@ def refitted(normalizer: Normalizer, data: Dataset, hindsight: Hindsight | None)
     paths = [path for path in normalizer._affines if path in view_of(data).fields]
     if not paths:
         return normalizer
-    return normalizer._refitted(default_stats(data, hindsight, paths, normalizer._quantiles_needed))
+    return normalizer._refit(default_stats(data, hindsight, paths, normalizer._quantiles_needed))

@@ -10,7 +10,7 @@ import numpy as np
 from replaystore import _arguments as check
 from replaystore._arrays import Array
 from replaystore._attributes import setting
-from replaystore._interrupts import deferred, held_here, refuse_reentry
+from replaystore._interrupts import deferred, is_held_by_this_thread, refuse_reentry
 from replaystore._nesting import nest
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidTypeError, InvalidValueError
@@ -144,7 +144,7 @@ class Prioritized(TransitionSettings):
 
     def refresh(self, renormalize: bool = False) -> None:
         self._sampler.refresh(renormalize)
-        if not held_here(self._sampler._lock):  # in a signal handler, leave this to the next call
+        if not is_held_by_this_thread(self._sampler._lock):  # in a signal handler, leave this to the next call
             with self._sampler_lock():
                 self._current()  # releases the old snapshot
 
@@ -158,7 +158,9 @@ class Prioritized(TransitionSettings):
 
     def state_dict(self) -> dict[str, Any]:
         """JSON, as for any sampler, but with two numbers for each item."""
-        in_handler = held_here(self._sampler._lock)  # then the interrupted call must find the priorities unchanged
+        in_handler = is_held_by_this_thread(
+            self._sampler._lock
+        )  # then the interrupted call must find the priorities unchanged
         with self._sampler._lock:
             while True:
                 current = copy(self._priorities).refreshed(self._sampler._builder) if in_handler else self._current()

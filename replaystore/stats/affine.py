@@ -42,7 +42,7 @@ class Affine:
         """float32(y * scale + shift). Clipping is not undone."""
         return np.asarray(np.asarray(y, np.float64) * self.scale + self.shift, np.float32)
 
-    def fits(self, shape: tuple[int, ...]) -> bool:
+    def broadcasts_to(self, shape: tuple[int, ...]) -> bool:
         """Whether `shift` broadcasts against the last axes of this shape."""
         ours = self.shift.shape
         return len(shape) >= len(ours) and all(a in (1, b) for a, b in zip(ours[::-1], shape[::-1], strict=False))

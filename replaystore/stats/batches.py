@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from replaystore import _arguments, _nesting
 from replaystore.errors import InvalidValueError
 from replaystore.schema import BATCH_KEYS, EPISODE_KEYS
-from replaystore.stats.features import numbers
+from replaystore.stats.features import as_numeric_array
 
 _MASK_OF_GROUP = {"observations": "valid_states", "actions": "valid", "rewards": "valid"}
 
@@ -21,20 +21,24 @@ def rows_in(batch: Any, leading: int | Mapping[str, int] | None) -> dict[str, ND
     goals = [key for key in batch if f"{key}_offset" in batch] if "episode_id" in batch else []
     skipped = BATCH_KEYS | EPISODE_KEYS | {f"{goal}_offset" for goal in goals}
     fields = _nesting.flatten({key: value for key, value in batch.items() if key not in skipped})
-    masks = {key: numbers(key, batch[key]).astype(bool) for key in ("valid", "valid_states") if key in batch}
+    masks = {key: as_numeric_array(key, batch[key]).astype(bool) for key in ("valid", "valid_states") if key in batch}
 
     leading_axes = dict.fromkeys(fields, next(iter(masks.values())).ndim if masks else 1)
     for goal in goals:
-        leading_axes |= dict.fromkeys(_nesting.expand(goal, fields), numbers(goal, batch[f"{goal}_offset"]).ndim)
+        leading_axes |= dict.fromkeys(
+            _nesting.expand(goal, fields), as_numeric_array(goal, batch[f"{goal}_offset"]).ndim
+        )
     if leading is not None:
         by_name = leading if isinstance(leading, Mapping) else dict.fromkeys(fields, leading)
         for name, count in by_name.items():
-            leading_axes |= dict.fromkeys(_nesting.expand(name, fields), _arguments.integer("leading", count, least=0))
+            leading_axes |= dict.fromkeys(
+                _nesting.expand(name, fields), _arguments.integer("leading", count, minimum=0)
+            )
 
     rows = {}
     goal_paths = _nesting.expand(goals, fields)  # a window has one goal, which is never padding
     for path, value in fields.items():
-        array, axes = numbers(repr(path), value), leading_axes[path]
+        array, axes = as_numeric_array(repr(path), value), leading_axes[path]
         if array.ndim < axes:
             raise InvalidValueError(
                 f"{path!r} has shape {array.shape}, but {axes} of its axes should count rows. "

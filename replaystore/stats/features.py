@@ -52,7 +52,7 @@ def feature_table(rows: NDArray[Any]) -> NDArray[Any]:
     return rows.reshape(rows.size // max(features, 1), features)
 
 
-def numbers(name: str, value: Any) -> NDArray[Any]:
+def as_numeric_array(name: str, value: Any) -> NDArray[Any]:
     """`value` as an array of bools, integers or floats."""
     try:
         array = np.asarray(value)

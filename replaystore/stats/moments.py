@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from replaystore.errors import InvalidValueError
 from replaystore.stats import _json
-from replaystore.stats.features import feature_shape, feature_table, is_planar, numbers
+from replaystore.stats.features import as_numeric_array, feature_shape, feature_table, is_planar
 
 _BLOCK_VALUES = 1 << 21  # values converted or copied at a time
 _DTYPES = {"count": np.int64, "nonfinite": np.int64, "mean": float, "m2": float, "min": float, "max": float}
@@ -48,7 +48,7 @@ class Moments:
     @classmethod
     def of(cls, rows: ArrayLike) -> "Moments":
         """Compute the moments of an array [N, *row_shape]. The result does not depend on its memory layout."""
-        rows = numbers("rows", rows)
+        rows = as_numeric_array("rows", rows)
         if rows.ndim == 0:
             raise InvalidValueError(f"Statistics need an array with a row per step, not the single value {rows}.")
         shape = feature_shape(rows.shape[1:], rows.dtype)

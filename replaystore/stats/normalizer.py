@@ -13,7 +13,7 @@ from replaystore._caller import warn
 from replaystore.errors import InvalidTypeError, InvalidValueError, UnknownNameError
 from replaystore.stats import _json
 from replaystore.stats.affine import METHODS, QUANTILES, Affine, fit
-from replaystore.stats.features import numbers
+from replaystore.stats.features import as_numeric_array
 from replaystore.stats.summary import Stats
 
 _Map = Callable[[Affine, NDArray[Any]], NDArray[np.float32]]
@@ -144,8 +144,8 @@ class Normalizer(Guarded):
 
     def _walk(self, function: _Map, value: Any, path: str) -> Any:
         if path in self._affines:
-            array, affine = numbers(repr(path), value), self._affines[path]
-            if not affine.fits(array.shape):
+            array, affine = as_numeric_array(repr(path), value), self._affines[path]
+            if not affine.broadcasts_to(array.shape):
                 raise InvalidValueError(
                     f"{path!r} has shape {array.shape}, but its last axes must match {affine.shift.shape}, "
                     "the shape of its statistics."
@@ -162,11 +162,11 @@ class Normalizer(Guarded):
 
     @property
     def _quantiles_needed(self) -> tuple[float, ...]:
-        """The quantiles that the statistics given to `_refitted` must have."""
+        """The quantiles that the statistics given to `_refit` must have."""
         method = self._options["method"] if self._options else "standard"
         return QUANTILES if "quantile" in (method.values() if isinstance(method, dict) else [method]) else ()
 
-    def _refitted(self, stats: Stats) -> "Normalizer":
+    def _refit(self, stats: Stats) -> "Normalizer":
         """Return a normalizer with the same options, fitted to other statistics."""
         if self._options is None:
             raise InvalidValueError(
@@ -263,7 +263,7 @@ def _method_by_field(stats: Stats, fields: list[str] | None, method: str | dict[
 def _check_shift_and_scale(path: str, pair: Any) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise InvalidTypeError(f"Expected (shift, scale) for {path!r}, but found {pair!r:.80}.")
-    shift, scale = (numbers(f"The shift and scale of {path!r}", part).astype(np.float64) for part in pair)
+    shift, scale = (as_numeric_array(f"The shift and scale of {path!r}", part).astype(np.float64) for part in pair)
     if not all(a == b or 1 in (a, b) for a, b in zip(shift.shape[::-1], scale.shape[::-1], strict=False)):
         raise InvalidValueError(f"The shift of {path!r} has shape {shift.shape}, but its scale {scale.shape}.")
     if not (np.isfinite(shift).all() and np.isfinite(scale).all() and (scale >= np.finfo(float).tiny).all()):

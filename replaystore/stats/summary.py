@@ -173,7 +173,7 @@ class Stats(Guarded, Mapping[str, Any]):
         """Lets `sum` start from 0."""
         return Stats({}) + self if isinstance(other, int) and other == 0 else NotImplemented
 
-    def _sharing(self, a: str, b: str, weight_of_b: float, keep: Collection[float] | None = None) -> "Stats":
+    def _with_mixture(self, a: str, b: str, weight_of_b: float, keep: Collection[float] | None = None) -> "Stats":
         """These statistics, with the fields `a` and `b` both described as their mixture. Groups are paired by name.
 
         The quantiles are as precise as the levels that both fields have (see `MIXING_LEVELS`). `keep` selects levels.

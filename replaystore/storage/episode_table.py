@@ -42,7 +42,7 @@ class EpisodeTable:
             ascending = ascending and older.ascending and (not len(ids) or ids[0] > older.ids[-1])
             parts = [ids, new[1].values[1:], new[2].values, new[3].values]
             drop = root.first.episodes - older.first
-            new = [array.advanced(drop, part) for array, part in zip(older._arrays, parts, strict=True)]
+            new = [array.drop_and_append(drop, part) for array, part in zip(older._arrays, parts, strict=True)]
         table = cls(root.first.episodes, new, ascending, root.end.metadata)
         if column is not None and not ascending and older is None and (np.diff(np.sort(ids)) == 0).any():
             raise column.source.damaged(column.layout.name, "lists an episode id twice")

@@ -9,8 +9,9 @@ from replaystore.errors import StaleSnapshotError
 from replaystore.storage.columns.raw import RawColumn
 from replaystore.storage.episode_table import checked_rows
 from replaystore.storage.format import records
+from replaystore.storage.format.damage import DamagedFileError
 from replaystore.storage.format.root import DELETED, EPISODES, Root
-from replaystore.storage.sources.base import ByteSource, DamagedFileError
+from replaystore.storage.sources.base import ByteSource
 from replaystore.storage.sources.locations import read_root
 
 NEWEST_ROWS = 256  # comparing all rows would make a refresh cost as much as opening the store

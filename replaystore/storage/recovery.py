@@ -10,9 +10,9 @@ import numpy as np
 
 from replaystore.storage.columns.encoding import open_column
 from replaystore.storage.format import documents
+from replaystore.storage.format.damage import DamagedFileError
 from replaystore.storage.format.layout import ABSENT, ENTRY_BYTES, ArrayLayout
 from replaystore.storage.format.root import KEY, MAX_BYTES, Root
-from replaystore.storage.sources.base import DamagedFileError
 from replaystore.storage.sources.folder import Folder
 from replaystore.storage.system import disk
 

@@ -10,10 +10,11 @@ from replaystore.errors import StaleSnapshotError, UnknownNameError
 from replaystore.storage.columns.encoding import open_column
 from replaystore.storage.episode_table import EpisodeTable, checked_rows, require_good_rows
 from replaystore.storage.format import records
+from replaystore.storage.format.damage import DamagedFileError
 from replaystore.storage.format.documents import parse_object
 from replaystore.storage.format.root import DELETED, EPISODES, METADATA, STATISTICS, Root
 from replaystore.storage.history import History, Mark, follows, replaced_error
-from replaystore.storage.sources.base import ByteSource, DamagedFileError
+from replaystore.storage.sources.base import ByteSource
 from replaystore.storage.sources.locations import read_root
 
 _MAX_CHECKED_BYTES = 4 << 20  # of the last episode, per field, when a store is opened
@@ -24,7 +25,7 @@ ATTEMPTS = 100  # a ring buffer may free rows between the reading of its root an
 class Snapshot:
     def __init__(self, source: ByteSource, root: Root, older: "Snapshot | None" = None) -> None:
         self.source, self.root = source, root
-        self._history = History(source, root, older=older._history if older else None)
+        self._history: History = History(source, root, older=older._history if older else None)
         confirming = source.also_confirming(self._history.confirm_at)  # columns confirm after each read from disk
         self.columns = {array: open_column(confirming, root, array) for array in root.layouts}
         if older is not None:

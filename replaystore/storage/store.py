@@ -83,7 +83,7 @@ class Store:
                 yield
         except StorageError as error:
             if error.errno in (errno.ENOENT, errno.ENOTDIR) and not os.path.isdir(self.folder.location):
-                raise self.folder.translate(roots.KEY, error, "write") from error  # says that the store is gone
+                raise self.folder.translate_error(roots.KEY, error, "write") from error  # says that the store is gone
             if error.errno is not None:  # after a failed write or sync, the system's cache may differ from the disk
                 self._failure = error
             raise

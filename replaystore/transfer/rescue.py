@@ -9,11 +9,12 @@ import numpy as np
 import xxhash
 
 from replaystore._arrays import Array
+from replaystore.stats import Stats
 from replaystore.storage.commit import StoredEpisode
 from replaystore.storage.format import records
+from replaystore.storage.format.root import METADATA
 from replaystore.storage.integrity.salvage import SalvageColumn
-from replaystore.storage.integrity.scan import IntegrityScan, inspect
-from replaystore.storage.snapshot import METADATA
+from replaystore.storage.integrity.scan import IntegrityScan, start_scan
 from replaystore.storage.sources.locations import Location, as_text, is_url, is_zip
 from replaystore.storage.sources.uncached import open_uncached
 from replaystore.transfer.copying import add_stored, finish_copy, open_copy, staged_copy
@@ -39,7 +40,7 @@ def rescue(
             save(open_copy(folder), target, attrs, private)
         return verification
     with open_uncached(source) as opened:
-        scan = inspect(opened)
+        scan = start_scan(opened, Stats.from_dict)
         root = scan.root
         with staged_copy(target, root.options, checked_attrs(root.attrs | (attrs or {}))) as store:
             add_stored(store, root.fields.values(), _intact_episodes(scan))

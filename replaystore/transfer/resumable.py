@@ -20,11 +20,12 @@ from replaystore.storage.sources.folder import Folder, os_error
 from replaystore.storage.sources.locations import is_url, is_zip
 from replaystore.storage.sources.remote import publishing
 from replaystore.storage.sources.remote.backend import TransientError
-from replaystore.storage.sources.remote.cache import Cache, digest, locked_if_supported
+from replaystore.storage.sources.remote.cache import Cache, digest
 from replaystore.storage.sources.remote.urls import target_at
 from replaystore.storage.sources.zip import write_zip
 from replaystore.storage.store import Store, refuse_occupied, staged
 from replaystore.storage.system import disk
+from replaystore.storage.system.locks import locked_if_supported
 from replaystore.transfer.card import card
 from replaystore.transfer.copying import copy_episodes, finish_copy, open_copy, without_ring
 from replaystore.views.view import View
@@ -56,7 +57,7 @@ def _upload(view: View, url: str, attrs: dict[str, Any], private: bool | None) -
     cache = Cache()
     token = _content_token(view, attrs)
     if is_zip(url):
-        publishing.refuse_taken(target)
+        publishing.refuse_existing_file(target)
     else:
         publishing.refuse_occupied(target, token)
     target.prepare(private if private is None else bool(private))
@@ -78,7 +79,7 @@ def _upload(view: View, url: str, attrs: dict[str, Any], private: bool | None) -
 @contextmanager
 def _upload_folder(cache: Cache, identity: str) -> Iterator[Path]:
     """A folder for the local copy of an upload: in the cache if that supports file locks, and otherwise temporary."""
-    with cache.explained():
+    with cache.translate_errors():
         uploads = cache.subfolder("uploads")
         with locked_if_supported(uploads) as has_locks:
             pass

@@ -4,8 +4,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from replaystore.errors import StaleSnapshotError
-from replaystore.storage.integrity.scan import IntegrityScan, inspect
-from replaystore.storage.sources.base import ByteSource, DamagedFileError
+from replaystore.stats import Stats
+from replaystore.storage.format.damage import DamagedFileError
+from replaystore.storage.integrity.scan import IntegrityScan, start_scan
+from replaystore.storage.sources.base import ByteSource
 from replaystore.storage.sources.locations import Location, read_root
 from replaystore.storage.sources.uncached import open_uncached
 
@@ -69,7 +71,7 @@ def verify(path_or_url: Location) -> Verification:
     """
     with open_uncached(path_or_url) as source:
         try:
-            scan = inspect(source)
+            scan = start_scan(source, Stats.from_dict)
             for _ in scan.sound_episodes():
                 pass
         except DamagedFileError as error:  # the root is damaged, and there is no copy to read instead

@@ -59,7 +59,7 @@ class LiveSelection:
             self._rows = AppendOnlyArray(spans.rows)
         else:
             evicted = int(np.searchsorted(older._rows.values, snapshot.table.first))
-            self._rows = older._rows.advanced(evicted, spans.rows)
+            self._rows = older._rows.drop_and_append(evicted, spans.rows)
         self.spans = Spans(snapshot.table, self._rows.values)
         for rule in remaining_rules:
             self.spans = rule(self.spans)

@@ -113,7 +113,7 @@ class RowIndex:
     def spans_of(self, numbers: Ints) -> Ints:
         return np.searchsorted(self.offsets, numbers, side="right") - 1
 
-    def stored(self, numbers: Ints) -> Ints:
+    def stored_rows(self, numbers: Ints) -> Ints:
         spans = self.spans_of(numbers)
         rows: Ints = self._starts[spans] + numbers - self.offsets[spans]
         return rows

@@ -87,7 +87,7 @@ def _field_stats(view: View, name: str, levels: list[float]) -> FieldStats:
     moments = tally(view, name).total
 
     def read(numbers: Ints) -> Array:
-        return column.read_runs(rows.stored(numbers), np.ones_like(numbers))
+        return column.read_runs(rows.stored_rows(numbers), np.ones_like(numbers))
 
     quantiles = quantiles_of(read, rows.total, column.shape, column.dtype, levels, moments)
     return FieldStats(moments, column.dtype, quantiles)

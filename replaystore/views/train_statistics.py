@@ -9,17 +9,14 @@ from replaystore import _arguments as check
 from replaystore.errors import DamagedStoreError, InvalidValueError, StaleSnapshotError
 from replaystore.stats import FieldStats, Moments, Stats, feature_shape
 from replaystore.storage.format import documents, records
-from replaystore.storage.format.root import Root
+from replaystore.storage.format.root import CACHE_KEY, EPISODES, MAX_CACHE_BYTES, Root
 from replaystore.storage.history import NEWEST_ROWS
-from replaystore.storage.snapshot import EPISODES, Snapshot
+from replaystore.storage.snapshot import Snapshot
 from replaystore.storage.sources.base import ByteSource
 from replaystore.storage.store import Store
 from replaystore.views.selections import InSplit, LiveSelection
 from replaystore.views.statistics import Tally, tally
 from replaystore.views.view import View
-
-CACHE_KEY = "_cache/zarr.json"
-MAX_CACHE_BYTES = 64 << 20
 
 
 class _Entry(NamedTuple):

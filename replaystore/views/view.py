@@ -19,8 +19,8 @@ from replaystore.storage.commit import StoredEpisode
 from replaystore.storage.format import records
 from replaystore.storage.format.documents import encode_user_json, parse_object
 from replaystore.storage.format.options import StoreOptions
-from replaystore.storage.format.root import Counts
-from replaystore.storage.snapshot import EPISODES, METADATA, Snapshot
+from replaystore.storage.format.root import EPISODES, METADATA, Counts
+from replaystore.storage.snapshot import Snapshot
 from replaystore.storage.sources.locations import read_root
 from replaystore.views.spans import Spans
 

@@ -122,7 +122,7 @@ def test_a_reader_that_names_its_losses_passes(reader, convert):
 
 @pytest.mark.parametrize(("loss", "match"), [("episode", "4 rows were read, but 2 stored"), ("field", "'cost'")])
 def test_a_loss_after_the_reader_is_caught(monkeypatch, refused, loss, match):
-    cut = episodes._Cutter.episode
+    cut = episodes._Segmenter.episode
 
     def faulty(self, start, stop, extra_row):
         episode = cut(self, start, stop, extra_row)
@@ -130,7 +130,7 @@ def test_a_loss_after_the_reader_is_caught(monkeypatch, refused, loss, match):
             del episode["cost"]
         return None if loss == "episode" and start else episode
 
-    monkeypatch.setattr(episodes._Cutter, "episode", faulty)
+    monkeypatch.setattr(episodes._Segmenter, "episode", faulty)
     refused({"obs": np.arange(4.0), "act": np.arange(4), "cost": np.ones(4), "timeouts": [0, 1, 0, 1]}, match)
 
 

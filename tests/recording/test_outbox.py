@@ -42,7 +42,7 @@ def about_to_be_refused(path):
 
 def test_an_interrupt_while_setting_aside_neither_doubles_the_episode_nor_hides_it(tmp_path, monkeypatch):
     writer, recorder = about_to_be_refused(tmp_path / "store")
-    real = outbox.building
+    real = outbox.staged_writer
 
     @contextmanager
     def building(path):
@@ -51,7 +51,7 @@ def test_an_interrupt_while_setting_aside_neither_doubles_the_episode_nor_hides_
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(outbox, "building", building)
+        patch.setattr(outbox, "staged_writer", building)
         with pytest.raises(KeyboardInterrupt):
             recorder.close()
     with pytest.raises(rs.ReplayStoreError, match="not lost") as caught:

@@ -117,7 +117,7 @@ def test_from_values():
     assert_array_equal(normalizer([3, 100]), [1, 3])
     assert Normalizer.from_dict(normalizer.to_dict()) == normalizer
     with pytest.raises(InvalidValueError, match="from_values"):
-        normalizer._refitted(stats_of(observations__arm=[[1.0, 2.0]]))
+        normalizer._refit(stats_of(observations__arm=[[1.0, 2.0]]))
 
 
 def test_json_and_pickle_keep_values_and_options(stats):
@@ -127,7 +127,7 @@ def test_json_and_pickle_keep_values_and_options(stats):
     through_json = Normalizer.from_dict(json.loads(json.dumps(normalizer.to_dict(), allow_nan=False)))
     for restored in (through_json, pickle.loads(pickle.dumps(normalizer))):
         assert restored == normalizer
-        assert restored._refitted(other) == Normalizer(other, **options) != normalizer
+        assert restored._refit(other) == Normalizer(other, **options) != normalizer
     assert "clip=5.0" in repr(normalizer)
 
 

@@ -139,7 +139,7 @@ def test_sharing_describes_the_mixture(weight, repeats):
     a, b = rng.normal(0, 1, (2000, 2)), rng.normal(1, 3, (4000, 2))
     levels = np.arange(1, 100) / 100
     fields = {"g/a": with_quantiles(a, levels), "g/b": with_quantiles(b, levels), "other": with_quantiles(a, [])}
-    shared = Stats(fields)._sharing("g/a", "g/b", weight)
+    shared = Stats(fields)._with_mixture("g/a", "g/b", weight)
     mixture = np.concatenate([a] * repeats[0] + [b] * repeats[1])
     assert shared["g/a"] == shared["g/b"]
     assert shared["other"] == fields["other"]

@@ -56,9 +56,9 @@ def test_tensorstore(written):
         assert_array_equal(tensorstore.open(spec).result().read().result(), rows, strict=True)
 
 
-@pytest.mark.parametrize("most_views", [1, 32768])
-def test_columns_against_zarr_python(written, monkeypatch, most_views):
-    monkeypatch.setattr("replaystore.storage.sources.folder.Folder.most_views", most_views)
+@pytest.mark.parametrize("max_views", [1, 32768])
+def test_columns_against_zarr_python(written, monkeypatch, max_views):
+    monkeypatch.setattr("replaystore.storage.sources.folder.Folder.max_views", max_views)
     path, rng = written[0], np.random.default_rng(0)
     view, group = rs.open(path)._view, zarr.open_group(path, mode="r")
     for name in ("observations/camera", "observations/joints", "actions", "rewards", "mask"):

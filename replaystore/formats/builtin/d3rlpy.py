@@ -10,7 +10,7 @@ import numpy as np
 from replaystore.formats.builtin.shared.folders import file_by_file
 from replaystore.formats.builtin.shared.probe import Probe
 from replaystore.formats.containers import hdf5, lazy
-from replaystore.formats.containers.lazy import Array
+from replaystore.formats.containers.lazy import ArrayLike
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting.names import usual_meaning
@@ -35,10 +35,10 @@ def _read_file(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator
             log.left_out(f"{listed(others)}, which is not part of the episodes that the file declares", keys=others)
 
 
-def _read_flat(arrays: dict[str, Array], options: ReadOptions, log: ConversionLog) -> SourceRows:
+def _read_flat(arrays: dict[str, ArrayLike], options: ReadOptions, log: ConversionLog) -> SourceRows:
     """`episode_terminals` marks every end, and `terminals` those at which the task was over."""
     if np.asarray(arrays.get("discrete_action", False)).any():
-        arrays["actions"] = lazy.squeezed(arrays["actions"], np.int64)
+        arrays["actions"] = lazy.squeeze(arrays["actions"], np.int64)
     if options.alignment is None:
         text = "A row's reward follows its action"
         log.assumed(
@@ -51,7 +51,7 @@ def _read_flat(arrays: dict[str, Array], options: ReadOptions, log: ConversionLo
 
 
 def _read_episode(file: Any, number: int, used: set[str], log: ConversionLog) -> SourceRows:
-    def read(name: str) -> Array:
+    def read(name: str) -> ArrayLike:
         used.add(name)
         return hdf5.array(hdf5.member(file, name), log)
 
@@ -61,7 +61,7 @@ def _read_episode(file: Any, number: int, used: set[str], log: ConversionLog) ->
     actions = read(f"actions_{number}")
     steps = actions.shape[0]
     log.read(rows=steps)
-    arrays["actions"] = lazy.squeezed(actions) if actions.dtype.kind in "iu" else actions
+    arrays["actions"] = lazy.squeeze(actions) if actions.dtype.kind in "iu" else actions
     arrays["rewards"] = read(f"rewards_{number}")
     arrays["terminated"] = (np.arange(steps) == steps - 1) & np.asarray(read(f"terminated_{number}")).any()
     return SourceRows(arrays, usual_meaning(arrays), ends=[steps], sure=True)

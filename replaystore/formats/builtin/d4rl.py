@@ -10,7 +10,7 @@ from replaystore.formats.builtin.shared.folders import file_by_file
 from replaystore.formats.builtin.shared.probe import Probe
 from replaystore.formats.builtin.shared.writing import ExportTarget, in_blocks
 from replaystore.formats.containers import hdf5, media
-from replaystore.formats.containers.lazy import Array, Lazy
+from replaystore.formats.containers.lazy import ArrayLike, LazyArray
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.source import SourceRows
@@ -38,7 +38,7 @@ def _read_file(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator
         yield from flat_reader.read_arrays(arrays, options, log)
 
 
-def _decode_pictures(path: Path, key: str, encoded: Array, is_aloha: bool, log: ConversionLog) -> Array:
+def _decode_pictures(path: Path, key: str, encoded: ArrayLike, is_aloha: bool, log: ConversionLog) -> ArrayLike:
     """ALOHA passes RGB frames to `cv2.imencode`, which expects BGR, so red and blue are swapped in the JPEG files.
 
     ACT's loader gets RGB back from `cv2.imdecode`. Pillow returns what the file says, so the channels are reversed.
@@ -49,7 +49,7 @@ def _decode_pictures(path: Path, key: str, encoded: Array, is_aloha: bool, log: 
         return pictures
     text = "As in ALOHA, the pictures were encoded with OpenCV, and have the channel order that cv2.imdecode gives"
     log.assumed(text, "If red and blue look swapped, reverse the last axis with rs.transform.")
-    return Lazy(pictures.shape, pictures.dtype, lambda start, stop: pictures[start:stop][..., ::-1])
+    return LazyArray(pictures.shape, pictures.dtype, lambda start, stop: pictures[start:stop][..., ::-1])
 
 
 def write(data: Dataset, target: ExportTarget, log: ConversionLog) -> None:

@@ -27,7 +27,7 @@ from replaystore.formats.builtin.shared.writing import (
     slice_rows,
 )
 from replaystore.formats.containers import files, lazy, zarr_arrays
-from replaystore.formats.containers.lazy import Array
+from replaystore.formats.containers.lazy import ArrayLike
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting.names import usual_meaning
@@ -65,7 +65,9 @@ def _read_rows(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator
         arrays = {name: group.array(key) for name, key in keys.items()}
         for name, array in arrays.items():
             if array.shape[0] < ends[-1]:
-                raise files.damaged(path, f"{name!r:.80} has {array.shape[0]:,} rows, and episodes need {ends[-1]:,}")
+                raise files.damaged_error(
+                    path, f"{name!r:.80} has {array.shape[0]:,} rows, and episodes need {ends[-1]:,}"
+                )
         count = max((array.shape[0] for array in arrays.values()), default=0)
         log.read(rows=count, keys=[key.removeprefix(f"{root}data/") for key in group.metadata])
         log.used([root + ENDS])
@@ -78,18 +80,18 @@ def _read_rows(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator
         meaning = group.document(f"{root}.zattrs").get(FIELDS, meaning)
         meaning = {target: key for target, key in meaning.items() if key in arrays}
         for start, stops in _complete_runs(path, group, list(keys.values()), ends, options, log):
-            run = {name: lazy.piece(array, start, stops[-1]) for name, array in arrays.items()}
+            run = {name: lazy.slice_rows(array, start, stops[-1]) for name, array in arrays.items()}
             yield SourceRows(run, meaning, others="observations", ends=[stop - start for stop in stops])
 
 
 def _read_ends(path: Path, group: zarr_arrays.Group, key: str) -> list[int]:
     array = group.array(key)
-    if not group.whole_rows(key)(0, array.shape[0]):
-        raise files.damaged(path, f"a chunk of {ENDS!r} is missing")
-    files.limit(path, "a list of episodes", array.shape[0] * lazy.row_bytes(array))
+    if not group.has_rows(key)(0, array.shape[0]):
+        raise files.damaged_error(path, f"a chunk of {ENDS!r} is missing")
+    files.check_size(path, "a list of episodes", array.shape[0] * lazy.row_bytes(array))
     ends = np.asarray(array[:])
     if ends.ndim != 1 or ends.dtype.kind not in "iu" or (np.diff(ends.astype(np.int64), prepend=0) < 0).any():
-        raise files.damaged(path, f"{ENDS!r} should be integers that never decrease")
+        raise files.damaged_error(path, f"{ENDS!r} should be integers that never decrease")
     return [int(end) for end in ends] or [0]
 
 
@@ -98,7 +100,7 @@ def _readable_keys(group: zarr_arrays.Group, prefix: str, options: ReadOptions, 
     keys = {}
     for key in (key for key in group.metadata if key.startswith(prefix)):
         name = key.removeprefix(prefix)
-        reason = group.unreadable(key)
+        reason = group.why_unreadable(key)
         is_camera = is_image(group.metadata[key]["shape"][1:], np.float32)  # the stricter test, for any dtype
         if is_camera and not options.videos:
             log.left_out(f"The pictures in {name!r:.80}, as asked", keys=[name], quiet=True)
@@ -115,7 +117,7 @@ def _complete_runs(
     path: Path, group: zarr_arrays.Group, keys: list[str], ends: list[int], options: ReadOptions, log: ConversionLog
 ) -> list[tuple[int, list[int]]]:
     """(first row, episode ends) for each run of consecutive episodes that have all their chunks."""
-    has_chunks = {} if options.fill_chunks else {key: group.whole_rows(key) for key in keys}
+    has_chunks = {} if options.fill_chunks else {key: group.has_rows(key) for key in keys}
     runs: list[tuple[int, list[int]]] = []
     lacking = []  # for each incomplete episode, a key that lacks a chunk
     lost_rows = 0
@@ -152,7 +154,7 @@ def write(data: Dataset, target: ExportTarget, log: ConversionLog) -> None:
     if with_last := int((~lacks_last_observation(data)).sum()):
         log.left_out("The observation after each episode's last action", episodes=with_last)
 
-    def rows() -> Iterator[dict[str, Array]]:
+    def rows() -> Iterator[dict[str, ArrayLike]]:
         for episode in export_episodes(data, log):
             block = {keys[path]: slice_rows(values, 0, episode.steps) for path, values in episode.fields.items()}
             yield block | {

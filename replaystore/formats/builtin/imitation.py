@@ -25,7 +25,7 @@ def _read_file(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator
     with npz.opened(path, log) as arrays:
         bounds = [0, *np.asarray(arrays["indices"][:], np.int64).tolist(), arrays["acts"].shape[0]]
         if min(np.diff(bounds)) < 0 or arrays["obs"].shape[0] != bounds[-1] + len(bounds) - 1:
-            raise files.damaged(path, "its 'indices' do not fit its 'obs' and 'acts'")
+            raise files.damaged_error(path, "its 'indices' do not fit its 'obs' and 'acts'")
         finished = arrays["terminal"][:] if "terminal" in arrays else np.ones(len(bounds) - 1, bool)
         steps = {target: key for target, key in (("actions", "acts"), ("rewards", "rews")) if key in arrays}
         log.read(rows=arrays["acts"].shape[0], keys=arrays)
@@ -34,8 +34,8 @@ def _read_file(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator
             log.left_out(f"{listed(others)}, which is not part of imitation's layout", keys=others)
         for number in with_progress(range(len(bounds) - 1)):
             start, stop = bounds[number : number + 2]
-            episode = {key: lazy.piece(arrays[key], start, stop) for key in steps.values()}
-            episode["obs"] = lazy.piece(arrays["obs"], start + number, stop + number + 1)
+            episode = {key: lazy.slice_rows(arrays[key], start, stop) for key in steps.values()}
+            episode["obs"] = lazy.slice_rows(arrays["obs"], start + number, stop + number + 1)
             episode["terminal"] = (np.arange(start, stop) == stop - 1) & bool(finished[number])
             meaning = {"observations": "obs", **steps, "done": "terminal"}
             yield SourceRows(episode, meaning, ends=[stop - start], terminals="truncated")

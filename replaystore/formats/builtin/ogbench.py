@@ -20,7 +20,7 @@ def detect(probe: Probe) -> bool:
 
 def read(path: Path, options: ReadOptions, log: ConversionLog) -> SourceDataset:
     paths = list_files(path, "npz", log)
-    if path.is_file() and (val := files.inside(path.parent, f"{path.stem}-val.npz")).is_file():
+    if path.is_file() and (val := files.path_inside(path.parent, f"{path.stem}-val.npz")).is_file():
         log.found(f"The val split in {val.name!r}")
         paths.append(val)
     paths.sort(key=lambda path: path.stem.endswith("-val"))
@@ -35,7 +35,7 @@ def _read_file(path: Path, split: str | None, options: ReadOptions, log: Convers
         log.read(rows=arrays["actions"].shape[0], keys=arrays)
         is_certain = split is not None or len(arrays) > len(_REQUIRED_KEYS)  # other datasets use the same three names
         if (valids := arrays.pop("valids", None)) is not None:  # saved after compact loading, which doubles the flags
-            arrays["terminals"] = lazy.Lazy(valids.shape, bool, lambda start, stop: valids[start:stop] == 0)
+            arrays["terminals"] = lazy.LazyArray(valids.shape, bool, lambda start, stop: valids[start:stop] == 0)
             log.used(["valids"])
         if options.alignment is None:
             text = "As in OGBench, a flagged row holds the last observation, and its action leads nowhere"

@@ -55,7 +55,7 @@ def read(path: Path, options: ReadOptions, log: ConversionLog) -> SourceDataset:
     return SourceDataset([partial(_read_demos, path, is_libero, run) for run in parts], details=details)
 
 
-def _demos_in(mask: lazy.Array) -> set[str]:
+def _demos_in(mask: lazy.ArrayLike) -> set[str]:
     return {name for _, block in lazy.blocks(mask) for name in plain(block)}
 
 
@@ -93,7 +93,9 @@ def _read_demos(
             if "actions" not in arrays:
                 raise InvalidValueError(f"{name!r:.80} in {path} has no 'actions', only {listed(arrays)}.")
             if steps not in (None, arrays["actions"].shape[0]):
-                raise files.damaged(path, f"{name!r:.80} has {arrays['actions'].shape[0]} of {steps!r:.20} actions")
+                raise files.damaged_error(
+                    path, f"{name!r:.80} has {arrays['actions'].shape[0]} of {steps!r:.20} actions"
+                )
             log.read(rows=arrays["actions"].shape[0])
             rows = _demo_rows(arrays, metadata, split, log)
             if is_libero and any(is_under(key, "obs") for key in arrays):
@@ -112,12 +114,12 @@ def _align_libero(rows: SourceRows, options: ReadOptions, log: ConversionLog) ->
     elif options.alignment == "opening-row":
         rows.step_fields = True  # drops the first row of 'states', which then describes the same moment as 'obs'
         if (after := rows.arrays.get("robot_states")) is not None:
-            rows.arrays["robot_states"] = lazy.chained(after[:1], lazy.piece(after, 0, after.shape[0] - 1))
+            rows.arrays["robot_states"] = lazy.concatenate(after[:1], lazy.slice_rows(after, 0, after.shape[0] - 1))
         log.found("'states' and 'robot_states' are those before each stored action")
 
 
 def _demo_rows(
-    arrays: dict[str, lazy.Array], metadata: dict[str, Any], split: str | None, log: ConversionLog
+    arrays: dict[str, lazy.ArrayLike], metadata: dict[str, Any], split: str | None, log: ConversionLog
 ) -> SourceRows:
     steps = arrays["actions"].shape[0]
     # Isaac Lab records the state after each step, and the one before the first separately.
@@ -126,7 +128,7 @@ def _demo_rows(
     log.used(initial_keys)
     for key in [key for key in initial if f"states/{key}" in arrays]:
         after = arrays[f"states/{key}"]
-        arrays[f"states/{key}"] = lazy.chained(initial.pop(key), after)
+        arrays[f"states/{key}"] = lazy.concatenate(initial.pop(key), after)
     if initial:
         metadata["initial_state"] = plain(nest({key: np.asarray(array[:1])[0] for key, array in initial.items()}))
     meaning = usual_meaning([key for key in arrays if key != "dones"])

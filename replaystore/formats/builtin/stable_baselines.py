@@ -28,7 +28,7 @@ def _read_file(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator
             text = "'episode_returns', which has one number for each episode"
             log.left_out(text, keys=["episode_returns"], quiet="rewards" in arrays)
         if arrays["actions"].dtype.kind in "iu":
-            arrays["actions"] = lazy.squeezed(arrays["actions"])
+            arrays["actions"] = lazy.squeeze(arrays["actions"])
         meaning = {"observations": "obs", "actions": "actions", "rewards": "rewards", "first": "episode_starts"}
         yield SourceRows(arrays, {target: key for target, key in meaning.items() if key in arrays})
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from replaystore._extras import require
 from replaystore.errors import InvalidValueError, StorageError
 from replaystore.formats.containers import files
-from replaystore.formats.containers.lazy import BLOCK_BYTES, Array, Lazy
+from replaystore.formats.containers.lazy import BLOCK_BYTES, ArrayLike, LazyArray
 from replaystore.formats.log import ConversionLog
 
 MEMORY_BYTES = 32 << 20  # a larger table is kept in a temporary file
@@ -43,7 +43,7 @@ pq = _OptionalModule("pyarrow.parquet")
 class Arrays:
     """The columns of a table. See `SourceRows` for `blanks` and `complaints`."""
 
-    arrays: dict[str, Array] = field(default_factory=dict)
+    arrays: dict[str, ArrayLike] = field(default_factory=dict)
     blanks: dict[str, NDArray[np.int64]] = field(default_factory=dict)
     complaints: dict[str, str] = field(default_factory=dict)
 
@@ -201,7 +201,7 @@ def _leaves(fields: Iterable[Any], columns: Iterable[Any], prefix: str) -> Itera
             yield prefix + column_field.name, column, (column_field.metadata or {}).get(b"shape")
 
 
-def _to_array(column: Any, declared: bytes | None, blank_rows: bool) -> tuple[Array, int]:
+def _to_array(column: Any, declared: bytes | None, blank_rows: bool) -> tuple[ArrayLike, int]:
     """Return the column's values and its number of nulls. With `blank_rows`, rows that are null do not count.
 
     A `declared` shape such as b"2,3" reshapes flat lists.
@@ -221,7 +221,7 @@ def _to_array(column: Any, declared: bytes | None, blank_rows: bool) -> tuple[Ar
         if depth:
             raise _NoArrayError("it holds lists of text")
         text = pa.large_binary() if "binary" in str(kind) else pa.large_string()
-        return Lazy((len(column),), object, lambda start, stop: _objects(column[start:stop], text)), 0
+        return LazyArray((len(column),), object, lambda start, stop: _objects(column[start:stop], text)), 0
 
     stored_shape, nulls = _row_shape(column, depth)
     nulls += 0 if blank_rows else column.null_count
@@ -246,7 +246,7 @@ def _to_array(column: Any, declared: bytes | None, blank_rows: bool) -> tuple[Ar
         padded[values.is_valid().to_numpy()] = present
         return padded
 
-    return Lazy((len(column), *shape), dtype, lambda start, stop: dense(column[start:stop], stored_shape)), nulls
+    return LazyArray((len(column), *shape), dtype, lambda start, stop: dense(column[start:stop], stored_shape)), nulls
 
 
 def _row_shape(column: Any, depth: int) -> tuple[tuple[int, ...], int]:

@@ -24,7 +24,7 @@ _LONG_INTEGER = r"(?:^|[\s\[(+-])(\d{16,300})(?:$|[\s\])]|, )"
 Parser = Callable[[Any], Any]
 
 
-def typed(
+def parse_columns(
     table: Any, labels: Collection[str], decimal: str | None, locate: Callable[[int], str], log: ConversionLog
 ) -> tuple[Any, dict[str, str]]:
     """Return `table` with its columns parsed, and for each column that stays text, the cell that is the reason.
@@ -120,7 +120,7 @@ def _as_list(cells: Any) -> Any:
 
 
 def _as_text(cells: Any) -> Any:
-    """Trim the cells, and remove the apostrophe that `guarded` puts before a formula."""
+    """Trim the cells, and remove the apostrophe that `escape_formula` puts before a formula."""
     return pc.replace_substring_regex(pc.utf8_trim_whitespace(cells), r"^'('*\s*[-=+@])", r"\1")
 
 
@@ -156,14 +156,14 @@ def _describe_first_non_number(column: Any, mark: str | None, locate: Callable[[
     return message
 
 
-def guarded(text: str) -> str:
-    """Escape `text` so that a spreadsheet does not run it as a formula. `unguarded` undoes this.
+def escape_formula(text: str) -> str:
+    """Escape `text` so that a spreadsheet does not run it as a formula. `unescape_formula` undoes this.
 
-    >>> guarded("=1+1"), unguarded(guarded("'=1+1"))
+    >>> escape_formula("=1+1"), unescape_formula(escape_formula("'=1+1"))
     ("'=1+1", "'=1+1")
     """
     return "'" + text if re.match(r"'*(\s*[-=+@]|[\t\r])", text) else text
 
 
-def unguarded(text: str) -> str:
+def unescape_formula(text: str) -> str:
     return text[1:] if re.match(r"'+(\s*[-=+@]|[\t\r])", text) else text

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from replaystore._messages import counted
 from replaystore.errors import InvalidValueError
-from replaystore.formats.containers.cells import MISSING, unguarded
+from replaystore.formats.containers.cells import MISSING, unescape_formula
 from replaystore.formats.log import ConversionLog
 from replaystore.formats.options import ReadOptions
 
@@ -57,7 +57,7 @@ def read_header(path: Path, head: list[Row], options: ReadOptions, log: Conversi
         cells = [cells[0].lstrip("# "), *cells[1:]]
     elif cells[0] == "#" and len(cells) == width + 1:
         cells = cells[1:]
-    names = [unguarded(" ".join(cell.split())) or f"({column})" for column, cell in enumerate(cells)]
+    names = [unescape_formula(" ".join(cell.split())) or f"({column})" for column, cell in enumerate(cells)]
     counts = Counter(names)
     if len(names) - len(counts) > _MAX_REPEATED_NAMES:
         raise InvalidValueError(f"{path} has {len(names):,} columns, but only {counted(len(counts), 'name')} for them.")

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from replaystore._messages import counted
 from replaystore._progress import printable
 from replaystore.errors import AccessDeniedError, InvalidValueError, NotFoundError, ReplayStoreError
-from replaystore.formats.containers.lazy import Lazy, row_bytes
+from replaystore.formats.containers.lazy import LazyArray, row_bytes
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
 
@@ -35,33 +35,33 @@ def reading(path: Path | str) -> Iterator[None]:
     except Exception as error:  # libraries have their own types, and bad metadata can cause any built-in type
         cause = str(error.args[0] if isinstance(error, KeyError) and error.args else error) or type(error).__name__
         cause = f"it has no {cause!r}" if isinstance(error, KeyError) and " " not in cause else " ".join(cause.split())
-        raise damaged(path, printable(cause[:300])) from error
+        raise damaged_error(path, printable(cause[:300])) from error
 
 
-def damaged(path: Path | str, cause: str) -> InvalidValueError:
+def damaged_error(path: Path | str, cause: str) -> InvalidValueError:
     return InvalidValueError(
         f"{path} is cut short, damaged or not laid out as expected: {cause.rstrip('.')}. Download or copy it again."
     )
 
 
-def on_demand(path: Path | str, shape: Sequence[int], dtype: DTypeLike, read: Callable[[int, int], Any]) -> Lazy:
+def on_demand(path: Path | str, shape: Sequence[int], dtype: DTypeLike, read: Callable[[int, int], Any]) -> LazyArray:
     """A lazy array in the file `path`, whose read errors name that file."""
 
     def guarded(start: int, stop: int) -> Any:
         with reading(path):
-            return unguarded[start:stop]
+            return unescape_formula[start:stop]
 
-    unguarded = Lazy(shape, dtype, read)
-    limit(path, "a row", row_bytes(unguarded))
-    return Lazy(shape, dtype, guarded)
+    unescape_formula = LazyArray(shape, dtype, read)
+    check_size(path, "a row", row_bytes(unescape_formula))
+    return LazyArray(shape, dtype, guarded)
 
 
-def limit(path: Path | str, what: str, size: int) -> None:
+def check_size(path: Path | str, what: str, size: int) -> None:
     if size > MAX_BYTES:
         raise InvalidValueError(f"{path} declares {what} of {size:,} bytes, and the limit is {MAX_BYTES:,}.")
 
 
-def inside(folder: Path, name: str | Path) -> Path:
+def path_inside(folder: Path, name: str | Path) -> Path:
     """Return `folder / name`, which need not exist. Raise if "..", an absolute path or a link leads out of `folder`."""
     path = folder / name
     if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder)):
@@ -83,7 +83,7 @@ def refuse_pointer(path: Path) -> None:
 
 def read_json(folder: Path, name: str, lines: bool = False) -> Any:
     with reading(folder / name):
-        path = inside(folder, name)
+        path = path_inside(folder, name)
         if path.stat().st_size > _MAX_JSON_BYTES:
             raise InvalidValueError(f"{path} is over {_MAX_JSON_BYTES >> 20} MiB, the limit for JSON.")
         text = path.read_bytes()

@@ -15,7 +15,7 @@ from replaystore._extras import require
 from replaystore._nesting import MAX_DEPTH
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import files, lazy, lost_interrupts
-from replaystore.formats.containers.lazy import Array
+from replaystore.formats.containers.lazy import ArrayLike
 from replaystore.formats.json_values import plain
 from replaystore.formats.log import ConversionLog
 
@@ -49,13 +49,13 @@ def is_group(node: Any) -> bool:
     return isinstance(node, require("h5py", "convert").Group)
 
 
-def arrays(group: Any, log: ConversionLog, prefix: str = "", seen: set[Any] | None = None) -> dict[str, Array]:
+def arrays(group: Any, log: ConversionLog, prefix: str = "", seen: set[Any] | None = None) -> dict[str, ArrayLike]:
     """Every dataset below `group`, by its path. Single values are read at once, and arrays on demand."""
     seen = set() if seen is None else seen
     if group.id in seen or prefix.count("/") >= MAX_DEPTH:
-        raise files.damaged(group.file.filename, f"the group {group.name!r:.80} is there twice, or too deep")
+        raise files.damaged_error(group.file.filename, f"the group {group.name!r:.80} is there twice, or too deep")
     seen.add(group.id)
-    found: dict[str, Array] = {}
+    found: dict[str, ArrayLike] = {}
     for name in group:
         node = member(group, name)
         if is_group(node):
@@ -67,9 +67,9 @@ def arrays(group: Any, log: ConversionLog, prefix: str = "", seen: set[Any] | No
     return found
 
 
-def array(dataset: Any, log: ConversionLog) -> Array:
+def array(dataset: Any, log: ConversionLog) -> ArrayLike:
     path = dataset.file.filename
-    files.limit(path, "a chunk", math.prod(dataset.chunks or ()) * dataset.dtype.itemsize)
+    files.check_size(path, "a chunk", math.prod(dataset.chunks or ()) * dataset.dtype.itemsize)
     if _is_partly_unwritten(dataset):
         _count_unwritten(dataset, log, f"has the shape {dataset.shape}, but not all was written")
         log.warn(f"Part of {dataset.name!r:.80} was never written, and reads as {dataset.fillvalue!r:.40}")
@@ -102,7 +102,7 @@ def _count_unwritten(dataset: Any, log: ConversionLog, problem: str) -> None:
     limit = _MAX_UNWRITTEN_BYTES + os.path.getsize(path)
     if totals[path] > limit:
         sizes = f"Such datasets take {totals[path]:,} bytes so far, and the limit for this file is {limit:,}"
-        raise files.damaged(path, f"{dataset.name!r:.80} {problem}. {sizes}")
+        raise files.damaged_error(path, f"{dataset.name!r:.80} {problem}. {sizes}")
 
 
 def _is_partly_unwritten(dataset: Any) -> bool:

@@ -12,7 +12,7 @@ from replaystore.errors import InvalidValueError
 BLOCK_BYTES = 4 << 20
 
 
-class Array(Protocol):
+class ArrayLike(Protocol):
     """What NumPy, h5py and Zarr arrays have in common. The elements may be text."""
 
     @property
@@ -22,10 +22,10 @@ class Array(Protocol):
     def __getitem__(self, rows: slice, /) -> Any: ...
 
 
-class Lazy:
+class LazyArray:
     """An array whose rows `start` to `stop` are `read(start, stop)`.
 
-    >>> Lazy((5,), "int64", np.arange)[-2:]
+    >>> LazyArray((5,), "int64", np.arange)[-2:]
     array([3, 4])
     """
 
@@ -47,31 +47,31 @@ class Lazy:
         return np.asarray(self[:], dtype)
 
 
-def is_text(array: Array) -> bool:
+def is_text(array: ArrayLike) -> bool:
     return array.dtype.kind in "OSU"
 
 
-def is_numeric(array: Array) -> bool:
+def is_numeric(array: ArrayLike) -> bool:
     return array.dtype.kind in "biuf"
 
 
-def row_bytes(array: Array) -> int:
+def row_bytes(array: ArrayLike) -> int:
     return math.prod(array.shape[1:]) * array.dtype.itemsize
 
 
-def block_rows(*arrays: Array) -> int:
+def block_rows(*arrays: ArrayLike) -> int:
     """How many rows of these arrays to hold at once."""
     return max(1, BLOCK_BYTES // max(1, sum(map(row_bytes, arrays))))
 
 
-def blocks(array: Array) -> Iterator[tuple[int, NDArray[Any]]]:
+def blocks(array: ArrayLike) -> Iterator[tuple[int, NDArray[Any]]]:
     """Yield the array in blocks of rows, each with the number of its first row."""
     size = block_rows(array)
     for start in range(0, array.shape[0], size):
         yield start, np.asarray(array[start : start + size])
 
 
-def compare_with_previous(array: Array, compare: Callable[[Any, Any], Any]) -> NDArray[np.int64]:
+def compare_with_previous(array: ArrayLike, compare: Callable[[Any, Any], Any]) -> NDArray[np.int64]:
     """The rows for which `compare(row, previous_row)` is true in any element."""
     found = [np.empty(0, np.int64)]
     previous = array[:0]
@@ -83,7 +83,7 @@ def compare_with_previous(array: Array, compare: Callable[[Any, Any], Any]) -> N
     return np.concatenate(found)
 
 
-def gather(array: Array, positions: NDArray[np.int64]) -> NDArray[Any]:
+def gather(array: ArrayLike, positions: NDArray[np.int64]) -> NDArray[Any]:
     """`array[positions]`, reading only the blocks that contain them."""
     size = block_rows(array)
     found = np.empty((len(positions), *array.shape[1:]), array.dtype)
@@ -93,25 +93,25 @@ def gather(array: Array, positions: NDArray[np.int64]) -> NDArray[Any]:
     return found
 
 
-def piece(array: Array, start: int, stop: int) -> Array:
+def slice_rows(array: ArrayLike, start: int, stop: int) -> ArrayLike:
     """Rows `start` to `stop`: in memory if they are few, otherwise on demand."""
     if (stop - start) * row_bytes(array) <= BLOCK_BYTES:
         return np.asarray(array[start:stop])
-    return Lazy((stop - start, *array.shape[1:]), array.dtype, lambda a, b: array[start + a : start + b])
+    return LazyArray((stop - start, *array.shape[1:]), array.dtype, lambda a, b: array[start + a : start + b])
 
 
-def chained(first: Array, second: Array) -> Array:
+def concatenate(first: ArrayLike, second: ArrayLike) -> ArrayLike:
     """The rows of `first`, then those of `second`."""
     count = first.shape[0]
 
     def read(start: int, stop: int) -> NDArray[Any]:
         return np.concatenate([first[min(start, count) : stop], second[max(start - count, 0) : max(stop - count, 0)]])
 
-    joined = Lazy((count + second.shape[0], *first.shape[1:]), np.result_type(first.dtype, second.dtype), read)
-    return piece(joined, 0, len(joined))
+    joined = LazyArray((count + second.shape[0], *first.shape[1:]), np.result_type(first.dtype, second.dtype), read)
+    return slice_rows(joined, 0, len(joined))
 
 
-def side_by_side(arrays: Sequence[Array]) -> Array:
+def column_stack(arrays: Sequence[ArrayLike]) -> ArrayLike:
     """A lazy `np.column_stack`, which refuses values that the common dtype would change."""
     width = sum(math.prod(array.shape[1:]) for array in arrays)
     dtype = np.result_type(*(array.dtype for array in arrays))
@@ -119,7 +119,7 @@ def side_by_side(arrays: Sequence[Array]) -> Array:
     def read(start: int, stop: int) -> NDArray[Any]:
         return np.column_stack([_cast_exactly(np.asarray(array[start:stop]), dtype) for array in arrays])
 
-    return Lazy((arrays[0].shape[0], width), dtype, read)
+    return LazyArray((arrays[0].shape[0], width), dtype, read)
 
 
 def _cast_exactly(values: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
@@ -137,14 +137,14 @@ def _cast_exactly(values: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
     return converted
 
 
-def reshaped(array: Array, row_shape: Sequence[int], dtype: DTypeLike | None = None) -> Array:
+def reshape_rows(array: ArrayLike, row_shape: Sequence[int], dtype: DTypeLike | None = None) -> ArrayLike:
     def read(start: int, stop: int) -> Any:
         return array[start:stop] if dtype is None else _cast_exactly(np.asarray(array[start:stop]), dtype)
 
-    return Lazy((array.shape[0], *row_shape), dtype or array.dtype, read)
+    return LazyArray((array.shape[0], *row_shape), dtype or array.dtype, read)
 
 
-def with_nan(array: Array, rows: NDArray[np.int64]) -> Array:
+def with_nan(array: ArrayLike, rows: NDArray[np.int64]) -> ArrayLike:
     """`array` with NaN in its blank `rows`. An array of floats has NaN there already."""
 
     def read(start: int, stop: int) -> NDArray[np.float64]:
@@ -152,15 +152,15 @@ def with_nan(array: Array, rows: NDArray[np.int64]) -> Array:
         values[rows[(rows >= start) & (rows < stop)] - start] = np.nan
         return values
 
-    return array if array.dtype.kind == "f" or not len(rows) else Lazy(array.shape, np.float64, read)
+    return array if array.dtype.kind == "f" or not len(rows) else LazyArray(array.shape, np.float64, read)
 
 
-def squeezed(array: Array, dtype: DTypeLike | None = None) -> Array:
+def squeeze(array: ArrayLike, dtype: DTypeLike | None = None) -> ArrayLike:
     """`array` without its last axis, if it has the shape (rows, 1)."""
-    return reshaped(array, () if array.shape[1:] == (1,) else array.shape[1:], dtype)
+    return reshape_rows(array, () if array.shape[1:] == (1,) else array.shape[1:], dtype)
 
 
-def read_ahead(array: Array, size: int | None = None) -> Array:
+def read_ahead(array: ArrayLike, size: int | None = None) -> ArrayLike:
     """`array`, fetched in blocks of `size` rows. Reads that move forward never fetch a row twice."""
     size = size or block_rows(array)
     buffer = np.empty((0, *array.shape[1:]), array.dtype)
@@ -178,4 +178,4 @@ def read_ahead(array: Array, size: int | None = None) -> Array:
             buffer_start = start
         return buffer[start - buffer_start : stop - buffer_start]
 
-    return Lazy(array.shape, array.dtype, read)
+    return LazyArray(array.shape, array.dtype, read)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from replaystore._extras import require
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import files
-from replaystore.formats.containers.lazy import Array
+from replaystore.formats.containers.lazy import ArrayLike
 
 _FORMATS = ("JPEG", "PNG", "JPEG2000", "WEBP", "BMP", "TIFF", "GIF")  # Pillow runs external programs for some others
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
@@ -21,13 +21,13 @@ _PNG_CHANNELS = {2: 3, 4: 2, 6: 4}  # by colour type. Pillow would reduce 16-bit
 _TIFF_BITS_PER_SAMPLE = 258
 
 
-def unsupported(path: Path | str, what: str) -> InvalidValueError:
+def unsupported_error(path: Path | str, what: str) -> InvalidValueError:
     return InvalidValueError(
         f"{path} holds {what}, which cannot be stored without loss. --no-videos leaves out all pictures and videos."
     )
 
 
-def holds_encoded_pictures(array: Array) -> bool:
+def holds_encoded_pictures(array: ArrayLike) -> bool:
     """Whether each row is a JPEG or PNG file, either padded to a common length, as ALOHA does, or unpadded."""
     is_padded = array.dtype == np.uint8 and len(array.shape) == 2 and array.shape[1] >= 64
     if not (is_padded or (array.dtype.kind in "OSV" and len(array.shape) == 1)) or not array.shape[0]:
@@ -39,22 +39,22 @@ def holds_encoded_pictures(array: Array) -> bool:
 
 def picture(encoded: Any, path: Path | str = "The source") -> NDArray[Any]:
     if encoded is None:
-        raise unsupported(path, "a null in place of a picture")
+        raise unsupported_error(path, "a null in place of a picture")
     data = bytes(encoded)
     with require("PIL.Image", "convert").open(io.BytesIO(data), formats=_FORMATS) as image:
         if image.format != "MPO" and getattr(image, "is_animated", False):  # MPO is a JPEG with a preview
-            raise unsupported(path, f"a {image.format} picture of several frames")
+            raise unsupported_error(path, f"a {image.format} picture of several frames")
         if image.format == "PNG" and data[24] == 16 and data[25] in _PNG_CHANNELS:
             return _decode_16_bit_png(data, _PNG_CHANNELS[data[25]])
         bits = _declared_bits(image, data)
         if image.mode == "P":
             return np.asarray(image.convert("RGBA" if "transparency" in image.info else "RGB"))
         if image.mode in ("CMYK", "YCbCr", "LAB", "PA"):
-            raise unsupported(path, f"a picture in the colour mode {image.mode}")
+            raise unsupported_error(path, f"a picture in the colour mode {image.mode}")
         pixels = np.asarray(image)
         is_rescaled = image.format == "JPEG2000" and bits != {8 * pixels.itemsize}
         if max(bits) > 8 * pixels.itemsize or is_rescaled:
-            raise unsupported(path, f"a {image.format} picture of {max(bits)} bits a channel")
+            raise unsupported_error(path, f"a {image.format} picture of {max(bits)} bits a channel")
         return pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
 
 
@@ -82,7 +82,7 @@ def _first_plane(frame: Any, channels: int) -> NDArray[np.uint16]:
     return words[:, : frame.width * channels].reshape(frame.height, frame.width, channels).astype(np.uint16)
 
 
-def pictures(path: Path | str, encoded: Array, shape: tuple[int, ...] | None = None) -> Array:
+def pictures(path: Path | str, encoded: ArrayLike, shape: tuple[int, ...] | None = None) -> ArrayLike:
     """Decode the rows of `encoded`, which must agree in shape and dtype. `shape` may add or drop an axis of size 1."""
     with files.reading(path):
         first = picture(encoded[:1][0], path)
@@ -93,7 +93,7 @@ def pictures(path: Path | str, encoded: Array, shape: tuple[int, ...] | None = N
         pixels = picture(row, path)
         if (pixels.shape, pixels.dtype) != (first.shape, first.dtype):
             kinds = f"{first.dtype}{list(first.shape)} and {pixels.dtype}{list(pixels.shape)}"
-            raise unsupported(path, f"pictures of both {kinds} under one key")
+            raise unsupported_error(path, f"pictures of both {kinds} under one key")
         return pixels
 
     def read(start: int, stop: int) -> NDArray[Any]:
@@ -126,16 +126,16 @@ class Video:
         self._frame: Any = None
         codec = stream.codec_context
         if codec.format is None:
-            raise files.damaged(path, "it has no frame that can be decoded")
+            raise files.damaged_error(path, "it has no frame that can be decoded")
         self._format = codec.format
         self._size = (codec.height, codec.width)
         self.pixel_format: str = codec.format.name
         self.bits: int = max(component.bits for component in codec.format.components)
         self.end = float(((stream.start_time or 0) + stream.duration) * stream.time_base) if stream.duration else None
         if self.bits > 16 or "f16" in self.pixel_format:
-            raise unsupported(path, f"video in the pixel format {self.pixel_format}")
+            raise unsupported_error(path, f"video in the pixel format {self.pixel_format}")
 
-    def frames(self, times: NDArray[np.float64], *, luma_only: bool = False) -> Array:
+    def frames(self, times: NDArray[np.float64], *, luma_only: bool = False) -> ArrayLike:
         """The frames at increasing `times`, in seconds. A frame must lie within half a period of each.
 
         Frames are RGB, or RGBA if they have alpha: uint8, or uint16 scaled to 65,535 if they have over 8 bits. Over 8
@@ -169,8 +169,8 @@ class Video:
             self._frame = next(self._frames, None)
         frame = self._frame
         if frame is None or frame.time > time + self._tolerance:
-            raise files.damaged(self._path, f"it has no frame at {time:.3f} s")
+            raise files.damaged_error(self._path, f"it has no frame at {time:.3f} s")
         bits = max(component.bits for component in frame.format.components)
         if (frame.height, frame.width) != self._size or bits != self.bits:
-            raise unsupported(self._path, f"video whose size or bit depth changes at {time:.3f} s")
+            raise unsupported_error(self._path, f"video whose size or bit depth changes at {time:.3f} s")
         return frame

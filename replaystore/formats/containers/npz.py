@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import files
-from replaystore.formats.containers.lazy import BLOCK_BYTES, Array
+from replaystore.formats.containers.lazy import BLOCK_BYTES, ArrayLike
 from replaystore.formats.log import ConversionLog
 
 _REQUIRED_KEYS = {"obs", "observations", "observation", "acts", "actions", "action"}  # a pickle here is an error
@@ -24,7 +24,7 @@ def keys(path: Path) -> list[str]:
 
 
 @contextmanager
-def opened(path: Path, log: ConversionLog) -> Iterator[dict[str, Array]]:
+def opened(path: Path, log: ConversionLog) -> Iterator[dict[str, ArrayLike]]:
     with files.reading(path), zipfile.ZipFile(path) as archive, ExitStack() as streams:
         arrays = {}
         for info in archive.infolist():
@@ -34,7 +34,7 @@ def opened(path: Path, log: ConversionLog) -> Iterator[dict[str, Array]]:
                 continue
             key = info.filename.removesuffix(".npy")
             if key in arrays:
-                raise files.damaged(path, f"it holds {key!r:.80} twice")
+                raise files.damaged_error(path, f"it holds {key!r:.80} twice")
             array = _open_member(path, key, streams.enter_context(archive.open(info)), info.file_size)
             if array is not None:
                 arrays[key] = array
@@ -48,7 +48,7 @@ def opened(path: Path, log: ConversionLog) -> Iterator[dict[str, Array]]:
         yield arrays
 
 
-def _open_member(path: Path, key: str, stream: IO[bytes], size: int) -> Array | None:
+def _open_member(path: Path, key: str, stream: IO[bytes], size: int) -> ArrayLike | None:
     """The array in one .npy member of `size` bytes, or None if it is a pickle."""
     npy = np.lib.format
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
@@ -58,9 +58,9 @@ def _open_member(path: Path, key: str, stream: IO[bytes], size: int) -> Array | 
     offset = stream.tell()
     declared = math.prod(shape) * dtype.itemsize
     if declared != size - offset or min(shape, default=0) < 0:
-        raise files.damaged(path, f"{key!r:.80} has the shape {shape}, but {size - offset:,} bytes")
+        raise files.damaged_error(path, f"{key!r:.80} has the shape {shape}, but {size - offset:,} bytes")
     if declared <= BLOCK_BYTES or fortran or not shape:
-        files.limit(path, "an array in Fortran order", declared)
+        files.check_size(path, "an array in Fortran order", declared)
         values = np.frombuffer(stream.read(declared), dtype).reshape(shape, order="F" if fortran else "C")
         return values.astype(dtype.newbyteorder("="), copy=False)
     row_bytes = declared // shape[0]

@@ -16,14 +16,14 @@ def examples(path: Path) -> Iterator[dict[str, Any]]:
     with path.open("rb") as file:
         while len(header := file.read(12)) == 12:
             if checksum(header[:8]) != header[8:]:
-                raise files.damaged(path, "a record's checksum is wrong")
+                raise files.damaged_error(path, "a record's checksum is wrong")
             (length,) = struct.unpack("<Q", header[:8])
             if file.tell() + length + 4 > size:
                 return
-            files.limit(path, "a record", length)
+            files.check_size(path, "a record", length)
             payload = file.read(length)
             if checksum(payload) != file.read(4):
-                raise files.damaged(path, "a record's checksum is wrong")
+                raise files.damaged_error(path, "a record's checksum is wrong")
             entries = _example_class().FromString(payload).features.feature
             yield {entry.key: next((kind.value for _, kind in entry.value.ListFields()), ()) for entry in entries}
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import files, lazy, media
-from replaystore.formats.containers.lazy import Array
+from replaystore.formats.containers.lazy import ArrayLike
 
 _SAFE_CODECS = {  # the allowed codecs, which only turn bytes into numbers: "pickle" could run any code
     *("blosc", "zstd", "zlib", "gzip", "lz4", "bz2", "lzma", "shuffle", "delta", "quantize", "bitround"),
@@ -48,7 +48,7 @@ class Group:
         name = name.lstrip("/")
         return json.loads(self._read(name)) if name in self._names else {}
 
-    def unreadable(self, key: str) -> str | None:
+    def why_unreadable(self, key: str) -> str | None:
         """Why the array cannot be read safely, if it cannot."""
         metadata = self.metadata[key]
         if not re.fullmatch(r"[<>|][biuf]\d|bool|(u?int|float)\d+", _dtype_name(metadata)):
@@ -59,7 +59,7 @@ class Group:
             return None if self._is_pictures(key) else f"is encoded with {unknown[0]!r:.60}"
         return None
 
-    def whole_rows(self, key: str) -> Callable[[int, int], bool]:
+    def has_rows(self, key: str) -> Callable[[int, int], bool]:
         """Return a test of whether all chunks of rows `start` to `stop` exist. Zarr reads a missing one as zeros."""
         metadata = self.metadata[key]
         chunks = _chunk_shape(metadata)
@@ -68,15 +68,15 @@ class Group:
         counts = Counter(at[0] for at in inside)
         return lambda a, b: all(counts[n] == math.prod(grid[1:]) for n in range(a // chunks[0], -(-b // chunks[0])))
 
-    def array(self, key: str) -> Array:
+    def array(self, key: str) -> ArrayLike:
         import zarr
 
-        if reason := self.unreadable(key):
+        if reason := self.why_unreadable(key):
             raise InvalidValueError(f"In {self._path}, {key!r:.80} {reason}, which is never decoded.")
         metadata = self.metadata[key]
         chunks = _chunk_shape(metadata)
         dtype = np.dtype(_dtype_name(metadata))
-        files.limit(self._path, "a chunk", math.prod(chunks) * dtype.itemsize)
+        files.check_size(self._path, "a chunk", math.prod(chunks) * dtype.itemsize)
         if self._is_pictures(key):
             return self._pictures(key, dtype)
         version: Any = 2 if "dtype" in metadata else 3
@@ -92,7 +92,7 @@ class Group:
         has_chunk_per_row = metadata.get("chunks") == [1, *metadata["shape"][1:]]
         return has_chunk_per_row and len(_codecs(metadata)) == 1 and _codecs(metadata)[0] in _PICTURE_CODECS
 
-    def _pictures(self, key: str, dtype: np.dtype[Any]) -> Array:
+    def _pictures(self, key: str, dtype: np.dtype[Any]) -> ArrayLike:
         shape = self.metadata[key]["shape"]
         suffix = (self.metadata[key].get("dimension_separator", ".") + "0") * (len(shape) - 1)
 
@@ -111,12 +111,12 @@ def opened(path: Path) -> Iterator[Group]:
             found = [entry.relative_to(path) for entry in path.rglob("*")]
             for name in found:
                 if (path / name).is_symlink() or not ((path / name).is_file() or (path / name).is_dir()):
-                    files.inside(path, name)
+                    files.path_inside(path, name)
             names = [name.as_posix() for name in found if (path / name).is_file()]
             yield Group(path, LocalStore(path, read_only=True), names, lambda name: (path / name).read_bytes())
             return
         with zipfile.ZipFile(path) as archive:
-            files.limit(path, "a file", max((info.file_size for info in archive.infolist()), default=0))
+            files.check_size(path, "a file", max((info.file_size for info in archive.infolist()), default=0))
             store = ZipStore(path, mode="r")
             try:
                 yield Group(path, store, archive.namelist(), archive.read)

@@ -13,7 +13,7 @@ from replaystore._arrays import Ints
 from replaystore._nesting import is_under
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import lazy
-from replaystore.formats.containers.lazy import Array
+from replaystore.formats.containers.lazy import ArrayLike
 from replaystore.formats.log import ConversionLog
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting import successors
@@ -149,7 +149,7 @@ def _log_unused_flags(role: str, cuts: Ints, stops: Sequence[int] | Ints, column
         log.left_out(text, "--column NAME=KEY keeps it as a field.", flags=unused)
 
 
-def flagged_rows(role: str, flag: Array) -> Ints:
+def flagged_rows(role: str, flag: ArrayLike) -> Ints:
     """The rows on which `flag` is 1. NaN stands for a blank cell, and counts as 0."""
     found = []
     for start, block in lazy.blocks(flag):
@@ -162,13 +162,13 @@ def flagged_rows(role: str, flag: Array) -> Ints:
     return _union(found)
 
 
-def blank_rows(flag: Array) -> Ints:
+def blank_rows(flag: ArrayLike) -> Ints:
     """The rows in which `flag` is NaN, which stands for a blank cell."""
     blocks = lazy.blocks(flag) if flag.dtype.kind == "f" else ()
     return _union(start + np.flatnonzero(np.isnan(block)) for start, block in blocks)
 
 
-def changes(label: Array) -> Ints:
+def changes(label: ArrayLike) -> Ints:
     """The rows on which `label` differs from the row before."""
     return lazy.compare_with_previous(label, operator.ne)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from replaystore.formats.containers import lazy
-from replaystore.formats.containers.lazy import Array
+from replaystore.formats.containers.lazy import ArrayLike
 from replaystore.formats.segmenting import names
 
 _DATE_NAMES = re.compile(r"date(_?time)?|day|.*_(timestamp|date)|(wall|unix|elapsed|sim)_?time|time_(s|ms|us|ns|sec)")
@@ -22,16 +22,16 @@ _NO_DATE = datetime.datetime(1, 1, 2)  # the date of a time that has none
 _MAX_DATE_PAIRS = 2000  # of neighbouring rows to compare, since parsing a date is slow
 
 
-def is_clock(key: str, array: Array) -> bool:
+def is_clock(key: str, array: ArrayLike) -> bool:
     """Whether a key with one value per row holds numbers under a clock's name, or dates under any name."""
     if lazy.is_numeric(array):
-        return names.is_clock(key) or bool(_DATE_NAMES.fullmatch(names.folded(key)))
+        return names.is_clock(key) or bool(_DATE_NAMES.fullmatch(names.normalize(key)))
     if lazy.is_text(array):
         return any(_parse_date(cell, day_first=False) is not None for cell in np.asarray(array[:3]).tolist())
     return array.dtype.kind in "mM"
 
 
-def backward_rows(clock: Array) -> list[int]:
+def backward_rows(clock: ArrayLike) -> list[int]:
     """The rows that are earlier than the row before. Of a long column of text, only a sample is checked."""
     if not lazy.is_text(clock):
         return list(lazy.compare_with_previous(clock, operator.lt))

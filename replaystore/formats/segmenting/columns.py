@@ -12,17 +12,15 @@ from replaystore._arrays import Ints
 from replaystore._nesting import is_under
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import lazy, media
-from replaystore.formats.containers.lazy import Array
+from replaystore.formats.containers.lazy import ArrayLike
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting import clocks, meaning, names
 from replaystore.formats.segmenting.meaning import FLAGS, LABELS, ROLES
-from replaystore.formats.segmenting.names import USUAL, as_list
+from replaystore.formats.segmenting.names import USUAL_NAMES, as_list
 from replaystore.formats.segmenting.successors import Meaning
 from replaystore.formats.source import SourceRows
 from replaystore.schema import RESERVED, is_image
-
-__all__ = ["LABELS", "NO_ROWS", "ROLES", "Columns", "describe_mapping", "drop_flags", "resolve"]
 
 NO_ROWS: Ints = np.empty(0, np.int64)
 _MAIN_FIELDS = ("observations", "actions", "rewards")
@@ -34,11 +32,11 @@ class Columns:
     """A source's arrays by purpose. All have `count` rows, but in a single episode, a field may have one more."""
 
     count: int
-    fields: dict[str, Array] = field(default_factory=dict)
-    successors: dict[str, Array] = field(default_factory=dict)  # field -> its values one step later
-    texts: dict[str, Array] = field(default_factory=dict)  # for the episodes' metadata
-    flags: dict[str, Array] = field(default_factory=dict)
-    labels: dict[str, dict[str, Array]] = field(default_factory=dict)  # role -> key -> array
+    fields: dict[str, ArrayLike] = field(default_factory=dict)
+    successors: dict[str, ArrayLike] = field(default_factory=dict)  # field -> its values one step later
+    texts: dict[str, ArrayLike] = field(default_factory=dict)  # for the episodes' metadata
+    flags: dict[str, ArrayLike] = field(default_factory=dict)
+    labels: dict[str, dict[str, ArrayLike]] = field(default_factory=dict)  # role -> key -> array
     blanks: dict[str, Ints] = field(default_factory=dict)  # field -> the rows in which it has no value
     keys: dict[str, list[str]] = field(default_factory=dict)  # field or role -> the keys it came from
     successor_keys: dict[str, list[str]] = field(default_factory=dict)  # likewise, for `successors`
@@ -97,10 +95,10 @@ def resolve(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Colum
     return columns
 
 
-def drop_flags(keys: Iterable[str]) -> str:
+def drop_options(keys: Iterable[str]) -> str:
     """The command-line options that leave `keys` out.
 
-    >>> drop_flags(["speed", "lap time"])
+    >>> drop_options(["speed", "lap time"])
     "--column speed= --column 'lap time='"
     """
     return " ".join(f"--column {shlex.quote(f'{key}=')}" for key in keys)
@@ -138,7 +136,7 @@ def _add_text(columns: Columns, name: str, key: str, rows: SourceRows) -> None:
     columns.text_keys[name] = key
 
 
-def _is_row_counter(key: str, array: Array) -> bool:
+def _is_row_counter(key: str, array: ArrayLike) -> bool:
     """Whether a key is a step number or a table's index, which adds nothing to the order of the rows."""
     if not (names.is_clock(key) or key in _INDEX_NAMES) or array.dtype.kind not in "iu" or len(array.shape) != 1:
         return False
@@ -147,7 +145,7 @@ def _is_row_counter(key: str, array: Array) -> bool:
     )
 
 
-def _holds_pictures(target: str, array: Array) -> bool:
+def _holds_pictures(target: str, array: ArrayLike) -> bool:
     return is_image(array.shape[1:], array.dtype) and not is_under(target, "actions")
 
 
@@ -164,7 +162,7 @@ def _row_count(targets: Meaning, rows: SourceRows) -> int:
     return shape[0]
 
 
-def _find_clocks(rows: SourceRows, count: int) -> dict[str, Array]:
+def _find_clocks(rows: SourceRows, count: int) -> dict[str, ArrayLike]:
     """The keys that count steps or time, by which the order of rows can be checked."""
     found = {}
     for key, array in rows.arrays.items():
@@ -182,7 +180,7 @@ def _can_be_field(target: str, key: str, rows: SourceRows, count: int) -> bool:
     return target in _MAIN_FIELDS or (lazy.is_numeric(array) and all(array.shape[1:]))
 
 
-def _has_row_per_step(array: Array, count: int) -> bool:
+def _has_row_per_step(array: ArrayLike, count: int) -> bool:
     return array.shape[:1] in ((count,), (count + 1,))
 
 
@@ -196,7 +194,7 @@ def _handle_non_field(
         _add_text(columns, re.sub("^(observations|infos)/", "", target), key, rows)
     else:
         reason = "holds no array of numbers" if has_rows else "does not have a row per step"
-        advice = f"{drop_flags([target])} leaves it out without a warning."
+        advice = f"{drop_options([target])} leaves it out without a warning."
         log.left_out(f"{key!r:.80}, which {reason}", advice, keys=[key])
     if successor_keys:
         log.left_out(f"{listed(successor_keys)}, since {key!r:.80} is not a field", keys=successor_keys)
@@ -218,7 +216,7 @@ def _add_field(
     elif not _has_row_per_step(array, columns.count):
         raise _row_count_error(target, array, columns.count)
     elif target == "costs":
-        array = lazy.squeezed(array)
+        array = lazy.squeeze(array)
     columns.fields[path] = array
     if target in successors:
         later = _numeric_array(f"next_{target}", successors[target], rows, log)
@@ -229,7 +227,7 @@ def _add_field(
         if later.shape != array.shape:
             raise InvalidValueError(
                 f"{target} has the shape {array.shape}, but next_{target} has {later.shape}. They must be the same. "
-                f"To leave it out, use {drop_flags([f'next_{target}'])}"
+                f"To leave it out, use {drop_options([f'next_{target}'])}"
             )
     if len(blank := _blank_rows(keys, rows)):
         columns.blanks[path] = blank
@@ -243,7 +241,7 @@ def _blank_rows(keys: str | list[str], rows: SourceRows) -> Ints:
     return functools.reduce(np.intersect1d, [rows.blanks.get(key, NO_ROWS) for key in as_list(keys)])
 
 
-def _numeric_array(target: str, keys: str | list[str], rows: SourceRows, log: ConversionLog) -> Array:
+def _numeric_array(target: str, keys: str | list[str], rows: SourceRows, log: ConversionLog) -> ArrayLike:
     for key in as_list(keys):
         if not lazy.is_numeric(rows.arrays[key]):
             complaint = rows.complaints.get(key, "it holds text or other objects")
@@ -265,7 +263,7 @@ def _numeric_array(target: str, keys: str | list[str], rows: SourceRows, log: Co
     if gaps:
         log.warn_of_blanks(target, functools.reduce(np.union1d, gaps.values()))
         parts |= {key: lazy.with_nan(part, rows.blanks[key]) for key, part in parts.items() if key in rows.blanks}
-    return lazy.side_by_side([parts[key] for key in keys])
+    return lazy.column_stack([parts[key] for key in keys])
 
 
 def _feature_names(keys: str | list[str], rows: SourceRows) -> list[str]:
@@ -278,13 +276,13 @@ def _feature_names(keys: str | list[str], rows: SourceRows) -> list[str]:
     return features
 
 
-def _one_per_row(target: str, array: Array, count: int) -> Array:
+def _one_per_row(target: str, array: ArrayLike, count: int) -> ArrayLike:
     if array.shape not in ((count,), (count, 1)):
         raise _row_count_error(target, array, count)
-    return lazy.squeezed(array)
+    return lazy.squeeze(array)
 
 
-def _label_array(role: str, key: str, rows: SourceRows, count: int) -> Array:
+def _label_array(role: str, key: str, rows: SourceRows, count: int) -> ArrayLike:
     if role == "episode" and key in rows.blanks:
         raise InvalidValueError(
             f"Every row needs an episode id, but {key!r:.80} is blank in row {rows.blanks[key][0]:,} of the data, "
@@ -294,10 +292,10 @@ def _label_array(role: str, key: str, rows: SourceRows, count: int) -> Array:
         raise InvalidValueError(f"{key!r:.80} cannot label episodes: {rows.complaints[key]}. Choose another key.")
     if rows.arrays[key].shape[:1] != (count,):
         raise _row_count_error(key, rows.arrays[key], count)
-    return lazy.squeezed(rows.arrays[key])
+    return lazy.squeeze(rows.arrays[key])
 
 
-def _row_count_error(target: str, array: Array, count: int) -> InvalidValueError:
+def _row_count_error(target: str, array: ArrayLike, count: int) -> InvalidValueError:
     return InvalidValueError(
         f"{target} should have one entry for each of the {count:,} steps, but its shape is {array.shape}. "
         "The source is incomplete, or that key means something else: see --column."
@@ -311,6 +309,9 @@ def describe_mapping(columns: Columns, is_table: bool) -> str:
     for target, keys in columns.keys.items():
         if (name := target.partition("/")[0]) in keys_by_name:
             keys_by_name[name] += keys
-            if len(keys) > 1 or keys[0].partition("/")[0] not in (name, *(() if is_table else USUAL.get(name, ()))):
+            if len(keys) > 1 or keys[0].partition("/")[0] not in (
+                name,
+                *(() if is_table else USUAL_NAMES.get(name, ())),
+            ):
                 notable.add(name)
     return "; ".join(f"{name} from {listed(keys, 4)}" for name, keys in keys_by_name.items() if name in notable)

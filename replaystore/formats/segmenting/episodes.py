@@ -13,13 +13,13 @@ from replaystore import _progress
 from replaystore._nesting import is_under, nest
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import lazy
-from replaystore.formats.containers.lazy import Array
+from replaystore.formats.containers.lazy import ArrayLike
 from replaystore.formats.json_values import plain
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting import boundaries, successors
 from replaystore.formats.segmenting.alignment import Alignment, state_fields
-from replaystore.formats.segmenting.columns import Columns, describe_mapping, drop_flags, resolve
+from replaystore.formats.segmenting.columns import Columns, describe_mapping, drop_options, resolve
 from replaystore.formats.segmenting.interleaving import group_by_episode
 from replaystore.formats.segmenting.meaning import END_FLAGS
 from replaystore.formats.segmenting.names import is_step_field
@@ -37,7 +37,7 @@ def episodes(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Iter
     >>> [(episode["observations"], episode["terminated"]) for episode in episodes(rows, ReadOptions(), ConversionLog())]
     [(array([0, 1]), True), (array([2]), False)]
     """
-    cutter = _Cutter(rows, options, log)
+    cutter = _Segmenter(rows, options, log)
     checks = SanityChecks(cutter.columns, cutter.alignment.name, options)
     stops = cutter.boundaries.stops
     check_order(cutter.columns, stops, log)
@@ -52,7 +52,7 @@ def episodes(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Iter
     cutter.record_ids()
 
 
-class _Cutter:
+class _Segmenter:
     """The constructor resolves the columns and finds the boundaries. `episode` then cuts out one episode."""
 
     def __init__(self, rows: SourceRows, options: ReadOptions, log: ConversionLog) -> None:
@@ -200,7 +200,7 @@ class _Cutter:
             text = f"The value of {listed(others, 3)} after an episode's last action, since {lacking[0]!r:.80} has none"
             self.log.left_out(text, keys=[key for keys in columns.successor_keys.values() for key in keys])
             columns.successors.clear()
-            columns.fields.update({path: lazy.piece(columns.fields[path], 0, columns.count) for path in longer})
+            columns.fields.update({path: lazy.slice_rows(columns.fields[path], 0, columns.count) for path in longer})
 
     def _log_alignment(self) -> None:
         if self.alignment.name != "steps":
@@ -214,23 +214,23 @@ class _Cutter:
             text = "A row holds an observation, the action taken there and the reward that followed"
             self.log.assumed(text, "If it holds the action that led there, use --alignment opening-row.", quiet=True)
 
-    def _field(self, path: str, start: int, stop: int, extra_row: bool, has_successor: bool) -> Array:
+    def _field(self, path: str, start: int, stop: int, extra_row: bool, has_successor: bool) -> ArrayLike:
         array = self.columns.fields[path]
         if has_successor and (later := self.columns.successors.get(path)) is not None:
-            return lazy.chained(lazy.piece(array, start, stop), np.asarray(later[stop - 1 : stop]))
+            return lazy.concatenate(lazy.slice_rows(array, start, stop), np.asarray(later[stop - 1 : stop]))
         if array.shape[0] > self.columns.count:
-            return lazy.piece(array, start, stop + 1)
+            return lazy.slice_rows(array, start, stop + 1)
         if path in self.states or not extra_row:
-            return lazy.piece(array, start, stop)
+            return lazy.slice_rows(array, start, stop)
         if self.alignment.skips_first(path):
-            return lazy.piece(array, start + 1, stop)
+            return lazy.slice_rows(array, start + 1, stop)
         if path == "rewards":
             rewards = np.asarray(array[start:stop])
             if abs(rewards[-1]) > 0:
                 text = "The row with an episode's last observation has a reward, which was left out"
                 self.log.warn(text, "If it belongs to the action before, use --alignment late-rewards.", episodes=1)
             return rewards[:-1]
-        return lazy.piece(array, start, stop - 1)
+        return lazy.slice_rows(array, start, stop - 1)
 
     def _terminated(self, start: int, stop: int, steps: int) -> bool:
         """Whether the task ended. A flag counts on the last step, and on the row of the last observation.
@@ -282,8 +282,8 @@ class _Cutter:
             metadata |= {"episode": ids[0] if len(ids) == 1 else ids} if ids else {}
         for key, array in self.columns.texts.items():
             source_keys = [self.columns.text_keys[key]]
-            if (text := _constant_text(lazy.piece(array, start, stop))) is None:
-                advice = f"{drop_flags(source_keys)} leaves it out without a warning."
+            if (text := _constant_text(lazy.slice_rows(array, start, stop))) is None:
+                advice = f"{drop_options(source_keys)} leaves it out without a warning."
                 what = f"{key!r:.80}, where it is not one text for the whole episode"
                 self.log.left_out(what, advice, keys=source_keys)
                 continue
@@ -302,11 +302,11 @@ def _reject_successors(columns: Columns, paths: Iterable[str]) -> None:
         raise successors.FalseSuccessors(*keys)
 
 
-def _json_value(array: Array, row: int) -> Any:
+def _json_value(array: ArrayLike, row: int) -> Any:
     return plain(np.asarray(array[row : row + 1])[0])
 
 
-def _constant_text(array: Array) -> str | None:
+def _constant_text(array: ArrayLike) -> str | None:
     """The one text in all rows that are not blank. None if rows differ, or hold something other than text."""
     found = ""
     for _, block in lazy.blocks(array):

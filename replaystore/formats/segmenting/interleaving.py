@@ -9,7 +9,7 @@ import numpy as np
 from replaystore._arrays import Ints
 from replaystore._nesting import is_under
 from replaystore.formats.containers import lazy
-from replaystore.formats.containers.lazy import Array, Lazy
+from replaystore.formats.containers.lazy import ArrayLike, LazyArray
 from replaystore.formats.log import ConversionLog
 from replaystore.formats.segmenting import boundaries
 from replaystore.formats.segmenting.columns import Columns
@@ -30,7 +30,9 @@ def group_by_episode(rows: SourceRows, columns: Columns, log: ConversionLog) -> 
     """Return `columns` with each episode's rows adjacent and in their original order, and with `cuts` set."""
     file_stops = np.array([*rows.files.values()], np.int64)
     if rows.files:
-        files = Lazy((columns.count,), np.int64, lambda a, b: np.searchsorted(file_stops, np.arange(a, b), "right"))
+        files = LazyArray(
+            (columns.count,), np.int64, lambda a, b: np.searchsorted(file_stops, np.arange(a, b), "right")
+        )
         columns.labels["file"] = {"file": files}
     labels = list(columns.labels.get("episode", {}).values())
     if not labels or rows.ends is not None or not columns.count:
@@ -56,7 +58,7 @@ def group_by_episode(rows: SourceRows, columns: Columns, log: ConversionLog) -> 
     return _reorder_columns(columns, np.argsort(episode_of_row, kind="stable"))
 
 
-def _runs(labels: list[Array], file_stops: Ints, count: int) -> list[_Run]:
+def _runs(labels: list[ArrayLike], file_stops: Ints, count: int) -> list[_Run]:
     starts = np.unique(np.concatenate([[0], *map(boundaries.changes, labels), file_stops])).astype(np.int64)
     starts = starts[starts < count]
     ids = zip(*(map(str, lazy.gather(label, starts).tolist()) for label in labels), strict=True)
@@ -111,10 +113,10 @@ def _data_continues(columns: Columns, last_row: int, first_row: int) -> bool | N
 
 
 def _reorder_columns(columns: Columns, order: Ints) -> Columns:
-    def in_order(array: Array) -> Array:
-        return lazy.read_ahead(Lazy(array.shape, array.dtype, lambda a, b: lazy.gather(array, order[a:b])))
+    def in_order(array: ArrayLike) -> ArrayLike:
+        return lazy.read_ahead(LazyArray(array.shape, array.dtype, lambda a, b: lazy.gather(array, order[a:b])))
 
-    def reorder(arrays: dict[str, Array]) -> dict[str, Array]:
+    def reorder(arrays: dict[str, ArrayLike]) -> dict[str, ArrayLike]:
         return {name: in_order(array) for name, array in arrays.items()}
 
     def renumber(blanks: dict[str, Ints]) -> dict[str, Ints]:

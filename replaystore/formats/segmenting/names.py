@@ -15,7 +15,7 @@ from replaystore.formats.log import listed
 from replaystore.formats.source import naturally
 
 _EPISODE_NAMES = ("episode", "episode_id", "episode_ids", "episode_index", "episode_number")
-USUAL = {  # field or role -> its usual names, in order of preference
+USUAL_NAMES = {  # field or role -> its usual names, in order of preference
     "observations": ("observations", "observation", "obs", "obs_old", "states", "state"),
     "actions": ("actions", "action", "acts", "act"),
     "rewards": ("rewards", "reward", "rews", "rew"),
@@ -30,10 +30,10 @@ _SUCCESSORS = {"obs": "new_obs", "obs_old": "obs_new"}  # as RLlib and imitation
 _CLOCK_NAMES = re.compile(r"((time_?)?step(_index|_number)?|frame_index|transition_number|time(_?stamp)?)(_?[(\[].*)?")
 
 
-def folded(name: str) -> str:
+def normalize(name: str) -> str:
     """Normalise the case and the word separators of `name`.
 
-    >>> folded(" Episode  ID"), folded("episode-id")
+    >>> normalize(" Episode  ID"), normalize("episode-id")
     ('episode_id', 'episode_id')
     """
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
@@ -45,7 +45,7 @@ def is_clock(key: str) -> bool:
     >>> [key for key in ("t", "T", "Time (sec)", "timestep", "step_size") if is_clock(key)]
     ['t', 'Time (sec)', 'timestep']
     """
-    return key == "t" or bool(_CLOCK_NAMES.fullmatch(folded(key)))
+    return key == "t" or bool(_CLOCK_NAMES.fullmatch(normalize(key)))
 
 
 def usual_meaning(keys: Collection[str]) -> dict[str, str]:
@@ -54,9 +54,9 @@ def usual_meaning(keys: Collection[str]) -> dict[str, str]:
     >>> usual_meaning(["obs/arm", "obs/camera", "Reward", "speed"])
     {'observations/arm': 'obs/arm', 'observations/camera': 'obs/camera', 'rewards': 'Reward'}
     """
-    tops = {folded(key.partition("/")[0]): key.partition("/")[0] for key in keys}
+    tops = {normalize(key.partition("/")[0]): key.partition("/")[0] for key in keys}
     meaning: dict[str, str] = {}
-    for target, spellings in USUAL.items():
+    for target, spellings in USUAL_NAMES.items():
         if top := next((tops[spelling] for spelling in spellings if spelling in tops), None):
             meaning |= {target + key[len(top) :]: key for key in keys if is_under(key, top)}
     return meaning
@@ -69,7 +69,7 @@ def usual_successors(keys: Collection[str]) -> dict[str, str]:
     {'obs/arm': 'new_obs/arm', 'obs_0': 'new_obs_0'}
     """
     known = set(keys)
-    found = {}
+    found: dict[str, str] = {}
     for now, later in _SUCCESSORS.items():
         renamed = {key: later + key.removeprefix(now) for key in keys if key.startswith(now)}
         found |= {key: other for key, other in renamed.items() if other in known}
@@ -108,8 +108,8 @@ def no_observations_error(keys: Sequence[str]) -> InvalidValueError:
     stems = [re.sub(r"(\[.*|\d+\D*)$", "", key) for key in keys]
     known = usual_meaning(keys)
     families = [stem for stem in dict.fromkeys(stems) if stem and stems.count(stem) > 1]
-    action_stems = [stem for stem in families if re.match(r"act|u_?$|a_?$|control", folded(stem))]
-    observation_stems = [stem for stem in families if re.match(r"obs|state|s_?$|x_?$", folded(stem))]
+    action_stems = [stem for stem in families if re.match(r"act|u_?$|a_?$|control", normalize(stem))]
+    observation_stems = [stem for stem in families if re.match(r"obs|state|s_?$|x_?$", normalize(stem))]
     columns = {"observations": observation_stems[0] + "*" if observation_stems else "NAME,NAME"}
     if "actions" not in known:
         columns["actions"] = action_stems[0] + "*" if action_stems else "NAME,NAME"
@@ -130,16 +130,16 @@ def _find(target: str, wanted: Any, keys: Sequence[str]) -> str | list[str]:
         return keys[int(wanted)]
     if wanted in keys:
         return wanted
-    if len(similar := [key for key in keys if folded(key) == folded(wanted)]) == 1:
+    if len(similar := [key for key in keys if normalize(key) == normalize(wanted)]) == 1:
         return similar[0]
     if re.fullmatch(r"-?[0-9]{1,9}", wanted.strip()):
         return _find(target, int(wanted), keys)
     if (span := re.fullmatch(r"([0-9]{1,9}):([0-9]{1,9})", wanted.strip())) and int(span[1]) < int(span[2]):
         return [str(_find(target, position, keys)) for position in range(int(span[1]), int(span[2]))]
-    pattern = folded(wanted).replace("[", "[[]")  # brackets are common in names, so they match literally
-    if found := [key for key in keys if fnmatch.fnmatchcase(folded(key), pattern)]:
-        numbered = len({re.sub(r"\d+", "", folded(key)) for key in found}) == 1
-        return sorted(found, key=lambda key: naturally(folded(key))) if numbered else found
+    pattern = normalize(wanted).replace("[", "[[]")  # brackets are common in names, so they match literally
+    if found := [key for key in keys if fnmatch.fnmatchcase(normalize(key), pattern)]:
+        numbered = len({re.sub(r"\d+", "", normalize(key)) for key in found}) == 1
+        return sorted(found, key=lambda key: naturally(normalize(key))) if numbered else found
     if "," in wanted:
         return [key for item in wanted.split(",") for key in as_list(_find(target, item, keys))]
     close = difflib.get_close_matches(wanted, keys, n=1)

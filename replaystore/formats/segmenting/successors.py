@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from replaystore._nesting import is_under
 from replaystore.errors import ReplayStoreError
 from replaystore.formats.containers import lazy
-from replaystore.formats.containers.lazy import Array
+from replaystore.formats.containers.lazy import ArrayLike
 from replaystore.formats.segmenting.names import as_list, is_step_field
 from replaystore.formats.source import SourceRows
 
@@ -39,7 +39,7 @@ def by_name(rows: SourceRows, fields: Meaning, excluded: Collection[str]) -> Mea
     return found
 
 
-def jumps(now: Array, later: Array, exact: bool = False) -> NDArray[np.int64]:
+def jumps(now: ArrayLike, later: ArrayLike, exact: bool = False) -> NDArray[np.int64]:
     """The rows `i` for which `now[i]` differs from `later[i - 1]`.
 
     >>> jumps(np.array([0, 1, 5, 6]), np.array([1, 2, 6, 7]))
@@ -55,7 +55,7 @@ def jumps(now: Array, later: Array, exact: bool = False) -> NDArray[np.int64]:
     return np.concatenate(found)
 
 
-def continues(now: Array, later: Array, last_row: int, first_row: int) -> bool:
+def continues(now: ArrayLike, later: ArrayLike, last_row: int, first_row: int) -> bool:
     """Whether `now[first_row]` equals `later[last_row]`, apart from rounding."""
     before = np.asarray(now[last_row : last_row + 1])
     seen = np.asarray(now[first_row : first_row + 1])

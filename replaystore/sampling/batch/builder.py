@@ -129,7 +129,7 @@ class BatchBuilder:
                 f"The normalizer is for {', '.join(new._affines)}, but the data has {', '.join(fields)}."
             )
         for path, affine in new._affines.items():
-            if path in fields and not affine.fits(fields[path].shape):
+            if path in fields and not affine.broadcasts_to(fields[path].shape):
                 raise InvalidValueError(
                     f"The normalizer has values of shape {affine.shift.shape} for {path!r}, whose rows have shape "
                     f"{fields[path].shape}. Use statistics of data like this."

@@ -79,7 +79,7 @@ class ItemIndex:
         new = copy.copy(self)
         new._set_spans(spans)
         new._dropped_spans += drop
-        new._totals = self._totals.advanced(drop, self.totals[-1] + np.cumsum(self._counts(spans[kept:])))
+        new._totals = self._totals.drop_and_append(drop, self.totals[-1] + np.cumsum(self._counts(spans[kept:])))
         if abs(new._best_shift() - self._shift) > 2:
             new._shift = new._best_shift()
             first = new.dropped >> new._shift
@@ -88,7 +88,7 @@ class ItemIndex:
             first = self.dropped >> self._shift
             stop = first + len(self._buckets.values)
             added = _buckets(new.totals[kept:], stop, self._shift, new._dropped_spans + kept)
-            new._buckets = self._buckets.advanced((new.dropped >> self._shift) - first, added)
+            new._buckets = self._buckets.drop_and_append((new.dropped >> self._shift) - first, added)
         return new
 
     def locate(self, indices: Ints) -> ItemLocations:

@@ -58,7 +58,7 @@ class Appender(ABC):
         try:
             descriptor = disk.create(path) if is_new else disk.reopen(path)
         except OSError as error:
-            raise self._folder.translate(key, error, "write") from error
+            raise self._folder.translate_error(key, error, "write") from error
         try:
             if is_new:
                 disk.write(descriptor, bytes([ABSENT]) * self._layout.index_bytes, 0)

@@ -12,9 +12,10 @@ from replaystore._arrays import Array, Bytes, Ints
 from replaystore._messages import advice
 from replaystore.errors import OutOfRangeError, StaleSnapshotError
 from replaystore.storage.columns.base import Column
+from replaystore.storage.format.damage import DamagedFileError
 from replaystore.storage.format.layout import ENTRY_BYTES, power_of_two_within
 from replaystore.storage.format.root import Root
-from replaystore.storage.sources.base import ByteSource, DamagedFileError, Extent
+from replaystore.storage.sources.base import ByteSource, Extent
 from replaystore.storage.sources.locations import read_root
 from replaystore.storage.system.memory import address_of, will_need
 

@@ -50,10 +50,6 @@ class ArrayLayout:
     def is_raw(self) -> bool:
         return not ENCODINGS[self.encoding].codecs
 
-    @property
-    def compressed(self) -> bool:
-        return not self.is_raw
-
     @cached_property
     def row_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize

@@ -15,12 +15,12 @@ import numpy as np
 from replaystore.storage.columns.encoding import open_column
 from replaystore.storage.format import documents, records
 from replaystore.storage.format import root as roots
+from replaystore.storage.format.damage import DamagedFileError
 from replaystore.storage.format.layout import ENCODINGS
 from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.format.root import DELETED, EPISODES, Counts, Root
 from replaystore.storage.integrity.salvage import Faults, intact_rows
 from replaystore.storage.recovery import SHARD
-from replaystore.storage.sources.base import DamagedFileError
 from replaystore.storage.sources.folder import Folder
 
 LOSSES = "attrs, saved statistics and the names of splits other than train and val are lost with it"

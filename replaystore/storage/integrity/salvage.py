@@ -11,7 +11,7 @@ from replaystore.errors import DamagedStoreError
 from replaystore.storage.columns.base import Column
 from replaystore.storage.columns.stored import StoredColumn
 from replaystore.storage.format import records
-from replaystore.storage.sources.base import DamagedFileError
+from replaystore.storage.format.damage import DamagedFileError
 
 MAX_DAMAGED_FILES = 10_000
 _TABLE_BLOCK_BYTES = 1 << 20

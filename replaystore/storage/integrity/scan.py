@@ -2,10 +2,10 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,17 +13,17 @@ from numpy.typing import NDArray
 from replaystore import _progress
 from replaystore._arrays import Array, Ints
 from replaystore.errors import InvalidValueError
-from replaystore.stats import Stats
 from replaystore.storage.columns.base import BLOCK_BYTES
 from replaystore.storage.columns.encoding import open_column
 from replaystore.storage.columns.stored import StoredColumn
 from replaystore.storage.episode_table import EpisodeTable, rows_in_bounds
 from replaystore.storage.format import documents, records
 from replaystore.storage.format import root as roots
+from replaystore.storage.format.damage import DamagedFileError
 from replaystore.storage.format.root import CACHE_KEY, DELETED, EPISODES, MAX_CACHE_BYTES, METADATA, STATISTICS
 from replaystore.storage.integrity.lost_root import LOSSES, Rootless, rebuilt_root
 from replaystore.storage.integrity.salvage import Faults, SalvageColumn, intact_rows
-from replaystore.storage.sources.base import ByteSource, DamagedFileError
+from replaystore.storage.sources.base import ByteSource
 from replaystore.storage.sources.folder import Folder
 from replaystore.storage.sources.locations import read_root
 from replaystore.storage.tasks import run_tasks
@@ -31,6 +31,7 @@ from replaystore.storage.tasks import run_tasks
 _TASK_BYTES = 64 << 20
 _TASK_SHARDS = 64
 _MAX_INFERRED_IDS = 1 << 20
+ParseStatistics = Callable[[dict[str, Any]], object]  # raises InvalidValueError if they are invalid
 
 
 class Runs(NamedTuple):
@@ -48,8 +49,9 @@ class Runs(NamedTuple):
 class IntegrityScan:
     """The constructor checks documents, shard indexes and statistics. Exhaust `sound_episodes()` to check the data."""
 
-    def __init__(self, source: ByteSource, root: roots.Root) -> None:
+    def __init__(self, source: ByteSource, root: roots.Root, parse_statistics: ParseStatistics) -> None:
         self.source, self.root = source, root
+        self._parse_statistics = parse_statistics
         self.columns = {array: open_column(source, root, array) for array in root.layouts}
         self.faults = Faults()
         self.sound = 0  # how many episodes match their checksums
@@ -185,7 +187,7 @@ class IntegrityScan:
         data = b"".join(block.data for block in SalvageColumn(column).blocks(start, start + size))
         if records.checksum([data]) == checksum:
             with suppress(InvalidValueError):
-                Stats.from_dict(documents.parse_object(data) or {})
+                self._parse_statistics(documents.parse_object(data) or {})
                 return data
         key = column.layout.key(start // column.layout.shard_rows)
         raise self.source.damaged(key, f"holds damaged statistics {name!r}")
@@ -211,7 +213,7 @@ class IntegrityScan:
             self.faults.add(key, fault)
 
 
-def inspect(source: ByteSource) -> IntegrityScan:
+def start_scan(source: ByteSource, parse_statistics: ParseStatistics) -> IntegrityScan:
     """Start a scan. If a local store has lost its root, the scan uses a rebuilt one where possible."""
     try:
         root = read_root(source)
@@ -219,10 +221,10 @@ def inspect(source: ByteSource) -> IntegrityScan:
         folder = Rootless(source.location) if isinstance(source, Folder) else None
         if folder is None or (rebuilt := rebuilt_root(folder)) is None:
             raise
-        scan = IntegrityScan(folder, rebuilt)
+        scan = IntegrityScan(folder, rebuilt, parse_statistics)
         scan.faults[roots.KEY] = f"{error.fault}; {LOSSES}"
         return scan
-    return IntegrityScan(source, root)
+    return IntegrityScan(source, root, parse_statistics)
 
 
 def _group_by_size(sizes: Array, limit: int) -> Iterator[tuple[int, int]]:

@@ -29,7 +29,7 @@ class ByteSource(ABC):
     live = False  # whether a writer may be adding commits
     remote = False  # whether reads are expensive, so that nothing should be read before it is needed
     page_bytes: int | None = None  # about how much one view should cover; None for a whole shard
-    most_views = 32768  # how many views a snapshot may keep; Linux allows a process about 65,000 maps
+    max_views = 32768  # how many views a snapshot may keep; Linux allows a process about 65,000 maps
 
     @abstractmethod
     def document(self, key: str, limit: int) -> bytes | None:
@@ -60,7 +60,7 @@ class ByteSource(ABC):
 
     def paging(self, root: Root, array: str) -> tuple[int | None, int]:
         """About how many bytes a view of this array should cover, and how many views its column may keep."""
-        return self.page_bytes, max(self.most_views // len(root.layouts), 1)
+        return self.page_bytes, max(self.max_views // len(root.layouts), 1)
 
     def prefetch(self, extents: Sequence[Extent]) -> None:  # noqa: B027
         """If the source is remote, fetch these extents in parallel. They are about to be read one by one."""

@@ -51,10 +51,10 @@ class Folder(ByteSource):
         """A file's path. This refuses a symbolic link as the parent; open with O_NOFOLLOW to refuse one as the file."""
         parent = key.rpartition("/")[0]
         if parent and os.path.islink(f"{self.location}/{parent}"):
-            raise self.linked(parent)
+            raise self.symlink_error(parent)
         return f"{self.location}/{key}"
 
-    def linked(self, key: str) -> DamagedStoreError:
+    def symlink_error(self, key: str) -> DamagedStoreError:
         return self.damaged(
             key,
             "is a symbolic link, which could lead out of the store. If you trust it, copy the store with `cp -RL`",
@@ -73,7 +73,7 @@ class Folder(ByteSource):
         except StorageError:
             raise
         except OSError as error:
-            raise self.translate(key, error, "read") from error
+            raise self.translate_error(key, error, "read") from error
 
     def check_file(self, key: str, status: os.stat_result, min_size: int) -> None:
         if not stat.S_ISREG(status.st_mode):
@@ -81,7 +81,7 @@ class Folder(ByteSource):
         if status.st_size < min_size:
             raise self.damaged(key, f"is cut short: it has {status.st_size:,} bytes, and needs {min_size:,}")
 
-    def translate(self, key: str, error: OSError, verb: str) -> StorageError:
+    def translate_error(self, key: str, error: OSError, verb: str) -> StorageError:
         """The error to raise when `verb`, such as "read", failed on a file of the store."""
         if error.errno in (errno.ENOENT, errno.ENOTDIR):
             if self._is_gone():
@@ -91,7 +91,7 @@ class Folder(ByteSource):
                 )
             return self.damaged(key, "is missing")
         if error.errno == errno.ELOOP:
-            return self.linked(key)
+            return self.symlink_error(key)
         if error.errno == errno.EIO and verb == "read":  # a bad sector, which a rescue must be able to skip
             return self.damaged(key, f"cannot be read: {error.strerror}")
         return os_error(error, f"{verb} {self.location}/{key}")

@@ -69,7 +69,7 @@ def read_root_bytes(source: ByteSource) -> bytes:
         return data
     if source.document(".zgroup", root.MAX_BYTES) is not None:
         raise root.foreign_store(source.location)
-    if isinstance(source, Folder) and os.path.isdir(source.path(root.EPISODES)):
+    if isinstance(source, Folder) and os.path.isdir(source.path(root.EPISODES[1:])):
         raise source.damaged(root.KEY, "is missing, so the store was copied only in part, or has lost its root")
     if isinstance(source, Folder) and not os.path.lexists(source.location):
         raise NotFoundError(f"There is no store at {source.location}: nothing is there.")

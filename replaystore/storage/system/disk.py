@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from replaystore._interrupts import contextmanager, reentry_error
-from replaystore.storage.system.threads import side_by_side
+from replaystore.storage.system.threads import map_io
 
 _UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL, errno.ENOSYS)
 
@@ -124,7 +124,7 @@ def replace(path: str, data: bytes, durable: bool, after: Sequence[str] = (), do
     finally:
         os.close(descriptor)
     if durable:
-        side_by_side(sync_path, [*after, path + ".new"])
+        map_io(sync_path, [*after, path + ".new"])
     done = [] if done is None else done
     done.extend(map(os.rename, [path + ".new"], [path]))  # one C call, so no interrupt can separate the two
     if durable:

@@ -252,6 +252,6 @@ def on_all_cores(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     return _codec.map(function, items)
 
 
-def side_by_side(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+def map_io(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """Like `on_all_cores`, for a function that mostly waits for the disk."""
     return _disk.map(function, items)

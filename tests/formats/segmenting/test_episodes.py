@@ -215,6 +215,6 @@ def test_a_long_episode_is_never_read_whole(convert):
         asked.append(stop - start)
         return np.broadcast_to((np.arange(start, stop) % 256).astype(np.uint8)[:, None, None], (stop - start, 512, 512))
 
-    data = convert({"observations": lazy.Lazy((400, 512, 512), np.uint8, frames), "actions": np.zeros(400)})
+    data = convert({"observations": lazy.LazyArray((400, 512, 512), np.uint8, frames), "actions": np.zeros(400)})
     assert (sum(asked), max(asked) <= 128) == (400, True)
     assert data[0]["observations"][:, 5, 5].tolist() == [row % 256 for row in range(400)]

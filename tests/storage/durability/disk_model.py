@@ -175,9 +175,7 @@ class Disk:
                 patch.setattr(os, name, call, raising=False)
             if hasattr(fcntl, "F_FULLFSYNC"):
                 patch.setattr(fcntl, "fcntl", self._sync)
-            patch.setattr(
-                "replaystore.storage.system.disk.side_by_side", lambda *call: list(map(*call))
-            )  # in a known order
+            patch.setattr("replaystore.storage.system.disk.map_io", lambda *call: list(map(*call)))  # in a known order
             yield self
         assert self.image(self.now, lambda change: True) == read_tree(self.folder), "a change went past the model"
 

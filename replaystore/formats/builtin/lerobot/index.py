@@ -36,7 +36,7 @@ def read_index(
     entries, tasks = _read_version_3(folder) if shares_files else _read_version_2(folder)
     episodes = sorted((_parse_entry(entry, info, cameras, shares_files) for entry in entries), key=lambda e: e.index)
     if duplicates := [first.index for first, second in pairwise(episodes) if first.index == second.index]:
-        raise files.damaged(folder / "meta", f"episode {duplicates[0]} is listed twice")
+        raise files.damaged_error(folder / "meta", f"episode {duplicates[0]} is listed twice")
     _assign_splits(episodes, info.get("splits") or {}, log)
     log.read(rows=sum(episode.length for episode in episodes))
     _locate_rows(folder, episodes, shares_files, log)
@@ -51,10 +51,10 @@ def _read_version_2(folder: Path) -> tuple[list[dict[str, Any]], dict[int, str]]
 
 def _read_version_3(folder: Path) -> tuple[list[dict[str, Any]], dict[int, str]]:
     entries = []
-    for path in sorted(files.inside(folder, "meta/episodes").glob("*/*.parquet")):
-        table = arrow.parquet(files.inside(folder, path.relative_to(folder)))
+    for path in sorted(files.path_inside(folder, "meta/episodes").glob("*/*.parquet")):
+        table = arrow.parquet(files.path_inside(folder, path.relative_to(folder)))
         entries += table.select([name for name in table.column_names if not name.startswith("stats/")]).to_pylist()
-    tasks = arrow.parquet(files.inside(folder, "meta/tasks.parquet")).to_pydict()
+    tasks = arrow.parquet(files.path_inside(folder, "meta/tasks.parquet")).to_pydict()
     return entries, dict(zip(tasks["task_index"], tasks.get("task") or tasks["__index_level_0__"], strict=True))
 
 
@@ -102,10 +102,12 @@ def _assign_splits(episodes: list[IndexEntry], splits: dict[str, Any], log: Conv
 def _locate_rows(folder: Path, episodes: list[IndexEntry], shares_files: bool, log: ConversionLog) -> None:
     """Find rows by the tables' `episode_index`: the index can name the wrong file after LeRobot starts a new one."""
     named = {name for episode in episodes for name in episode.tables}
-    on_disk = {path.relative_to(folder).as_posix() for path in files.inside(folder, "data").glob("*/[!.]*.parquet")}
+    on_disk = {
+        path.relative_to(folder).as_posix() for path in files.path_inside(folder, "data").glob("*/[!.]*.parquet")
+    }
     counts: dict[int, dict[str, int]] = defaultdict(dict)  # episode -> file -> rows
     for name in sorted(on_disk if shares_files else on_disk - named, key=naturally):
-        path = files.inside(folder, name)
+        path = files.path_inside(folder, name)
         try:
             for index, count in _rows_by_episode(path).items():
                 counts[index][name] = count

@@ -21,11 +21,11 @@ from replaystore.errors import InvalidValueError, NotFoundError
 from replaystore.formats.builtin.lerobot.index import IndexEntry, read_index
 from replaystore.formats.builtin.lerobot.video import Camera, FrameCountError
 from replaystore.formats.containers import arrow, files, media
-from replaystore.formats.containers.lazy import Array
+from replaystore.formats.containers.lazy import ArrayLike
 from replaystore.formats.json_values import plain
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
-from replaystore.formats.segmenting.columns import drop_flags
+from replaystore.formats.segmenting.columns import drop_options
 from replaystore.formats.source import SourceDataset, SourceRows, split_into_parts, with_progress
 
 _MEANINGS = {
@@ -65,7 +65,7 @@ def read(folder: Path, options: ReadOptions, log: ConversionLog) -> SourceDatase
     if (unlisted := info.get("total_episodes", 0) - len(episodes)) > 0:
         files.allow_missing(folder, ["meta/episodes"], options, log, episodes=unlisted)
 
-    paths = {name: files.inside(folder, name) for episode in episodes for name in _files_of(episode)}
+    paths = {name: files.path_inside(folder, name) for episode in episodes for name in _files_of(episode)}
     sizes = {name: path.stat().st_size for name, path in paths.items() if path.is_file()}
     unwanted += _drop_absent_cameras(folder, episodes, cameras, sizes, options, log)
     complete = _complete_episodes(folder, episodes, sizes, options, log)
@@ -108,7 +108,7 @@ def _drop_absent_cameras(
     absent = [key for key in cameras if not any(episode.clips[key].file in file_sizes for episode in episodes)]
     if not absent or not file_sizes:
         return []
-    flags = drop_flags(_field_name(key, True) for key in absent)
+    flags = drop_options(_field_name(key, True) for key in absent)
     if not options.partial:
         raise NotFoundError(
             f"{folder} declares the camera {listed(absent)}, but has no video of it at all. "
@@ -206,7 +206,7 @@ def _table_rows(
     )
 
 
-def _metadata(task_index: Array | None, episode: IndexEntry, layout: _Layout, log: ConversionLog) -> dict[str, Any]:
+def _metadata(task_index: ArrayLike | None, episode: IndexEntry, layout: _Layout, log: ConversionLog) -> dict[str, Any]:
     metadata: dict[str, Any] = {"episode": episode.index}
     in_order = [] if task_index is None else list(dict.fromkeys(np.ravel(task_index[:]).tolist()))
     known = [int(index) for index in in_order if index in layout.tasks]

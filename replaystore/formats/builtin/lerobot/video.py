@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaystore.formats.containers import files, media
-from replaystore.formats.containers.lazy import Array
+from replaystore.formats.containers.lazy import ArrayLike
 from replaystore.formats.log import ConversionLog
 
 _DEPTH_BITS = 12
@@ -40,7 +40,7 @@ class Camera:
         self._fps = fps
         self._info = (feature.get("video_info") or {}) | (feature.get("info") or {})
 
-    def frames(self, clip: Clip, times: NDArray[np.float64], opened: ExitStack, log: ConversionLog) -> Array:
+    def frames(self, clip: Clip, times: NDArray[np.float64], opened: ExitStack, log: ConversionLog) -> ArrayLike:
         """The frame for each of an episode's `times`. The file stays open until `opened` is closed."""
         path = self._folder / clip.file
         video = opened.enter_context(media.video(path, self._fps))
@@ -84,7 +84,9 @@ class Camera:
         low, high, shift = (float(info[f"video.{name}"]) for name in ("depth_min", "depth_max", "shift"))
         unit = self._info.get("depth_unit") or "mm"
         if unit not in _PER_METRE or not low < high < math.inf or (info["video.use_log"] and not low + shift > 0):
-            raise media.unsupported(path, f"depth with the unit {unit!r:.20}, range {low} to {high} and shift {shift}")
+            raise media.unsupported_error(
+                path, f"depth with the unit {unit!r:.20}, range {low} to {high} and shift {shift}"
+            )
         if info["video.use_log"]:
             metres = np.geomspace(low + shift, high + shift, 1 << _DEPTH_BITS) - shift
         else:

@@ -17,7 +17,7 @@ from replaystore._extras import require
 from replaystore._nesting import is_under, nest
 from replaystore.formats.builtin.minari import spaces
 from replaystore.formats.containers import arrow, files, hdf5, lazy, media
-from replaystore.formats.containers.lazy import Array
+from replaystore.formats.containers.lazy import ArrayLike
 from replaystore.formats.json_values import plain
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
@@ -41,8 +41,8 @@ class _Layout:
 def read(path: Path, options: ReadOptions, log: ConversionLog) -> SourceDataset:
     folder = path.parent if path.is_file() else path
     if (path / "data").is_dir():
-        folder = files.inside(path, "data")
-    main = path if path.is_file() and path.name != "metadata.json" else files.inside(folder, MAIN)
+        folder = files.path_inside(path, "data")
+    main = path if path.is_file() and path.name != "metadata.json" else files.path_inside(folder, MAIN)
     attributes = files.read_json(folder, "metadata.json") if (folder / "metadata.json").exists() else {}
     if attributes.get("data_format", "hdf5") == "hdf5":
         with hdf5.opened(main) as file:
@@ -74,8 +74,8 @@ def read(path: Path, options: ReadOptions, log: ConversionLog) -> SourceDataset:
 
 
 def _table_files(folder: Path, episode: str) -> list[Path]:
-    names = sorted((entry.name for entry in files.inside(folder, episode).glob("part-*")), key=naturally)
-    return [files.inside(folder, f"{episode}/{name}") for name in names]
+    names = sorted((entry.name for entry in files.path_inside(folder, episode).glob("part-*")), key=naturally)
+    return [files.path_inside(folder, f"{episode}/{name}") for name in names]
 
 
 def _size(paths: list[Path]) -> int:
@@ -103,7 +103,7 @@ def _arrow_rows(
             table = pa.concat_tables((arrow.feather if p.suffix == ".arrow" else arrow.parquet)(p) for p in paths)
             arrays = arrow.arrays(table, log).arrays
             for key in [key for key in arrays if key.partition("/")[0] in _STEP_KEYS]:
-                arrays[key] = lazy.piece(arrays[key], 0, len(table) - 1)
+                arrays[key] = lazy.slice_rows(arrays[key], 0, len(table) - 1)
             arrays.pop("episode_id", None)
             yield _episode_rows(
                 paths[0], arrays, files.read_json(layout.folder, f"{number}/metadata.json"), layout, log
@@ -111,18 +111,18 @@ def _arrow_rows(
 
 
 def _episode_rows(
-    path: Path, arrays: dict[str, Array], attributes: dict[str, Any], layout: _Layout, log: ConversionLog
+    path: Path, arrays: dict[str, ArrayLike], attributes: dict[str, Any], layout: _Layout, log: ConversionLog
 ) -> SourceRows:
     for key, shape in layout.shapes.items():
         array = arrays[key]
         if array.dtype.kind != "O" and math.prod(array.shape[1:]) == math.prod(shape):
-            arrays[key] = lazy.reshaped(array, shape)
+            arrays[key] = lazy.reshape_rows(array, shape)
         elif len(shape) > 1:
             log.found(f"{key!r:.80} was stored as JPEG, and is decoded")
             arrays[key] = media.pictures(path, array, shape)
     steps = arrays["rewards"].shape[0]
     if attributes.get("total_steps", steps) != steps:
-        raise files.damaged(
+        raise files.damaged_error(
             path, f"episode {attributes.get('id')!r:.20} has {steps:,} of {attributes['total_steps']!r:.20} steps"
         )
     log.read(rows=steps)
@@ -147,11 +147,13 @@ def _episode_rows(
     return SourceRows(arrays, meaning, ends=[steps], sure=True, metadata=metadata, split=split, resumed=resumed)
 
 
-def _restore_fields(arrays: dict[str, Array], fields: dict[str, Any], state_rows: int, steps: int) -> dict[str, Array]:
+def _restore_fields(
+    arrays: dict[str, ArrayLike], fields: dict[str, Any], state_rows: int, steps: int
+) -> dict[str, ArrayLike]:
     """The fields of one of our own exports, without the padding rows that Minari requires."""
     restored = {key: arrays[key] for key in ("terminations", "truncations")}
     for path, field in fields.items():
         array = arrays[field["key"]]
         first = 0 if field["kind"] == "state" else array.shape[0] - steps
-        restored[path] = lazy.piece(array, first, state_rows if field["kind"] == "state" else first + steps)
+        restored[path] = lazy.slice_rows(array, first, state_rows if field["kind"] == "state" else first + steps)
     return restored

@@ -121,7 +121,7 @@ def _ensure_last_observation(episode: ExportEpisode, data: Dataset, log: Convers
         log.assumed("Where a terminated episode lacks its last observation, the one before is repeated", episodes=1)
         for path in states:
             rows = episode.fields[path]
-            episode.fields[path] = lazy.chained(rows, rows[-1:])
+            episode.fields[path] = lazy.concatenate(rows, rows[-1:])
     else:
         log.left_out("The last step of truncated episodes that lack the observation after it", steps=1)
         episode.steps -= 1
@@ -134,14 +134,14 @@ def _write_episode(file: Any, episode: ExportEpisode, keys: dict[str, str]) -> I
     """Write the episode's group. Yields False after each block of a large field, so that the caller can stop there."""
     number = len(file)
     group = file.create_group(f"episode_{number}")
-    arrays: dict[str, lazy.Array] = {
+    arrays: dict[str, lazy.ArrayLike] = {
         "rewards": np.broadcast_to(0.0, episode.steps),
         "terminations": episode.end_flags(terminated=True),
         "truncations": episode.end_flags(terminated=False),
     }
     for key, rows in (arrays | {keys[path]: rows for path, rows in episode.fields.items()}).items():
         if is_under(key, "infos") and rows.shape[0] == episode.steps:
-            rows = lazy.chained(np.zeros_like(rows[:1]), rows)
+            rows = lazy.concatenate(np.zeros_like(rows[:1]), rows)
         is_picture = rows.dtype == np.uint8 and is_image(rows.shape[1:], rows.dtype)
         storage = {"chunks": (1, *rows.shape[1:]), "compression": "gzip", "compression_opts": 1} if is_picture else {}
         if rows.shape[0] <= lazy.block_rows(rows):

@@ -12,7 +12,7 @@ import numpy as np
 
 from replaystore._nesting import is_under
 from replaystore.formats.containers import lazy
-from replaystore.formats.containers.lazy import Array
+from replaystore.formats.containers.lazy import ArrayLike
 from replaystore.formats.log import ConversionLog
 
 DROP_CLOSING_ROWS = "--column next_observations="
@@ -28,7 +28,7 @@ class Ending:
     follows_zero_discount: bool  # the last row is terminal, and the discount first falls to 0 on the row before
 
     @classmethod
-    def of(cls, arrays: dict[str, Array]) -> "Ending":
+    def of(cls, arrays: dict[str, ArrayLike]) -> "Ending":
         def is_set(key: str) -> bool:
             return key in arrays and lazy.is_numeric(arrays[key]) and bool(np.any(arrays[key][-1:]))
 

@@ -22,7 +22,7 @@ from replaystore.errors import InvalidValueError
 from replaystore.formats.builtin.rlds import endings
 from replaystore.formats.builtin.rlds.endings import Ending, SampledEpisode
 from replaystore.formats.containers import files, lazy, media, tfrecord
-from replaystore.formats.containers.lazy import Array
+from replaystore.formats.containers.lazy import ArrayLike
 from replaystore.formats.json_values import plain
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
@@ -85,7 +85,9 @@ def read(folder: Path, options: ReadOptions, log: ConversionLog) -> SourceDatase
 def _shards(folder: Path, info: dict[str, Any], split: dict[str, Any]) -> Iterator[_Shard]:
     lengths = split.get("shardLengths", [])
     if not lengths and int(split.get("numBytes", 0)):
-        raise files.damaged(folder / "dataset_info.json", f"the split {split['name']!r:.80} has no 'shardLengths'")
+        raise files.damaged_error(
+            folder / "dataset_info.json", f"the split {split['name']!r:.80} has no 'shardLengths'"
+        )
     label = None if [other["name"] for other in info["splits"]] == ["train"] else split_name(split["name"])
     for number, length in enumerate(lengths):
         name = split.get("filepathTemplate", _TEMPLATE)
@@ -93,7 +95,7 @@ def _shards(folder: Path, info: dict[str, Any], split: dict[str, Any]) -> Iterat
         values |= {"SHARD_INDEX": f"{number:05}", "NUM_SHARDS": f"{len(lengths):05}"}
         for key, value in {"SHARD_X_OF_Y": "{SHARD_INDEX}-of-{NUM_SHARDS}", **values}.items():
             name = name.replace(f"{{{key}}}", value)
-        yield _Shard(files.inside(folder, name), int(length), label)
+        yield _Shard(files.path_inside(folder, name), int(length), label)
 
 
 def _parse_features(node: dict[str, Any], key: str, log: ConversionLog) -> Iterator[tuple[str, _Feature]]:
@@ -202,7 +204,7 @@ def _read_shards(
                 files.allow_missing(shard.path.parent, [f"the end of {shard.path.name}"], options, log, episodes=lost)
 
 
-def _step_arrays(path: Path, example: dict[str, Any], features: dict[str, _Feature]) -> dict[str, Array]:
+def _step_arrays(path: Path, example: dict[str, Any], features: dict[str, _Feature]) -> dict[str, ArrayLike]:
     return {
         _step_key(key): _decode(path, example[key], feature)
         for key, feature in features.items()
@@ -246,7 +248,7 @@ def _episode_rows(
         count -= 1
         if not count:
             return None
-        arrays = {key: lazy.piece(array, 0, count) for key, array in arrays.items()}
+        arrays = {key: lazy.slice_rows(array, 0, count) for key, array in arrays.items()}
         if ending.is_terminal:
             arrays["is_terminal"] = np.arange(count) == count - 1
     return SourceRows(
@@ -278,7 +280,7 @@ def _metadata(path: Path, example: dict[str, Any], features: dict[str, _Feature]
     return dict(plain(nest(metadata)))
 
 
-def _decode(path: Path, values: Any, feature: _Feature) -> Array:
+def _decode(path: Path, values: Any, feature: _Feature) -> ArrayLike:
     if feature.kind == "none":
         return np.array(values).astype(feature.dtype).reshape(-1, *feature.shape)
     encoded = np.array(list(values), object)
@@ -286,11 +288,11 @@ def _decode(path: Path, values: Any, feature: _Feature) -> Array:
         return encoded
     if feature.kind == "image" and feature.dtype == "float32":  # a PNG whose four channels are a float's bytes
         pictures = media.pictures(path, encoded)
-        return lazy.Lazy((*pictures.shape[:3], 1), np.float32, lambda a, b: pictures[a:b].view("<f4"))
+        return lazy.LazyArray((*pictures.shape[:3], 1), np.float32, lambda a, b: pictures[a:b].view("<f4"))
     if feature.kind == "image":
         pictures = media.pictures(path, encoded, feature.shape if min(feature.shape, default=0) > 0 else None)
         if pictures.dtype != feature.dtype:
-            raise media.unsupported(path, f"{pictures.dtype} pictures that are declared as {feature.dtype:.20}")
+            raise media.unsupported_error(path, f"{pictures.dtype} pictures that are declared as {feature.dtype:.20}")
         return pictures
     size = math.prod(feature.shape) * np.dtype(feature.dtype).itemsize
 

@@ -14,10 +14,10 @@ from replaystore._nesting import flatten, is_under
 from replaystore.errors import InvalidValueError
 from replaystore.formats.builtin.shared import numbered
 from replaystore.formats.builtin.shared.folders import source_keys
-from replaystore.formats.containers.lazy import Array
+from replaystore.formats.containers.lazy import ArrayLike
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
-from replaystore.formats.segmenting.columns import ROLES
+from replaystore.formats.segmenting.meaning import ROLES
 from replaystore.formats.segmenting.names import usual_meaning, usual_successors
 from replaystore.formats.source import SourceRows, with_progress
 
@@ -26,7 +26,7 @@ def read_dict(source: Mapping[str, Any], options: ReadOptions, log: ConversionLo
     yield from read_arrays({key: _as_array(key, value) for key, value in flatten(source).items()}, options, log)
 
 
-def read_arrays(arrays: dict[str, Array], options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
+def read_arrays(arrays: dict[str, ArrayLike], options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
     """Yield all the arrays as one run of rows, or a run for each episode if the keys are numbered."""
     episodes = {} if _observation_keys(arrays) else numbered.episode_keys(arrays)
     if not episodes:
@@ -61,7 +61,7 @@ def read_arrays(arrays: dict[str, Array], options: ReadOptions, log: ConversionL
         yield rows
 
 
-def _refuse_unreadable_episodes(arrays: dict[str, Array], options: ReadOptions, log: ConversionLog) -> None:
+def _refuse_unreadable_episodes(arrays: dict[str, ArrayLike], options: ReadOptions, log: ConversionLog) -> None:
     """Refuse numbered keys that may be episodes, unless the user's `columns` say that they are features."""
     if not (keys := numbered.unreadable_episode_keys(arrays)):
         return
@@ -77,13 +77,13 @@ def _refuse_unreadable_episodes(arrays: dict[str, Array], options: ReadOptions, 
     log.assumed(f"The numbered keys {listed(keys, 3)} are features of the same steps, as --column says", advice)
 
 
-def _observation_keys(arrays: dict[str, Array]) -> list[str]:
+def _observation_keys(arrays: dict[str, ArrayLike]) -> list[str]:
     return [key for target, key in usual_meaning(arrays).items() if is_under(target, "observations")]
 
 
-def _as_array(key: str, value: Any) -> Array:
+def _as_array(key: str, value: Any) -> ArrayLike:
     if isinstance(getattr(value, "dtype", None), np.dtype) and not hasattr(value, "iloc"):
-        array: Array = value
+        array: ArrayLike = value
         return array
     try:
         return np.asarray(value)
@@ -94,7 +94,7 @@ def _as_array(key: str, value: Any) -> Array:
         ) from error
 
 
-def _source_rows(arrays: dict[str, Array], options: ReadOptions, log: ConversionLog) -> SourceRows:
+def _source_rows(arrays: dict[str, ArrayLike], options: ReadOptions, log: ConversionLog) -> SourceRows:
     meaning = usual_meaning(arrays)
     if not options.columns and meaning.keys() == {"observations", "actions"}:
         shape = arrays[meaning["observations"]].shape

@@ -10,15 +10,15 @@ from replaystore.formats.builtin.shared.writing import (
     log_lost_labels,
     slice_rows,
 )
-from replaystore.formats.containers.lazy import Array
+from replaystore.formats.containers.lazy import ArrayLike
 from replaystore.formats.log import ConversionLog, listed
-from replaystore.formats.segmenting.columns import ROLES
+from replaystore.formats.segmenting.meaning import ROLES
 from replaystore.formats.segmenting.names import usual_meaning
 
 _END_FLAGS = ("terminals", "timeouts")
 
 
-def flat_episodes(data: Dataset, log: ConversionLog) -> Iterator[dict[str, Array]]:
+def flat_episodes(data: Dataset, log: ConversionLog) -> Iterator[dict[str, ArrayLike]]:
     log_lost_labels(data, log)
     states = [path for path, field in data.fields.items() if field.kind == "state"]
     lacking = lacks_last_observation(data)

@@ -27,7 +27,7 @@ FileReader = Callable[[Path, ReadOptions, ConversionLog], Iterator[SourceRows]]
 def data_files(folder: Path, container: str) -> list[Path]:
     """The files of one kind in `folder`, in the order of the numbers in their names."""
     names = [entry.name for entry in folder.iterdir() if entry.suffix.lower() in SUFFIXES[container]]
-    paths = [files.inside(folder, name) for name in sorted(names, key=naturally) if not name.startswith(".")]
+    paths = [files.path_inside(folder, name) for name in sorted(names, key=naturally) if not name.startswith(".")]
     return [path for path in paths if not path.is_dir()]
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from replaystore._nesting import is_under
 from replaystore.errors import UnknownNameError
-from replaystore.formats.containers.lazy import Array
+from replaystore.formats.containers.lazy import ArrayLike
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting import names
 
@@ -15,7 +15,7 @@ EPISODE_WORD = r"(episode|ep|traj|trajectory|demo|rollout)[_-]?"
 _NUMBERED = re.compile(r"(?P<stem>[^/]*?)[_-]?(?P<number>[0-9]{1,9})(?:/(?P<member>.+))?")
 
 
-def episode_keys(arrays: Mapping[str, Array]) -> dict[int, dict[str, str]]:
+def episode_keys(arrays: Mapping[str, ArrayLike]) -> dict[int, dict[str, str]]:
     """Each episode's number -> its keys without the number -> the keys. Empty if numbers are not episodes here.
 
     >>> import numpy as np
@@ -50,7 +50,7 @@ def episode_keys(arrays: Mapping[str, Array]) -> dict[int, dict[str, str]]:
     return {}
 
 
-def unreadable_episode_keys(arrays: Mapping[str, Array]) -> list[str]:
+def unreadable_episode_keys(arrays: Mapping[str, ArrayLike]) -> list[str]:
     """One key for each number, if the keys look like episodes in a layout that `episode_keys` does not read.
 
     >>> import numpy as np

@@ -30,7 +30,7 @@ class Probe:
 
     @property
     def is_store(self) -> bool:
-        return self.has("zarr.json") and b'"replaystore"' in files.inside(self.path, "zarr.json").read_bytes()
+        return self.has("zarr.json") and b'"replaystore"' in files.path_inside(self.path, "zarr.json").read_bytes()
 
     @property
     def is_hugging_face_dataset(self) -> bool:
@@ -51,7 +51,9 @@ class Probe:
         if self.container != "zip":
             return []
         if not zipfile.is_zipfile(self.path):
-            raise files.damaged(self.path, "it starts as a zip or npz file, but lacks the list of contents at the end")
+            raise files.damaged_error(
+                self.path, "it starts as a zip or npz file, but lacks the list of contents at the end"
+            )
         with files.reading(self.path), zipfile.ZipFile(self.path) as archive:
             return archive.namelist()
 

@@ -13,7 +13,7 @@ from replaystore import _progress
 from replaystore.dataset import Dataset, view_of
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import lazy
-from replaystore.formats.containers.lazy import BLOCK_BYTES, Array, block_rows
+from replaystore.formats.containers.lazy import BLOCK_BYTES, ArrayLike, block_rows
 from replaystore.formats.log import ConversionLog
 from replaystore.storage.columns.base import Column
 from replaystore.storage.format.records import NO_LAST_OBSERVATION, RESUMED, TERMINATED
@@ -32,17 +32,17 @@ class ExportTarget:
 class ExportEpisode:
     id: int
     steps: int
-    fields: dict[str, Array]  # large ones are read on demand
+    fields: dict[str, ArrayLike]  # large ones are read on demand
     has_last_observation: bool
     terminated: bool
     resumed: bool
     split: str
     metadata: dict[str, Any]
 
-    def end_flags(self, *, terminated: bool) -> Array:
+    def end_flags(self, *, terminated: bool) -> ArrayLike:
         """A flag for each step, set on the last step if the episode's own `terminated` equals the argument."""
         flagged = self.steps - 1 if self.terminated == terminated else -1
-        flags = lazy.Lazy((self.steps,), bool, lambda start, stop: np.arange(start, stop) == flagged)
+        flags = lazy.LazyArray((self.steps,), bool, lambda start, stop: np.arange(start, stop) == flagged)
         return flags if self.steps > 1 << 16 else flags[:]
 
 
@@ -52,7 +52,7 @@ def export_episodes(data: Dataset, log: ConversionLog) -> Iterator[ExportEpisode
     with _progress.task("Exporting", data.num_steps) as advance:
         for position, (stored, episode_id, split) in enumerate(view.stored_episodes()):
             has_last = not stored.flags & NO_LAST_OBSERVATION
-            fields: dict[str, Array] = {}
+            fields: dict[str, ArrayLike] = {}
             for path, blocks in stored.blocks.items():
                 kind = view.fields[path].kind
                 column = view.column(path)
@@ -79,17 +79,17 @@ def export_episodes(data: Dataset, log: ConversionLog) -> Iterator[ExportEpisode
             advance(stored.steps)
 
 
-def _lazy_rows(column: Column, first: int, count: int) -> Array:
+def _lazy_rows(column: Column, first: int, count: int) -> ArrayLike:
     sample = column.read(first, first + 1)
     shape = (count, *sample.shape[1:])
-    return lazy.Lazy(shape, sample.dtype, lambda start, stop: column.read(first + start, first + stop))
+    return lazy.LazyArray(shape, sample.dtype, lambda start, stop: column.read(first + start, first + stop))
 
 
-def slice_rows(array: Array, start: int, stop: int) -> Array:
+def slice_rows(array: ArrayLike, start: int, stop: int) -> ArrayLike:
     """Rows `start` to `stop`, without reading them."""
     if isinstance(array, np.ndarray):
         return array[start:stop]
-    return lazy.Lazy((stop - start, *array.shape[1:]), array.dtype, lambda a, b: array[start + a : start + b])
+    return lazy.LazyArray((stop - start, *array.shape[1:]), array.dtype, lambda a, b: array[start + a : start + b])
 
 
 def lacks_last_observation(data: Dataset) -> NDArray[np.bool_]:
@@ -120,7 +120,7 @@ def check_keys(keys: list[str]) -> None:
             raise InvalidValueError(f"This format cannot have a field named {key!r}. Rename it with rs.transform.")
 
 
-def in_blocks(episodes: Iterable[Mapping[str, Array]]) -> Iterator[tuple[int, Block]]:
+def in_blocks(episodes: Iterable[Mapping[str, ArrayLike]]) -> Iterator[tuple[int, Block]]:
     """Yield (first row number, block) for blocks of a few megabytes. Short episodes are joined, and long ones cut."""
     pending: list[Block] = []
     start = 0

@@ -55,7 +55,7 @@ def keep_integers_exact(rows: SourceRows, keys: list[str]) -> None:
     if kinds != {"i", "u"} or not any(array.dtype == np.uint64 for array in arrays.values()):
         return
     if all((block >= 0).all() for array in arrays.values() for _, block in lazy.blocks(array)):
-        rows.arrays |= {key: lazy.reshaped(array, array.shape[1:], np.uint64) for key, array in arrays.items()}
+        rows.arrays |= {key: lazy.reshape_rows(array, array.shape[1:], np.uint64) for key, array in arrays.items()}
 
 
 def _join_columns(rows: SourceRows, keys: list[str], log: ConversionLog) -> list[str]:
@@ -71,9 +71,9 @@ def _join_columns(rows: SourceRows, keys: list[str], log: ConversionLog) -> list
         joined[path] = parts[0]
         if members != [heading]:
             labels = [key[len(heading) + 1 : -1] for key in members]
-            joined[path] = lazy.side_by_side(parts)
+            joined[path] = lazy.column_stack(parts)
             if shape := _indexed_shape(labels):
-                joined[path] = lazy.reshaped(joined[path], shape)
+                joined[path] = lazy.reshape_rows(joined[path], shape)
             else:
                 rows.names[path] = [unquote(label) for label in labels]
         log.used(members)

@@ -23,8 +23,15 @@ from replaystore.formats.builtin.tables.exported import COLUMN_NAMES_KEY, keep_i
 from replaystore.formats.containers import arrow, cells, delimited, files, lazy
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
-from replaystore.formats.segmenting.columns import LABELS
-from replaystore.formats.segmenting.names import USUAL, as_list, folded, select, usual_meaning, usual_successors
+from replaystore.formats.segmenting.meaning import LABELS
+from replaystore.formats.segmenting.names import (
+    USUAL_NAMES,
+    as_list,
+    normalize,
+    select,
+    usual_meaning,
+    usual_successors,
+)
 from replaystore.formats.source import SourceDataset, SourceRows, naturally
 
 
@@ -55,7 +62,7 @@ def read_frame(frame: Any, options: ReadOptions, log: ConversionLog) -> Iterator
 def _frame_column(key: str, series: Any, log: ConversionLog) -> Any:
     pa = require("pyarrow", "convert")
     is_widened = series.dtype == np.float64 and series.hasnans  # pandas makes floats of integers when some are missing
-    if is_widened and folded(key) in USUAL["actions"] and (series.dropna() % 1 == 0).all():
+    if is_widened and normalize(key) in USUAL_NAMES["actions"] and (series.dropna() % 1 == 0).all():
         log.assumed(f"{key!r} holds whole numbers and blanks, so it is integers", quiet=True)
         series = series.astype("Int64")
     if series.dtype == object:
@@ -75,7 +82,9 @@ def _csv_rows(paths: Sequence[Path], options: ReadOptions, log: ConversionLog) -
         file = int(np.searchsorted(stops, row, "right"))
         return f"line {texts[file].lines[row - [0, *stops][file]].as_py():,} of {paths[file].name}"
 
-    table, complaints = cells.typed(table, _label_keys(table.column_names, options), options.decimal, place, log)
+    table, complaints = cells.parse_columns(
+        table, _label_keys(table.column_names, options), options.decimal, place, log
+    )
     found = _table_arrays(table, options, log)
     found.complaints |= complaints
     yield _source_rows(found, _file_stops(paths, stops), options, log)

@@ -22,7 +22,7 @@ from replaystore.dataset import Dataset, view_of
 from replaystore.errors import InvalidValueError
 from replaystore.formats.builtin.shared.writing import Block, ExportTarget, in_blocks, log_lost_attrs
 from replaystore.formats.builtin.tables.exported import ALIASES, COLUMN_NAMES_KEY, LEADING, TRAILING
-from replaystore.formats.containers.cells import guarded
+from replaystore.formats.containers.cells import escape_formula
 from replaystore.formats.containers.lazy import BLOCK_BYTES
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.schema import row_bytes
@@ -77,7 +77,7 @@ def write_csv(data: Dataset, target: ExportTarget, log: ConversionLog) -> None:
     header = [*LEADING, *(name for path in _in_column_order(paths) for name in _headings(data, path)), *TRAILING]
     with target.path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(map(guarded, header))
+        writer.writerow(map(escape_formula, header))
         for block in _blocks(data, paths, max(1, _BATCH_CELLS // len(header)), log):
             closing = block.pop(_CLOSING)
             cells = [_csv_cells(rows, closing & (key in blank)) for key, rows in block.items()]
@@ -114,7 +114,7 @@ def _escape(name: str) -> str:
 
 def _csv_cells(rows: NDArray[Any], blank: NDArray[np.bool_]) -> NDArray[Any]:
     if rows.dtype == object:
-        return np.array([[guarded(text or "")] for text in rows], object)
+        return np.array([[escape_formula(text or "")] for text in rows], object)
     cells = rows.reshape(len(rows), -1).astype(object)  # Python prints the shortest text that reads back the same
     cells[blank] = ""
     return cells

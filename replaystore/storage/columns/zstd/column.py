@@ -8,9 +8,10 @@ import numpy as np
 from replaystore._arrays import Array, Bytes, Ints
 from replaystore.storage.columns.stored import MappedPages, Page, StoredColumn, load_kernels
 from replaystore.storage.columns.zstd import codec
+from replaystore.storage.format.damage import DamagedFileError
 from replaystore.storage.format.layout import ENTRY_BYTES
 from replaystore.storage.format.root import Root
-from replaystore.storage.sources.base import ByteSource, DamagedFileError, Extent
+from replaystore.storage.sources.base import ByteSource, Extent
 from replaystore.storage.system import buffers
 from replaystore.storage.system.memory import address_of, will_need
 from replaystore.storage.system.threads import on_all_cores

@@ -25,7 +25,7 @@ from replaystore._interrupts import contextmanager
 from replaystore.errors import InvalidValueError, ReplayStoreError, StorageError
 from replaystore.storage.sources.folder import read_fully
 from replaystore.storage.system import disk
-from replaystore.storage.system.locks import locked_if_supported as locked_if_supported
+from replaystore.storage.system.locks import locked_if_supported
 
 BLOCK = 16 << 10
 DATA_OFFSET = 1 << 20  # a segment holds the remote file's size, then the flags, and from here the bytes
@@ -112,7 +112,7 @@ class Cache:
         self._segment_folder = os.path.join(self.folder, "segments")
 
     @contextmanager
-    def explained(self) -> Iterator[None]:
+    def translate_errors(self) -> Iterator[None]:
         """Turn an `OSError` inside the block into an error that names the cache and its settings."""
         try:
             yield
@@ -144,7 +144,7 @@ class Cache:
     def discard(self, prefix: str) -> None:
         """Remove the segments whose names start with `prefix`."""
         freed = 0
-        with self.explained():
+        with self.translate_errors():
             for path in glob.glob(f"{glob.escape(self._segment_folder)}/{prefix}*.segment"):
                 with suppress(FileNotFoundError):
                     size = os.stat(path).st_blocks * 512

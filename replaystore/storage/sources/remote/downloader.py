@@ -131,7 +131,7 @@ class Downloader:
         retried = set()
         while True:
             try:
-                with self._cache.explained():
+                with self._cache.translate_errors():
                     return self._visit(extents, visitor, ahead)
             except _SuspectReplyError as suspect:
                 self.discard(suspect.key)

@@ -61,14 +61,14 @@ def publish_folder(target: WritableBackend, folder: Path, token: str, card: str 
         target.remove(marker)
 
 
-def refuse_taken(target: WritableBackend) -> None:
+def refuse_existing_file(target: WritableBackend) -> None:
     """Refuse to publish a zip where a file already exists."""
     if target.list_own_file():
         raise AlreadyExistsError(f"{target.location} already exists. Choose a new path, or remove what is there.")
 
 
 def publish_file(target: WritableBackend, path: Path) -> None:
-    refuse_taken(target)
+    refuse_existing_file(target)
     _upload_verified(target, {"": path}, {}, target.list_own_file)
 
 

@@ -51,7 +51,7 @@ class RemoteSource(ByteSource):
         self._backend = backend_at(url)
         self._cache = Cache()
         self.location = self._backend.location
-        with self._cache.explained():
+        with self._cache.translate_errors():
             self._version = version or self._choose_version()
         self._downloader = Downloader(self._backend, anchor, self._version, self._cache, namespace)
         self._fits_cache: bool | None = None  # whether the cache can hold the whole store
@@ -82,7 +82,7 @@ class RemoteSource(ByteSource):
     def _save_version(self) -> None:
         """Remember this version for offline use. Call this only once the anchor is known not to be an error page."""
         if self._must_save_version:
-            with self._cache.explained():
+            with self._cache.translate_errors():
                 self._cache.write_note(digest(self._backend.identity), json.dumps(self._version._asdict()).encode())
             self._must_save_version = False
 
@@ -132,7 +132,7 @@ class RemoteSource(ByteSource):
 
     def _read_document(self, key: str, limit: int) -> bytes | None:
         optional = key != self._anchor
-        with self._cache.explained():
+        with self._cache.translate_errors():
             if optional and self._offline and not self._downloader.segment(key, 0).remote_size:
                 return None
         try:
@@ -197,7 +197,7 @@ class RemoteSource(ByteSource):
         """
         if len(self._maps) > _MAX_MAPS:
             return range(len(list(views)) // 2)
-        with self._cache.explained():
+        with self._cache.translate_errors():
             usage = self._cache.usage()
         eviction_id = None if usage is None else usage.eviction_id
         evicted_at = self._evicted_at
@@ -225,7 +225,7 @@ class RemoteSource(ByteSource):
             return self.size("")
         sizes: dict[str, float] = {array: _array_bytes(root, array) for array in root.layouts}
         for array, layout in root.layouts.items():
-            if layout.compressed and sizes[array] and sum(sizes.values()) > 0.9 * self._cache.limit:
+            if not layout.is_raw and sizes[array] and sum(sizes.values()) > 0.9 * self._cache.limit:
                 shard = root.extent(array)[0] // layout.shard_rows
                 raw_bytes = layout.chunks_in(shard, root.extent(array)[1]) * layout.chunk_bytes
                 with suppress(DamagedFileError):  # reading the field will report it
