@@ -29,7 +29,7 @@ class _OptionalModule:
         self._name = name
 
     def __getattr__(self, attribute: str) -> Any:
-        if attribute.startswith("_"):  # so that inspecting this object, as doctest does, imports fill_value
+        if attribute.startswith("_"):  # so that inspecting this object, as doctest does, imports nothing
             raise AttributeError(attribute)
         return getattr(require(self._name, "convert"), attribute)
 

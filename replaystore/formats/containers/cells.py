@@ -88,7 +88,7 @@ def _as_number(cells: Any, mark: str | None, kind: str) -> Any:
     if mark is not None:
         ungrouped = pc.replace_substring(cells, "," if mark == "." else ".", "")
         cells = pc.if_else(_match(cells, rf"{_GROUPED[mark]}(\{mark}\d+)?$"), ungrouped, cells)
-    if mark == ",":  # a point that is left must fail the cast
+    if mark == ",":  # a point that does not group thousands makes the cell invalid
         cells = pc.replace_substring(pc.replace_substring(cells, ".", "?"), ",", ".")
     return _cast(cells, kind)
 

@@ -49,10 +49,10 @@ def on_demand(path: Path | str, shape: Sequence[int], dtype: DTypeLike, read: Ca
 
     def guarded(start: int, stop: int) -> Any:
         with reading(path):
-            return unescape_formula[start:stop]
+            return array[start:stop]
 
-    unescape_formula = LazyArray(shape, dtype, read)
-    check_size(path, "a row", row_bytes(unescape_formula))
+    array = LazyArray(shape, dtype, read)
+    check_size(path, "a row", row_bytes(array))
     return LazyArray(shape, dtype, guarded)
 
 
@@ -91,7 +91,7 @@ def read_json(folder: Path, name: str, lines: bool = False) -> Any:
 
 
 def allow_missing(path: Path, missing: Sequence[object], options: ReadOptions, log: ConversionLog, **lost: int) -> None:
-    """Refuse an incomplete source, or with --partial, log the counts in `lost`. `rows` go into the totals."""
+    """Raise if files are `missing`. With --partial, log what needs them as left out, such as `episodes=2, rows=90`."""
     if missing and not options.partial:
         amounts = ", ".join(counted(count, unit.removesuffix("s")) for unit, count in lost.items())
         raise NotFoundError(

@@ -19,7 +19,7 @@ from replaystore.formats.containers.lazy import ArrayLike
 from replaystore.formats.json_values import plain
 from replaystore.formats.log import ConversionLog
 
-# Writers may leave flags that were never set unwritten. A file may have this many unwritten bytes, plus its own size.
+# HDF5 need not store a dataset of zeros, such as unset flags. A file may omit its own size, plus this many bytes.
 _MAX_UNWRITTEN_BYTES = 16 << 20
 _MAX_HARD_LINKS = 4  # a dataset with more counts as unwritten, since each link is read as a copy
 # Unwritten bytes by file. Each part of a conversion has its own log, and so its own count.
@@ -38,11 +38,15 @@ def member(group: Any, name: str) -> Any:
     h5py = require("h5py", "convert")
     lost_interrupts.check()
     if not isinstance(group.get(name, getlink=True), h5py.HardLink | None):
-        raise _external_error(group, name, "is a link, which may lead to another file")
-    found = group[name]
-    if isinstance(found, h5py.Dataset) and (found.external or found.is_virtual):
-        raise _external_error(group, name, "keeps its values in other files")
-    return found
+        problem = "is a link, which may lead to another file"
+    elif isinstance(found := group[name], h5py.Dataset) and (found.external or found.is_virtual):
+        problem = "keeps its values in other files"
+    else:
+        return found
+    raise InvalidValueError(
+        f"In {group.file.filename}, {name!r:.80} {problem}. That is never followed. "
+        "If you trust the file, read it with h5py and pass the arrays to convert as a dict."
+    )
 
 
 def is_group(node: Any) -> bool:
@@ -110,10 +114,3 @@ def _is_partly_unwritten(dataset: Any) -> bool:
         return bool(dataset.size and not dataset.id.get_storage_size())
     expected = math.prod(-(-size // chunk) for size, chunk in zip(dataset.shape, dataset.chunks, strict=True))
     return bool(dataset.id.get_num_chunks() < expected)
-
-
-def _external_error(group: Any, name: str, what: str) -> InvalidValueError:
-    return InvalidValueError(
-        f"In {group.file.filename}, {name!r:.80} {what}. That is never followed. "
-        "If you trust the file, read it with h5py and pass the arrays to convert as a dict."
-    )

@@ -71,14 +71,18 @@ def blocks(array: ArrayLike) -> Iterator[tuple[int, NDArray[Any]]]:
         yield start, np.asarray(array[start : start + size])
 
 
-def compare_with_previous(array: ArrayLike, compare: Callable[[Any, Any], Any]) -> NDArray[np.int64]:
-    """The rows for which `compare(row, previous_row)` is true in any element."""
+def compare_with_previous(array: ArrayLike, compare: Callable[..., Any], *others: ArrayLike) -> NDArray[np.int64]:
+    """The rows `i` for which any element of `compare(array[i], array[i - 1], other[i - 1], ...)` is true.
+
+    Each row is read once, because going back in a compressed file means reading it again from the start.
+    """
     found = [np.empty(0, np.int64)]
     previous = array[:0]
     for start, block in blocks(array):
         rows = np.concatenate([previous, block])
-        is_true = compare(rows[1:], rows[:-1]).any(axis=tuple(range(1, rows.ndim)))
-        found.append(start - len(previous) + 1 + np.flatnonzero(is_true))
+        before = slice(start - len(previous), start + len(block) - 1)
+        is_true = compare(rows[1:], rows[:-1], *(np.asarray(other[before]) for other in others))
+        found.append(before.start + 1 + np.flatnonzero(is_true.any(axis=tuple(range(1, rows.ndim)))))
         previous = block[-1:]
     return np.concatenate(found)
 
@@ -128,7 +132,8 @@ def _cast_exactly(values: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
         return values
     with np.errstate(invalid="ignore"):
         converted = values.astype(dtype)
-        changed = (converted.astype(values.dtype) != values) & ((values == values) | (converted == converted))
+        stays_nan = (values != values) & (converted != converted)  # only NaN differs from itself
+        changed = (converted.astype(values.dtype) != values) & ~stays_nan
     if changed.any():
         raise InvalidValueError(
             f"The value {values[changed][0]} cannot be stored exactly as {converted.dtype}, the type of its field. "

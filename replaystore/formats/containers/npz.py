@@ -66,11 +66,10 @@ def _open_member(path: Path, key: str, stream: IO[bytes], size: int) -> ArrayLik
     row_bytes = declared // shape[0]
 
     def read(start: int, stop: int) -> NDArray[Any]:
-        if stream.tell() > offset + start * row_bytes:
+        position = offset + start * row_bytes
+        if stream.tell() > position:
             stream.seek(0)
-        while (
-            gap := offset + start * row_bytes - stream.tell()
-        ):  # read rather than seek, so that the checksum is checked
+        while gap := position - stream.tell():  # read rather than seek, so that the checksum is checked
             if not stream.read(min(gap, BLOCK_BYTES)):
                 raise EOFError(f"{key!r:.80} ends early")
         return np.frombuffer(stream.read((stop - start) * row_bytes), dtype)

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import files, lazy, media
@@ -32,11 +31,11 @@ class Group:
         self._store = store
         self._read = read
         self._names = set(names)
-        self.metadata: dict[str, Any] = {}
+        self.metadata: dict[str, Any] = {}  # the path of each array -> its .zarray or zarr.json
         for folder, _, leaf in (name.rpartition("/") for name in sorted(names)):
             if leaf in (".zarray", "zarr.json") and "shape" in (document := self.document(f"{folder}/{leaf}")):
                 self.metadata.setdefault(folder, document)
-        self._chunks: dict[str, set[tuple[int, ...]]] = defaultdict(set)
+        self._chunks: dict[str, set[tuple[int, ...]]] = defaultdict(set)  # array -> the grid positions that have a file
         for name in names:
             key = name.rpartition("/")[0]
             while key and key not in self.metadata:  # find the array that the file belongs to
@@ -45,6 +44,7 @@ class Group:
                 self._chunks[key].add(tuple(map(int, re.split("[./]", chunk[1]))))
 
     def document(self, name: str) -> Any:
+        """The contents of a JSON file, or {} if there is no such file."""
         name = name.lstrip("/")
         return json.loads(self._read(name)) if name in self._names else {}
 
@@ -64,9 +64,10 @@ class Group:
         metadata = self.metadata[key]
         chunks = _chunk_shape(metadata)
         grid = [-(-size // chunk) for size, chunk in zip(metadata["shape"], chunks, strict=True)]
-        inside = (at for at in self._chunks[key] if len(at) == len(grid) and all(np.less(at, grid)))
-        counts = Counter(at[0] for at in inside)
-        return lambda a, b: all(counts[n] == math.prod(grid[1:]) for n in range(a // chunks[0], -(-b // chunks[0])))
+        in_grid = (index for index in self._chunks[key] if len(index) == len(grid) and all(np.less(index, grid)))
+        counts = Counter(index[0] for index in in_grid)  # a wide row lies in several chunks, and needs them all
+        rows = chunks[0]
+        return lambda a, b: all(counts[n] == math.prod(grid[1:]) for n in range(a // rows, -(-b // rows)))
 
     def array(self, key: str) -> ArrayLike:
         import zarr
@@ -77,29 +78,27 @@ class Group:
         chunks = _chunk_shape(metadata)
         dtype = np.dtype(_dtype_name(metadata))
         files.check_size(self._path, "a chunk", math.prod(chunks) * dtype.itemsize)
+        place = f"{key!r:.80} in {self._path}"
         if self._is_pictures(key):
-            return self._pictures(key, dtype)
+            suffix = (metadata.get("dimension_separator", ".") + "0") * (len(chunks) - 1)
+
+            def decode(start: int, stop: int) -> Any:
+                return np.stack([media.picture(self._read(f"{key}/{row}{suffix}")) for row in range(start, stop)])
+
+            return files.on_demand(place, metadata["shape"], dtype, decode)
         version: Any = 2 if "dtype" in metadata else 3
         array = zarr.open_array(self._store, path=key, mode="r", zarr_format=version)
-        values = files.on_demand(f"{key!r:.80} in {self._path}", array.shape, dtype, lambda a, b: array[a:b])
+        values = files.on_demand(place, array.shape, dtype, lambda a, b: array[a:b])
         chunk_row_bytes = chunks[0] * lazy.row_bytes(values)
-        if chunk_row_bytes > files.MAX_BYTES:
+        if chunk_row_bytes > files.MAX_BYTES:  # too large to keep, so a chunk may be decoded several times
             return values
         return lazy.read_ahead(values, chunks[0] * max(1, lazy.BLOCK_BYTES // max(chunk_row_bytes, 1)))
 
     def _is_pictures(self, key: str) -> bool:
+        """Whether each row is one picture file, which can be decoded without Zarr and its codec plugins."""
         metadata = self.metadata[key]
         has_chunk_per_row = metadata.get("chunks") == [1, *metadata["shape"][1:]]
         return has_chunk_per_row and len(_codecs(metadata)) == 1 and _codecs(metadata)[0] in _PICTURE_CODECS
-
-    def _pictures(self, key: str, dtype: np.dtype[Any]) -> ArrayLike:
-        shape = self.metadata[key]["shape"]
-        suffix = (self.metadata[key].get("dimension_separator", ".") + "0") * (len(shape) - 1)
-
-        def read(start: int, stop: int) -> NDArray[Any]:
-            return np.stack([media.picture(self._read(f"{key}/{row}{suffix}")) for row in range(start, stop)])
-
-        return files.on_demand(f"{key!r:.80} in {self._path}", shape, dtype, read)
 
 
 @contextmanager
@@ -111,7 +110,7 @@ def opened(path: Path) -> Iterator[Group]:
             found = [entry.relative_to(path) for entry in path.rglob("*")]
             for name in found:
                 if (path / name).is_symlink() or not ((path / name).is_file() or (path / name).is_dir()):
-                    files.path_inside(path, name)
+                    files.path_inside(path, name)  # refuses a link that leads out, a pipe or a device
             names = [name.as_posix() for name in found if (path / name).is_file()]
             yield Group(path, LocalStore(path, read_only=True), names, lambda name: (path / name).read_bytes())
             return
@@ -121,7 +120,7 @@ def opened(path: Path) -> Iterator[Group]:
             try:
                 yield Group(path, store, archive.namelist(), archive.read)
             finally:
-                with suppress(AttributeError):  # which Zarr raises if nothing was read
+                with suppress(AttributeError):  # Zarr raises it on closing a zip that it never read
                     store.close()
 
 

@@ -6,11 +6,11 @@ Arrays are scanned in blocks, and only row numbers are kept.
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
 from replaystore._arrays import Ints
-from replaystore._nesting import is_under
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import lazy
 from replaystore.formats.containers.lazy import ArrayLike
@@ -37,11 +37,11 @@ class Boundaries:
 def find(
     rows: SourceRows, columns: Columns, closing: Ints, extra_row: bool, options: ReadOptions, log: ConversionLog
 ) -> Boundaries:
-    """`closing` are rows with nothing but a last observation. With `extra_row`, T steps take T+1 rows."""
+    """`closing` are the rows that hold only a last observation. With `extra_row`, T steps take T+1 rows."""
     count = columns.count
     flagged = {role: flagged_rows(role, flag) for role, flag in columns.flags.items()}
     flagged_sets = {role: set(positions.tolist()) for role, positions in flagged.items()}
-    jumps = _union(successors.jumps(columns.fields[path], columns.successors[path]) for path in boundary_paths(columns))
+    jumps = _union(successors.jumps(columns, path) for path in boundary_paths(columns))
     if rows.ends is not None:
         _log_marks_within_episodes(rows.ends, columns, flagged, jumps, log)
         return Boundaries([int(end) for end in rows.ends], set(), flagged_sets)
@@ -59,7 +59,8 @@ def find(
     marked = _union([by_flag, by_label])
     stops = _union([marked, [count]])
     if options.episode_steps is not None:
-        stops = _apply_row_limit(stops, options.episode_steps + extra_row)
+        limit = options.episode_steps + extra_row
+        stops = _union([stops, *(np.arange(start + limit, stop, limit) for start, stop in pairwise([0, *stops]))])
     jumps = np.setdiff1d(jumps, stops)
     if len(jumps):
         text = "The next observation differs from the next row's, though no end is marked. An episode ends there"
@@ -67,7 +68,7 @@ def find(
     stops = _union([stops, jumps])
     if rows.files and not labels:
         _log_file_ends(columns, _union([by_flag, closing + 1, flagged.get("first", [])]), bool(end_roles), log)
-    if "done" in flagged and "terminated" in flagged:  # d3rlpy may set it on the row before the last, too
+    if "done" in flagged and "terminated" in flagged:  # d3rlpy may set `terminated` one row before the end
         _log_unused_flags("terminated", flagged["terminated"] + 1, _union([stops, stops - 1]), columns, log)
 
     has_marks = bool(end_roles) or is_labelled
@@ -97,20 +98,12 @@ def _log_file_ends(columns: Columns, marked: Ints, has_flags: bool, log: Convers
     """Log the file ends that nothing else marks as an episode's end. Warn if the episode seems to continue."""
     files_hold_episodes = bool(np.isin(marked, columns.cuts).all())
     for stop in np.setdiff1d(columns.cuts, [0, *marked, columns.count]).tolist():
-        continues = observations_continue(columns, stop - 1, stop)
+        continues = successors.observations_continue(columns, stop - 1, stop)
         if continues:
             text = "A file's end cuts an episode, though the next file starts with its next observation"
             log.warn(text, "Name the episodes' ids with --column episode=KEY, or join the files into one.", episodes=1)
         elif has_flags:
             log.assumed(_FILE_END_TEXT, quiet=files_hold_episodes or continues is not None, episodes=1)
-
-
-def observations_continue(columns: Columns, last_row: int, first_row: int) -> bool | None:
-    """Whether `first_row` holds the next observation of `last_row`. None if there are no next observations."""
-    paths = [path for path in columns.successors if is_under(path, "observations")]
-    if not paths:
-        return None
-    return all(successors.continues(columns.fields[p], columns.successors[p], last_row, first_row) for p in paths)
 
 
 def _is_plausibly_one_episode(rows: SourceRows, columns: Columns, closing: Ints, options: ReadOptions) -> bool:
@@ -127,7 +120,7 @@ def _log_marks_within_episodes(
     ends: Sequence[int], columns: Columns, flagged: dict[str, Ints], jumps: Ints, log: ConversionLog
 ) -> None:
     """The source lists its episodes' `ends`. Log any flag, id or jump that suggests a boundary between those."""
-    if inside := successors.count_within(jumps, ends):
+    if inside := len(np.setdiff1d(jumps, ends)):
         text = "The next observation differs from the next row's observation, which was stored"
         log.warn(text, f"The source may be out of order, or skip steps. {_NOT_NEXT_ADVICE}", rows=inside)
     for role in sorted(flagged.keys() & set(END_FLAGS)):
@@ -135,7 +128,7 @@ def _log_marks_within_episodes(
     if "first" in flagged:
         _log_unused_flags("first", flagged["first"], [0, *ends], columns, log)
     for key, label in columns.labels.get("episode", {}).items():
-        if inside := successors.count_within(changes(label), ends):
+        if inside := len(np.setdiff1d(changes(label), ends)):
             text = f"{key!r:.80} changes within an episode of the source, and only its first value is kept"
             log.warn(text, rows=inside)
 
@@ -178,12 +171,6 @@ def boundary_paths(columns: Columns) -> list[str]:
     paths = [path for path in columns.successors if path in columns.stated_successors]
     vectors = [path for path in paths if not is_image(columns.fields[path].shape[1:], columns.fields[path].dtype)]
     return vectors or paths[:1]
-
-
-def _apply_row_limit(stops: Ints, max_rows: int) -> Ints:
-    """Add stops, so that no episode has more than `max_rows` rows."""
-    starts = [0, *stops[:-1]]
-    return _union([stops, *(np.arange(a + max_rows, b, max_rows) for a, b in zip(starts, stops, strict=True))])
 
 
 def _union(positions: Iterable[Ints | list[int]]) -> Ints:

@@ -10,6 +10,7 @@ import numpy as np
 from replaystore.formats.containers import lazy
 from replaystore.formats.containers.lazy import ArrayLike
 from replaystore.formats.segmenting import names
+from replaystore.formats.source import SourceRows
 
 _DATE_NAMES = re.compile(r"date(_?time)?|day|.*_(timestamp|date)|(wall|unix|elapsed|sim)_?time|time_(s|ms|us|ns|sec)")
 _TIME_OF_DAY = r"\d{1,2}:\d\d"
@@ -19,11 +20,14 @@ _DATE = re.compile(
     re.IGNORECASE,
 )
 _NO_DATE = datetime.datetime(1, 1, 2)  # the date of a time that has none
-_MAX_DATE_PAIRS = 2000  # of neighbouring rows to compare, since parsing a date is slow
+_MAX_DATE_PAIRS = 2000  # how many pairs of neighbouring rows are compared, since parsing a date is slow
 
 
-def is_clock(key: str, array: ArrayLike) -> bool:
-    """Whether a key with one value per row holds numbers under a clock's name, or dates under any name."""
+def is_clock(key: str, rows: SourceRows, count: int) -> bool:
+    """Whether a key has a value in each of `count` rows: numbers under a clock's name, or dates under any name."""
+    array = rows.arrays[key]
+    if array.shape != (count,) or (key in rows.blanks and array.dtype.kind in "biu"):  # a blank would read as 0
+        return False
     if lazy.is_numeric(array):
         return names.is_clock(key) or bool(_DATE_NAMES.fullmatch(names.normalize(key)))
     if lazy.is_text(array):

@@ -3,7 +3,7 @@
 import functools
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,10 +15,10 @@ from replaystore.formats.containers import lazy, media
 from replaystore.formats.containers.lazy import ArrayLike
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
-from replaystore.formats.segmenting import clocks, meaning, names
-from replaystore.formats.segmenting.meaning import FLAGS, LABELS, ROLES
+from replaystore.formats.segmenting import meaning, names
+from replaystore.formats.segmenting.clocks import is_clock
+from replaystore.formats.segmenting.meaning import FLAGS, LABELS, ROLES, Meaning
 from replaystore.formats.segmenting.names import USUAL_NAMES, as_list
-from replaystore.formats.segmenting.successors import Meaning
 from replaystore.formats.source import SourceRows
 from replaystore.schema import RESERVED, is_image
 
@@ -45,6 +45,10 @@ class Columns:
     stated_successors: set[str] = field(default_factory=set)  # fields whose successor the user or the format names
     cuts: list[int] = field(default_factory=list)  # the rows at which an episode id or a file starts a new episode
 
+    def wrap_arrays(self, wrap: Callable[[ArrayLike], ArrayLike]) -> None:
+        for arrays in (self.fields, self.successors, self.texts, self.flags, *self.labels.values()):
+            arrays.update({name: wrap(array) for name, array in arrays.items()})
+
 
 def resolve(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Columns:
     """Give every key of `rows` a purpose, or log it as left out."""
@@ -66,7 +70,7 @@ def resolve(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Colum
     used = meaning.keys_of(targets, successors)
     replaced = meaning.keys_named(list(options.columns), rows, {}, by_key=False)
     _handle_unused_keys([key for key in rows.arrays if key not in used], unwanted | replaced, columns, rows, log)
-    columns.labels["clock"] = _find_clocks(rows, columns.count)
+    columns.labels["clock"] = {key: rows.arrays[key] for key in rows.arrays if is_clock(key, rows, columns.count)}
 
     for target, keys in targets.items():
         later = as_list(successors.get(target, []))
@@ -162,16 +166,6 @@ def _row_count(targets: Meaning, rows: SourceRows) -> int:
     return shape[0]
 
 
-def _find_clocks(rows: SourceRows, count: int) -> dict[str, ArrayLike]:
-    """The keys that count steps or time, by which the order of rows can be checked."""
-    found = {}
-    for key, array in rows.arrays.items():
-        reads_as_zero = key in rows.blanks and array.dtype.kind in "biu"
-        if array.shape == (count,) and not reads_as_zero and clocks.is_clock(key, array):
-            found[key] = array
-    return found
-
-
 def _can_be_field(target: str, key: str, rows: SourceRows, count: int) -> bool:
     """Whether to store a key that the user did not ask for. A faulty main field passes, and raises an error later."""
     array = rows.arrays[key]
@@ -222,8 +216,7 @@ def _add_field(
         later = _numeric_array(f"next_{target}", successors[target], rows, log)
         columns.successors[path] = later
         columns.successor_keys[path] = as_list(successors[target])
-        if len(blank := _blank_rows(successors[target], rows)):
-            columns.successor_blanks[path] = blank
+        columns.successor_blanks[path] = _blank_rows(successors[target], rows)
         if later.shape != array.shape:
             raise InvalidValueError(
                 f"{target} has the shape {array.shape}, but next_{target} has {later.shape}. They must be the same. "
@@ -257,13 +250,12 @@ def _numeric_array(target: str, keys: str | list[str], rows: SourceRows, log: Co
             f"Only numbers and vectors with equally many rows can be joined, but {target} is made of {listed(keys)}, "
             f"of shapes {listed(shapes)}. Give each a field of its own, as in --column {target}/NAME=KEY."
         )
-    parts = {key: rows.arrays[key] for key in keys}
-    blank = _blank_rows(keys, rows)
-    gaps = {key: np.setdiff1d(rows.blanks[key], blank) for key in keys if len(rows.blanks.get(key, ())) > len(blank)}
-    if gaps:
-        log.warn_of_blanks(target, functools.reduce(np.union1d, gaps.values()))
-        parts |= {key: lazy.with_nan(part, rows.blanks[key]) for key, part in parts.items() if key in rows.blanks}
-    return lazy.column_stack([parts[key] for key in keys])
+    parts = [rows.arrays[key] for key in keys]
+    blanks = [rows.blanks.get(key, NO_ROWS) for key in keys]
+    if len(partly_blank := np.setdiff1d(np.concatenate(blanks), _blank_rows(keys, rows))):
+        log.warn_of_blanks(target, partly_blank)
+        parts = list(map(lazy.with_nan, parts, blanks))
+    return lazy.column_stack(parts)
 
 
 def _feature_names(keys: str | list[str], rows: SourceRows) -> list[str]:
@@ -309,9 +301,7 @@ def describe_mapping(columns: Columns, is_table: bool) -> str:
     for target, keys in columns.keys.items():
         if (name := target.partition("/")[0]) in keys_by_name:
             keys_by_name[name] += keys
-            if len(keys) > 1 or keys[0].partition("/")[0] not in (
-                name,
-                *(() if is_table else USUAL_NAMES.get(name, ())),
-            ):
+            usual = () if is_table else USUAL_NAMES.get(name, ())
+            if len(keys) > 1 or keys[0].partition("/")[0] not in (name, *usual):
                 notable.add(name)
     return "; ".join(f"{name} from {listed(keys, 4)}" for name, keys in keys_by_name.items() if name in notable)

@@ -3,7 +3,7 @@
 import json
 import shlex
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -23,7 +23,7 @@ from replaystore.formats.segmenting.columns import Columns, describe_mapping, dr
 from replaystore.formats.segmenting.interleaving import group_by_episode
 from replaystore.formats.segmenting.meaning import END_FLAGS
 from replaystore.formats.segmenting.names import is_step_field
-from replaystore.formats.segmenting.sanity_checks import SanityChecks, check_order
+from replaystore.formats.segmenting.sanity_checks import check_episodes, check_order
 from replaystore.formats.source import SourceRows, split_name
 
 _MAX_METADATA_BYTES = 1 << 19  # of one value, so that an episode's metadata stays within the store's limit
@@ -37,23 +37,19 @@ def episodes(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Iter
     >>> [(episode["observations"], episode["terminated"]) for episode in episodes(rows, ReadOptions(), ConversionLog())]
     [(array([0, 1]), True), (array([2]), False)]
     """
-    cutter = _Segmenter(rows, options, log)
-    checks = SanityChecks(cutter.columns, cutter.alignment.name, options)
-    stops = cutter.boundaries.stops
-    check_order(cutter.columns, stops, log)
+    segmenter = _Segmenter(rows, options, log)
+    columns = segmenter.columns
+    stops = segmenter.boundaries.stops
+    check_order(columns, stops, log)
+    may_be_late = segmenter.alignment.name == "steps" and options.alignment is None and not columns.successors
     bar = _progress.task("Reading", stops[-1]) if len(stops) > 1 else nullcontext(lambda rows: None)
     with bar as advance:
-        for start, stop, extra in zip([0, *stops], stops, cutter.extra_rows.tolist(), strict=False):
-            if episode := cutter.episode(start, stop, extra):
-                checks.add(episode)
-                yield episode
-            advance(stop - start)
-    checks.report(log)
-    cutter.record_ids()
+        yield from check_episodes(segmenter.episodes(advance), columns, may_be_late, log)
+    segmenter.record_ids()
 
 
 class _Segmenter:
-    """The constructor resolves the columns and finds the boundaries. `episode` then cuts out one episode."""
+    """The constructor resolves the columns and finds the boundaries. `episodes` then cuts the rows there."""
 
     def __init__(self, rows: SourceRows, options: ReadOptions, log: ConversionLog) -> None:
         self.rows = rows
@@ -61,7 +57,8 @@ class _Segmenter:
         self.log = log
         self.file_names = list(rows.files)
         log.read(keys=rows.arrays)
-        self.columns = columns = group_by_episode(rows, resolve(rows, options, log), log)
+        self.columns = columns = resolve(rows, options, log)
+        group_by_episode(rows, columns, log)
         log.ledger.rows_received += columns.count
         if mapping := describe_mapping(columns, is_table=rows.alignment is None):
             log.found(f"Took {mapping}")
@@ -83,8 +80,14 @@ class _Segmenter:
         if rows.alignment is None and options.alignment is None and self.has_steps:
             self._log_alignment()
         if len(self.boundaries.stops) > 1:
-            for arrays in (columns.fields, columns.successors, columns.texts, *columns.labels.values()):
-                arrays.update({name: lazy.read_ahead(array) for name, array in arrays.items()})
+            columns.wrap_arrays(lazy.read_ahead)
+
+    def episodes(self, advance: Callable[[int], object]) -> Iterator[dict[str, Any]]:
+        stops = self.boundaries.stops
+        for start, stop, extra_row in zip([0, *stops], stops, self.extra_rows.tolist(), strict=False):
+            if episode := self.episode(start, stop, extra_row):
+                yield episode
+            advance(stop - start)
 
     def episode(self, start: int, stop: int, extra_row: bool) -> dict[str, Any] | None:
         """The episode on these rows, unless it has no step."""
@@ -122,17 +125,13 @@ class _Segmenter:
             self.log.file_ids.append(([_json_value(label, 0) for label in labels], last))
 
     def _check_successors(self) -> None:
-        """Compare each field with its successor, unless the search for boundaries has done so."""
+        """Compare each field with its successor, unless the search for boundaries has. Reject guesses that differ."""
         columns = self.columns
         checked = boundaries.boundary_paths(columns)
         rejected = []
-        for path, later in columns.successors.items():
-            if path in checked:
-                continue
-            is_stated = path in columns.stated_successors
-            jumps = successors.jumps(columns.fields[path], later, exact=not is_stated)
-            differing = successors.count_within(jumps, self.boundaries.stops)
-            if differing and is_stated:
+        for path in [path for path in columns.successors if path not in checked]:
+            differing = len(np.setdiff1d(successors.jumps(columns, path), self.boundaries.stops))
+            if differing and path in columns.stated_successors:
                 keys = listed(columns.successor_keys[path])
                 text = f"{keys} differs from the next row's {path!r:.80}, which was stored"
                 self.log.warn(text, "--column NAME=KEY keeps it as a field too.", rows=differing)
@@ -175,7 +174,7 @@ class _Segmenter:
                 self.log.warn(text, "If it does not name splits, use --column split=", rows=count)
 
     def _record_keys(self) -> None:
-        """Tell the ledger which keys the episodes are made of. Text is recorded once it is in the metadata."""
+        """Tell the ledger which keys the episodes are made of. `_metadata` does so for the keys that hold text."""
         columns = self.columns
         for target, keys in columns.keys.items():
             if target in columns.fields:
@@ -275,7 +274,7 @@ class _Segmenter:
         labels = self.columns.labels
         if self.file_names:
             metadata["file"] = self.file_names[_json_value(labels["file"]["file"], start)]
-        for key, array in (labels.get("metadata") or {}).items():
+        for key, array in labels.get("metadata", {}).items():
             metadata |= _metadata_entries(key, _json_value(array, start))
         if list(labels.get("metadata", ())) != ["metadata"]:  # an export's "metadata" column is complete
             ids = [_json_value(array, start) for array in labels.get("episode", {}).values()]

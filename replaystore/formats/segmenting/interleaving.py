@@ -1,6 +1,5 @@
 """Groups rows by episode id, for logs that interleave episodes and for episodes that continue in another file."""
 
-import dataclasses
 import itertools
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from replaystore._nesting import is_under
 from replaystore.formats.containers import lazy
 from replaystore.formats.containers.lazy import ArrayLike, LazyArray
 from replaystore.formats.log import ConversionLog
-from replaystore.formats.segmenting import boundaries
+from replaystore.formats.segmenting import boundaries, successors
 from replaystore.formats.segmenting.columns import Columns
 from replaystore.formats.segmenting.meaning import END_FLAGS
 from replaystore.formats.source import SourceRows
@@ -26,18 +25,16 @@ class _Run(NamedTuple):
     stop: int
 
 
-def group_by_episode(rows: SourceRows, columns: Columns, log: ConversionLog) -> Columns:
-    """Return `columns` with each episode's rows adjacent and in their original order, and with `cuts` set."""
+def group_by_episode(rows: SourceRows, columns: Columns, log: ConversionLog) -> None:
+    """Reorder `columns` so that each episode's rows are adjacent and in their original order, and set its `cuts`."""
     file_stops = np.array([*rows.files.values()], np.int64)
     if rows.files:
-        files = LazyArray(
-            (columns.count,), np.int64, lambda a, b: np.searchsorted(file_stops, np.arange(a, b), "right")
-        )
+        files = LazyArray((columns.count,), np.int64, lambda a, b: file_stops.searchsorted(np.arange(a, b), "right"))
         columns.labels["file"] = {"file": files}
     labels = list(columns.labels.get("episode", {}).values())
     if not labels or rows.ends is not None or not columns.count:
         columns.cuts = file_stops.tolist()
-        return columns
+        return
 
     runs = _runs(labels, file_stops, columns.count)
     flags = columns.flags
@@ -46,7 +43,7 @@ def group_by_episode(rows: SourceRows, columns: Columns, log: ConversionLog) -> 
     episode_of_row = np.repeat(numbers, [run.stop - run.start for run in runs])
     columns.cuts = np.cumsum(np.bincount(episode_of_row)).tolist()
     if (np.diff(numbers) >= 0).all():
-        return columns
+        return
 
     text = "Episode ids come back after others. Rows with the same id were put together, in their order"
     advice = "If ids start again in each run, name both: --column episode=RUN,EPISODE."
@@ -55,7 +52,10 @@ def group_by_episode(rows: SourceRows, columns: Columns, log: ConversionLog) -> 
         log.found(text, advice)
     else:
         log.warn(text, advice)
-    return _reorder_columns(columns, np.argsort(episode_of_row, kind="stable"))
+    order = np.argsort(episode_of_row, kind="stable")
+    columns.wrap_arrays(lambda array: lazy.read_ahead(_in_order(array, order)))
+    for blanks in (columns.blanks, columns.successor_blanks):
+        blanks.update({path: np.flatnonzero(np.isin(order, blank)) for path, blank in blanks.items()})
 
 
 def _runs(labels: list[ArrayLike], file_stops: Ints, count: int) -> list[_Run]:
@@ -97,7 +97,7 @@ def _episode_numbers(runs: list[_Run], ended: set[int], columns: Columns, log: C
 
 def _data_continues(columns: Columns, last_row: int, first_row: int) -> bool | None:
     """Whether `first_row` is the step after `last_row`. None if the data does not tell."""
-    if (continues := boundaries.observations_continue(columns, last_row, first_row)) is not None:
+    if (continues := successors.observations_continue(columns, last_row, first_row)) is not None:
         return continues
     actions = [blank for path, blank in columns.blanks.items() if is_under(path, "actions")]
     if any(last_row in blank or first_row in blank for blank in actions):  # a closing or an opening row
@@ -112,23 +112,5 @@ def _data_continues(columns: Columns, last_row: int, first_row: int) -> bool | N
     return None
 
 
-def _reorder_columns(columns: Columns, order: Ints) -> Columns:
-    def in_order(array: ArrayLike) -> ArrayLike:
-        return lazy.read_ahead(LazyArray(array.shape, array.dtype, lambda a, b: lazy.gather(array, order[a:b])))
-
-    def reorder(arrays: dict[str, ArrayLike]) -> dict[str, ArrayLike]:
-        return {name: in_order(array) for name, array in arrays.items()}
-
-    def renumber(blanks: dict[str, Ints]) -> dict[str, Ints]:
-        return {path: np.flatnonzero(np.isin(order, blank)) for path, blank in blanks.items()}
-
-    return dataclasses.replace(
-        columns,
-        fields=reorder(columns.fields),
-        successors=reorder(columns.successors),
-        texts=reorder(columns.texts),
-        flags=reorder(columns.flags),
-        labels={role: reorder(arrays) for role, arrays in columns.labels.items()},
-        blanks=renumber(columns.blanks),
-        successor_blanks=renumber(columns.successor_blanks),
-    )
+def _in_order(array: ArrayLike, order: Ints) -> ArrayLike:
+    return LazyArray(array.shape, array.dtype, lambda start, stop: lazy.gather(array, order[start:stop]))

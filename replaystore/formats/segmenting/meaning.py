@@ -8,9 +8,8 @@ from collections.abc import Collection, Iterable
 
 from replaystore._nesting import is_under
 from replaystore.errors import InvalidValueError
-from replaystore.formats.segmenting import successors
-from replaystore.formats.segmenting.names import as_list
-from replaystore.formats.segmenting.successors import Meaning
+from replaystore.formats.containers import lazy
+from replaystore.formats.segmenting.names import as_list, is_step_field
 from replaystore.formats.source import SourceRows
 
 END_FLAGS = ("terminated", "truncated", "done")
@@ -18,14 +17,16 @@ FLAGS = (*END_FLAGS, "first", "resumed")
 LABELS = ("episode", "split", "metadata")
 ROLES = FLAGS + LABELS
 
+Meaning = dict[str, str | list[str]]  # field or role -> its source key, or the keys to stack into a vector
+
 
 def merge(rows: SourceRows, asked: Meaning, targets: Iterable[str], not_successors: Collection[str]) -> Meaning:
-    """Combine the user's choices, `asked`, with the format's defaults that use neither those keys nor `targets`."""
+    """Add the format's defaults to the user's choices, `asked`, except where the user named the key or the target."""
     default: Meaning = dict(rows.meaning)
     if rows.others is not None:
         used = keys_of(default, take_successors(rows, dict(default), not_successors))
         rest: Meaning = {key: key for key in rows.arrays if key not in used}
-        later = keys_of(successors.by_name(rows, rest, not_successors))
+        later = keys_of(_successors_by_name(rows, rest, not_successors))
         for key in rest:
             if key not in later:
                 path = f"{rows.others}/{key}".lstrip("/")
@@ -48,8 +49,24 @@ def take_successors(rows: SourceRows, meaning: Meaning, not_successors: Collecti
     fields = {target: keys for target, keys in meaning.items() if target not in found and target not in ROLES}
     observed = {target: keys for target, keys in fields.items() if is_under(target, "observations")}
     others = {target: keys for target, keys in fields.items() if target not in observed}
-    found |= successors.by_name(rows, observed, {*not_successors, *keys_of(observed)})
-    found |= successors.by_name(rows, others, {*not_successors, *keys_of(meaning)})  # a field cannot be a successor too
+    found |= _successors_by_name(rows, observed, {*not_successors, *keys_of(observed)})
+    found |= _successors_by_name(rows, others, {*not_successors, *keys_of(meaning)})  # a field is never a successor
+    return found
+
+
+def _successors_by_name(rows: SourceRows, fields: Meaning, excluded: Collection[str]) -> Meaning:
+    """For each of `fields`, the keys whose names say that they hold its next value, unless they are `excluded`."""
+    found: Meaning = {}
+    for target, keys in fields.items():
+        if is_step_field(target):
+            continue
+        later = [rows.successors.get(key, f"next_{key}") for key in as_list(keys)]
+        if not all(key in rows.arrays and key not in excluded for key in later):
+            continue
+        pairs = [(rows.arrays[key], rows.arrays[other]) for key, other in zip(as_list(keys), later, strict=True)]
+        are_comparable = all(a.shape == b.shape and lazy.is_numeric(a) and lazy.is_numeric(b) for a, b in pairs)
+        if is_under(target, "observations") or are_comparable:
+            found[target] = later[0] if isinstance(keys, str) else later
     return found
 
 

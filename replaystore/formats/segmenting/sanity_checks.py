@@ -1,5 +1,6 @@
 """Warns when the data suggests that an assumption about it is wrong."""
 
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -7,7 +8,6 @@ import numpy as np
 
 from replaystore._nesting import flatten
 from replaystore.formats.log import ConversionLog
-from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting import clocks
 from replaystore.formats.segmenting.columns import Columns
 
@@ -15,52 +15,39 @@ _MIN_EPISODES = 3  # a pattern in fewer episodes may be chance
 _ROUND_LIMIT = 50  # a length that is a multiple of this looks like a time limit, even in one episode
 
 
-class SanityChecks:
-    """Counts suspicious patterns in the consecutive episodes of one source, and reports them at the end."""
-
-    def __init__(self, columns: Columns, alignment: str, options: ReadOptions) -> None:
-        self._rewards_may_be_late = alignment == "steps" and options.alignment is None and not columns.successors
-        self._flag = next((columns.keys[role][0] for role in ("terminated", "done") if role in columns.flags), "")
-        self._last_state: bytes | None = None  # the last observation of the previous episode, if that terminated
-        self._terminations = 0  # that another episode follows
-        self._without_reset = 0  # of those, where the next episode starts with the same observation
-        self._repeats = 0  # of those, where the next episode terminates after one step
-        self._episodes = 0  # with at least two rewards
-        self._late_rewards = 0  # of those, where the first reward is 0 and the second is not
-
-    def add(self, episode: dict[str, Any]) -> None:
-        observed = list(flatten({"observations": episode["observations"]}).values())
+def check_episodes(
+    episodes: Iterable[dict[str, Any]], columns: Columns, rewards_may_be_late: bool, log: ConversionLog
+) -> Iterator[dict[str, Any]]:
+    """Yield the consecutive `episodes` of one source, then warn of patterns that suggest misread flags or rewards."""
+    last_state: bytes | None = None  # the last observation of the previous episode, if that terminated
+    restarts = 0  # episodes that follow a termination
+    without_reset = 0  # restarts from the observation that the previous episode ended on
+    repeats = 0  # restarts that terminate after one step
+    looks_late = []  # for each episode with two rewards or more, whether the first is 0 and the second is not
+    for episode in episodes:
+        observed = flatten({"observations": episode["observations"]}).values()
         vectors = [array for array in observed if isinstance(array, np.ndarray) and array.dtype.kind == "f"]
         rewards = episode.get("rewards", np.empty(0))
-        if self._last_state is not None:
-            self._terminations += 1
-            self._without_reset += bool(vectors) and self._last_state == b"".join(
-                array[0].tobytes() for array in vectors
-            )
-            self._repeats += episode["terminated"] and len(rewards) == 1
-        self._last_state = b"".join(array[-1].tobytes() for array in vectors) if episode["terminated"] else None
+        if last_state is not None:
+            restarts += 1
+            without_reset += bool(vectors) and last_state == b"".join(array[0].tobytes() for array in vectors)
+            repeats += episode["terminated"] and len(rewards) == 1
+        last_state = b"".join(array[-1].tobytes() for array in vectors) if episode["terminated"] else None
         if len(rewards) > 1:
-            self._episodes += 1
-            self._late_rewards += bool(rewards[:2][0] == 0 and rewards[:2][1] != 0)
+            looks_late.append(bool(rewards[:2][0] == 0 and rewards[:2][1] != 0))
+        yield episode
 
-    def report(self, log: ConversionLog) -> None:
-        if self._without_reset >= max(_MIN_EPISODES, 0.9 * self._terminations):
-            log.warn(
-                f"The observation after {self._flag!r:.80} is the same as before it, so nothing was reset",
-                "If the flag only marks a new goal or a cut, use --terminals truncated.",
-                flags=self._without_reset,
-            )
-        elif self._flag and self._repeats >= max(_MIN_EPISODES, 0.5 * self._terminations):
-            log.warn(
-                f"{self._flag!r:.80} is set on rows in succession, which made episodes of one step",
-                "If it marks success and not an end, keep it as a field: --column success=KEY.",
-                episodes=self._repeats,
-            )
-        if self._rewards_may_be_late and self._late_rewards == self._episodes >= _MIN_EPISODES:
-            log.warn(
-                "Every episode's first reward is 0 and its second is not, as if rewards were stored a row late",
-                "If so, use --alignment late-rewards, or opening-row if the actions are late too.",
-            )
+    flag = next((columns.keys[role][0] for role in ("terminated", "done") if role in columns.flags), "")
+    if without_reset >= max(_MIN_EPISODES, 0.9 * restarts):
+        text = f"The observation after {flag!r:.80} is the same as before it, so nothing was reset"
+        log.warn(text, "If the flag only marks a new goal or a cut, use --terminals truncated.", flags=without_reset)
+    elif flag and repeats >= max(_MIN_EPISODES, 0.5 * restarts):
+        text = f"{flag!r:.80} is set on rows in succession, which made episodes of one step"
+        advice = "If it marks success and not an end, keep it as a field: --column success=KEY."
+        log.warn(text, advice, episodes=repeats)
+    if rewards_may_be_late and len(looks_late) >= _MIN_EPISODES and all(looks_late):
+        text = "Every episode's first reward is 0 and its second is not, as if rewards were stored a row late"
+        log.warn(text, "If so, use --alignment late-rewards, or opening-row if the actions are late too.")
 
 
 def check_order(columns: Columns, stops: list[int], log: ConversionLog) -> None:

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from replaystore.formats.containers import lazy
 from replaystore.formats.log import ConversionLog
 from replaystore.formats.options import ReadOptions
+from replaystore.formats.segmenting import successors
+from replaystore.formats.segmenting.columns import Columns
 from replaystore.formats.segmenting.episodes import episodes
 from replaystore.formats.segmenting.names import usual_meaning
 from replaystore.formats.source import SourceRows
@@ -218,3 +220,18 @@ def test_a_long_episode_is_never_read_whole(convert):
     data = convert({"observations": lazy.LazyArray((400, 512, 512), np.uint8, frames), "actions": np.zeros(400)})
     assert (sum(asked), max(asked) <= 128) == (400, True)
     assert data[0]["observations"][:, 5, 5].tolist() == [row % 256 for row in range(400)]
+
+
+def test_comparing_with_successors_never_goes_back_in_the_source(monkeypatch):
+    """A compressed member of an npz file would be read again from its start at every step back."""
+    monkeypatch.setattr(lazy, "BLOCK_BYTES", 24)  # three rows
+    now = np.array([0, 1, 2, 9, 10, 20, 21, 22.0])
+    read = []
+
+    def recorded(start, stop):
+        read.extend(range(start, stop))
+        return now[start:stop]
+
+    columns = Columns(8, {"x": lazy.LazyArray(now.shape, now.dtype, recorded)}, {"x": now + 1})
+    assert successors.jumps(columns, "x").tolist() == [3, 5]
+    assert read == list(range(8))
