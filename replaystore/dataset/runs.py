@@ -34,12 +34,15 @@ class OpenRuns:
     """The newest runs that end in a truncated episode, and so can be resumed, by a hash of their last observation."""
 
     def __init__(self) -> None:
-        self._runs: dict[int, Run] = {}
+        self._runs: dict[int | None, Run] = {}
 
-    def find(self, first_observation: int) -> Run:
+    def find(self, first_observation: int | None) -> Run:
+        """The run that a resumed episode continues. Pass None for any other episode, which starts a new run."""
         return self._runs.get(first_observation) or Run()
 
-    def leave_open(self, last_observation: int, run: Run) -> None:
+    def leave_open(self, last_observation: int | None, run: Run) -> None:
+        if last_observation is None:  # the episode terminated
+            return
         runs = self._runs
         runs.pop(last_observation, None)  # so that it counts as the newest
         runs[last_observation] = run

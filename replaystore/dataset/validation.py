@@ -43,15 +43,15 @@ class FieldInput:
         self.count = int(value.shape[0])
         self.shape = tuple(map(int, value.shape[1:]))
         self._name = name
-        self._last_read = b""
+        self._last_read: Array = np.empty(0)
         self.dtype = storable_dtype(name, value.dtype)
         if name == "rewards" and self.shape == (1,):
             self.shape = ()
         self.nbytes = self.count * math.prod(self.shape) * self.dtype.itemsize
 
-    def last_row(self) -> bytes:
+    def last_row(self) -> Array:
         """For a large source this is the row kept by `blocks`: reading it again could decode a whole video."""
-        return self._last_read if self.large else self.read(self.count - 1, 1).tobytes()
+        return self._last_read if self.large else self.read(self.count - 1, 1)
 
     def read(self, start: int, count: int) -> Array:
         try:
@@ -67,7 +67,7 @@ class FieldInput:
             if block.shape != (count, *self._value.shape[1:]):
                 raise InvalidValueError(f"Field {field.name!r} gave shape {block.shape} for {count} of its rows.")
             if self.large:
-                self._last_read = block[-1:].tobytes()
+                self._last_read = block[-1:].copy()
             block = cast(field.name, block, field.dtype, rounding).reshape(count, *self.shape)
             yield block
         if repeat_last:
@@ -132,12 +132,14 @@ class EpisodeInput:
         }
         return self.rows
 
-    def observation_hash(self, last: bool) -> int:
-        """A hash of the first or the last observation. The last is known only after the blocks have been read."""
+    def observation_hash(self, fields: dict[str, Field], last: bool) -> int:
+        """A hash of the first or the last observation as stored. The last is known only after the blocks are read."""
         hasher = xxhash.xxh3_64()
         for name, rows in self.rows.items():
-            if is_under(name, "observations"):
-                hasher.update(rows.last_row() if last else rows.read(0, 1).tobytes())
+            if name in fields and is_under(name, "observations"):
+                row = rows.last_row() if last else rows.read(0, 1)
+                with np.errstate(all="ignore"):  # a value that does not fit is refused when its block is read
+                    hasher.update(row.astype(fields[name].dtype, copy=False).tobytes())
         return hasher.intdigest()
 
     def fields(self, options: StoreOptions, declared: StoreOptions) -> dict[str, Field]:

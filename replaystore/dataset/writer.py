@@ -12,7 +12,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from replaystore.dataset.dataset import Dataset, from_snapshot, view_of
-from replaystore.dataset.runs import OpenRuns, Receipt, Run, choose_split
+from replaystore.dataset.runs import OpenRuns, Receipt, choose_split
 from replaystore.dataset.validation import EpisodeInput
 from replaystore.errors import (
     InvalidTypeError,
@@ -125,7 +125,9 @@ class WriterCore:
                 receipt = given.receipt
                 receipt.planned_id = commit.next_id
                 receipt.published = commit.published
-                run = receipt.run or self._run_of(given)
+                needs_run = given.resumed and receipt.run is None
+                first = given.observation_hash(commit.root.fields, last=False) if needs_run else None
+                run = receipt.run or self._open_runs.find(first)
                 split = choose_split(run, given.split, given.resumed, commit.next_id, options)
                 try:
                     stored = given.conform(commit.root.fields, self.options()) if is_outdated else episode
@@ -134,10 +136,7 @@ class WriterCore:
                     receipt.refused = True
                     raise
                 if receipt.run is None and not given.terminated:
-                    self._open_runs.leave_open(given.observation_hash(last=True), run)
-
-    def _run_of(self, given: EpisodeInput) -> Run:
-        return self._open_runs.find(given.observation_hash(last=False)) if given.resumed else Run()
+                    self._open_runs.leave_open(given.observation_hash(commit.root.fields, last=True), run)
 
 
 class Writer:

@@ -9,8 +9,8 @@ from typing import Any
 
 from replaystore import _progress
 from replaystore.dataset import Dataset, Writer, append, open
-from replaystore.jobs.parts import Job, Part, WrittenPart, require_totals
-from replaystore.jobs.run_splits import RunSplits
+from replaystore.dataset.runs import OpenRuns, choose_split
+from replaystore.jobs.parts import Job, Link, Part, WrittenPart, require_totals
 from replaystore.schema import Field
 from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.sources.locations import Location, writable_path
@@ -67,13 +67,13 @@ def _write_and_join(job: Job, parts: list[Part]) -> Iterator[WrittenPart]:
     """The job's first episode fixes the fields. A part that started earlier and inferred other fields is run again."""
     fields: dict[str, Field] = {}
     count = 0
-    runs = RunSplits(job.options)
+    runs = OpenRuns()
     attempts = (partial(job.attempt, part, k == 0, dict(fields)) for k, part in enumerate(parts))
     with closing(run_tasks(attempts)) as outcomes:
         for k, written in enumerate(outcomes):
             if written is None or (fields and written.episodes and written.fields != fields):
                 written = run_task(partial(job.write, parts[k], False, fields))
-            inherited = runs.inherited(written.links, 0 if job.numbered else count)
+            inherited = _inherited_splits(runs, written.links, 0 if job.numbered else count, job.options)
             written = written._replace(links=[])
             if k == 0:
                 os.rename(written.path, job.target)
@@ -84,6 +84,18 @@ def _write_and_join(job: Job, parts: list[Part]) -> Iterator[WrittenPart]:
             fields.update(written.fields)
             count += written.episodes
             yield written
+
+
+def _inherited_splits(runs: OpenRuns, links: list[Link], id_offset: int, options: StoreOptions) -> dict[int, str]:
+    """The splits of the next part's resumed episodes, by id, as one writer would choose them. Runs can span parts."""
+    splits = {}
+    for link in links:
+        run = runs.find(link.first)
+        split = choose_split(run, link.given, link.first is not None, link.episode_id + id_offset, options)
+        runs.leave_open(link.last, run)
+        if link.first is not None:
+            splits[link.episode_id + id_offset] = split
+    return splits
 
 
 @contextmanager

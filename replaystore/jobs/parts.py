@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaystore.dataset import Dataset, open, view_of
+from replaystore.dataset.runs import OpenRuns, choose_split
 from replaystore.dataset.validation import EpisodeInput
 from replaystore.errors import InvalidValueError, NotFoundError, StorageError
-from replaystore.jobs.run_splits import BoundaryChecksums, Link, RunSplits
 from replaystore.schema import Field, row_bytes
 from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.format.root import Root
@@ -39,6 +39,15 @@ class NumberedEpisode(NamedTuple):
 
 
 Part = Callable[[], Iterable[Mapping[str, Any] | NumberedEpisode]]
+
+
+class Link(NamedTuple):
+    """What connects an episode of a part to its run: hashes of its first and last observations."""
+
+    episode_id: int  # within the part, unless the job is numbered
+    first: int | None  # None unless the episode is resumed
+    last: int | None  # None if the episode terminated
+    given: str | None  # the split that the episode was given
 
 
 class WrittenPart(NamedTuple):
@@ -94,7 +103,7 @@ class Job:
         self, episodes: Iterator[Any], fields: dict[str, Field], first: bool, links: list[Link]
     ) -> Iterator[EpisodeEntry]:
         """Check and convert a part's episodes. This fills `fields` from the first episode, and appends to `links`."""
-        runs = RunSplits(self.options)
+        runs = OpenRuns()
         for position, given in enumerate(episodes):
             _require_shared(self.scratch)  # a job that fails elsewhere removes the folder, which stops this task
             episode_id, given = given if self.numbered else (position, given)
@@ -109,11 +118,14 @@ class Job:
             # The part may reuse a large buffer while its last rows still wait to be written.
             large = [name for name, rows in episode_input.rows.items() if rows.large]
             copies = {name: (block.copy() for block in episode.blocks[name]) for name in large}
-            boundaries = BoundaryChecksums(episode._replace(blocks={**episode.blocks, **copies}))
-            run, split = runs.start(episode_id, boundaries.first, episode_input.split)
-            yield boundaries.episode, episode_id, split if first or episode_input.split else _UNDECIDED
-            runs.leave_open(boundaries.last, run)
-            links.append(Link(episode_id, boundaries.first, boundaries.last, episode_input.split))
+            episode = episode._replace(blocks={**episode.blocks, **copies})
+            start = episode_input.observation_hash(fields, last=False) if episode_input.resumed else None
+            run = runs.find(start)
+            split = choose_split(run, episode_input.split, episode_input.resumed, episode_id, self.options)
+            yield episode, episode_id, split if first or episode_input.split else _UNDECIDED
+            end = None if episode_input.terminated else episode_input.observation_hash(fields, last=True)
+            runs.leave_open(end, run)
+            links.append(Link(episode_id, start, end, episode_input.split))
 
     def _fields_of(self, episode_input: EpisodeInput) -> dict[str, Field]:
         fields = episode_input.fields(self.options, StoreOptions())

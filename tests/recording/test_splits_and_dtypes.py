@@ -124,3 +124,14 @@ def test_fsync_stands_in_only_where_a_full_sync_is_unsupported(code, tmp_path, m
         else:
             disk.sync_path(str(tmp_path))
     assert len(synced) == (code != errno.EIO)
+
+
+@pytest.mark.parametrize("block_bytes", [8, 1 << 20], ids=["in blocks", "whole"])
+def test_a_resumed_episode_joins_its_run_when_it_is_given_in_another_dtype(block_bytes, monkeypatch):
+    monkeypatch.setattr("replaystore.dataset.validation.BLOCK_BYTES", block_bytes)
+    with rs.create(None, val_fraction=0) as writer:
+        writer.add_episode(observations=np.arange(3, dtype=np.float32), split="val")
+        writer.add_episode(observations=np.arange(2, 5, dtype=np.float64), resumed=True)
+        writer.add_episode(observations=np.arange(4, 7, dtype=np.int64), resumed=True)
+        writer.add_episode(observations=np.arange(9, 12, dtype=np.float64), resumed=True)
+        assert [episode["split"] for episode in writer.dataset()] == ["val", "val", "val", "train"]
