@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -47,12 +47,17 @@ def build(
     options = StoreOptions.checked(create_options)
     path = writable_path(path)
     with staged(path) as target:
-        with _scratch_beside(target) as scratch, _progress.task(description, len(parts)) as advance:
-            job = Job(scratch, target, options, attrs, numbered, like or {})
-            joined = []
-            for written in _write_and_join(job, list(parts) or [tuple]):  # `tuple` is a part without episodes
-                joined.append(written)
-                advance(1)
+        job = Job(target + ".parts", target, options, attrs, numbered, like or {})
+        joined = []
+        os.mkdir(job.scratch)
+        try:
+            with _progress.task(description, len(parts)) as advance:
+                for written in _write_and_join(job, list(parts) or [tuple]):  # `tuple` is a part without episodes
+                    joined.append(written)
+                    advance(1)
+        finally:
+            os.rename(job.scratch, job.scratch + ".done")  # tasks that still run lose their folder, and so stop
+            shutil.rmtree(job.scratch + ".done")
         results = [written.result for written in joined[: len(parts)]]
         totals = sum(written.episodes for written in joined), sum(written.steps for written in joined)
         require_totals(target, *totals)
@@ -96,14 +101,3 @@ def _inherited_splits(runs: OpenRuns, links: list[Link], id_offset: int, options
         if link.first is not None:
             splits[link.episode_id + id_offset] = split
     return splits
-
-
-@contextmanager
-def _scratch_beside(target: str) -> Iterator[str]:
-    scratch = target + ".parts"
-    os.mkdir(scratch)
-    try:
-        yield scratch
-    finally:
-        os.rename(scratch, scratch + ".done")  # tasks that still run lose their folder at once, and so stop
-        shutil.rmtree(scratch + ".done")

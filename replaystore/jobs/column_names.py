@@ -14,6 +14,7 @@ from replaystore.storage.format import records
 
 _MAX_COLUMNS = 2048  # wider fields, such as images, are not compared
 Matches = NDArray[np.bool_]  # [new column, old column]: whether their values have always been equal
+ColumnTrace = dict[tuple[str, str], Matches]  # by (new field, old field)
 
 
 def named_columns(attrs: dict[str, Any], fields: dict[str, Field]) -> dict[str, list[Any]]:
@@ -26,27 +27,22 @@ def named_columns(attrs: dict[str, Any], fields: dict[str, Field]) -> dict[str, 
     }
 
 
-class ColumnTrace:
-    """Tracks which columns of the function's results have equalled which named input columns in every episode."""
+def copy_columns(episode: dict[str, Any], paths: list[str]) -> dict[str, Array]:
+    """Copy these fields before the function can change them in place."""
+    arrays = _field_arrays(episode) if paths else {}
+    return {path: _transposed_copy(arrays[path]) for path in paths}
 
-    def __init__(self) -> None:
-        self.matches: dict[tuple[str, str], Matches] = {}  # by (new field, old field)
 
-    @staticmethod
-    def copy_columns(episode: dict[str, Any], paths: list[str]) -> dict[str, Array]:
-        """Copy these fields before the function can change them in place."""
-        arrays = _field_arrays(episode) if paths else {}
-        return {path: _transposed_copy(arrays[path]) for path in paths}
-
-    def compare(self, before: dict[str, Array], result: Mapping[str, Any]) -> None:
-        for path, value in (_field_arrays(result) if before else {}).items():
-            sources = [old for old in before if (path, old) not in self.matches or self.matches[path, old].any()]
-            if not sources or math.prod(np.shape(value)[1:]) > _MAX_COLUMNS:
-                continue
-            after = _transposed_copy(value)
-            for source in sources:
-                possible = self.matches.setdefault((path, source), np.ones((len(after), len(before[source])), bool))
-                _clear_mismatches(possible, after, before[source])
+def update_trace(trace: ColumnTrace, before: dict[str, Array], result: Mapping[str, Any]) -> None:
+    """Rule out the pairs of columns that differ between one episode, `before`, and the function's `result`."""
+    for path, value in (_field_arrays(result) if before else {}).items():
+        sources = [old for old in before if (path, old) not in trace or trace[path, old].any()]
+        if not sources or math.prod(np.shape(value)[1:]) > _MAX_COLUMNS:
+            continue
+        after = _transposed_copy(value)
+        for source in sources:
+            possible = trace.setdefault((path, source), np.ones((len(after), len(before[source])), bool))
+            _clear_mismatches(possible, after, before[source])
 
 
 def _field_arrays(episode: Mapping[str, Any]) -> dict[str, Any]:
@@ -84,9 +80,9 @@ def carried_names(
     attrs: dict[str, Any], old: dict[str, Field], new: dict[str, Field], traces: Iterable[ColumnTrace]
 ) -> CarriedNames:
     """The column names that are correct for the new fields, given the traces of all parts."""
-    matches: dict[tuple[str, str], Matches] = {}
+    matches: ColumnTrace = {}
     for trace in traces:
-        for pair, possible in trace.matches.items():
+        for pair, possible in trace.items():
             matches[pair] = possible & matches.get(pair, True)
     named = named_columns(attrs, old)
     given = attrs["column_names"] if isinstance(attrs.get("column_names"), dict) else {}

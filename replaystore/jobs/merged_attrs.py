@@ -1,7 +1,7 @@
 """The attrs of a merged store, and warnings about the attrs in which the merged datasets differ."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from replaystore.dataset import Dataset
 
@@ -21,14 +21,8 @@ _WHAT_IS_MIXED: dict[KeyPath, str] = {
 }
 
 
-class MergedAttrs(NamedTuple):
-    attrs: dict[str, Any]
-    differing: list[str]
-    warnings: list[str]
-
-
-def merged_attrs(sources: list[tuple[str, Dataset]]) -> MergedAttrs:
-    """Keep what all datasets agree on. Datasets without episodes are ignored."""
+def merged_attrs(sources: list[tuple[str, Dataset]]) -> tuple[Attrs, list[str], list[str]]:
+    """The attrs that all datasets agree on, the paths of the others, and warnings. Empty datasets are ignored."""
     sources = [(name, data) for name, data in sources if len(data)] or sources
     names = [name for name, _ in sources]
     all_attrs = [{key: value for key, value in data.attrs.items() if key != "merged"} for _, data in sources]
@@ -39,7 +33,7 @@ def merged_attrs(sources: list[tuple[str, Dataset]]) -> MergedAttrs:
     warnings = [_warning(path, names, [_value_at(attrs, path) for attrs in all_attrs]) for path in meaningful]
     if others := ["/".join(path) for path in differing if path not in meaningful]:
         warnings.append(f"These attrs differ between the datasets, and were left out: {others}.")
-    return MergedAttrs(agreed, ["/".join(path) for path in differing], warnings)
+    return agreed, ["/".join(path) for path in differing], warnings
 
 
 def _common_attrs(all_attrs: list[Attrs], fields: set[str], top: bool = True) -> tuple[Attrs, list[KeyPath]]:

@@ -14,8 +14,7 @@ from replaystore._messages import advice
 from replaystore.dataset import Dataset, create, open, view_of
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.jobs import task_indices
-from replaystore.jobs.duplicate_report import describe_duplicates
-from replaystore.jobs.duplicates import first_copies
+from replaystore.jobs.duplicates import Sources, describe_duplicates, first_copies
 from replaystore.jobs.merged_attrs import merged_attrs
 from replaystore.jobs.parts import add_once, require_totals, split_into_parts
 from replaystore.schema import Field
@@ -25,7 +24,6 @@ from replaystore.storage.tasks import run_task
 from replaystore.views.view import EpisodeEntry, encode_metadata, parse_metadata
 
 Input = Dataset | Location
-Sources = list[tuple[str, Dataset]]  # each dataset with its name
 
 
 class MergeWarning(UserWarning):
@@ -47,20 +45,20 @@ def merge(datasets: Iterable[Input] | Mapping[str, Input], path: Location, *, du
     drop = check.one_of("duplicates", duplicates, ("keep", "drop")) == "drop"
     sources = _open_named(datasets)
     fields = _common_fields(sources)
-    tasks = task_indices.reconcile(sources, fields)
-    first = _first_copies(sources, fields, tasks.renumbered)
+    renumberings, task_warnings = task_indices.reconcile(sources, fields)
+    first = _first_copies(sources, fields, renumberings)
     kept = first == np.arange(len(first)) if drop else np.ones(len(first), bool)
-    report = describe_duplicates(sources, first, kept)
+    repeats, repeat_warnings = describe_duplicates(sources, first, kept)
     attrs, differing, mixed = merged_attrs(sources)
     messages = ["\n".join(mixed)] if mixed else []
-    messages += [*tasks.warnings, *report.warnings]
+    messages += task_warnings + repeat_warnings
     attrs["merged"] = {
         "sources": [
             {"name": name, "episodes": len(data), "fingerprint": data.fingerprint}
             | ({"task_index": {str(old): new for old, new in renumbering.items()}} if renumbering else {})
-            for (name, data), renumbering in zip(sources, tasks.renumbered, strict=True)
+            for (name, data), renumbering in zip(sources, renumberings, strict=True)
         ],
-        "duplicates": report.summary,
+        "duplicates": repeats,
         "differing_attrs": differing,
         "warnings": messages,
     }
@@ -69,7 +67,7 @@ def merge(datasets: Iterable[Input] | Mapping[str, Input], path: Location, *, du
     count, steps = 0, 0
     with staged(writable_path(path)) as target, _progress.task("Merging episodes", int(kept.sum())) as advance:
         with create(target, attrs=attrs, val_fraction=options.val_fraction, split_seed=options.split_seed, sync=False):
-            for (name, data), mask, renumbering in zip(sources, masks, tasks.renumbered, strict=True):
+            for (name, data), mask, renumbering in zip(sources, masks, renumberings, strict=True):
                 for part in split_into_parts(data[mask]):
                     run_task(partial(_add_part, part, name, target, count, fields, renumbering))
                     count += len(part)

@@ -30,14 +30,7 @@ _PART_BYTES = 256 << 20  # before compression
 _PART_EPISODES = 1 << 16
 _UNDECIDED = "decided by the final id"  # the split of an episode in a part, if none was given
 
-
-class NumberedEpisode(NamedTuple):
-    """An episode with the id that it must keep."""
-
-    id: int
-    episode: Any
-
-
+NumberedEpisode = tuple[int, Any]  # the id that an episode must keep, and the episode
 Part = Callable[[], Iterable[Mapping[str, Any] | NumberedEpisode]]
 
 

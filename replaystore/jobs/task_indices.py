@@ -30,17 +30,12 @@ class _Use(NamedTuple):
     texts: set[str]
 
 
-class TaskRenumbering(NamedTuple):
-    renumbered: list[dict[int, int]]  # for each dataset, the indices that change: old -> new
-    warnings: list[str]
-
-
-def reconcile(sources: list[tuple[str, Dataset]], fields: dict[str, Field]) -> TaskRenumbering:
-    """Renumber tasks if one index has different texts in different datasets. Earlier datasets keep their numbers."""
+def reconcile(sources: list[tuple[str, Dataset]], fields: dict[str, Field]) -> tuple[list[dict[int, int]], list[str]]:
+    """For each dataset the indices that change (old -> new), and warnings. Earlier datasets keep their numbers."""
     unchanged: list[dict[int, int]] = [{} for _ in sources]
     field = fields.get(FIELD)
     if field is None or field.dtype.kind not in "iuf" or math.prod(field.shape) != 1:
-        return TaskRenumbering(unchanged, [])
+        return unchanged, []
     texts_by_source = [_task_texts(view_of(data)) for _, data in sources]
     uses: dict[int, list[_Use]] = {}
     for (name, _), table in zip(sources, texts_by_source, strict=True):
@@ -53,7 +48,7 @@ def reconcile(sources: list[tuple[str, Dataset]], fields: dict[str, Field]) -> T
         if other.texts != one.texts or not one.texts
     ]
     if not clashes:
-        return TaskRenumbering(unchanged, [])
+        return unchanged, []
     with_texts = [(index, one, other) for index, one, other in clashes if one.texts and other.texts]
     index, *pair = (with_texts or clashes)[0]
     example = f"{FIELD} {index} is " + " and ".join(
@@ -66,7 +61,7 @@ def reconcile(sources: list[tuple[str, Dataset]], fields: dict[str, Field]) -> T
             f"The new store may mix different tasks under one index: {example}. The indices were not changed, because "
             'the episodes\' metadata["task"] does not give each index one text.'
         )
-        return TaskRenumbering(unchanged, [warning])
+        return unchanged, [warning]
     renumbered = _renumbering(texts_by_source, set(uses))
     largest = max(new for numbers in renumbered for new in numbers.values())
     if np.array(largest).astype(field.dtype).item() != largest:
@@ -81,7 +76,7 @@ def reconcile(sources: list[tuple[str, Dataset]], fields: dict[str, Field]) -> T
     )
     if related := [name for name in fields if name != FIELD and ("task" in name or name.startswith("annotation/"))]:
         warning += f" These fields were not renumbered, and may hold task numbers too: {related!r:.300}."
-    return TaskRenumbering(renumbered, [warning])
+    return renumbered, [warning]
 
 
 def _renumbering(texts_by_source: list[Texts], used: set[int]) -> list[dict[int, int]]:

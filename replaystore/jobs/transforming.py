@@ -11,7 +11,7 @@ from replaystore._nesting import is_under
 from replaystore.dataset import Dataset, Writer, core_of, view_of
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.jobs.building import build
-from replaystore.jobs.column_names import ColumnTrace, carried_names, named_columns
+from replaystore.jobs.column_names import ColumnTrace, carried_names, copy_columns, named_columns, update_trace
 from replaystore.jobs.parts import NumberedEpisode, split_into_parts
 from replaystore.schema import Field
 from replaystore.storage.sources.locations import Location
@@ -89,18 +89,18 @@ def _check_parameters(fn: EpisodeFunction, with_id: bool) -> None:
 
 def _transform_part(data: Dataset, fn: EpisodeFunction, with_id: bool) -> Generator[NumberedEpisode, None, ColumnTrace]:
     named = list(named_columns(view_of(data).attrs, data.fields))
-    trace = ColumnTrace()
+    trace: ColumnTrace = {}
     for episode_id, episode in zip(data.ids.tolist(), data, strict=True):
         inherited = {key: episode[key] for key in _INHERITED}
-        before = trace.copy_columns(episode, named)
+        before = copy_columns(episode, named)
         try:
             result = fn(episode, episode_id) if with_id else fn(episode)
         except Exception as error:
             error.add_note(f"The function raised this for the episode with id {episode_id}.")
             raise
         if result is not None:
-            yield NumberedEpisode(episode_id, {**inherited, **result} if isinstance(result, Mapping) else result)
-            trace.compare(before, result)  # after the writer has accepted the result
+            yield episode_id, {**inherited, **result} if isinstance(result, Mapping) else result
+            update_trace(trace, before, result)  # after the writer has accepted the result
     return trace
 
 
