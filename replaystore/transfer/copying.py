@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from replaystore import _progress
 from replaystore._interrupts import contextmanager
 from replaystore.schema import Field
 from replaystore.storage.commit import Commit
@@ -14,6 +15,7 @@ from replaystore.storage.snapshot import Snapshot
 from replaystore.storage.sources.folder import Folder
 from replaystore.storage.sources.locations import Location, as_text, writable_path
 from replaystore.storage.store import Store, staged
+from replaystore.views.spans import Spans
 from replaystore.views.train_statistics import update_cache
 from replaystore.views.view import EpisodeEntry, View
 
@@ -40,13 +42,18 @@ def add_stored(store: Store, fields: Collection[Field], entries: Iterable[Episod
             count = add_to_commit(commit, fields, itertools.islice(remaining, _EPISODES_PER_COMMIT))
 
 
-def copy_episodes(view: View, store: Store, advance: Callable[[float], None]) -> None:
-    def with_progress() -> Iterator[EpisodeEntry]:
-        for entry in view.stored_episodes():
+def copy_view(view: View, store: Store, parts: list[Spans]) -> None:
+    """Add the `parts` of `view` that `store` lacks, committing after each, and finish the copy."""
+
+    def entries(part: Spans) -> Iterator[EpisodeEntry]:
+        for entry in replace(view, spans=part).stored_episodes():
             yield entry
             advance(1)
 
-    add_stored(store, view.fields.values(), with_progress())
+    with _progress.task("Copying episodes", sum(map(len, parts))) as advance:
+        for part in parts:
+            add_stored(store, view.fields.values(), entries(part))
+    finish_copy(store, view.next_id, view.statistics_names, view.snapshot.saved_statistics)
 
 
 def without_ring(options: StoreOptions) -> StoreOptions:

@@ -5,14 +5,12 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from replaystore import _progress
 from replaystore._interrupts import contextmanager
 from replaystore.errors import AccessDeniedError
 from replaystore.storage.format.root import Root
@@ -27,7 +25,7 @@ from replaystore.storage.store import Store, refuse_occupied, staged
 from replaystore.storage.system import disk
 from replaystore.storage.system.locks import locked_if_supported
 from replaystore.transfer.card import card
-from replaystore.transfer.copying import copy_episodes, finish_copy, open_copy, without_ring
+from replaystore.transfer.copying import copy_view, open_copy, without_ring
 from replaystore.views.view import View
 
 COMMIT_BYTES = 256 << 20  # an interruption loses at most this much of the copy, plus one episode
@@ -36,11 +34,7 @@ COMMIT_BYTES = 256 << 20  # an interruption loses at most this much of the copy,
 def save(view: View, target: str, attrs: dict[str, Any], private: bool | None) -> None:
     if is_url(target):
         _upload(view, target, attrs, private)
-    else:
-        _save_locally(view, target, attrs)
-
-
-def _save_locally(view: View, target: str, attrs: dict[str, Any]) -> None:
+        return
     path = os.path.realpath(target)
     refuse_occupied(path)
     parent, name = os.path.split(path)
@@ -126,7 +120,4 @@ def _resume_copy(view: View, attrs: dict[str, Any], folder: Path) -> None:
     store.tidy()
     sizes = (missing.steps + 1) * float(view.row_bytes)
     edges = np.flatnonzero(np.diff(np.cumsum(sizes) // COMMIT_BYTES)) + 1
-    with _progress.task("Copying episodes", len(missing)) as advance:
-        for low, high in itertools.pairwise([0, *edges.tolist(), len(missing)]):
-            copy_episodes(replace(view, spans=missing[low:high]), store, advance)
-    finish_copy(store, view.next_id, view.statistics_names, view.snapshot.saved_statistics)
+    copy_view(view, store, [missing[low:high] for low, high in itertools.pairwise([0, *edges.tolist(), len(missing)])])

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from replaystore import _arguments as check
-from replaystore import _progress
 from replaystore._messages import advice
 from replaystore.errors import InvalidValueError
 from replaystore.storage.sources.locations import Location, as_text, is_url, is_zip
-from replaystore.transfer.copying import copy_episodes, finish_copy, staged_copy
+from replaystore.transfer.copying import copy_view, staged_copy
 from replaystore.views.view import View, checked_attrs
 
 
@@ -22,9 +21,7 @@ def save(view: View, target: Location, attrs: Mapping[str, Any] | None, private:
         resumable.save(view, target, all_attrs, private)
         return
     with staged_copy(target, view.options, all_attrs) as store:
-        with _progress.task("Copying episodes", len(view.spans)) as advance:
-            copy_episodes(view, store, advance)
-        finish_copy(store, view.next_id, view.statistics_names, view.snapshot.saved_statistics)
+        copy_view(view, store, [view.spans])
 
 
 def check_private(target: str, private: bool | None) -> None:

@@ -3,14 +3,13 @@
 from html import escape
 
 from replaystore._messages import counted
-from replaystore.views.overview import Overview, episode_shape
+from replaystore.views.overview import episode_shape
 from replaystore.views.view import View
 
 
 def _headline(view: View) -> str:
-    facts = Overview(view)
-    episodes = counted(facts.episodes, "episode" if view.spans.cuts is None else "piece")
-    return f"{episodes}, {counted(facts.steps, 'step')}, from {view.location!r} at version {view.version}"
+    episodes = counted(len(view.spans), "episode" if view.spans.cuts is None else "piece")
+    return f"{episodes}, {counted(view.spans.total_steps, 'step')}, from {view.location!r} at version {view.version}"
 
 
 def _rows(view: View) -> list[tuple[str, ...]]:

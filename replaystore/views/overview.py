@@ -1,4 +1,4 @@
-"""The main facts about a dataset, shared by its repr, its card, `replaystore info` and the HTML report."""
+"""The main facts about a dataset, shared by its card, `replaystore info` and the HTML report."""
 
 import math
 import os
@@ -39,7 +39,7 @@ class SplitOverview:
 
 
 class Overview:
-    """A fact that needs a read, or a pass over the episodes, is computed on first use. None means unknown.
+    """A fact that needs more than the episode table is computed on first use. None means unknown.
 
     Text comes from the store unchanged, so escape it wherever it is shown. `scan` says whether `nonfinite` may read
     the data; by default it does for a local store only.
@@ -49,6 +49,11 @@ class Overview:
         self.view = view
         self._scan = not view.is_remote if scan is None else scan
         self.episodes = len(view.spans)
+        self.steps = view.spans.total_steps
+        self.terminated = int(view.spans.terminated.sum())
+        self.truncated = self.episodes - self.terminated
+        self.without_last_observation = int(view.spans.lacks_last.sum())
+        self.lengths = _spread(view.spans.steps)
         self.description = _text(view.attrs.get("description"))
         self.license = _text(view.attrs.get("license"))
         self.citation = _text(view.attrs.get("citation"))
@@ -56,26 +61,6 @@ class Overview:
         self.environment = _text(env.get("id") if isinstance(env, dict) else env)
         fps = view.attrs.get("fps")
         self.fps = fps if isinstance(fps, int | float) and not isinstance(fps, bool) and 0 < fps < 1e12 else None
-
-    @cached_property
-    def steps(self) -> int:
-        return self.view.spans.total_steps
-
-    @cached_property
-    def terminated(self) -> int:
-        return int(self.view.spans.terminated.sum())
-
-    @property
-    def truncated(self) -> int:
-        return self.episodes - self.terminated
-
-    @cached_property
-    def without_last_observation(self) -> int:
-        return int(self.view.spans.lacks_last.sum())
-
-    @cached_property
-    def lengths(self) -> Spread | None:
-        return _spread(self.view.spans.steps)
 
     @cached_property
     def episode_returns(self) -> Array:
@@ -172,8 +157,7 @@ def _count_nonfinite(view: View, names: list[str]) -> dict[str, int]:
     """For a whole store, the train statistics already hold the counts of that split, so only the rest is read."""
     counts = dict.fromkeys(names, 0)
     in_train = view.spans.splits == 0
-    is_unchanged = view.spans.cuts is None and not view.assigned
-    if is_unchanged and in_train.any() and np.array_equal(view.spans.rows, view.snapshot.live_rows()):
+    if view.has_stored_checksums and in_train.any() and np.array_equal(view.spans.rows, view.snapshot.live_rows()):
         counts = {name: int(field.nonfinite.sum()) for name, field in train_statistics(view, names).items()}
         view = replace(view, spans=view.spans[~in_train])
     if len(view.spans):

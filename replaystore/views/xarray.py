@@ -13,6 +13,7 @@ from xarray.core import indexing
 from replaystore._arrays import Ints
 from replaystore.schema import array_name
 from replaystore.storage.columns.base import Column
+from replaystore.views.overview import column_names
 from replaystore.views.spans import RowIndex
 from replaystore.views.view import View
 
@@ -37,16 +38,14 @@ class _Coordinate(BackendArray):
 
 def to_xarray(view: View) -> xr.Dataset:
     rows = {kind: RowIndex(view.spans, kind) for kind in ("step", "state")}
-    column_names = view.attrs.get("column_names")
     variables: dict[str, Any] = {}
     coordinates: dict[str, Any] = {}
     for path, field in view.fields.items():
         name = array_name(path)
         axes = [f"{name}:{axis + 1}" for axis in range(len(field.shape))]
         variables[name] = ([field.kind, *axes], _dask_array(view.column(path), rows[field.kind]), {"name": path})
-        labels = column_names.get(path) if isinstance(column_names, dict) else None
-        if isinstance(labels, list) and field.shape == (len(labels),):
-            coordinates[axes[0]] = [str(label) for label in labels]
+        if len(axes) == 1 and (labels := column_names(view.attrs, field)):
+            coordinates[axes[0]] = labels
     for kind, prefix in (("step", ""), ("state", "state_")):
         for name, values in (("episode_id", view.spans.ids), ("t", view.spans.first_t)):
             lazy = indexing.LazilyIndexedArray(_Coordinate(rows[kind], values, increments=name == "t"))
