@@ -4,7 +4,7 @@ import itertools
 import json
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from types import TracebackType
 from typing import Any, NoReturn, Self
@@ -278,11 +278,9 @@ class Writer:
         self._core.closed = True
         if was_open and self._store.usable:
             self._store.tidy()
-            try:
-                if statistics:
+            if statistics:
+                with suppress(StaleSnapshotError):  # another writer evicted these episodes, and will update the cache
                     train_statistics.update_cache(self._store, view_of(self.dataset()).snapshot)
-            except StaleSnapshotError:
-                pass  # another writer has evicted these episodes, and will update the cache when it closes
         self._latest = None
 
     def __enter__(self) -> Self:

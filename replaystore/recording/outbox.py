@@ -2,20 +2,26 @@
 
 import os
 import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from replaystore._interrupts import refuse_reentry
 from replaystore._nesting import nest
-from replaystore.dataset import Writer, core_of
-from replaystore.dataset.opening import staged_writer
+from replaystore.dataset import Writer, WriterCore, core_of, staged_writer
 from replaystore.dataset.runs import Receipt
-from replaystore.dataset.validation import EpisodeInput
+from replaystore.dataset.validation import EpisodeInput, cast
 from replaystore.errors import InvalidTypeError, ReplayStoreError
-from replaystore.recording.first_dtypes import widen_first_episode
 from replaystore.recording.step_schema import Row, State, StepSchema
 
 _NOT_STORED = "A finished episode of the recording could not be stored."
+
+_WaitingValues = Callable[[], Iterator[tuple[str, Any]]]  # a recorder's uncommitted values, with their field names
+_early_recorders: dict[int, tuple[str, weakref.WeakMethod[_WaitingValues]]] = {}  # each with its store's id
 
 
 def add_note_once(error: BaseException, note: str) -> None:
@@ -94,7 +100,7 @@ class Outbox:
     def _add(self, episodes: list[FinishedEpisode]) -> None:
         columns = [episode.columns() for episode in episodes]
         if not self._core.open_store().root.fields:
-            columns[0] = widen_first_episode(self._core, columns)
+            columns[0] = _widen_first_episode(self._core, columns)
         inputs = []
         for episode, arrays in zip(episodes, columns, strict=True):
             episode.receipt.refused = False
@@ -118,3 +124,24 @@ class Outbox:
         error = type(first)(f"{first} What was refused is not lost: open it with rs.open, at {paths}.")
         error.__cause__ = first
         return error
+
+
+def register_early(recorder: object, store_id: str, waiting_values: _WaitingValues) -> None:
+    """Note a recorder whose store is empty. The first episode fixes the dtypes, and they must fit its steps too."""
+    _early_recorders[id(recorder)] = store_id, weakref.WeakMethod(waiting_values)
+    weakref.finalize(recorder, _early_recorders.pop, id(recorder), None)
+
+
+def _widen_first_episode(core: WriterCore, episodes: list[dict[str, Any]]) -> dict[str, Any]:
+    """The first of `episodes`, in dtypes that also hold the other episodes and all recorders' uncommitted steps."""
+    seen = {(name, values.dtype) for episode in episodes for name, values in episode.items()}
+    for store_id, reference in list(_early_recorders.values()):
+        if store_id == core.store.root.id and (waiting_values := reference()):
+            seen |= {(name, value.dtype) for name, value in waiting_values() if isinstance(value, np.ndarray)}
+    first = dict(episodes[0])
+    for name, values in first.items():
+        if core.options().declared_dtype(name) is None:
+            dtype = np.result_type(*(dtype for other, dtype in seen if other == name))
+            with suppress(InvalidTypeError):  # integers too large for a float stay as they are
+                first[name] = cast(name, values, dtype, rounding=False)
+    return first

@@ -11,12 +11,12 @@ import numpy as np
 
 from replaystore._arguments import flag, integer
 from replaystore._interrupts import refuse_reentry
+from replaystore._messages import counted
 from replaystore._nesting import is_under
 from replaystore.dataset import Writer, core_of
 from replaystore.dataset.runs import Receipt, Run
 from replaystore.errors import InvalidTypeError, InvalidValueError
-from replaystore.recording import first_dtypes
-from replaystore.recording.outbox import FinishedEpisode, Outbox, add_note_once
+from replaystore.recording.outbox import FinishedEpisode, Outbox, add_note_once, register_early
 from replaystore.recording.step_schema import Row, State, StepSchema, flat_copies, with_fields
 from replaystore.storage.format.root import check_label
 from replaystore.views.view import encode_metadata
@@ -48,7 +48,7 @@ class Recorder:
         self._labels: dict[str, Any] = {}
         self._run = Run()
         if self._schema is None:
-            first_dtypes.register(self)
+            register_early(self, self._core.store.root.id, self._waiting_values)
 
     def reset(
         self,
@@ -192,5 +192,5 @@ class Recorder:
         self._finish(error)
 
     def __repr__(self) -> str:
-        state = "no episode in progress" if self._start is None else f"{len(self._rows):,} steps waiting"
+        state = "no episode in progress" if self._start is None else f"{counted(len(self._rows), 'step')} waiting"
         return f"<Recorder into {self._outbox.writer.path!r}, {state}>"
