@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -52,41 +53,35 @@ def collect(
     seed = None if seed is None else integer("seed", seed, 0, 2**128)
     if policy is not None and not callable(policy):
         raise InvalidTypeError(f"policy must be a function from observations to actions, not {policy!r:.80}.")
-    if isinstance(env, str):
-        with _making.open_env(env) as made:
-            return collect(
-                made, writer, policy=policy, episodes=episodes, steps=steps, seed=seed, infos=infos,
-                flush_every=flush_every,
-            )  # fmt: skip
-
-    wrapped = record(env, writer, infos=infos, flush_every=flush_every)
-    recording = wrapped._recording
-    if steps is None:
-        recording.episodes_left = total
-    else:
-        recording.steps_left = total
-    rng = np.random.default_rng(seed)
-    policy = _random_policy(wrapped.action_space, rng) if policy is None else _with_error_note(policy, wrapped)
-    if isinstance(wrapped, RecordingVectorEnv):
-        play = _play_vector(wrapped, policy, rng)
-    else:
-        play = _play(wrapped, policy, rng)
-    try:
-        with _progress.task("Recording", total) as advance:
-            shown = 0.0
-            for _ in play:
-                done = recording.episodes_ended if steps is None else total - recording.steps_left
-                if done > shown:
-                    advance(done - shown)
-                    shown = done
-                if recording.finished:
-                    break
-    except BaseException as error:
-        recording.close(error)
-        raise
-    recording.close()
+    with _making.open_env(env) if isinstance(env, str) else nullcontext(env) as opened:
+        wrapped = record(opened, writer, infos=infos, flush_every=flush_every)
+        recording = wrapped._recording
+        if steps is None:
+            recording.episodes_left = total
+        else:
+            recording.steps_left = total
+        rng = np.random.default_rng(seed)
+        policy = _random_policy(wrapped.action_space, rng) if policy is None else _with_error_note(policy, wrapped)
+        if isinstance(wrapped, RecordingVectorEnv):
+            play = _play_vector(wrapped, policy, rng)
+        else:
+            play = _play(wrapped, policy, rng)
+        try:
+            with _progress.task("Recording", total) as advance:
+                shown = 0.0
+                for _ in play:
+                    done = recording.episodes_ended if steps is None else total - recording.steps_left
+                    if done > shown:
+                        advance(done - shown)
+                        shown = done
+                    if recording.finished:
+                        break
+        except BaseException as error:
+            recording.close(error)
+            raise
+        recording.close()
     data = writer.dataset()
-    return data[np.isin(data.ids, recording.ids)]
+    return data[np.isin(data.ids, list(recording.ids))]
 
 
 def _play(env: RecordingEnv, policy: Policy, rng: np.random.Generator) -> Iterator[None]:
@@ -136,14 +131,9 @@ def _random_policy(space: Space[Any], rng: np.random.Generator) -> Policy:
 def _split_policy_result(result: Any, space: Space[Any], batch: tuple[int, ...]) -> tuple[Any, Mapping[str, Any]]:
     """The actions and step fields in a policy's result. A pair that is a valid Tuple action counts as an action."""
     is_pair = isinstance(result, tuple) and len(result) == 2 and (result[1] is None or isinstance(result[1], Mapping))
-    if is_pair and not (isinstance(space, spaces.Tuple) and _is_action(result, space, batch)):
-        return as_action(space, result[0], batch, cast=True), result[1] or {}
-    return as_action(space, result, batch, cast=True), {}
-
-
-def _is_action(value: Any, space: Space[Any], batch: tuple[int, ...]) -> bool:
-    try:
-        as_action(space, value, batch, cast=False)
-    except InvalidValueError:
-        return False
-    return True
+    if is_pair and isinstance(space, spaces.Tuple):
+        with suppress(InvalidValueError):
+            as_action(space, result, batch, cast=False)
+            is_pair = False
+    action, fields = result if is_pair else (result, None)
+    return as_action(space, action, batch, cast=True), fields or {}

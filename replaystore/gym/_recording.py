@@ -61,6 +61,7 @@ class Recording:
         self.steps_left = math.inf
         self.episodes_ended = 0
         self._outbox = _EnvOutbox(writer)
+        self.ids = self._outbox.ids
         self._recorders = [_SubEnvRecorder(self._outbox, flush_every) for _ in range(num_envs)]
         self._in_episode: set[int] = set()
 
@@ -78,10 +79,6 @@ class Recording:
         elif isinstance(stored_env, dict) and stored_id != description["id"]:
             self._metadata["env_id"] = description["id"]  # `attrs["env"]` describes another environment
         core.declare_dtypes({path: np.dtype(leaf.dtype).name for path, leaf in leaves.items()})
-
-    @property
-    def ids(self) -> list[int]:
-        return sorted(self._outbox.ids)
 
     @property
     def finished(self) -> bool:
@@ -109,17 +106,8 @@ class Recording:
             self._in_episode.add(index)
             self.episodes_left -= 1
 
-    def step(
-        self,
-        index: int,
-        action: Any,
-        fields: dict[str, Any],
-        observation: Any,
-        reward: Any,
-        terminated: Any,
-        truncated: Any,
-        info: Mapping[str, Any],
-    ) -> None:
+    def step(self, index: int, action: Any, fields: dict[str, Any], outcome: tuple[Any, ...]) -> None:
+        observation, reward, terminated, truncated, info = outcome
         if index not in self._in_episode or not self.steps_left:
             return
         fields = fields | self.infos.fields(info)

@@ -1,5 +1,6 @@
 """Wrappers that record what passes through them, and change none of it."""
 
+import copy
 from collections.abc import Mapping
 from types import TracebackType
 from typing import Any, Self, overload
@@ -7,13 +8,12 @@ from typing import Any, Self, overload
 import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from replaystore._nesting import flatten
 from replaystore.dataset import Writer
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.gym import _inspection, _making
-from replaystore.gym._final_observation import copying_final_observations
 from replaystore.gym._infos import InfoKeys, unbatch
 from replaystore.gym._recording import Recording
 from replaystore.gym._values import row
@@ -92,8 +92,18 @@ class RecordingEnv(_RecordingMixin, gymnasium.Wrapper[Any, Any, Any, Any]):  # t
         inputs = recording.inputs(action, fields, ())
         self._begin_step()
         observation, reward, terminated, truncated, info = self.env.step(action)
-        recording.step(0, *inputs, recording.observations(observation), reward, terminated, truncated, info)
+        recording.step(0, *inputs, (recording.observations(observation), reward, terminated, truncated, info))
         self._ready = not (terminated or truncated)
+        return observation, reward, terminated, truncated, info
+
+
+class _CopyFinalObservation(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Under SAME_STEP, Gymnasium resets before it copies the last observation, so a reused buffer would lose it."""
+
+    def step(self, action: Any) -> _Step:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if terminated or truncated:
+            observation = copy.deepcopy(observation)
         return observation, reward, terminated, truncated, info
 
 
@@ -143,8 +153,7 @@ class RecordingVectorEnv(_RecordingMixin, VectorWrapper):
                 'Call reset(options={"reset_mask": terminated | truncated}) before step().'
             )
         self._begin_step()
-        with copying_final_observations(self.env, self._mode):
-            observations, rewards, terminated, truncated, infos = self.env.step(actions)
+        observations, rewards, terminated, truncated, infos = self._step_inner(actions)
         batch = self._check_batch(observations)
         with recording.single_commit():
             for index in range(self.num_envs):
@@ -158,12 +167,24 @@ class RecordingVectorEnv(_RecordingMixin, VectorWrapper):
                 info = unbatch(infos, index) if was_reset or recording.infos else {}
                 reached, info = self._before_reset(info) if was_reset else (observation, info)
                 outcome = reached, rewards[index], terminated[index], truncated[index], info
-                recording.step(index, row(taken, index), row(fields, index), *outcome)
+                recording.step(index, row(taken, index), row(fields, index), outcome)
                 if was_reset:
                     recording.begin(index, observation, self._metadata_of(index))
                 self._ended[index] = ended and not was_reset
         self._ready = True
         return observations, rewards, terminated, truncated, infos
+
+    def _step_inner(self, actions: Any) -> Any:
+        """Step the environment. Sub-environments in this process copy their final observation before a reset."""
+        base = self.env.unwrapped
+        if self._mode is not AutoresetMode.SAME_STEP or not isinstance(base, SyncVectorEnv):
+            return self.env.step(actions)
+        originals = base.envs
+        try:
+            base.envs = [_CopyFinalObservation(each) for each in originals]
+            return self.env.step(actions)
+        finally:
+            base.envs = originals
 
     def _check_batch(self, observations: Any) -> Any:
         batch = self._recording.observations(observations)
