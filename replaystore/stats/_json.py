@@ -27,10 +27,10 @@ def malformed_error(key: str, expected: str, found: Any) -> InvalidValueError:
 
 
 def read_entry(plain: Any, key: str, *types: type) -> Any:
-    """`plain[key]`, which must be of one of these types."""
+    """`plain[key]`, which must be of one of these types, if any are given."""
     if not isinstance(plain, Mapping) or key not in plain:
         raise malformed_error(key, "a dict with an entry", plain)
-    if not isinstance(plain[key], types):
+    if types and not isinstance(plain[key], types):
         raise malformed_error(key, " or ".join(kind.__name__ for kind in types), plain[key])
     return plain[key]
 

@@ -1,11 +1,10 @@
 """The loops behind moments and histograms. Importing this module imports Numba."""
 
 import math
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from replaystore._arrays import Array, Floats, Ints
 from replaystore._jit import kernel
 
 _LANES = 256  # values summed in parallel: enough to fill the vector units, few enough for the L1 cache
@@ -14,7 +13,7 @@ _COUNT, _MEAN, _M2, _MIN, _MAX = range(5)  # the columns of `totals`
 
 
 @kernel
-def _merge(totals: NDArray[np.float64], f: int, n: float, mean: float, m2: float, low: float, high: float) -> None:
+def _merge(totals: Floats, f: int, n: float, mean: float, m2: float, low: float, high: float) -> None:
     """Merge the moments of `n` more values into those of feature `f`."""
     count = totals[f, _COUNT]
     if count == 0:
@@ -30,7 +29,7 @@ def _merge(totals: NDArray[np.float64], f: int, n: float, mean: float, m2: float
 
 
 @kernel
-def accumulate(values: NDArray[Any], totals: NDArray[np.float64]) -> None:
+def accumulate(values: Array, totals: Floats) -> None:
     """Merge the finite `values`, a flattened [N, features] table, into each feature's count, mean, m2, min, max.
 
     Narrow rows are joined and wide rows are split, to make tiles of at most `_DEPTH` by `_LANES`. Each lane of
@@ -75,7 +74,7 @@ def accumulate(values: NDArray[Any], totals: NDArray[np.float64]) -> None:
 
 
 @kernel
-def count_values(table: NDArray[Any], counts: NDArray[np.int64]) -> None:
+def count_values(table: Array, counts: Ints) -> None:
     """Count each column's values. `counts` is [columns, every value of the unsigned dtype]."""
     for i in range(table.shape[0]):
         for f in range(table.shape[1]):

@@ -4,9 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from numpy.typing import NDArray
-
 from replaystore import _arguments, _nesting
+from replaystore._arrays import Array
 from replaystore.errors import InvalidValueError
 from replaystore.schema import BATCH_KEYS, EPISODE_KEYS
 from replaystore.stats.features import as_numeric_array
@@ -14,7 +13,7 @@ from replaystore.stats.features import as_numeric_array
 _MASK_OF_GROUP = {"observations": "valid_states", "actions": "valid", "rewards": "valid"}
 
 
-def rows_in(batch: Any, leading: int | Mapping[str, int] | None) -> dict[str, NDArray[Any]]:
+def rows_in(batch: Any, leading: int | Mapping[str, int] | None) -> dict[str, Array]:
     """Return each field of `batch` as [N, *row_shape], without padding. `Stats.of` documents the rules."""
     if not isinstance(batch, Mapping):
         batch = {"observations": batch}
@@ -23,17 +22,12 @@ def rows_in(batch: Any, leading: int | Mapping[str, int] | None) -> dict[str, ND
     fields = _nesting.flatten({key: value for key, value in batch.items() if key not in skipped})
     masks = {key: as_numeric_array(key, batch[key]).astype(bool) for key in ("valid", "valid_states") if key in batch}
 
+    goal_axes = {goal: as_numeric_array(goal, batch[f"{goal}_offset"]).ndim for goal in goals}
     leading_axes = dict.fromkeys(fields, next(iter(masks.values())).ndim if masks else 1)
-    for goal in goals:
-        leading_axes |= dict.fromkeys(
-            _nesting.expand(goal, fields), as_numeric_array(goal, batch[f"{goal}_offset"]).ndim
-        )
-    if leading is not None:
-        by_name = leading if isinstance(leading, Mapping) else dict.fromkeys(fields, leading)
-        for name, count in by_name.items():
-            leading_axes |= dict.fromkeys(
-                _nesting.expand(name, fields), _arguments.integer("leading", count, minimum=0)
-            )
+    if leading is not None and not isinstance(leading, Mapping):
+        leading = dict.fromkeys(fields, leading)
+    for name, count in [*goal_axes.items(), *(leading or {}).items()]:
+        leading_axes |= dict.fromkeys(_nesting.expand(name, fields), _arguments.integer("leading", count, minimum=0))
 
     rows = {}
     goal_paths = _nesting.expand(goals, fields)  # a window has one goal, which is never padding
@@ -52,7 +46,7 @@ def rows_in(batch: Any, leading: int | Mapping[str, int] | None) -> dict[str, ND
     return rows
 
 
-def _mask_for(path: str, leading_shape: tuple[int, ...], masks: Mapping[str, NDArray[Any]]) -> NDArray[Any] | None:
+def _mask_for(path: str, leading_shape: tuple[int, ...], masks: Mapping[str, Array]) -> Array | None:
     """Return the mask of a field's real rows: chosen by the field's name if that is known, and otherwise by shape."""
     own = _MASK_OF_GROUP.get(path.partition("/")[0])
     candidates = {own: masks[own]} if own and own in masks else masks

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
+from replaystore._arrays import Floats
 from replaystore.errors import InvalidValueError
 from replaystore.stats.moments import Moments
 
@@ -24,9 +24,7 @@ def mixed_moments(a: Moments, b: Moments, weight_of_b: float) -> Moments:
     return Moments(count, a.nonfinite + b.nonfinite, a.mean + w * delta, variance * count, low, high)
 
 
-def mixed_quantiles(
-    levels: Sequence[float], a: NDArray[np.float64], b: NDArray[np.float64], weight_of_b: float
-) -> dict[float, NDArray[np.float64]]:
+def mixed_quantiles(levels: Sequence[float], a: Floats, b: Floats, weight_of_b: float) -> dict[float, Floats]:
     """The mixture's quantiles, from each field's [min, *quantiles at `levels`, max], interpolated linearly.
 
     Each result lies between the two fields' quantiles. Its rank is off by at most the gap between adjacent levels.

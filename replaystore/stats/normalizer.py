@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -106,14 +107,8 @@ class Normalizer(Guarded):
         return self._apply(Affine.inverse, batch, field)
 
     def _apply(self, function: _Map, batch: Any, field: str | None) -> Any:
-        matched = False
-
-        def apply_and_record(affine: Affine, values: NDArray[Any]) -> NDArray[np.float32]:
-            nonlocal matched
-            matched = True
-            return function(affine, values)
-
-        result = self._apply_to_fields(apply_and_record, batch, field)
+        matched: list[str] = []
+        result = self._walk_batch(partial(self._walk, function, matched), batch, field)
         if not matched:
             keys = f", and no key of {list(batch)!r:.200} leads to one" if isinstance(batch, Mapping) else ""
             warn(
@@ -122,27 +117,27 @@ class Normalizer(Guarded):
             )
         return result
 
-    def _apply_to_fields(self, function: _Map, batch: Any, field: str | None) -> Any:
+    def _walk_batch(self, walk: Callable[[Any, str], Any], batch: Any, field: str | None) -> Any:
         if field is not None:
             _nesting.expand([_field_of_key(field)], self._affines)
-            return self._walk(function, batch, _field_of_key(field))
+            return walk(batch, _field_of_key(field))
         if isinstance(batch, Mapping):
             is_batch = "observations" in batch or any(self._has_field_under(_field_of_key(key)) for key in batch)
-            if not is_batch and any(
-                self._has_field_under(f"observations/{key}") for key in batch
-            ):  # one dict observation
-                return self._walk(function, batch, "observations")
-            return {key: self._walk(function, value, _field_of_key(key)) for key, value in batch.items()}
+            is_observation = not is_batch and any(self._has_field_under(f"observations/{key}") for key in batch)
+            if is_observation:
+                return walk(batch, "observations")
+            return {key: walk(value, _field_of_key(key)) for key, value in batch.items()}
         if len(self._affines) > 1:
             raise InvalidValueError(
                 f"A bare array could be any of {', '.join(self._affines)}. Pass a dict, or say which with field=."
             )
-        return self._walk(function, batch, next(iter(self._affines), ""))
+        return walk(batch, next(iter(self._affines), ""))
 
     def _has_field_under(self, name: Any) -> bool:
         return isinstance(name, str) and any(_nesting.is_under(path, name) for path in self._affines)
 
-    def _walk(self, function: _Map, value: Any, path: str) -> Any:
+    def _walk(self, function: _Map, matched: list[str], value: Any, path: str) -> Any:
+        """Apply `function` to the fields at or under `path`, and add their paths to `matched`."""
         if path in self._affines:
             array, affine = as_numeric_array(repr(path), value), self._affines[path]
             if not affine.broadcasts_to(array.shape):
@@ -150,15 +145,16 @@ class Normalizer(Guarded):
                     f"{path!r} has shape {array.shape}, but its last axes must match {affine.shift.shape}, "
                     "the shape of its statistics."
                 )
+            matched.append(path)
             return function(affine, array)
         if not self._has_field_under(path):
             return value
         if isinstance(value, tuple):  # an observation of a Tuple space
-            return tuple(self._walk(function, item, f"{path}/{i}") for i, item in enumerate(value))
+            return tuple(self._walk(function, matched, item, f"{path}/{i}") for i, item in enumerate(value))
         if not isinstance(value, Mapping):
             inner = ", ".join(_nesting.expand(path, self._affines))
             raise InvalidTypeError(f"{path!r} must be a dict, since it holds {inner}, not a {type(value).__name__}.")
-        return {key: self._walk(function, item, f"{path}/{key}") for key, item in value.items()}
+        return {key: self._walk(function, matched, item, f"{path}/{key}") for key, item in value.items()}
 
     @property
     def _quantiles_needed(self) -> tuple[float, ...]:
@@ -192,13 +188,9 @@ class Normalizer(Guarded):
         }
         options = _json.read_entry(plain, "options", Mapping, type(None))
         if options is not None:
-            options = _check_options(
-                *(_json.read_entry(options, key, object) for key in ("fields", "method", "min_std"))
-            )
+            options = _check_options(*(_json.read_entry(options, key) for key in ("fields", "method", "min_std")))
         normalizer = cls.__new__(cls)
-        normalizer._set(
-            values, _json.read_entry(plain, "clip", object), _json.read_entry(plain, "clip_raw", object), options
-        )
+        normalizer._set(values, _json.read_entry(plain, "clip"), _json.read_entry(plain, "clip_raw"), options)
         return normalizer
 
     def __eq__(self, other: object) -> bool:

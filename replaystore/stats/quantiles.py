@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from replaystore import _arguments, _progress
+from replaystore._arrays import Array, Floats, Ints
 from replaystore.stats.features import feature_table
 from replaystore.stats.moments import Moments
 
@@ -16,10 +17,10 @@ _SAMPLE_ROWS = 1 << 23
 _MEMORY_BYTES = 1 << 28  # of values or histograms; more features than fit take further passes
 _BLOCK_BYTES = 1 << 23  # read at a time
 
-Read = Callable[[NDArray[np.int64]], NDArray[Any]]
+Read = Callable[[Ints], Array]
 
 
-def _sample_blocks(total: int, row_shape: Sequence[int], dtype: np.dtype[Any]) -> Iterator[NDArray[np.int64]]:
+def _sample_blocks(total: int, row_shape: Sequence[int], dtype: np.dtype[Any]) -> Iterator[Ints]:
     """Yield the row numbers to read, in blocks: all, or a stratified sample, which periodic data cannot bias.
 
     Images need as many rows as anything else, since the pixels of a frame may all be alike.
@@ -38,7 +39,7 @@ def _sample_blocks(total: int, row_shape: Sequence[int], dtype: np.dtype[Any]) -
 
 def quantiles_of(
     read: Read, total_rows: int, row_shape: Sequence[int], dtype: DTypeLike, qs: Iterable[float], moments: Moments
-) -> dict[float, NDArray[np.float64]]:
+) -> dict[float, Floats]:
     """Each feature's quantiles over its finite values, interpolated as `numpy.quantile` does; NaN if it has none.
 
     `read(row_numbers)` returns those rows, and `moments` are of all `total_rows`. Up to 8,388,608 rows the result is
@@ -61,7 +62,7 @@ def quantiles_of(
         width = max(1, _MEMORY_BYTES // (histogram_bytes if use_histogram else value_bytes))
         with _progress.task("Quantiles", size * math.ceil(features / width)) as advance:
 
-            def tables(columns: slice) -> Iterator[NDArray[Any]]:
+            def tables(columns: slice) -> Iterator[Array]:
                 for rows in _sample_blocks(total_rows, row_shape, dtype):
                     yield feature_table(np.asarray(read(rows), dtype))[:, columns]
                     advance(len(rows))
@@ -77,9 +78,7 @@ def quantiles_of(
     return {float(q): values.reshape(moments.shape) for q, values in zip(levels, found, strict=True)}
 
 
-def _by_sorting(
-    tables: Iterable[NDArray[Any]], shape: tuple[int, int], dtype: np.dtype[Any], levels: NDArray[np.float64]
-) -> NDArray[np.float64]:
+def _by_sorting(tables: Iterable[Array], shape: tuple[int, int], dtype: np.dtype[Any], levels: Floats) -> Floats:
     values = np.empty(shape, dtype)  # [features, values per feature]
     counts = np.zeros(shape[0], np.int64)
     filled = 0
@@ -95,9 +94,7 @@ def _by_sorting(
     return _interpolate(lambda ranks: values[np.arange(len(values)), ranks], counts, levels)
 
 
-def _by_counting(
-    tables: Iterable[NDArray[Any]], shape: tuple[int, int], dtype: np.dtype[Any], levels: NDArray[np.float64]
-) -> NDArray[np.float64]:
+def _by_counting(tables: Iterable[Array], shape: tuple[int, int], dtype: np.dtype[Any], levels: Floats) -> Floats:
     from replaystore.stats import _kernels
 
     counts = np.zeros((shape[0], 256**dtype.itemsize), np.int64)
@@ -105,15 +102,13 @@ def _by_counting(
         _kernels.count_values(table.astype(dtype.newbyteorder("="), order="C"), counts)
     np.cumsum(counts, axis=1, out=counts)
 
-    def values_at(ranks: NDArray[np.int64]) -> NDArray[Any]:
+    def values_at(ranks: Ints) -> Array:
         return np.stack([np.searchsorted(upto, ranks[:, f], side="right") for f, upto in enumerate(counts)], axis=1)
 
     return _interpolate(values_at, counts[:, -1], levels)
 
 
-def _interpolate(
-    values_at: Callable[[NDArray[np.int64]], NDArray[Any]], counts: NDArray[np.int64], levels: NDArray[np.float64]
-) -> NDArray[np.float64]:
+def _interpolate(values_at: Callable[[Ints], Array], counts: Ints, levels: Floats) -> Floats:
     """Return quantiles as [levels, features]. `values_at(ranks)` gives each feature's sorted values at those ranks."""
     position = levels[:, None] * np.maximum(counts - 1, 0)
     below = values_at(np.floor(position).astype(np.int64)).astype(np.float64)

@@ -28,7 +28,6 @@ class ByteSource(ABC):
     location: str  # for messages, so it holds no credentials
     live = False  # whether a writer may be adding commits
     remote = False  # whether reads are expensive, so that nothing should be read before it is needed
-    page_bytes: int | None = None  # about how much one view should cover; None for a whole shard
     max_views = 32768  # how many views a snapshot may keep; Linux allows a process about 65,000 maps
 
     @abstractmethod
@@ -59,8 +58,8 @@ class ByteSource(ABC):
         return self
 
     def paging(self, root: Root, array: str) -> tuple[int | None, int]:
-        """About how many bytes a view of this array should cover, and how many views its column may keep."""
-        return self.page_bytes, max(self.max_views // len(root.layouts), 1)
+        """About how many bytes a view of this array should cover (None: a shard), and how many views to keep."""
+        return None, max(self.max_views // len(root.layouts), 1)
 
     def prefetch(self, extents: Sequence[Extent]) -> None:  # noqa: B027
         """If the source is remote, fetch these extents in parallel. They are about to be read one by one."""

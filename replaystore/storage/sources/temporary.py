@@ -4,6 +4,7 @@ A process keeps its temporary stores in one parent folder, and locks that folder
 process and its forked children have ended. So a parent folder that can be locked is an orphan, and is removed.
 """
 
+import glob
 import os
 import shutil
 import tempfile
@@ -23,7 +24,7 @@ class _ParentFolder:
         self.path = os.path.join(temp_dir, _prefix() + os.urandom(8).hex())
         weakref.finalize(self, os.close, descriptor)
         weakref.finalize(self, _remove, self.path, os.getpid())
-        locks.lock(descriptor)
+        locks.try_lock(descriptor)  # the folder is new, so nobody else holds it
         os.rename(unlocked, self.path)  # other processes must not find the folder before it is locked
 
 
@@ -59,18 +60,12 @@ def _prefix() -> str:
 
 
 def _remove_orphans(temp_dir: str) -> None:
-    prefix = _prefix()
-    with suppress(PermissionError):  # some systems let users write to the folder, but not list it
-        for name in os.listdir(temp_dir):
-            if name.startswith(prefix):
-                _remove_if_unlocked(os.path.join(temp_dir, name))
-
-
-def _remove_if_unlocked(path: str) -> None:
-    with suppress(OSError):  # another process may have just removed the folder
-        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        try:
-            if locks.try_lock(descriptor) and os.fstat(descriptor).st_uid == os.getuid():
-                shutil.rmtree(path, ignore_errors=True)
-        finally:
-            os.close(descriptor)
+    for name in glob.glob(_prefix() + "*", root_dir=temp_dir):  # finds nothing if the user may not list the folder
+        with suppress(OSError):  # another process may have just removed the folder
+            path = os.path.join(temp_dir, name)
+            descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            try:
+                if locks.try_lock(descriptor) and os.fstat(descriptor).st_uid == os.getuid():
+                    shutil.rmtree(path, ignore_errors=True)
+            finally:
+                os.close(descriptor)

@@ -17,13 +17,8 @@ from replaystore.storage.system.threads import pause
 _UNSUPPORTED = {errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.EBADF}
 
 
-def lock(descriptor: int) -> None:
-    """Lock an open file or folder until it is closed, waiting for any other holder."""
-    fcntl.flock(descriptor, fcntl.LOCK_EX)
-
-
 def try_lock(descriptor: int) -> bool:
-    """Like `lock`, but return False at once if there is another holder."""
+    """Lock an open file or folder until it is closed. Return False at once if there is another holder."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

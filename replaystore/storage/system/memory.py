@@ -59,9 +59,8 @@ def address_of(array: np.ndarray[Any, Any]) -> int:
 
 def will_need(address: int, size: int) -> None:
     """Start reading mapped bytes from disk, without waiting for them."""
-    step = MAX_REQUEST_BYTES
-    for start in range(address - address % PAGE, address + size, step):
-        _libc.madvise(start, min(step, address + size - start), WILL_NEED)
+    for start in range(address - address % PAGE, address + size, MAX_REQUEST_BYTES):
+        _libc.madvise(start, min(MAX_REQUEST_BYTES, address + size - start), WILL_NEED)
 
 
 def major_page_faults() -> int:

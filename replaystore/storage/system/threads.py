@@ -63,10 +63,6 @@ class Task(Generic[R]):
         finally:
             del self  # the error's traceback has this frame, and a cycle would keep the caller's arrays alive
 
-    def _wait_if_running(self) -> None:
-        with self._busy:
-            pass
-
     def _raise_if_abandoned(self) -> None:
         if _exiting or (self._job is not None and not self._job.active.locked()):
             raise AbandonedError("This work was stopped: its caller gave up, or Python is exiting.")
@@ -143,7 +139,8 @@ class Pool:
         finally:
             if wait:
                 for task in tasks:
-                    task._wait_if_running()
+                    with task._busy:  # waits if the task is running
+                        pass
 
     def _put(self, task: Task[Any]) -> None:
         if self._pid != os.getpid():
@@ -242,16 +239,8 @@ def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-_codec = Pool("codec", core_count())
-_disk = Pool("disk", _DISK_THREADS)
 after_fork(_running.clear)
 
-
-def on_all_cores(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """Apply `function` to each item in parallel. `function` should release the GIL, and must not call this again."""
-    return _codec.map(function, items)
-
-
-def map_io(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """Like `on_all_cores`, for a function that mostly waits for the disk."""
-    return _disk.map(function, items)
+# Parallel maps. The function that is mapped must not call the same map again.
+on_all_cores = Pool("codec", core_count()).map  # for a function that computes, and releases the GIL
+map_io = Pool("disk", _DISK_THREADS).map  # for a function that mostly waits for the disk

@@ -17,15 +17,8 @@ from replaystore.storage.sources.remote import aws, backend, fork_proxy
 from replaystore.storage.sources.remote.backend import RemoteFile, Reply, WritableBackend
 from replaystore.storage.sources.remote.retry import map_concurrently, with_retries
 
-SERVICES = {
-    "s3": "AWS",
-    "s3a": "AWS",
-    "gs": "GOOGLE",
-    "az": "AZURE",
-    "azure": "AZURE",
-    "abfs": "AZURE",
-    "abfss": "AZURE",
-}
+_SCHEMES = {"AWS": ("s3", "s3a"), "GOOGLE": ("gs",), "AZURE": ("az", "azure", "abfs", "abfss")}
+SERVICES = {scheme: service for service, schemes in _SCHEMES.items() for scheme in schemes}
 PART_BYTES = 16 << 20
 _MAX_PARTS = 9000
 _UPLOAD_THREADS = 4
@@ -126,11 +119,11 @@ class Bucket(WritableBackend):
             store.put(self._path(key), data, use_multipart=multipart, chunk_size=size, max_concurrency=_UPLOAD_THREADS)
 
     def _delete(self, key: str) -> None:
-        with self._client(key) as store:
+        with self._client(key, "write") as store:
             store.delete(self._path(key))
 
     @contextmanager
-    def _client(self, key: str, purpose: str = "write") -> Iterator[Any]:
+    def _client(self, key: str, purpose: str) -> Iterator[Any]:
         """Yield an obstore client, and translate the errors that it raises about `key`."""
         errors = require("obstore.exceptions", "remote")
         try:

@@ -15,6 +15,7 @@ import uuid
 import weakref
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -162,9 +163,8 @@ class Cache:
         """A rename replaces the note atomically, so this needs no lock."""
         folder = self.subfolder("notes")
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            with open(f"{scratch}/note", "wb") as file:
-                file.write(data)
-            os.rename(file.name, f"{folder}/{name}")
+            Path(scratch, name).write_bytes(data)
+            Path(scratch, name).rename(f"{folder}/{name}")
 
     def usage(self) -> Usage | None:
         match = re.fullmatch(rb"(\d+) (\d+)", self.read_note("usage"))

@@ -1,8 +1,9 @@
-"""Downloading byte ranges of one version of a store into the cache, with few large requests and no byte twice."""
+"""Downloading byte ranges of one version of a store into the cache, in few large requests and each byte only once."""
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -288,12 +289,10 @@ class Downloader:
         return size
 
     def _check_version(self) -> None:
-        try:
-            is_same = with_retries(lambda: fetch_version(self._backend, self._anchor)).matches(self._version)
-        except NotFoundError:
-            is_same = False
-        if not is_same:
-            raise self._changed_error()
+        with suppress(NotFoundError):
+            if with_retries(lambda: fetch_version(self._backend, self._anchor)).matches(self._version):
+                return
+        raise self._changed_error()
 
     def _changed_error(self) -> StaleSnapshotError:
         return StaleSnapshotError(

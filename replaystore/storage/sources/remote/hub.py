@@ -49,15 +49,10 @@ class Hub(Web, WritableBackend):
         super().__init__(f"{files}/{quote(self._prefix)}")
         self.location = match[0]
 
-    def authorization(self) -> Any:
-        """Sends the token. requests drops it when the Hub redirects to another host."""
-        headers = self._utils.build_hf_headers(library_name="replaystore")
-
-        def sign(request: Any) -> Any:
-            request.headers.update(headers)
-            return request
-
-        return sign
+    def auth(self, request: Any) -> Any:
+        """Add the token to a request. requests drops it when the Hub redirects to another host."""
+        request.headers.update(self._utils.build_hf_headers(library_name="replaystore"))
+        return request
 
     def get(self, key: str, start: int, stop: int) -> AbstractContextManager[Reply]:
         self._refuse_offline()

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import TypeVar
 
 from replaystore.storage.sources.remote.backend import TransientError
@@ -15,11 +15,7 @@ ATTEMPTS = 9
 FIRST_WAIT = 0.25  # seconds; it doubles, so that all waits come to about a minute
 MAX_WAIT = 330.0  # the Hub counts requests in windows of five minutes
 _single_requests = Pool("request", CONNECTIONS)  # separate, so that they do not queue behind a large download
-
-
-@cache
-def _pool(threads: int) -> Pool:
-    return Pool("network", threads)
+_pool = cache(partial(Pool, "network"))  # one for each number of threads
 
 
 def map_concurrently(function: Callable[[T], R], items: Sequence[T], threads: int = CONNECTIONS) -> list[R]:

@@ -25,7 +25,7 @@ from replaystore.storage.sources.remote.version import RemoteVersion, WebPageErr
 from replaystore.storage.system.memory import map_file, map_over, reserve
 
 _MAX_MAPS = 16384
-_POOLS_BYTES = 640 << 20  # two pools of `shuffle="blocks"`, and their edges
+_POOLS_BYTES = 640 << 20  # what `shuffle="blocks"` has in use: two pools of blocks, plus the rows around them
 _ZIP_MEMBER = b"PK\x03\x04"  # starts the header of each file in a zip
 _SegmentId = tuple[str, int]  # a segment's path and inode: after an eviction, the path may be another file's
 

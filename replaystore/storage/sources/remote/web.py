@@ -1,20 +1,27 @@
 """The read-only backend for any static web server."""
 
+import os
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
+from queue import SimpleQueue
 from typing import Any
 from urllib.parse import quote, urlsplit
 
 from replaystore._extras import require
 from replaystore._interrupts import contextmanager
 from replaystore.errors import StorageError
-from replaystore.storage.sources.remote import backend, sessions
+from replaystore.storage.sources.remote import backend
 from replaystore.storage.sources.remote.backend import Backend, Reply
+
+_local = threading.local()
 
 
 class Web(Backend):
     access_advice = "If it needs a password, put that in ~/.netrc or in the URL; a signed URL may have expired."
+    auth: Any = None  # for requests; with None, credentials come from the URL or ~/.netrc
 
     def __init__(self, url: str) -> None:
         self._parts = parts = urlsplit(url)._replace(fragment="")
@@ -25,18 +32,14 @@ class Web(Backend):
         path = self._parts.path.rstrip("/")
         return self._parts._replace(path=f"{path}/{quote(key)}" if key else path).geturl()
 
-    def authorization(self) -> Any:
-        """The `auth` argument for requests. With None, credentials come from the URL or ~/.netrc."""
-        return None
-
     @contextmanager
     def get(self, key: str, start: int, stop: int) -> Iterator[Reply]:
         requests = require("requests", "remote")
         try:
-            with sessions.session().get(
+            with _session().get(
                 self.url(key),
                 headers={"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"},
-                auth=self.authorization(),
+                auth=self.auth,
                 timeout=(backend.CONNECT_SECONDS, backend.READ_SECONDS),
                 stream=True,
             ) as response:
@@ -84,3 +87,38 @@ def requested_wait(headers: Any) -> float:
         return float(urllib3.Retry().parse_retry_after(headers.get("Retry-After", "")))
     exhausted = re.search(r"\br=0\s*;\s*t=(\d+)", headers.get("RateLimit", ""))
     return float(exhausted[1]) if exhausted else 0.0
+
+
+@cache
+def _adapter_class() -> Any:
+    """An `HTTPAdapter` that an interrupt cannot leave locked. It is defined here because requests is optional."""
+    urllib3 = require("urllib3", "remote")
+    usual = {"http": urllib3.HTTPConnectionPool, "https": urllib3.HTTPSConnectionPool}
+    queue = staticmethod(lambda max_size: SimpleQueue())  # urllib3's own takes its lock in Python: see `_interrupts`
+    safe = {scheme: type(pool.__name__, (pool,), {"QueueCls": queue}) for scheme, pool in usual.items()}
+
+    def with_safe_pools(manager: Any) -> Any:
+        if manager.pool_classes_by_scheme == usual:  # a SOCKS proxy has its own
+            manager.pool_classes_by_scheme = safe
+        return manager
+
+    class Adapter(require("requests.adapters", "remote").HTTPAdapter):  # type: ignore[misc]
+        def __init__(self) -> None:
+            super().__init__(pool_maxsize=1)
+            with_safe_pools(self.poolmanager)
+
+        def proxy_manager_for(self, proxy: str, **options: Any) -> Any:
+            return with_safe_pools(super().proxy_manager_for(proxy, **options))
+
+    return Adapter
+
+
+def _session() -> Any:
+    """This thread's session. It must not be shared with other threads, nor with a forked child."""
+    if getattr(_local, "process", None) != os.getpid():
+        new = require("requests", "remote").Session()
+        for scheme in ("http://", "https://"):
+            new.mount(scheme, _adapter_class()())
+        _local.session = new
+        _local.process = os.getpid()
+    return _local.session

@@ -23,7 +23,7 @@ def configure(tmp_path, monkeypatch):
 
 
 def settings():
-    with Bucket("s3://lab/walk")._client("") as store:
+    with Bucket("s3://lab/walk")._client("", "read") as store:
         return store.config
 
 
