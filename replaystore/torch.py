@@ -3,7 +3,9 @@
 import multiprocessing
 import pickle
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
 from multiprocessing.context import BaseContext
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -17,10 +19,9 @@ from replaystore.errors import InvalidTypeError, InvalidValueError, StaleSnapsho
 from replaystore.sampling import Mix, Prioritized
 from replaystore.sampling.base import MAX_BATCH, Shuffle
 from replaystore.sampling.conflicts import refusal
-from replaystore.sampling.iteration.batch_sources import Batch, BatchSource
+from replaystore.sampling.iteration.batch_sources import Batch, BatchSource, IterationSpec
 from replaystore.sampling.iteration.iterators import Runner
 from replaystore.sampling.iteration.read_ahead import DEFAULT_BYTES, thread_runner
-from replaystore.sampling.loop import Loop
 from replaystore.sampling.sampler import Sampler
 
 __all__ = ["loader"]
@@ -67,12 +68,15 @@ def loader(
         raise refusal("Prioritized", "loader workers" if workers else "shuffle")
     if not isinstance(multiprocessing_context, BaseContext | None):
         check.one_of("multiprocessing_context", multiprocessing_context, multiprocessing.get_all_start_methods())
-    loop = Loop(sampler, size, epoch, shuffle, drop_last, block_items, pool_blocks)
-    loop.checked_spec(*_ranks())  # refuses bad arguments at once
+    inner = sampler._sampler if isinstance(sampler, Prioritized) else sampler
+    make_spec = partial(inner._iteration_spec, shuffle, block_items, pool_blocks)
+    make_spec(*_ranks())  # refuses bad arguments at once
     to_tensors = _ToTensors(device, pin_memory)
-    threads = thread_runner(ahead_bytes)
-    run = _Workers(workers, multiprocessing_context, to_tensors.pins, threads) if workers else threads
-    return (_EpochLoader if epoch else _Loader)(loop, run, to_tensors)
+    run = thread_runner(ahead_bytes)
+    if workers:
+        options = {"num_workers": workers, "multiprocessing_context": multiprocessing_context}
+        run = partial(_run_in_workers, options | {"pin_memory": to_tensors.pins}, run)
+    return (_EpochLoader if epoch else _Loader)(sampler, size, drop_last, make_spec, run, to_tensors)
 
 
 def _ranks() -> tuple[int, int]:
@@ -118,28 +122,44 @@ def _has_float64(device: Any) -> bool:
     return True
 
 
+@dataclass(eq=False)
 class _Loader(Guarded):
-    def __init__(self, loop: Loop, run: Runner, to_tensors: _ToTensors) -> None:
-        self._loop, self._run, self._to_tensors = loop, run, to_tensors
+    _sampler: Sampler | Mix | Prioritized
+    _batch_size: int
+    _drop_last: bool
+    _make_spec: Callable[..., IterationSpec]  # from the rank, the world size and perhaps the epoch
+    _run: Runner
+    _to_tensors: _ToTensors
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return map(self._to_tensors, self._loop.start(self._run, *_ranks()))
+        return map(self._to_tensors, self._start(*_ranks()))
+
+    def _start(self, rank: int, world_size: int) -> Iterator[Batch]:
+        if isinstance(self._sampler, Prioritized):
+            return self._sampler.batches(self._batch_size, rank=rank, world_size=world_size)
+        return self._sampler._batches(self._batch_size, self._make_spec(rank, world_size), self._run)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._loop.sampler.state_dict()
+        return self._sampler.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._loop.sampler.load_state_dict(state)
+        self._sampler.load_state_dict(state)
 
     def __repr__(self) -> str:
-        return f"<torch loader of batches of {self._loop.batch_size} from {self._loop.sampler!r}>"
+        return f"<torch loader of batches of {self._batch_size} from {self._sampler!r}>"
 
 
 class _EpochLoader(_Loader):
+    _sampler: Sampler
+
+    def _start(self, rank: int, world_size: int) -> Iterator[Batch]:
+        spec = self._make_spec(rank, world_size, self._sampler._epochs)
+        return self._sampler._epoch(self._batch_size, spec, self._drop_last, self._run)
+
     def __len__(self) -> int:
         """The number of batches in a full epoch, for this rank."""
         _, world_size = _ranks()
-        return self._loop.batches_per_epoch(world_size)
+        return len(range(0, self._sampler._epoch_stop(self._batch_size, self._drop_last, world_size), self._batch_size))
 
 
 class _BatchGroups:
@@ -161,44 +181,40 @@ class _BatchGroups:
         return source.concatenated(start, min(start + self._step, self._stop), self._size)
 
 
-class _Workers:
-    """A `Runner` that makes batches in the worker processes of a torch `DataLoader`."""
-
-    def __init__(self, count: int, context: Any, pins: bool, threads: Runner) -> None:
-        self._options = {"num_workers": count, "multiprocessing_context": context, "pin_memory": pins}
-        self._threads = threads
-
-    def __call__(self, source: BatchSource, start: int, stop: int, size: int) -> Iterator[Batch]:
-        torch = require("torch", "torch")
-        yield from source.batches(start, min(start + size, stop), size)  # here, so that workers inherit loaded kernels
-        step = source.group_size(size) * size
-        groups = _BatchGroups(source, size, step, stop)
-        starts = range(start + size, stop, step)
-        generator = torch.Generator()  # or the loader would draw a seed from torch's global one
-        workers = torch.utils.data.DataLoader(groups, None, sampler=starts, generator=generator, **self._options)
-        try:
-            results = iter(workers)
-        except (pickle.PicklingError, AttributeError) as error:  # pickle raises either for a local function
-            raise InvalidValueError(
-                f"Workers that are not forked get a pickled copy of the sampler, and that failed: {error}. "
-                "Define the sampler's functions at the top level of a module, or use num_workers=0."
-            ) from error
-        start += size
-        try:
-            for rows in results:
-                yield from (_slice_batch(rows, slice(at, at + size)) for at in range(0, len(rows["index"]), size))
-                start += step
-        except StaleSnapshotError:  # this process still has the rows mapped
-            warnings.warn(
-                "The loader's workers cannot read the sampler's snapshot: a ring buffer has freed some of its rows, "
-                "or the store was moved or replaced. This process makes the same batches instead, in threads. "
-                "Use num_workers=0 for a store that changes during training.",
-                stacklevel=3,
-            )
-        else:
-            return
-        del results  # stops the workers
-        yield from self._threads(source, start, stop, size)
+def _run_in_workers(
+    options: dict[str, Any], threads: Runner, source: BatchSource, start: int, stop: int, size: int
+) -> Iterator[Batch]:
+    """A `Runner`, once `options` and `threads` are bound. It makes batches in the workers of a torch `DataLoader`."""
+    torch = require("torch", "torch")
+    yield from source.batches(start, min(start + size, stop), size)  # here, so that workers inherit loaded kernels
+    step = source.group_size(size) * size
+    groups = _BatchGroups(source, size, step, stop)
+    starts = range(start + size, stop, step)
+    generator = torch.Generator()  # or the loader would draw a seed from torch's global one
+    workers = torch.utils.data.DataLoader(groups, None, sampler=starts, generator=generator, **options)
+    try:
+        results = iter(workers)
+    except (pickle.PicklingError, AttributeError) as error:  # pickle raises either for a local function
+        raise InvalidValueError(
+            f"Workers that are not forked get a pickled copy of the sampler, and that failed: {error}. "
+            "Define the sampler's functions at the top level of a module, or use num_workers=0."
+        ) from error
+    start += size
+    try:
+        for rows in results:
+            yield from (_slice_batch(rows, slice(at, at + size)) for at in range(0, len(rows["index"]), size))
+            start += step
+    except StaleSnapshotError:  # this process still has the rows mapped
+        warnings.warn(
+            "The loader's workers cannot read the sampler's snapshot: a ring buffer has freed some of its rows, "
+            "or the store was moved or replaced. This process makes the same batches instead, in threads. "
+            "Use num_workers=0 for a store that changes during training.",
+            stacklevel=3,
+        )
+    else:
+        return
+    del results  # stops the workers
+    yield from threads(source, start, stop, size)
 
 
 def _slice_batch(tree: Batch, part: slice) -> Batch:

@@ -156,7 +156,7 @@ class BaseSampler(Guarded, ABC):
             rank, world_size: which of several processes this is. All need the same seed, and none repeats another.
             ahead_bytes: the memory limit for batches that are made ahead. 0 uses no thread.
         """
-        spec = self._iteration_spec(shuffle, None, rank, world_size, block_items, pool_blocks)
+        spec = self._iteration_spec(shuffle, block_items, pool_blocks, rank, world_size)
         return self._batches(batch_size, spec, thread_runner(ahead_bytes))
 
     def _batches(self, batch_size: int, spec: IterationSpec, run: Runner) -> BatchIterator:
@@ -172,7 +172,7 @@ class BaseSampler(Guarded, ABC):
         return BatchIterator(self, cursor, self._revision, make_source, run, size, ENDLESS)
 
     def _iteration_spec(
-        self, shuffle: Any, epoch: int | None, rank: int, world_size: int, block_items: Any, pool_blocks: Any
+        self, shuffle: Any, block_items: Any, pool_blocks: Any, rank: int, world_size: int, epoch: int | None = None
     ) -> IterationSpec:
         world_size = check.integer("world_size", world_size)
         if world_size > 1 and not self._seeded:

@@ -103,7 +103,7 @@ class Prioritized(TransitionSettings):
         if check.flag_or("shuffle", shuffle, "blocks") is not True:
             raise refusal("Prioritized", "shuffle", f"={shuffle!r}")
         size = check.integer("batch_size", batch_size, 1, MAX_BATCH)
-        spec = self._sampler._iteration_spec(True, None, rank, world_size, None, None)
+        spec = self._sampler._iteration_spec(True, None, None, rank, world_size)
         return iter(lambda: self._sample(size, spec.rank), None)
 
     def update(self, batch: Mapping[str, Any], priorities: Any) -> None:

@@ -196,7 +196,7 @@ class Sampler(BaseSampler):
 
         Ranks share the epoch in equal numbers of full batches, and drop the rest. Other arguments are as in `batches`.
         """
-        spec = self._iteration_spec(shuffle, self._epochs, rank, world_size, block_items, pool_blocks)
+        spec = self._iteration_spec(shuffle, block_items, pool_blocks, rank, world_size, self._epochs)
         return self._epoch(batch_size, spec, drop_last, thread_runner(ahead_bytes))
 
     def _epoch_stop(self, batch_size: int, drop_last: bool, world_size: int) -> int:
