@@ -1,11 +1,11 @@
 """`BaseSampler`: what `Transitions`, `Windows` and `Mix` share. That is `sample`, `batches` and the saved state."""
 
 import secrets
-import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from threading import RLock
 from typing import Any, Literal
 
 from replaystore import _arguments as check
@@ -103,9 +103,13 @@ class BaseSampler(Guarded, ABC):
         raise InvalidValueError("This state was saved by a Mix.")
 
     def _reset_transient_state(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self._prefetched = Prefetched()
         _samplers.add(self)
+
+    def _checked_lock(self) -> RLock:
+        refuse_reentry(self._lock, "This sampler")
+        return self._lock
 
     def _stream_id(self, spec: IterationSpec) -> int:
         return rng.stream(self._seed, str(spec.shuffle), -1 if spec.epoch is None else spec.epoch)
@@ -226,8 +230,7 @@ class BaseSampler(Guarded, ABC):
 
         If the state was saved in mid-epoch, the next call of `epoch` gives the rest of that epoch.
         """
-        refuse_reentry(self._lock, "This sampler")
-        with self._lock:
+        with self._checked_lock():
             load = self._checked_state(state)
             with deferred():
                 load()

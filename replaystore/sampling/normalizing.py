@@ -44,12 +44,9 @@ def default_stats(
         found = dict(train_statistics(view, stored))
     if assigned and len(train := data.split("train")):
         found |= train.stats(assigned, quantiles=quantiles)
-    stats = Stats(found)
-    return (
-        stats._with_mixture(hindsight._desired, hindsight._achieved, hindsight._chance, quantiles)
-        if hindsight
-        else stats
-    )
+    if hindsight is None:
+        return Stats(found)
+    return Stats(found)._with_mixture(hindsight._desired, hindsight._achieved, hindsight._chance, quantiles)
 
 
 def normalizer_for(normalize: Any, data: Dataset, hindsight: Hindsight | None) -> Normalizer | None:

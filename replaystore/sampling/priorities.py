@@ -54,7 +54,9 @@ class PriorityTree:
         count = len(values.weights)
         self.capacity = capacity or count + count // 2
         self._priorities, weights = (np.roll(np.pad(part, (0, self.capacity - count)), first_leaf) for part in values)
-        self._tree = SumTree(weights)
+        self._tree = SumTree(self.capacity)
+        self._tree.leaves[:] = weights
+        self._tree.rebuild()
         self._pending: _Change | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -87,7 +89,7 @@ class PriorityTree:
         new = object.__new__(PriorityTree)
         vars(new).update(vars(self))
         new.alpha = alpha
-        new._tree = self._tree.zeroed_copy()
+        new._tree = SumTree(self.capacity)
         weights = new._tree.leaves
         stop = self.first_leaf + len(self.builder)
         for run in (slice(self.first_leaf, stop), slice(max(stop - self.capacity, 0))):

@@ -1,6 +1,5 @@
 """Prioritised replay (Schaul et al. 2016)."""
 
-from _thread import RLock
 from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
 from typing import Any, NoReturn
@@ -10,7 +9,7 @@ import numpy as np
 from replaystore import _arguments as check
 from replaystore._arrays import Array
 from replaystore._attributes import setting
-from replaystore._interrupts import deferred, is_held_by_this_thread, refuse_reentry
+from replaystore._interrupts import deferred, is_held_by_this_thread
 from replaystore._nesting import nest
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidTypeError, InvalidValueError
@@ -46,13 +45,8 @@ class Prioritized(TransitionSettings):
         self._priorities = PriorityTree(builder, alpha, values, largest)
         self._end_construction()
 
-    def _sampler_lock(self) -> RLock:
-        """The inner sampler's lock, which also guards the priorities."""
-        refuse_reentry(self._sampler._lock, "This sampler")
-        return self._sampler._lock
-
     def _current(self) -> PriorityTree:
-        """The priorities, caught up with the inner sampler, which any thread may refresh. Hold the sampler's lock."""
+        """The priorities, caught up with the inner sampler, which any thread may refresh. Its lock must be held."""
         current = self._priorities.refreshed(self._sampler._builder)
         if current is not self._priorities:
             self._priorities = current
@@ -66,7 +60,7 @@ class Prioritized(TransitionSettings):
     @alpha.setter
     def alpha(self, alpha: float) -> None:
         alpha = check.real("alpha", alpha, 0, 10)
-        with self._sampler_lock():
+        with self._sampler._checked_lock():
             if alpha != self._priorities.alpha:
                 self._priorities = self._current().with_alpha(alpha)
 
@@ -90,7 +84,7 @@ class Prioritized(TransitionSettings):
 
     def _sample(self, size: int, rank: int) -> Batch:
         keys = self._sampler._next_keys(size, rank)
-        with self._sampler_lock():
+        with self._sampler._checked_lock():
             priorities = self._current()
             builder = priorities.builder
             indices, weights = priorities.draw(rng.units(keys))
@@ -121,7 +115,7 @@ class Prioritized(TransitionSettings):
         magnitudes = np.abs(values.reshape(-1))
         if not magnitudes.max(initial=0) < _MAX_PRIORITY:
             raise InvalidValueError("Priorities must be finite, and below 1e28. Has training diverged?")
-        with self._sampler_lock():
+        with self._sampler._checked_lock():
             self._current().set(indices, ids, times, magnitudes + _EPSILON)
 
     def __len__(self) -> int:
@@ -145,7 +139,7 @@ class Prioritized(TransitionSettings):
     def refresh(self, renormalize: bool = False) -> None:
         self._sampler.refresh(renormalize)
         if not is_held_by_this_thread(self._sampler._lock):  # in a signal handler, leave this to the next call
-            with self._sampler_lock():
+            with self._sampler._checked_lock():
                 self._current()  # releases the old snapshot
 
     def take(self, indices: Iterable[int]) -> Batch:
@@ -158,9 +152,8 @@ class Prioritized(TransitionSettings):
 
     def state_dict(self) -> dict[str, Any]:
         """JSON, as for any sampler, but with two numbers for each item."""
-        in_handler = is_held_by_this_thread(
-            self._sampler._lock
-        )  # then the interrupted call must find the priorities unchanged
+        # A signal handler works on a copy, so that the interrupted call finds the priorities unchanged.
+        in_handler = is_held_by_this_thread(self._sampler._lock)
         with self._sampler._lock:
             while True:
                 current = copy(self._priorities).refreshed(self._sampler._builder) if in_handler else self._current()
@@ -195,7 +188,7 @@ class Prioritized(TransitionSettings):
             raise InvalidValueError(
                 f"The state was saved with alpha={initial_alpha}, but this sampler has alpha={self._priorities.alpha}."
             )
-        with self._sampler_lock():
+        with self._sampler._checked_lock():
             builder = self._sampler._builder
             load_inner = self._sampler._checked_state(inner)  # first: its error explains a wrong count better
             for part, maximum in zip(values, largest, strict=True):

@@ -7,7 +7,6 @@ from replaystore import _arguments as check
 from replaystore._arrays import Ints
 from replaystore._attributes import FixedAttributeError
 from replaystore._caller import warn
-from replaystore._interrupts import refuse_reentry
 from replaystore._nesting import expand, is_under, nest
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidTypeError, InvalidValueError, StaleSnapshotError
@@ -174,8 +173,7 @@ class Sampler(BaseSampler):
 
     def _next_keys(self, count: int, rank: int = 0) -> Ints:
         """The next `count` random keys for items that no order chose."""
-        refuse_reentry(self._lock, "This sampler")
-        with self._lock:
+        with self._checked_lock():
             cursor = self._cursors["taken"]
             start, cursor.position = cursor.position, cursor.position + count
         return rng.uniform(rng.stream(self._seed, "taken", rank), start, count, 1)[1]

@@ -1,7 +1,5 @@
 """A sum tree: weights that can be updated, and sampled in proportion, in logarithmic time."""
 
-import copy
-
 import numpy as np
 
 from replaystore._arrays import Floats, Ints
@@ -13,28 +11,17 @@ _WIDTH = 8  # the children of a node fill one cache line
 class SumTree:
     """One array holds all levels, leaves first. A node is recomputed from its children, so rounding cannot drift."""
 
-    def __init__(self, leaves: Floats) -> None:
-        sizes = [_round_up(len(leaves))]
+    def __init__(self, capacity: int) -> None:
+        """All weights are zero. Use `set`, or write to `leaves` and then call `rebuild`."""
+        sizes = [_round_up(capacity)]
         while sizes[-1] > _WIDTH:
             sizes.append(_round_up(sizes[-1] // _WIDTH))
         self._level_starts = np.cumsum([0, *sizes[:-1]])
         self._nodes = np.zeros(sum(sizes))
-        self.capacity = len(leaves)
-        self.leaves[:] = leaves
-        self.rebuild()
-
-    def zeroed_copy(self) -> "SumTree":
-        """A tree of the same size with zero weights. Write to its `leaves`, then call `rebuild`."""
-        tree = copy.copy(self)
-        tree._nodes = np.zeros(len(self._nodes))
-        return tree
+        self.leaves = self._nodes[:capacity]
 
     def rebuild(self) -> None:
         _sum_levels(self._nodes, self._level_starts)
-
-    @property
-    def leaves(self) -> Floats:
-        return self._nodes[: self.capacity]
 
     def set(self, leaves: Ints, weights: Floats) -> None:
         """If a leaf is given twice, the last weight wins."""

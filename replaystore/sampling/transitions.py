@@ -68,12 +68,7 @@ class Transitions(Sampler, TransitionSettings):
         sums = [path for path in expand(summed, {"rewards": None, **known}) if path != "rewards"]
         if states := [path for path in sums if known[path].kind == "state"]:
             raise InvalidValueError(f"Only step fields can be summed, and {states[0]!r} is a state field.")
-        items = TransitionItems(
-            check.integer("n_step", n_step),
-            check.real("gamma", gamma, 0, 1),
-            check.integer("history", history, 1, 1 << 20) - 1,
-            sums,
-        )
+        items = TransitionItems(n_step, gamma, check.integer("history", history, 1, 1 << 20) - 1, sums)
         super().__init__(data, items, resolve_paths(fields, known), normalize, reward_transform, hindsight, goals, seed)
 
 
@@ -84,6 +79,10 @@ class TransitionItems(Items):
     gamma: float
     lookback: int = 0
     summed: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        self.horizon = check.integer("n_step", self.horizon)
+        self.gamma = check.real("gamma", self.gamma, 0, 1)
 
     def counts(self, spans: Spans) -> Ints:
         usable = spans.steps - (spans.lacks_last & ~spans.terminated)
@@ -106,8 +105,7 @@ class TransitionItems(Items):
 
     def with_settings(self, settings: Mapping[str, Any]) -> Items:
         new = self.settings() | dict(settings)
-        n_step = check.integer("n_step", new["n_step"])
-        return replace(self, horizon=n_step, gamma=check.real("gamma", new["gamma"], 0, 1))
+        return replace(self, horizon=new["n_step"], gamma=new["gamma"])
 
     def short_episode_advice(self) -> str:
         return (

@@ -43,11 +43,6 @@ class SamplerConfig:
         """Whether making a batch runs the user's code."""
         return self.hindsight is not None or self.reward_transform is not None
 
-    @property
-    def plans_with_user_code(self) -> bool:
-        """Whether the user's code decides which rows are read."""
-        return self.hindsight is not None and self.hindsight._terminated_fn is not None
-
 
 class BatchBuilder:
     def __init__(self, config: SamplerConfig, data: Dataset, older: "BatchBuilder | None" = None) -> None:
@@ -159,12 +154,10 @@ class BatchBuilder:
             relabelled = hindsight._relabel(self.view, gatherer, locs, keys, items.horizon, self._state_index)
         plan = items.plan(locs)
         rows = {"observed": plan.states, "state": plan.states[:1], "step": plan.steps, "summed": plan.terms[None]}
-        reads = [
-            ColumnRead(
-                column, items.select_positions(path, rows[role]), None if role == "summed" else affines.get(path)
-            )
-            for path, column, role in self._outputs
-        ]
+        reads = []
+        for path, column, role in self._outputs:
+            affine = None if role == "summed" else affines.get(path)  # `PendingSums` normalises those
+            reads.append(ColumnRead(column, items.select_positions(path, rows[role]), affine))
         batch: dict[str, Array] = {}
         for (path, _, role), read, values in zip(self._outputs, reads, gatherer.gather(reads), strict=True):
             if role == "summed":

@@ -89,11 +89,10 @@ def checked_goals(goals: Any, fields: Mapping[str, Field]) -> dict[str, Goals]:
     if not isinstance(goals, Mapping) or not all(isinstance(goal, Goals) for goal in goals.values()):
         raise InvalidTypeError(f'goals must be a dict such as {{"goals": rs.Goals("future")}}, not {goals!r}.')
     taken = {*RESERVED, *(path.partition("/")[0] for path in fields)}
-    for name, goal in goals.items():
+    for name in goals:
         if not isinstance(name, str) or not name or "/" in name or not taken.isdisjoint([name, name + "_offset"]):
             raise InvalidValueError(f"A goal needs a plain name that no other key of the batch has, not {name!r}.")
         taken |= {name, name + "_offset"}
-        goal._paths(name, fields)
     return dict(goals)
 
 

@@ -96,7 +96,8 @@ class ItemBatchSource(BatchSource):
         _keep_freed_memory()
         self._builder, self._gatherer = builder, gatherer
         self.runs_user_code = builder.config.runs_user_code
-        self.one_batch_at_a_time = builder.config.plans_with_user_code
+        hindsight = builder.config.hindsight  # its `terminated_fn` decides which rows are read
+        self.one_batch_at_a_time = hindsight is not None and hindsight._terminated_fn is not None
         self._order: orders.Order
         self._block_reader = None
         order_arguments = (stream_id, len(builder), spec.rank, spec.world_size)
