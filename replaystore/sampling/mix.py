@@ -1,10 +1,13 @@
 """Batches drawn from several samplers in fixed shares, such as demonstrations and a live buffer."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
+import numpy as np
+
 from replaystore import _arguments as check
+from replaystore._arrays import Array
 from replaystore._attributes import FixedAttributeError, setting
 from replaystore._caller import warn
 from replaystore._interrupts import deferred
@@ -16,10 +19,11 @@ from replaystore.sampling.batch.builder import BatchBuilder
 from replaystore.sampling.conflicts import refusal
 from replaystore.sampling.iteration.batch_sources import BatchSource, IterationSpec
 from replaystore.sampling.iteration.iterators import Cursor, MixState
-from replaystore.sampling.iteration.mixing import MixBatchSource, check_compatible, reweighted
 from replaystore.sampling.prioritized import Prioritized
 from replaystore.sampling.sampler import Sampler
 from replaystore.stats import Normalizer, Stats
+
+_SHARE_SCALE = 1 << 24  # a share is an integer fraction with this denominator
 
 
 class Mix(BaseSampler, TransitionSettings):
@@ -44,7 +48,7 @@ class Mix(BaseSampler, TransitionSettings):
             raise refusal("Mix", "samplers that normalise different fields")
         in_order = IterationSpec(shuffle=False)
         rows = [sampler._batch_source(0, in_order, Cursor()).rows(0, 1) for sampler in self._samplers]
-        check_compatible(rows, self._samplers[0]._builder.key_paths)
+        _check_compatible(rows, self._samplers[0]._builder.key_paths)
         if seed is None and all(sampler._seeded for sampler in self._samplers):
             seed = rng.stream(*(sampler._seed for sampler in self._samplers)) % 2**53
         super().__init__(seed)
@@ -159,9 +163,9 @@ class Mix(BaseSampler, TransitionSettings):
         weights = self._weights
         mixing = cursor.mixing or MixState(self._initial_weights, (0,) * len(weights))
         if mixing.weights != weights:
-            mixing = cursor.mixing = reweighted(mixing, weights, cursor.position)
+            mixing = cursor.mixing = _reweighted(mixing, weights, cursor.position)
         sources = [s._batch_source(rng.stream(stream_id, k), spec, cursor) for k, s in enumerate(self._samplers)]
-        return MixBatchSource(sources, mixing, self._samplers[0]._builder.key_paths)
+        return _MixBatchSource(sources, mixing, self._samplers[0]._builder.key_paths)
 
     def _settings(self) -> tuple[Settings, Settings]:
         initial, current = zip(*(sampler._settings() for sampler in self._samplers), strict=True)
@@ -197,3 +201,67 @@ class Mix(BaseSampler, TransitionSettings):
     def __repr__(self) -> str:
         parts = (f"{weight:g} x {sampler!r}" for sampler, weight in zip(self._samplers, self._weights, strict=True))
         return f"<Mix of {', '.join(parts)}>"
+
+
+def _shares(weights: Sequence[float]) -> list[int]:
+    return [round(_SHARE_SCALE * weight / sum(weights[k:])) if weight else 0 for k, weight in enumerate(weights)]
+
+
+def _counts(weights: Sequence[float], positions: int) -> list[int]:
+    """How many of the first `positions` go to each source."""
+    counts = []
+    for share in _shares(weights):
+        counts.append(positions * share // _SHARE_SCALE)
+        positions -= counts[-1]
+    return counts
+
+
+def _reweighted(mixing: MixState, weights: tuple[float, ...], position: int) -> MixState:
+    """Switch to `weights` at `position`. The offsets keep each source in place, so none repeats or skips a draw."""
+    parts = zip(mixing.offsets, _counts(mixing.weights, position), _counts(weights, position), strict=True)
+    return MixState(weights, tuple(offset + old - new for offset, old, new in parts))
+
+
+def _check_compatible(batches: Sequence[dict[str, Array]], key_paths: Mapping[str, str]) -> None:
+    """Refuse batches whose keys, shapes or dtypes differ. `key_paths` gives the stored field behind each key."""
+    first, *others = batches
+    for other in others:
+        for key in sorted(first.keys() | other.keys()):
+            ours, theirs = (list(batch[key].shape[1:]) if key in batch else "absent" for batch in (first, other))
+            if ours != theirs:
+                raise refusal("Mix", "unlike batches", f" ({key} is {ours} in one and {theirs} in another)")
+    if keys := [key for key in first if any(other[key].dtype != first[key].dtype for other in others)]:
+        dtypes = " and ".join(sorted({batch[keys[0]].dtype.name for batch in batches}))
+        unscaled = {key_paths[key]: (0, 1) for key in keys}
+        advice = f" To cast them to float32 without scaling, use normalize=rs.Normalizer.from_values({unscaled})"
+        raise refusal("Mix", "different dtypes", f" ({keys[0]} is {dtypes})", advice)
+
+
+class _MixBatchSource(BatchSource):
+    """Of the first p positions, source 0 gets floor(p * its share), source 1 its share of the rest, and so on."""
+
+    def __init__(self, sources: list[BatchSource], mixing: MixState, key_paths: Mapping[str, str]) -> None:
+        self._sources, self._key_paths = sources, key_paths
+        self.one_batch_at_a_time = self.runs_user_code = any(source.runs_user_code for source in sources)
+        self._shares, self._offsets = _shares(mixing.weights), mixing.offsets
+
+    def rows(self, start: int, count: int) -> dict[str, Array]:
+        unassigned = np.arange(count)  # the rows of the batch that no source has taken yet
+        source_numbers = np.empty(count, np.int64)
+        parts = []
+        for k, (source, share) in enumerate(zip(self._sources, self._shares, strict=True)):
+            positions = start % _SHARE_SCALE + np.arange(len(unassigned) + 1)
+            taken = np.diff(positions * share // _SHARE_SCALE).astype(bool)
+            position = start * share // _SHARE_SCALE  # of this source
+            slots = unassigned[taken]
+            if len(slots):
+                source_numbers[slots] = k
+                parts.append((slots, source.rows(position + self._offsets[k], len(slots))))
+            unassigned = unassigned[~taken]
+            start -= position
+        _check_compatible([rows for _, rows in parts], self._key_paths)  # a new normalizer may change a dtype
+        batch = {key: np.empty((count, *values.shape[1:]), values.dtype) for key, values in parts[0][1].items()}
+        for slots, rows in parts:
+            for key, values in rows.items():
+                batch[key][slots] = values
+        return batch | {"source": source_numbers}
