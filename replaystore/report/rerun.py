@@ -11,8 +11,7 @@ from replaystore._arrays import Array
 from replaystore._extras import require
 from replaystore.dataset import Dataset, view_of
 from replaystore.errors import StorageError
-from replaystore.report.images import is_image_field, to_frames, to_pixels
-from replaystore.report.reading import FieldReader, display_order, episode_facts
+from replaystore.report.reading import FieldReader, display_order, episode_facts, is_image_field, to_frames, to_pixels
 from replaystore.schema import Field
 from replaystore.views.overview import Overview
 from replaystore.views.view import View

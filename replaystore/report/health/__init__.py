@@ -11,8 +11,7 @@ from replaystore._nesting import is_under
 from replaystore.dataset import Dataset, view_of
 from replaystore.report.health import actions, endings, repeats, values
 from replaystore.report.health.findings import CHECKS, SEVERITIES, Finding, Health
-from replaystore.report.images import is_image_field
-from replaystore.report.reading import FieldReader, sample_spans
+from replaystore.report.reading import FieldReader, is_image_field, sample_spans
 from replaystore.schema import Field, row_bytes
 from replaystore.views.spans import Spans
 from replaystore.views.view import View

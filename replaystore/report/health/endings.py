@@ -7,8 +7,7 @@ import numpy as np
 from replaystore._arrays import Array
 from replaystore._messages import counted
 from replaystore.report.health.findings import Finding
-from replaystore.report.images import is_image_field
-from replaystore.report.reading import BLOCK_BYTES, FieldReader
+from replaystore.report.reading import BLOCK_BYTES, FieldReader, is_image_field
 from replaystore.schema import Field
 from replaystore.views.spans import Spans
 from replaystore.views.view import View

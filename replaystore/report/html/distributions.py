@@ -1,30 +1,27 @@
 """A report's histograms: of returns and lengths, and of each feature, split by split."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from replaystore._arrays import Array
 from replaystore.report.html import charts
-from replaystore.report.images import is_image_field, to_frames
-from replaystore.report.reading import FieldReader, display_order
+from replaystore.report.reading import FieldReader, display_order, is_image_field, to_frames
 from replaystore.schema import Field
 from replaystore.views.view import View
 
 _MAX_HISTOGRAMS, _MAX_FIELDS, _MAX_SPLITS = 96, 32, 4
 
 
-@dataclass(frozen=True)
-class Histogram:
+class Histogram(NamedTuple):
     name: str
     svg: str | None  # None without a finite value
     mean: float
     std: float
 
 
-@dataclass(frozen=True)
-class FieldHistograms:
+class FieldHistograms(NamedTuple):
     name: str
     remark: str
     histograms: list[Histogram]

@@ -1,20 +1,20 @@
 """Choose the episodes that a report shows, and draw their plots and frames."""
 
+import base64
+import io
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from replaystore._arrays import Array
+from replaystore._extras import require
 from replaystore.dataset import Dataset, view_of
 from replaystore.errors import InvalidValueError
 from replaystore.report.html import charts
-from replaystore.report.html.clips import Clip, clip
-from replaystore.report.images import is_image_field
-from replaystore.report.reading import FieldReader, display_order, episode_facts
+from replaystore.report.reading import FieldReader, display_order, episode_facts, is_image_field, to_frames, to_pixels
 from replaystore.schema import Field
 from replaystore.views.view import View
 
@@ -23,19 +23,25 @@ _MAX_PANELS, _MAX_CAMERAS = 8, 4  # of one episode
 _PAGE_PANELS, _PAGE_POINTS, _PAGE_FRAME_BYTES = 48, 90_000, 4_500_000  # of all episodes together
 _FULL_WIDTH, _HALF_WIDTH, _WIDTH_BESIDE_CAMERAS = 1110, 545, 810  # of a panel
 _HEATMAP_ROWS = 96  # at most; one for each feature
-_MAX_READ_BYTES = 64 << 20
+_MAX_FRAMES, _MAX_SIDE = 400, 320  # of a clip
+_MAX_PANEL_READ_BYTES, _MAX_CLIP_READ_BYTES = 64 << 20, 256 << 20
 
 
-@dataclass(frozen=True)
-class Panel:
+class Panel(NamedTuple):
     name: str
     remark: str
     legend: list[str]
     svg: str
 
 
-@dataclass(frozen=True)
-class ShownEpisode:
+class Clip(NamedTuple):
+    name: str
+    rows: int
+    times: list[int]  # of each frame, in steps from the first
+    frames: list[str]  # JPEG, as data URLs
+
+
+class ShownEpisode(NamedTuple):
     label: str
     facts: dict[str, Any]  # see `episode_facts`
     first_t: int
@@ -73,14 +79,12 @@ def draw(label: str, episode: Dataset, among: int) -> ShownEpisode:
     goals = {field.name: goal for field in fields if (goal := _desired_goal(view, field))}
     plotted = [field for field in fields if not is_image_field(field) and field not in goals.values()]
     plotted = _fields_to_plot(view, plotted, min(_MAX_PANELS, _PAGE_PANELS // among))
-    lines = sum(
-        min(math.prod(field.shape), len(charts.COLORS)) * (2 if field.name in goals else 1) for field in plotted
-    )
+    drawn = [*plotted, *(goals[field.name] for field in plotted if field.name in goals)]
+    lines = sum(min(math.prod(field.shape), len(charts.COLORS)) for field in drawn)
     points = min(_PAGE_POINTS // among // max(lines, 1), 2000)
     width = _HALF_WIDTH if episode.num_steps <= 300 and len(plotted) > 1 else _FULL_WIDTH
     if cameras:
         width = _WIDTH_BESIDE_CAMERAS
-    covered = [*cameras, *plotted, *(goals.get(field.name) for field in plotted)]
     clip_bytes = _PAGE_FRAME_BYTES / among / max(len(cameras), 1)
     return ShownEpisode(
         label=label,
@@ -89,8 +93,8 @@ def draw(label: str, episode: Dataset, among: int) -> ShownEpisode:
         episode_return=float(view.returns()[0]),
         panel_width=width,
         panels=[_panel(view, field, goals.get(field.name), points, width) for field in plotted],
-        clips=[clip(FieldReader(view, field), clip_bytes) for field in cameras],
-        left_out=[field.name for field in fields if field not in covered],
+        clips=[_clip(FieldReader(view, field), clip_bytes) for field in cameras],
+        left_out=[field.name for field in fields if field not in cameras + drawn],
     )
 
 
@@ -137,7 +141,7 @@ def _panel(view: View, field: Field, goal: Field | None, points: int, width: int
 def _series(reader: FieldReader, points: int) -> tuple[Array, Array]:
     """Read the times and values of up to `points` rows. A scalar field keeps each interval's minimum and maximum."""
     rows = reader.rows.total
-    max_rows = _MAX_READ_BYTES // reader.column.row_bytes
+    max_rows = _MAX_PANEL_READ_BYTES // reader.column.row_bytes
     if reader.size == 1 and points < rows <= max_rows:
         values = np.concatenate([block.values for block in reader.blocks()])
         intervals = np.array_split(np.arange(rows), points // 2)
@@ -146,3 +150,43 @@ def _series(reader: FieldReader, points: int) -> tuple[Array, Array]:
     count = min(rows, points, max(max_rows, 1))
     t = np.linspace(0, rows - 1, count).round().astype(np.int64)
     return t, reader.read(t).reshape(count, -1)[:, :_HEATMAP_ROWS]
+
+
+def _clip(reader: FieldReader, max_bytes: float) -> Clip:
+    """Encode the frames of one episode. If they exceed `max_bytes`, keep an evenly spaced subset."""
+    rows = reader.rows.total
+
+    def evenly_spaced(total: int, count: float) -> Array:
+        return np.linspace(0, total - 1, int(np.clip(count, 1, total))).round().astype(np.int64)
+
+    def read(times: Array) -> Array:
+        return to_pixels(np.stack([_shrink(to_frames(reader.read(t))[0]) for t in times[:, None]]))
+
+    frame_bytes = np.mean([len(_jpeg_url(frame)) for frame in read(evenly_spaced(rows, 4))])
+    count = min(_MAX_FRAMES, max_bytes / frame_bytes, _MAX_CLIP_READ_BYTES / reader.column.row_bytes)
+    times = evenly_spaced(rows, count)
+    frames = [_jpeg_url(frame) for frame in read(times)]
+    while (size := sum(map(len, frames))) > max_bytes and len(frames) > 1:
+        kept = evenly_spaced(len(frames), len(frames) * max_bytes / size)
+        times, frames = times[kept], [frames[k] for k in kept]
+    return Clip(reader.field.name, rows, times.tolist(), frames)
+
+
+def _shrink(frame: Array) -> Array:
+    side = max(frame.shape[:2])
+    if side <= _MAX_SIDE:
+        return frame
+    if frame.dtype == np.uint8:
+        image = require("PIL.Image", "report").fromarray(frame)
+        image.thumbnail((_MAX_SIDE, _MAX_SIDE))
+        return np.asarray(image)
+    stride = math.ceil(side / _MAX_SIDE)  # interpolation would invent depths
+    return frame[::stride, ::stride]
+
+
+def _jpeg_url(pixels: Array) -> str:
+    file = io.BytesIO()
+    tiny = max(pixels.shape[:2]) <= 128  # it is shown enlarged, so it needs a higher quality
+    image = require("PIL.Image", "report").fromarray(pixels)
+    image.save(file, "JPEG", quality=92 if tiny else 75, subsampling=0 if tiny else 2, optimize=True)
+    return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
