@@ -63,23 +63,17 @@ def check(view: View, field: Field, low: Array, high: Array) -> Iterator[Finding
         stuck_ids += spans.ids[stuck.any(axis=1)].tolist()
         stuck_features |= stuck.any(axis=0)
     if outside_ids:
-        yield Finding(
-            "actions_outside",
-            "warning",
-            field.name,
-            f"The action is outside its space in {counted(outside_steps, 'step')}.",
+        message = f"The action is outside its space in {counted(outside_steps, 'step')}."
+        advice = (
             "The environment probably clipped it, so the stored action is not the executed one. "
-            "Clip the actions with rs.transform, or correct the space.",
-            outside_ids,
+            "Clip the actions with rs.transform, or correct the space."
         )
+        yield Finding("actions_outside", "warning", field.name, message, advice, outside_ids)
     if stuck_ids and field.dtype.kind == "f":
         names = join_first(FieldReader(view, field).feature_names(np.flatnonzero(stuck_features)))
-        yield Finding(
-            "actions_stuck",
-            "warning",
-            field.name,
-            f"{names} stays at one bound for {_STUCK_SHARE:.0%} or more of an episode.",
+        message = f"{names} stays at one bound for {_STUCK_SHARE:.0%} or more of an episode."
+        advice = (
             "Unless it is a gripper or a throttle that is meant to be held, the policy saturated or its output was "
-            "scaled wrongly. Delete these episodes, or record them again.",
-            stuck_ids,
+            "scaled wrongly. Delete these episodes, or record them again."
         )
+        yield Finding("actions_stuck", "warning", field.name, message, advice, stuck_ids)

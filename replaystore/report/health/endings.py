@@ -6,7 +6,7 @@ import numpy as np
 
 from replaystore._arrays import Array
 from replaystore._messages import counted
-from replaystore.report.health.findings import Finding
+from replaystore.report.health.findings import Finding, Severity
 from replaystore.report.reading import BLOCK_BYTES, FieldReader, is_image_field
 from replaystore.schema import Field
 from replaystore.views.spans import Spans
@@ -24,15 +24,13 @@ def time_limit(view: View) -> Iterator[Finding]:
     just_below = int(np.count_nonzero((steps >= 0.9 * limit - 1) & ~at_limit))
     if limit > 1 and terminated[at_limit].all() and count >= 3 and count > 3 * just_below:
         which = f"All {count:,} episodes" if at_limit.all() else f"{count:,} of {counted(len(steps), 'episode')}"
-        yield Finding(
-            "time_limit",
-            "warning" if at_limit.all() or (limit >= 10 and count >= 5) else "note",
-            None,
-            f"{which} terminate after exactly {limit:,} steps, and none runs longer.",
+        severity: Severity = "warning" if at_limit.all() or (limit >= 10 and count >= 5) else "note"
+        message = f"{which} terminate after exactly {limit:,} steps, and none runs longer."
+        advice = (
             "If that is a time limit, values are not bootstrapped where they should be. Convert the source again with "
-            '--terminals truncated (terminals="truncated" in Python), or set terminated=False with rs.transform.',
-            view.spans.ids[at_limit].tolist(),
+            '--terminals truncated (terminals="truncated" in Python), or set terminated=False with rs.transform.'
         )
+        yield Finding("time_limit", severity, None, message, advice, view.spans.ids[at_limit].tolist())
 
 
 def last_step_jump(view: View, spans: Spans, fields: list[Field]) -> Iterator[Finding]:
@@ -50,16 +48,14 @@ def last_step_jump(view: View, spans: Spans, fields: list[Field]) -> Iterator[Fi
     if 4 * (found & continued).sum() >= max(continued.sum(), 8):
         found |= continued
     if found.any():
-        yield Finding(
-            "last_step_jump",
-            "warning",
-            fields[0].name if len(fields) == 1 else "observations",
-            "The last observation jumps to what looks like the start of an episode.",
+        name = fields[0].name if len(fields) == 1 else "observations"
+        message = "The last observation jumps to what looks like the start of an episode."
+        advice = (
             "The observation after a reset was probably stored in place of the real last one, which is easy with a "
             "vector environment's autoreset. Record with rs.gym.record, or drop each last observation with "
-            "rs.transform: an episode may lack it.",
-            spans.ids[found].tolist(),
+            "rs.transform: an episode may lack it."
         )
+        yield Finding("last_step_jump", "warning", name, message, advice, spans.ids[found].tolist())
 
 
 def _classify_last_observations(reader: FieldReader) -> tuple[Array, Array, Array]:

@@ -29,25 +29,17 @@ def duplicates(view: View, discrete: bool) -> Iterator[Finding]:
     caveat = " With discrete observations, short episodes may be equal by chance." if discrete else ""
     if leaked.any():
         copy = int(leaked.argmax())
-        yield Finding(
-            "duplicates",
-            "note" if discrete else "error",
-            None,
+        message = (
             f"Episodes are in two splits at once: {ids[copy]} in {split_names[splits[copy]]} equals "
-            f"{ids[original[copy]]} in {split_names[splits[original[copy]]]}.",
-            f"Validation on training episodes looks too good. Delete the listed copies; one of each stays.{caveat}",
-            ids[leaked].tolist(),
+            f"{ids[original[copy]]} in {split_names[splits[original[copy]]]}."
         )
+        advice = f"Validation on training episodes looks too good. Delete the listed copies; one of each stays.{caveat}"
+        yield Finding("duplicates", "note" if discrete else "error", None, message, advice, ids[leaked].tolist())
     if copies.any():
         copy = int(copies.argmax())
-        yield Finding(
-            "duplicates",
-            "note" if discrete else "warning",
-            None,
-            f"Episodes repeat within a split: {ids[copy]} equals {ids[original[copy]]}.",
-            f"Look for a seed that was used twice. Delete the listed copies; one of each stays.{caveat}",
-            ids[copies].tolist(),
-        )
+        message = f"Episodes repeat within a split: {ids[copy]} equals {ids[original[copy]]}."
+        advice = f"Look for a seed that was used twice. Delete the listed copies; one of each stays.{caveat}"
+        yield Finding("duplicates", "note" if discrete else "warning", None, message, advice, ids[copies].tolist())
 
 
 def frozen_frames(reader: FieldReader) -> Iterator[Finding]:
@@ -59,15 +51,12 @@ def frozen_frames(reader: FieldReader) -> Iterator[Finding]:
     dominates = (2 * longest >= steps) & ((longest >= 4 * usual) | (longest >= 30) | (longest >= 0.9 * (steps - 1)))
     frozen = (longest >= _MIN_FROZEN_STEPS) & (repeats_are_rare | dominates)
     if frozen.any():
-        yield Finding(
-            "frozen_frames",
-            "warning",
-            reader.field.name,
-            f"The picture stays exactly the same for up to {longest[frozen].max():,} steps in a row.",
+        message = f"The picture stays exactly the same for up to {longest[frozen].max():,} steps in a row."
+        advice = (
             "The camera stalled, or its buffer was not renewed. Delete these episodes; "
-            "or, if this camera was never connected, drop the field with rs.transform.",
-            reader.spans.ids[frozen].tolist(),
+            "or, if this camera was never connected, drop the field with rs.transform."
         )
+        yield Finding("frozen_frames", "warning", reader.field.name, message, advice, reader.spans.ids[frozen].tolist())
 
 
 def longest_repeats(reader: FieldReader) -> Ints:

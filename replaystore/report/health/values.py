@@ -7,7 +7,7 @@ import numpy as np
 
 from replaystore._arrays import Array
 from replaystore._messages import counted
-from replaystore.report.health.findings import Finding, join_first
+from replaystore.report.health.findings import Finding, Severity, join_first
 from replaystore.report.reading import FieldReader
 
 _OUTLIER_FACTOR = 50  # times a feature's usual distance from its median
@@ -51,38 +51,28 @@ def check(reader: FieldReader) -> Iterator[Finding]:
 
     ids = reader.spans.ids
     if nonfinite.any():
-        yield Finding(
-            "non_finite",
-            "error",
-            field.name,
-            f"{counted(int(nonfinite.sum()), 'value')} NaN or infinite{where(nonfinite_features)}.",
-            "One such value makes a loss NaN. Delete these episodes, or fill the gaps with rs.transform.",
-            ids[nonfinite > 0].tolist(),
-        )
+        message = f"{counted(int(nonfinite.sum()), 'value')} NaN or infinite{where(nonfinite_features)}."
+        advice = "One such value makes a loss NaN. Delete these episodes, or fill the gaps with rs.transform."
+        yield Finding("non_finite", "error", field.name, message, advice, ids[nonfinite > 0].tolist())
     if has_outlier.any():
         example = f"{max(low.min(), high.max(), key=abs):.4g}{where(low <= high)}"
         is_common = has_outlier.sum() >= 5 and has_outlier.mean() > 0.5  # such as a bonus at the end of most episodes
-        yield Finding(
-            "outliers",
-            "note" if is_common else "warning",
-            field.name,
-            f"Values such as {example} lie over {_OUTLIER_FACTOR} times as far out as usual ones.",
+        severity: Severity = "note" if is_common else "warning"
+        message = f"Values such as {example} lie over {_OUTLIER_FACTOR} times as far out as usual ones."
+        advice = (
             "Look for a sensor glitch, a code for 'missing' or a simulation that blew up. Such values distort the "
-            'mean and std: delete the episodes, or normalise with method="quantile" and a clip.',
-            ids[has_outlier].tolist(),
+            'mean and std: delete the episodes, or normalise with method="quantile" and a clip.'
         )
+        yield Finding("outliers", severity, field.name, message, advice, ids[has_outlier].tolist())
     constant = ~varies & ~nonfinite_features
     if constant.any() and not reader.is_image and reader.rows.total > 1 and first is not None:
-        yield Finding(
-            "constant",
-            "note",
-            field.name,
+        message = (
             f"It is always {first[0].item():g}."
             if size == 1
-            else f"No change{where(constant)}: {int(constant.sum()):,} of {counted(size, 'feature')}.",
-            "If it should vary, check the sensor or the column. Otherwise it does no harm.",
-            [],
+            else f"No change{where(constant)}: {int(constant.sum()):,} of {counted(size, 'feature')}."
         )
+        advice = "If it should vary, check the sensor or the column. Otherwise it does no harm."
+        yield Finding("constant", "note", field.name, message, advice, [])
 
 
 def merge_constant_notes(findings: list[Finding]) -> list[Finding]:
