@@ -191,9 +191,8 @@ def _field_or_array(view: View, argument: str, given: Any) -> Floats:
     field = view.fields[given]
     if field.shape not in ((), (1,)):
         raise InvalidValueError(f"{argument} needs one number per row, but {given!r} has rows of shape {field.shape}.")
-    return _as_vector(
-        argument, view.column(given).read_runs(view.spans.starts(field.kind), view.spans.counts(field.kind))
-    )
+    rows = view.column(given).read_runs(view.spans.starts(field.kind), view.spans.counts(field.kind))
+    return _as_vector(argument, rows)
 
 
 def _as_vector(name: str, given: Any) -> Floats:
@@ -223,9 +222,14 @@ def _values(view: View, values: Any, last_values: Any) -> tuple[Floats, Floats]:
     has_last = counts > steps  # whether an episode's values include V[T]
     if last_values is not None:
         last = _last_values(view, last_values)
-    elif (unknown := truncated & ~(has_last & ~spans.lacks_last)).any():
-        raise _missing_last_values_error(view, unknown)
     else:
+        _require_last_observations(view)
+        if (unknown := truncated & ~has_last).any():
+            raise InvalidValueError(
+                f"Episode {spans.ids[unknown][0]} was truncated, and one value per step leaves that of its last "
+                "observation unknown. Pass last_values: a value for each episode, or a function of a batch of "
+                "observations."
+            )
         last = given[ends]
     v = np.delete(given, ends[has_last])
     v_next = np.roll(v, -1)
@@ -236,9 +240,8 @@ def _values(view: View, values: Any, last_values: Any) -> tuple[Floats, Floats]:
 def _last_values(view: View, given: Any) -> Floats:
     spans = view.spans
     if callable(given):
+        _require_last_observations(view)
         last, truncated = np.zeros(len(spans)), ~spans.terminated
-        if (unknown := truncated & spans.lacks_last).any():
-            raise _missing_last_values_error(view, unknown)
         last[truncated] = _evaluate(view, "last_values", given, (spans.starts("state") + spans.steps)[truncated])
         return last
     array = as_numeric_array("last_values", given)
@@ -250,16 +253,12 @@ def _last_values(view: View, given: Any) -> Floats:
     return last
 
 
-def _missing_last_values_error(view: View, unknown: NDArray[np.bool_]) -> InvalidValueError:
-    if (unseen := unknown & view.spans.lacks_last).any():
-        return InvalidValueError(
+def _require_last_observations(view: View) -> None:
+    if (unseen := view.spans.lacks_last & ~view.spans.terminated).any():
+        raise InvalidValueError(
             f"Episode {view.spans.ids[unseen][0]} was truncated and lacks its last observation, so the value there is "
             "unknown. Pass last_values as an array, with a value for each episode."
         )
-    return InvalidValueError(
-        f"Episode {view.spans.ids[unknown][0]} was truncated, and one value per step leaves that of its last "
-        "observation unknown. Pass last_values: a value for each episode, or a function of a batch of observations."
-    )
 
 
 def _evaluate(view: View, argument: str, critic: Critic, rows: Ints) -> Floats:
