@@ -9,7 +9,7 @@ from rich.padding import Padding
 from rich.table import Table
 
 import replaystore as rs
-from replaystore.cli._terminal import console, number, table, text
+from replaystore.cli._output import console, number, table, text
 
 if TYPE_CHECKING:
     from replaystore.report.health import Health

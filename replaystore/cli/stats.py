@@ -10,7 +10,7 @@ import click
 import replaystore as rs
 from replaystore._messages import counted
 from replaystore.cli._options import scheduler
-from replaystore.cli._terminal import console, number, table, text
+from replaystore.cli._output import console, number, table, text
 from replaystore.errors import InvalidValueError
 
 if TYPE_CHECKING:
