@@ -10,6 +10,7 @@ import click
 from replaystore._extras import require
 from replaystore.errors import StorageError
 
+OUTPUT_FILE = click.Path(dir_okay=False, path_type=Path)
 _CONNECT_SECONDS = 10
 
 

@@ -1,7 +1,11 @@
-"""Print tables on the terminal. Text from a store is never interpreted as markup or as control codes."""
+"""A command's output: tables and files. Text from a store is never interpreted as markup or as control codes."""
 
 import math
-from collections.abc import Iterable, Sequence
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -47,3 +51,12 @@ def number(value: float | None) -> str:
     if value is None or math.isnan(value):
         return "-"
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path, and move it to `path` on success. Unlike `storage.store.staged`, this overwrites."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".replaystore-") as folder:
+        yield Path(folder, path.name)
+        os.replace(Path(folder, path.name), path)

@@ -9,19 +9,13 @@ import click
 from rich.filesize import decimal
 
 import replaystore as rs
-from replaystore.cli._files import replacing
+from replaystore.cli._options import OUTPUT_FILE
+from replaystore.cli._output import replacing
 
 
 @click.command("report")
 @click.argument("store")
-@click.option(
-    "-o",
-    "--output",
-    type=click.Path(dir_okay=False, path_type=Path),
-    default="report.html",
-    show_default=True,
-    help="The page to write.",
-)
+@click.option("-o", "--output", type=OUTPUT_FILE, default="report.html", show_default=True, help="The page to write.")
 @click.option(
     "--episodes",
     metavar="IDS",

@@ -5,18 +5,15 @@ from pathlib import Path
 import click
 
 import replaystore as rs
-from replaystore.cli._files import replacing
+from replaystore.cli._options import OUTPUT_FILE
+from replaystore.cli._output import replacing
 from replaystore.errors import InvalidValueError
 
 
 @click.command("view")
 @click.argument("store")
 @click.option("--episode", type=click.IntRange(0), metavar="ID", help="The episode's id.  [default: the first]")
-@click.option(
-    "--save",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="Write the recording to this .rrd file, instead of opening the viewer.",
-)
+@click.option("--save", type=OUTPUT_FILE, help="Write the recording to this .rrd file, instead of opening the viewer.")
 def command(store: str, episode: int | None, save: Path | None) -> None:
     """Play an episode in the Rerun viewer.
 
