@@ -1,8 +1,7 @@
 """`convert` makes a store from a dataset in another format, and `export` does the reverse.
 
 `containers` opens files as named arrays, `builtin` says what each format's names mean, and `segmenting` cuts the rows
-into episodes. Imports point down this list: conversion, exporting > detection > registry > builtin > segmenting >
-source > containers > log > ledger, options, json_values.
+into episodes.
 """
 
 from replaystore.formats.conversion import convert

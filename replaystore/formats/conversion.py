@@ -14,7 +14,7 @@ from replaystore.dataset import Dataset, Writer, staged_writer
 from replaystore.dataset import open as open_store
 from replaystore.errors import InvalidTypeError, InvalidValueError, NotFoundError
 from replaystore.formats.builtin import tables
-from replaystore.formats.builtin.shared import flat_reader
+from replaystore.formats.builtin.shared import flat
 from replaystore.formats.containers import files, lost_interrupts
 from replaystore.formats.detection import detect, unread_files
 from replaystore.formats.log import ConversionLog, listed
@@ -59,9 +59,8 @@ def convert(source: Any, path: Location, *, format: str | None = None, **options
     store_options |= {name: options.pop(name) for name in _STORE_OPTIONS if name in options}
     known = [field.name for field in dataclasses.fields(ReadOptions) if field.init]
     if unknown := [name for name in options if name not in known]:
-        raise InvalidTypeError(
-            f"There is no option {unknown[0]!r}. Choose from: {', '.join([*known, *_STORE_OPTIONS])}."
-        )
+        choices = ", ".join([*known, *_STORE_OPTIONS])
+        raise InvalidTypeError(f"There is no option {unknown[0]!r}. Choose from: {choices}.")
     read_options = ReadOptions(**options)
     refuse_occupied(writable_path(path))
     chosen = None if format is None else find_format(format)
@@ -106,10 +105,9 @@ def _write(
 
     store_options["state_fields"] = dataset.state_fields
     if name is None:  # a source in this process's memory is not sent to a cluster
-        part_log = ConversionLog()
         with staged_writer(path, **store_options) as writer:
-            writer.add_episodes(_episodes(dataset.parts[0], read_options, "The source", part_log))
-            finish(writer, [part_log])
+            writer.add_episodes(_episodes(dataset.parts[0], read_options, "The source", log))
+            finish(writer, [])
     else:
         parts = [partial(_part, read, read_options, name) for read in dataset.parts]
         build(path, parts, description="Converting", finish=finish, **store_options)
@@ -123,7 +121,7 @@ def _open(
     if is_frame or isinstance(source, Mapping):
         if chosen is not None:
             raise InvalidValueError("format is for files. Say what keys mean with columns= and alignment= instead.")
-        read = tables.read_frame if is_frame else flat_reader.read_dict
+        read = tables.read_frame if is_frame else flat.read_dict
         return "frame" if is_frame else "arrays", None, SourceDataset([partial(read, source)])
     if not isinstance(source, str | os.PathLike) or not source:
         raise InvalidTypeError(

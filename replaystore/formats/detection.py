@@ -27,7 +27,7 @@ _JSON = (
 _EXPORT_AS_CSV = "Export the values that you need as CSV, with a row per step, and convert that."
 _ROS = "is a ROS bag or an MCAP file, which is not read. " + _EXPORT_AS_CSV
 _REFUSED_SUFFIXES = (".bag", ".mcap", ".db3", ".jsonl", ".pkl", ".npy")
-_REFUSED_SIGNATURES = {
+_REFUSED_STARTS = {
     rb"\x80[\x02-\x05]|\(dp0\n|\(lp0\n": _PICKLE,
     rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|.{257}ustar": _ARCHIVE,
     rb"\x93NUMPY": "is a single NumPy array. Save it and its companions with np.savez, or pass them as a dict.",
@@ -64,9 +64,7 @@ def detect(path: Path, chosen: Format | None) -> tuple[Format, Path]:
         raise InvalidValueError(f"{path} holds several datasets: {places}. Convert one at a time.")
     for entry in sorted(path.iterdir()):
         if entry.suffix in _REFUSED_SUFFIXES and entry.is_file():
-            _file_format(
-                files.path_inside(path, entry.name)
-            )  # raises a more exact error, if it knows this kind of file
+            _file_format(files.path_inside(path, entry.name))  # raises a more exact error for a known kind of file
     contents = listed(sorted(entry.name for entry in path.iterdir())) or "nothing"
     raise InvalidValueError(
         f"{path} is no dataset of a known layout: it holds {contents}. The formats: {', '.join(format_names())}."
@@ -128,7 +126,11 @@ def _file_format(path: Path) -> Format:
         raise InvalidValueError(f"{path} is empty.")
     if format := _first_match(probe, is_fallback=False):
         return format
-    _refuse_unsupported(probe)
+    if reason := _why_unsupported(probe):
+        raise InvalidValueError(f"{path} {reason}")
+    for container, suffixes in folders.SUFFIXES.items():
+        if probe.container is None and container != "csv" and path.suffix.lower() in suffixes:
+            raise files.damaged_error(path, f"it does not start as {container} files do")
     if format := _first_match(probe, is_fallback=True):
         return format
     raise InvalidValueError(f"{path} is in no known format. The formats: {', '.join(format_names())}.")
@@ -138,22 +140,14 @@ def _first_match(probe: Probe, *, is_fallback: bool) -> Format | None:
     return next((format for format in FORMATS if format.is_fallback == is_fallback and format.detect(probe)), None)
 
 
-def _refuse_unsupported(probe: Probe) -> None:
-    """Raise an error with advice, if this is a known kind of file that is not read."""
-    path = probe.path
-    if probe.container == "zip":
-        if any(name.endswith("data.pkl") for name in probe.zip_names):
-            raise InvalidValueError(f"{path} {_PICKLE}")
-        if "zarr.json" in probe.zip_names:
-            raise InvalidValueError(f"{path} is no replay buffer. If it is a store, open it with rs.open as it is.")
-        if "[Content_Types].xml" in probe.zip_names or "content.xml" in probe.zip_names:
-            raise InvalidValueError(f"{path} is a spreadsheet. Save it as CSV.")
-        if not probe.npz_keys:
-            raise InvalidValueError(f"{path} {_ARCHIVE}")
-    elif probe.container is None:
-        for signature, reason in _REFUSED_SIGNATURES.items():
-            if re.match(signature, probe.start, re.DOTALL):
-                raise InvalidValueError(f"{path} {reason}")
-        for container, suffixes in folders.SUFFIXES.items():
-            if container != "csv" and path.suffix.lower() in suffixes:
-                raise files.damaged_error(path, f"it does not start as {container} files do")
+def _why_unsupported(probe: Probe) -> str | None:
+    """The reason and some advice, if this is a known kind of file that is not read."""
+    if probe.container is None:
+        return next((text for start, text in _REFUSED_STARTS.items() if re.match(start, probe.start, re.DOTALL)), None)
+    if any(name.endswith("data.pkl") for name in probe.zip_names):
+        return _PICKLE
+    if "zarr.json" in probe.zip_names:
+        return "is no replay buffer. If it is a store, open it with rs.open as it is."
+    if "[Content_Types].xml" in probe.zip_names or "content.xml" in probe.zip_names:
+        return "is a spreadsheet. Save it as CSV."
+    return _ARCHIVE if probe.container == "zip" and not probe.npz_keys else None

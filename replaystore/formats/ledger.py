@@ -18,7 +18,7 @@ class Ledger:
     rows_declared: int | None = None  # what the source holds, if its reader counted
     rows_received: int = 0  # the rows that the reader yielded
     rows_left_out: int = 0
-    rows_without_step: int = 0  # rows that count as both received and left out
+    rows_without_step: int = 0  # received, and then left out because their episode has no step
     observation_rows: int = 0  # stored rows that are not steps: an episode's closing or opening row
     keys_read: set[str] = field(default_factory=set)
     keys_used: set[str] = field(default_factory=set)  # as flags, ids or metadata, or to build other arrays

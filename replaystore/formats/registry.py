@@ -5,6 +5,9 @@ To add a format, write a module in `builtin` and add an entry to `FORMATS`.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 from replaystore._arguments import one_of
 from replaystore.dataset import Dataset
@@ -23,10 +26,12 @@ from replaystore.formats.builtin import (
     stable_baselines,
     tables,
 )
-from replaystore.formats.builtin.shared.folders import DatasetReader
+from replaystore.formats.builtin.shared.folders import FileReader, read_files
 from replaystore.formats.builtin.shared.probe import Probe
 from replaystore.formats.builtin.shared.writing import ExportTarget
 from replaystore.formats.log import ConversionLog
+from replaystore.formats.options import ReadOptions
+from replaystore.formats.source import SourceDataset
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,7 @@ class Format:
     """How to detect, read and write one format.
 
     detect:      whether a file or folder is a dataset in this format.
-    read:        opens a dataset and says what its keys mean. `log` explains what a reader must report.
+    read:        opens a dataset and says what its keys mean. The module `log` explains what it must report.
     write:       writes a dataset to `target.path`, and logs what the format cannot hold. None if there is no writer.
     suffixes:    the file name endings that choose this format in `export`.
     container:   a key of `folders.SUFFIXES`, if a folder of such files is one dataset.
@@ -44,7 +49,7 @@ class Format:
 
     name: str
     detect: Callable[[Probe], bool]
-    read: DatasetReader
+    read: Callable[[Path, ReadOptions, ConversionLog], SourceDataset]
     write: Callable[[Dataset, ExportTarget, ConversionLog], None] | None = None
     suffixes: tuple[str, ...] = ()
     container: str | None = None
@@ -52,20 +57,27 @@ class Format:
     is_fallback: bool = False
 
 
+def _file_by_file(name: str, container: str, detect: Callable[[Probe], bool], read: FileReader, **more: Any) -> Format:
+    """A format whose `read` yields the rows of one file. A folder of such files is read as one dataset."""
+    return Format(name, detect, partial(read_files, read, container), container=container, **more)
+
+
 # Where several formats accept a source, the first wins.
 FORMATS = [
     Format("lerobot", lerobot.detect, lerobot.read, own_files=("meta/info.json",)),
     Format("robomimic", robomimic.detect, robomimic.read),
     Format("minari", minari.detect, minari.read, minari.write),
-    Format("d3rlpy", d3rlpy.detect, d3rlpy.read, container="hdf5"),
-    Format("d4rl", d4rl.detect, d4rl.read, d4rl.write, (".hdf5", ".h5"), container="hdf5", is_fallback=True),
+    _file_by_file("d3rlpy", "hdf5", d3rlpy.detect, d3rlpy.read_file),
+    _file_by_file(
+        "d4rl", "hdf5", d4rl.detect, d4rl.read_file, write=d4rl.write, suffixes=(".hdf5", ".h5"), is_fallback=True
+    ),
     Format("rlds", rlds.detect, rlds.read, own_files=("*.tfrecord*", "dataset_info.json", "features.json")),
     Format("diffusion_policy", diffusion_policy.detect, diffusion_policy.read, diffusion_policy.write),
     Format("ogbench", ogbench.detect, ogbench.read, container="npz"),
-    Format("stable_baselines", stable_baselines.detect, stable_baselines.read, container="npz"),
-    Format("imitation", imitation.detect, imitation.read, container="npz"),
-    Format("dreamer", dreamer.detect, dreamer.read, container="npz"),
-    Format("npz", npz.detect, npz.read, npz.write, (".npz",), container="npz", is_fallback=True),
+    _file_by_file("stable_baselines", "npz", stable_baselines.detect, stable_baselines.read_file),
+    _file_by_file("imitation", "npz", imitation.detect, imitation.read_file),
+    _file_by_file("dreamer", "npz", dreamer.detect, dreamer.read_file),
+    _file_by_file("npz", "npz", npz.detect, npz.read_file, write=npz.write, suffixes=(".npz",), is_fallback=True),
     Format("parquet", tables.detect_parquet, tables.read_parquet, tables.write_parquet, (".parquet",), "parquet"),
     Format("csv", tables.detect_csv, tables.read_csv, tables.write_csv, (".csv",), container="csv", is_fallback=True),
 ]

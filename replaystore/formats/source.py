@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from replaystore import _progress
@@ -72,10 +73,10 @@ class SourceDataset:
     state_fields: list[str] = field(default_factory=list)
 
 
-def split_into_parts(items: Sequence[T], size: int) -> list[Sequence[T]]:
-    """Split `items`, which take `size` bytes in all, into consecutive parts of at least about `PART_BYTES`."""
+def split_into_parts(read: Callable[..., Iterator[SourceRows]], items: Sequence[Any], size: int) -> list[PartReader]:
+    """Parts that each call `read(some_items, options, log)`, with about `PART_BYTES` or more of the `size` in all."""
     count = max(1, min(size // PART_BYTES, len(items), _MAX_PARTS))
-    return [items[len(items) * part // count : len(items) * (part + 1) // count] for part in range(count)]
+    return [partial(read, items[len(items) * k // count : len(items) * (k + 1) // count]) for k in range(count)]
 
 
 def with_progress(items: Sequence[T]) -> Iterator[T]:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from replaystore.formats.builtin.shared.folders import file_by_file
 from replaystore.formats.builtin.shared.probe import Probe
 from replaystore.formats.containers import hdf5, lazy
 from replaystore.formats.containers.lazy import ArrayLike
@@ -21,7 +20,7 @@ def detect(probe: Probe) -> bool:
     return not probe.hdf5_names().isdisjoint({"num_episodes", "discrete_action", "episode_terminals"})
 
 
-def _read_file(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
+def read_file(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
     with hdf5.opened(path) as file:
         if "num_episodes" not in file:
             yield _read_flat(hdf5.arrays(file, log), options, log)
@@ -40,10 +39,8 @@ def _read_flat(arrays: dict[str, ArrayLike], options: ReadOptions, log: Conversi
     if np.asarray(arrays.get("discrete_action", False)).any():
         arrays["actions"] = lazy.squeeze(arrays["actions"], np.int64)
     if options.alignment is None:
-        text = "A row's reward follows its action"
-        log.assumed(
-            text, "Early versions of d3rlpy stored it a row later: for those, use --alignment late-rewards.", quiet=True
-        )
+        advice = "Early versions of d3rlpy stored it a row later: for those, use --alignment late-rewards."
+        log.assumed("A row's reward follows its action", advice, quiet=True)
     log.read(rows=arrays["actions"].shape[0], keys=arrays)
     log.used(["discrete_action", "version"])
     steps = {key: array for key, array in arrays.items() if key not in ("discrete_action", "version")}
@@ -65,6 +62,3 @@ def _read_episode(file: Any, number: int, used: set[str], log: ConversionLog) ->
     arrays["rewards"] = read(f"rewards_{number}")
     arrays["terminated"] = (np.arange(steps) == steps - 1) & np.asarray(read(f"terminated_{number}")).any()
     return SourceRows(arrays, usual_meaning(arrays), ends=[steps], sure=True)
-
-
-read = file_by_file(_read_file, "hdf5")

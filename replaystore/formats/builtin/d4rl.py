@@ -5,8 +5,7 @@ from pathlib import Path
 
 from replaystore._nesting import is_under
 from replaystore.dataset import Dataset
-from replaystore.formats.builtin.shared import flat_reader, flat_writer, hdf5_writer
-from replaystore.formats.builtin.shared.folders import file_by_file
+from replaystore.formats.builtin.shared import flat, hdf5_writer
 from replaystore.formats.builtin.shared.probe import Probe
 from replaystore.formats.builtin.shared.writing import ExportTarget, in_blocks
 from replaystore.formats.containers import hdf5, media
@@ -20,7 +19,7 @@ def detect(probe: Probe) -> bool:
     return probe.container == "hdf5"
 
 
-def _read_file(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
+def read_file(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
     with hdf5.opened(path) as file:
         arrays = hdf5.arrays(file, log)
         if policy_keys := [key for key in arrays if is_under(key, "metadata")]:
@@ -35,7 +34,7 @@ def _read_file(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator
         if options.videos:
             encoded = [key for key, array in arrays.items() if media.holds_encoded_pictures(array)]
             arrays |= {key: _decode_pictures(path, key, arrays[key], is_aloha, log) for key in encoded}
-        yield from flat_reader.read_arrays(arrays, options, log)
+        yield from flat.read_arrays(arrays, options, log)
 
 
 def _decode_pictures(path: Path, key: str, encoded: ArrayLike, is_aloha: bool, log: ConversionLog) -> ArrayLike:
@@ -54,19 +53,11 @@ def _decode_pictures(path: Path, key: str, encoded: ArrayLike, is_aloha: bool, l
 
 def write(data: Dataset, target: ExportTarget, log: ConversionLog) -> None:
     with hdf5_writer.create(target.path) as file:
-        for start, block in in_blocks(flat_writer.flat_episodes(data, log)):
+        for start, block in in_blocks(flat.export_arrays(data, log)):
             with file.writing() as root:
                 for key, rows in block.items():
                     if not start:
                         chunk_rows = min(max(1, (256 << 10) // rows[0].nbytes), data.num_steps)
-                        shape = (data.num_steps, *rows.shape[1:])
-                        storage = {
-                            "chunks": (chunk_rows, *rows.shape[1:]),
-                            "compression": "gzip",
-                            "compression_opts": 1,
-                        }
-                        root.create_dataset(key, shape, rows.dtype, **storage)
+                        storage = hdf5_writer.compressed(chunk_rows, rows.shape[1:])
+                        root.create_dataset(key, (data.num_steps, *rows.shape[1:]), rows.dtype, **storage)
                     root[key][start : start + len(rows)] = rows
-
-
-read = file_by_file(_read_file, "hdf5")

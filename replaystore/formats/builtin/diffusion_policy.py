@@ -8,6 +8,7 @@ import shutil
 import zipfile
 from collections.abc import Iterator
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +17,9 @@ import numpy as np
 from replaystore._messages import counted
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidValueError, NotFoundError
+from replaystore.formats.builtin.shared import writing
 from replaystore.formats.builtin.shared.probe import Probe
-from replaystore.formats.builtin.shared.writing import (
-    ExportTarget,
-    check_keys,
-    export_episodes,
-    in_blocks,
-    lacks_last_observation,
-    log_lost_labels,
-    slice_rows,
-)
 from replaystore.formats.containers import files, lazy, zarr_arrays
-from replaystore.formats.containers.lazy import ArrayLike
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting.names import usual_meaning
@@ -65,9 +57,8 @@ def _read_rows(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator
         arrays = {name: group.array(key) for name, key in keys.items()}
         for name, array in arrays.items():
             if array.shape[0] < ends[-1]:
-                raise files.damaged_error(
-                    path, f"{name!r:.80} has {array.shape[0]:,} rows, and episodes need {ends[-1]:,}"
-                )
+                problem = f"{name!r:.80} has {array.shape[0]:,} rows, and episodes need {ends[-1]:,}"
+                raise files.damaged_error(path, problem)
         count = max((array.shape[0] for array in arrays.values()), default=0)
         log.read(rows=count, keys=[key.removeprefix(f"{root}data/") for key in group.metadata])
         log.used([root + ENDS])
@@ -79,9 +70,10 @@ def _read_rows(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator
         meaning = {target: key for target, key in usual_meaning(arrays).items() if "observations" not in target}
         meaning = group.document(f"{root}.zattrs").get(FIELDS, meaning)
         meaning = {target: key for target, key in meaning.items() if key in arrays}
-        for start, stops in _complete_runs(path, group, list(keys.values()), ends, options, log):
-            run = {name: lazy.slice_rows(array, start, stops[-1]) for name, array in arrays.items()}
-            yield SourceRows(run, meaning, others="observations", ends=[stop - start for stop in stops])
+        episodes = _complete_episodes(path, group, list(keys.values()), ends, options, log)
+        for bounds in _join_adjacent(episodes):
+            rows = {name: lazy.slice_rows(array, bounds[0], bounds[-1]) for name, array in arrays.items()}
+            yield SourceRows(rows, meaning, others="observations", ends=[end - bounds[0] for end in bounds[1:]])
 
 
 def _read_ends(path: Path, group: zarr_arrays.Group, key: str) -> list[int]:
@@ -101,7 +93,7 @@ def _readable_keys(group: zarr_arrays.Group, prefix: str, options: ReadOptions, 
     for key in (key for key in group.metadata if key.startswith(prefix)):
         name = key.removeprefix(prefix)
         reason = group.why_unreadable(key)
-        is_camera = is_image(group.metadata[key]["shape"][1:], np.float32)  # the stricter test, for any dtype
+        is_camera = is_image(group.metadata[key]["shape"][1:], np.float32)  # any dtype gets the stricter test of floats
         if is_camera and not options.videos:
             log.left_out(f"The pictures in {name!r:.80}, as asked", keys=[name], quiet=True)
         elif is_camera and reason:
@@ -113,70 +105,74 @@ def _readable_keys(group: zarr_arrays.Group, prefix: str, options: ReadOptions, 
     return keys
 
 
-def _complete_runs(
+def _complete_episodes(
     path: Path, group: zarr_arrays.Group, keys: list[str], ends: list[int], options: ReadOptions, log: ConversionLog
-) -> list[tuple[int, list[int]]]:
-    """(first row, episode ends) for each run of consecutive episodes that have all their chunks."""
-    has_chunks = {} if options.fill_chunks else {key: group.has_rows(key) for key in keys}
-    runs: list[tuple[int, list[int]]] = []
-    lacking = []  # for each incomplete episode, a key that lacks a chunk
-    lost_rows = 0
-    for start, stop in zip([0, *ends], ends, strict=False):
-        if key := next((key for key in has_chunks if not has_chunks[key](start, stop)), None):
-            lacking.append(key)
-            lost_rows += stop - start
-        elif runs and runs[-1][1][-1] == start:
-            runs[-1][1].append(stop)
+) -> list[tuple[int, int]]:
+    """The start and stop row of each episode that has all its chunks. Others are refused, unless --partial."""
+    has_rows = {} if options.fill_chunks else {key: group.has_rows(key) for key in keys}
+    complete = []
+    lost_lengths = []
+    lacking: dict[str, None] = {}  # the keys to name in the message, in order
+    for start, stop in pairwise([0, *ends]):
+        if key := next((key for key in has_rows if not has_rows[key](start, stop)), None):
+            lacking[key] = None
+            lost_lengths.append(stop - start)
         else:
-            runs.append((start, [stop]))
+            complete.append((start, stop))
     if lacking and not options.partial:
         raise NotFoundError(
-            f"{path} lacks chunks of {listed(dict.fromkeys(lacking))}, needed for {counted(len(lacking), 'episode')}. "
+            f"{path} lacks chunks of {listed(lacking)}, needed for {counted(len(lost_lengths), 'episode')}. "
             "Finish the download, or convert the others with --partial. If its writer left out chunks that hold "
             "only the fill value, as Zarr 3 does, use --fill-chunks."
         )
     if lacking:
-        log.left_out(
-            f"What needs the missing chunks of {listed(dict.fromkeys(lacking))}",
-            quiet=True,
-            episodes=len(lacking),
-            rows=lost_rows,
-        )
-    return runs
+        text = f"What needs the missing chunks of {listed(lacking)}"
+        log.left_out(text, quiet=True, episodes=len(lost_lengths), rows=sum(lost_lengths))
+    return complete
 
 
-def write(data: Dataset, target: ExportTarget, log: ConversionLog) -> None:
+def _join_adjacent(episodes: list[tuple[int, int]]) -> list[list[int]]:
+    """The boundaries of each stretch of episodes that has no gap.
+
+    >>> _join_adjacent([(0, 3), (3, 5), (9, 12)])
+    [[0, 3, 5], [9, 12]]
+    """
+    stretches: list[list[int]] = []
+    for start, stop in episodes:
+        if not stretches or stretches[-1][-1] != start:
+            stretches.append([start])
+        stretches[-1].append(stop)
+    return stretches
+
+
+def write(data: Dataset, target: writing.ExportTarget, log: ConversionLog) -> None:
     import zarr
 
-    keys = {path: _export_key(path) for path in data.fields} | {"terminated": "terminated", "truncated": "truncated"}
-    check_keys(list(keys.values()))
-    log_lost_labels(data, log)
-    if with_last := int((~lacks_last_observation(data)).sum()):
+    flags = ("terminated", "truncated")
+    keys = {path: _export_key(path) for path in data.fields} | {flag: flag for flag in flags}
+    writing.check_keys(list(keys.values()))
+    writing.log_lost_labels(data, log)
+    if with_last := int((~writing.lacks_last_observation(data)).sum()):
         log.left_out("The observation after each episode's last action", episodes=with_last)
-
-    def rows() -> Iterator[dict[str, ArrayLike]]:
-        for episode in export_episodes(data, log):
-            block = {keys[path]: slice_rows(values, 0, episode.steps) for path, values in episode.fields.items()}
-            yield block | {
-                "terminated": episode.end_flags(terminated=True),
-                "truncated": episode.end_flags(terminated=False),
-            }
+    episodes = (episode.step_rows(keys) | episode.end_flags(*flags) for episode in writing.export_episodes(data, log))
 
     is_zip = target.final.suffix.lower() == ".zip"
     folder = target.path.with_name("folder") if is_zip else target.path
     root = zarr.create_group(folder, zarr_format=2, attributes={FIELDS: keys})
     group = root.create_group("data")
     arrays = {}
-    for start, block in in_blocks(rows()):
+    for start, block in writing.in_blocks(episodes):
         for key, values in block.items():
             if not start:
                 arrays[key] = _create_array(group, key, (data.num_steps, *values.shape[1:]), values.dtype)
             arrays[key][start : start + len(values)] = values
-    _create_array(root.create_group("meta"), "episode_ends", (len(data),), np.dtype(np.int64))[:] = np.cumsum(
-        data.lengths
-    )
+    ends = np.cumsum(data.lengths, dtype=np.int64)
+    _create_array(root.create_group("meta"), "episode_ends", ends.shape, ends.dtype)[:] = ends
     if is_zip:
-        _zip_folder(folder, target.path)
+        with zipfile.ZipFile(target.path, "w") as archive:
+            for file in sorted(entry for entry in folder.rglob("*") if entry.is_file()):
+                archive.write(file, file.relative_to(folder))
+        shutil.rmtree(folder)
 
 
 def _export_key(path: str) -> str:
@@ -191,15 +187,7 @@ def _export_key(path: str) -> str:
 
 def _create_array(group: Any, key: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
     rows = min(max(1, _CHUNK_BYTES // (int(np.prod(shape[1:])) * dtype.itemsize)), shape[0])
+    chunks = (rows, *shape[1:])
     compressor = {"id": "blosc", "cname": "zstd", "clevel": 3, "shuffle": 1}
     config = {"write_empty_chunks": True}  # so that a missing chunk always means damage
-    return group.create_array(
-        key, shape=shape, dtype=dtype, chunks=(rows, *shape[1:]), compressors=compressor, config=config
-    )
-
-
-def _zip_folder(folder: Path, path: Path) -> None:
-    with zipfile.ZipFile(path, "w") as archive:
-        for file in sorted(entry for entry in folder.rglob("*") if entry.is_file()):
-            archive.write(file, file.relative_to(folder))
-    shutil.rmtree(folder)
+    return group.create_array(key, shape=shape, dtype=dtype, chunks=chunks, compressors=compressor, config=config)

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from replaystore.errors import InvalidValueError
-from replaystore.formats.builtin.shared.folders import file_by_file
 from replaystore.formats.builtin.shared.probe import Probe
 from replaystore.formats.containers import npz
 from replaystore.formats.log import ConversionLog
@@ -22,7 +21,7 @@ def detect(probe: Probe) -> bool:
     return {"action", "reward"} <= probe.npz_keys and not probe.npz_keys.isdisjoint({"is_first", "discount"})
 
 
-def _read_file(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
+def read_file(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
     with npz.opened(path, log) as arrays:
         count = arrays["action"].shape[0]
         log.read(rows=count, keys=arrays)
@@ -51,11 +50,6 @@ def _read_file(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator
         if "observation" in arrays or "semantic" in arrays:  # ExORL and Crafter, whose other keys the agent never saw
             meaning["observations"] = "observation" if "observation" in arrays else "image"
         else:
-            observed = [
-                key for key in arrays if key not in (*meaning.values(), "discount") and not key.startswith("log")
-            ]
-            meaning |= {f"observations/{key}": key for key in observed}
+            others = (*meaning.values(), "discount")
+            meaning |= {f"observations/{key}": key for key in arrays if key not in others and not key.startswith("log")}
         yield SourceRows(arrays, meaning, others="infos", ends=[count], alignment="opening-row", sure=True)
-
-
-read = file_by_file(_read_file, "npz")

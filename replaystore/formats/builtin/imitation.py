@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from replaystore.formats.builtin.shared.folders import file_by_file
 from replaystore.formats.builtin.shared.probe import Probe
 from replaystore.formats.containers import files, lazy, npz
 from replaystore.formats.log import ConversionLog, listed
@@ -21,7 +20,7 @@ def detect(probe: Probe) -> bool:
     return {"obs", "acts", "indices"} <= probe.npz_keys
 
 
-def _read_file(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
+def read_file(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
     with npz.opened(path, log) as arrays:
         bounds = [0, *np.asarray(arrays["indices"][:], np.int64).tolist(), arrays["acts"].shape[0]]
         if min(np.diff(bounds)) < 0 or arrays["obs"].shape[0] != bounds[-1] + len(bounds) - 1:
@@ -39,6 +38,3 @@ def _read_file(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator
             episode["terminal"] = (np.arange(start, stop) == stop - 1) & bool(finished[number])
             meaning = {"observations": "obs", **steps, "done": "terminal"}
             yield SourceRows(episode, meaning, ends=[stop - start], terminals="truncated")
-
-
-read = file_by_file(_read_file, "npz")

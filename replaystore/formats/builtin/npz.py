@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from replaystore.dataset import Dataset
-from replaystore.formats.builtin.shared import flat_reader, flat_writer
-from replaystore.formats.builtin.shared.folders import file_by_file
+from replaystore.formats.builtin.shared import flat
 from replaystore.formats.builtin.shared.probe import Probe
 from replaystore.formats.builtin.shared.writing import ExportTarget, in_blocks
 from replaystore.formats.containers import npz
@@ -24,16 +23,16 @@ def detect(probe: Probe) -> bool:
     return bool(probe.npz_keys)
 
 
-def _read_file(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
+def read_file(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
     with npz.opened(path, log) as arrays:
-        yield from flat_reader.read_arrays(arrays, options, log)
+        yield from flat.read_arrays(arrays, options, log)
 
 
 def write(data: Dataset, target: ExportTarget, log: ConversionLog) -> None:
     """A zip file is written one member at a time, so each array is first collected in a temporary file."""
     with tempfile.TemporaryDirectory(dir=target.path.parent) as folder:
         paths: dict[str, Path] = {}
-        for start, block in in_blocks(flat_writer.flat_episodes(data, log)):
+        for start, block in in_blocks(flat.export_arrays(data, log)):
             for key, rows in block.items():
                 with paths.setdefault(key, Path(folder, str(len(paths)))).open("ab") as file:
                     if not start:
@@ -46,6 +45,3 @@ def write(data: Dataset, target: ExportTarget, log: ConversionLog) -> None:
                 with path.open("rb") as source, archive.open(f"{key}.npy", "w", force_zip64=True) as member:
                     shutil.copyfileobj(source, member, BLOCK_BYTES)
                 path.unlink()
-
-
-read = file_by_file(_read_file, "npz")

@@ -48,11 +48,11 @@ def read(path: Path, options: ReadOptions, log: ConversionLog) -> SourceDataset:
     if members:
         log.found(f"The masks {listed(members)}, which each episode's metadata lists")
     demos = [_Demo(name, _split_of(name, members, log), [m for m in members if name in members[m]]) for name in names]
-    parts = split_into_parts(demos, path.stat().st_size)
     is_libero = "problem_info" in details or "bddl_file_name" in details
     if details.get("macros_image_convention") == "opengl":
         log.found("Pictures follow OpenGL's convention, with the bottom row first, and are stored that way")
-    return SourceDataset([partial(_read_demos, path, is_libero, run) for run in parts], details=details)
+    parts = split_into_parts(partial(_read_demos, path, is_libero), demos, path.stat().st_size)
+    return SourceDataset(parts, details=details)
 
 
 def _demos_in(mask: lazy.ArrayLike) -> set[str]:
@@ -67,9 +67,8 @@ def _split_of(name: str, masks: dict[str, set[str]], log: ConversionLog) -> str 
     if len(found) > 1:
         log.warn(f"Demonstrations are in both {found[0]} and {found[1]}, and were put in {found[0]}", episodes=1)
     elif not found:
-        log.assumed(
-            "Demonstrations that neither the train nor the valid mask lists are 'unused'", quiet=True, episodes=1
-        )
+        text = "Demonstrations that neither the train nor the valid mask lists are 'unused'"
+        log.assumed(text, quiet=True, episodes=1)
     return found[0] if found else "unused"
 
 
@@ -86,17 +85,16 @@ def _read_demos(
             if empty := [key for key in found if key not in arrays]:
                 log.left_out(f"{listed(empty)}, where it has no rows", keys=empty, quiet=True)
             metadata = {"demo": name, **hdf5.attributes(group), **({"masks": masks} if masks else {})}
-            steps = metadata.pop("num_samples", None)
+            declared = metadata.pop("num_samples", None)
             if not arrays:
-                log.left_out("Episodes without a step", quiet=not steps, episodes=1)
+                log.left_out("Episodes without a step", quiet=not declared, episodes=1)
                 continue
             if "actions" not in arrays:
                 raise InvalidValueError(f"{name!r:.80} in {path} has no 'actions', only {listed(arrays)}.")
-            if steps not in (None, arrays["actions"].shape[0]):
-                raise files.damaged_error(
-                    path, f"{name!r:.80} has {arrays['actions'].shape[0]} of {steps!r:.20} actions"
-                )
-            log.read(rows=arrays["actions"].shape[0])
+            steps = arrays["actions"].shape[0]
+            if declared not in (None, steps):
+                raise files.damaged_error(path, f"{name!r:.80} has {steps} of {declared!r:.20} actions")
+            log.read(rows=steps)
             rows = _demo_rows(arrays, metadata, split, log)
             if is_libero and any(is_under(key, "obs") for key in arrays):
                 _align_libero(rows, options, log)
@@ -121,14 +119,12 @@ def _align_libero(rows: SourceRows, options: ReadOptions, log: ConversionLog) ->
 def _demo_rows(
     arrays: dict[str, lazy.ArrayLike], metadata: dict[str, Any], split: str | None, log: ConversionLog
 ) -> SourceRows:
-    steps = arrays["actions"].shape[0]
     # Isaac Lab records the state after each step, and the one before the first separately.
     initial_keys = [key for key in arrays if key.startswith("initial_state/") and arrays[key].shape[:1] == (1,)]
     initial = {key.removeprefix("initial_state/"): arrays.pop(key) for key in initial_keys}
     log.used(initial_keys)
     for key in [key for key in initial if f"states/{key}" in arrays]:
-        after = arrays[f"states/{key}"]
-        arrays[f"states/{key}"] = lazy.concatenate(initial.pop(key), after)
+        arrays[f"states/{key}"] = lazy.concatenate(initial.pop(key), arrays[f"states/{key}"])
     if initial:
         metadata["initial_state"] = plain(nest({key: np.asarray(array[:1])[0] for key, array in initial.items()}))
     meaning = usual_meaning([key for key in arrays if key != "dones"])
@@ -136,5 +132,5 @@ def _demo_rows(
         text = "There is no 'obs', so the simulator's 'states' are the observations"
         log.assumed(text, "robomimic's dataset_states_to_obs.py extracts others.", quiet=True)
     if "dones" in arrays:
-        meaning |= {"done": "dones", "dones": "dones"}
-    return SourceRows(arrays, meaning, ends=[steps], metadata=metadata, split=split)
+        meaning |= {"done": "dones", "dones": "dones"}  # the cause of the episode's end, and a field too
+    return SourceRows(arrays, meaning, ends=arrays["actions"].shape[:1], metadata=metadata, split=split)

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from replaystore.errors import InvalidValueError
-from replaystore.formats.builtin.shared.folders import file_by_file
 from replaystore.formats.builtin.shared.probe import Probe
 from replaystore.formats.containers import lazy, npz
 from replaystore.formats.log import ConversionLog
@@ -16,7 +15,7 @@ def detect(probe: Probe) -> bool:
     return {"obs", "actions", "episode_starts"} <= probe.npz_keys
 
 
-def _read_file(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
+def read_file(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
     with npz.opened(path, log) as arrays:
         if lazy.is_text(arrays["obs"]):
             raise InvalidValueError(
@@ -31,6 +30,3 @@ def _read_file(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator
             arrays["actions"] = lazy.squeeze(arrays["actions"])
         meaning = {"observations": "obs", "actions": "actions", "rewards": "rewards", "first": "episode_starts"}
         yield SourceRows(arrays, {target: key for target, key in meaning.items() if key in arrays})
-
-
-read = file_by_file(_read_file, "npz")

@@ -8,7 +8,6 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from replaystore._extras import require
 from replaystore.errors import InvalidValueError
 from replaystore.formats.builtin.lerobot.video import Clip
 from replaystore.formats.containers import arrow, files
@@ -25,7 +24,7 @@ class IndexEntry:
     tables: list[str]  # Parquet files; nearly always one
     clips: dict[str, Clip]  # by camera
     tasks: list[str]
-    split: str | None
+    split: str | None = None
 
 
 def read_index(
@@ -72,9 +71,7 @@ def _parse_entry(entry: dict[str, Any], info: dict[str, Any], cameras: list[str]
         for key, clip in clips.items():
             clip.start = entry[f"videos/{key}/from_timestamp"]
             clip.stop = entry.get(f"videos/{key}/to_timestamp", clip.start + entry["length"] / info["fps"])
-    return IndexEntry(
-        index, int(entry["length"]), [file(info["data_path"], "data")], clips, entry.get("tasks", []), None
-    )
+    return IndexEntry(index, int(entry["length"]), [file(info["data_path"], "data")], clips, entry.get("tasks", []))
 
 
 def _fill_template(template: str, **values: Any) -> str:
@@ -102,9 +99,8 @@ def _assign_splits(episodes: list[IndexEntry], splits: dict[str, Any], log: Conv
 def _locate_rows(folder: Path, episodes: list[IndexEntry], shares_files: bool, log: ConversionLog) -> None:
     """Find rows by the tables' `episode_index`: the index can name the wrong file after LeRobot starts a new one."""
     named = {name for episode in episodes for name in episode.tables}
-    on_disk = {
-        path.relative_to(folder).as_posix() for path in files.path_inside(folder, "data").glob("*/[!.]*.parquet")
-    }
+    paths = files.path_inside(folder, "data").glob("*/[!.]*.parquet")
+    on_disk = {path.relative_to(folder).as_posix() for path in paths}
     counts: dict[int, dict[str, int]] = defaultdict(dict)  # episode -> file -> rows
     for name in sorted(on_disk if shares_files else on_disk - named, key=naturally):
         path = files.path_inside(folder, name)
@@ -134,18 +130,14 @@ def _locate_rows(folder: Path, episodes: list[IndexEntry], shares_files: bool, l
 def _rows_by_episode(path: Path) -> Counter[int]:
     counts: Counter[int] = Counter()
     with files.reading(path), path.open("rb") as stream:
-        for batch in require("pyarrow.parquet", "convert").ParquetFile(stream).iter_batches(columns=["episode_index"]):
+        for batch in arrow.pq.ParquetFile(stream).iter_batches(columns=["episode_index"]):
             counts.update({row["values"]: row["counts"] for row in batch["episode_index"].value_counts().to_pylist()})
     return counts
 
 
 def _warn_of_shared_frames(episodes: list[IndexEntry], fps: float, log: ConversionLog) -> None:
-    spans = sorted(
-        (clip.file, clip.start, clip.stop)
-        for episode in episodes
-        for clip in episode.clips.values()
-        if clip.stop is not None
-    )
+    clips = [clip for episode in episodes for clip in episode.clips.values()]
+    spans = sorted((clip.file, clip.start, clip.stop) for clip in clips if clip.stop is not None)
     for (file, _, stop), (next_file, next_start, _) in pairwise(spans):
         if file == next_file and next_start < stop - 0.5 / fps:
             log.warn(f"Episodes overlap in {file!r:.200}, so some may have another episode's frames", episodes=1)

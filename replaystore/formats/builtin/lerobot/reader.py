@@ -15,12 +15,12 @@ from typing import Any
 
 import numpy as np
 
-from replaystore._extras import require
 from replaystore._nesting import is_under
 from replaystore.errors import InvalidValueError, NotFoundError
 from replaystore.formats.builtin.lerobot.index import IndexEntry, read_index
 from replaystore.formats.builtin.lerobot.video import Camera, FrameCountError
 from replaystore.formats.containers import arrow, files, media
+from replaystore.formats.containers.arrow import pa, pc
 from replaystore.formats.containers.lazy import ArrayLike
 from replaystore.formats.json_values import plain
 from replaystore.formats.log import ConversionLog, listed
@@ -67,14 +67,16 @@ def read(folder: Path, options: ReadOptions, log: ConversionLog) -> SourceDatase
 
     paths = {name: files.path_inside(folder, name) for episode in episodes for name in _files_of(episode)}
     sizes = {name: path.stat().st_size for name, path in paths.items() if path.is_file()}
-    unwanted += _drop_absent_cameras(folder, episodes, cameras, sizes, options, log)
+    if sizes and (absent := [key for key in cameras if all(e.clips[key].file not in sizes for e in episodes)]):
+        _drop_absent_cameras(folder, episodes, absent, options, log)
+        unwanted += absent
     complete = _complete_episodes(folder, episodes, sizes, options, log)
 
     size = sum(size * (1 if name.endswith(".parquet") else _VIDEO_WEIGHT) for name, size in sizes.items())
     layout = _Layout(folder, features, float(info["fps"]), tasks, unwanted)
     details = {key: info[key] for key in ("codebase_version", "robot_type") if key in info}
-    parts = [partial(_read_episodes, layout, run) for run in split_into_parts(complete, size)]
-    return SourceDataset(list(parts), plain({"fps": info["fps"]}), plain(details))
+    parts = split_into_parts(partial(_read_episodes, layout), complete, size)
+    return SourceDataset(parts, plain({"fps": info["fps"]}), plain(details))
 
 
 def _unwanted_cameras(features: dict[str, Any], options: ReadOptions, log: ConversionLog) -> list[str]:
@@ -82,7 +84,7 @@ def _unwanted_cameras(features: dict[str, Any], options: ReadOptions, log: Conve
     cameras = [key for key, feature in features.items() if feature["dtype"] in ("video", "image")]
     if options.videos:
         dropped = [name for name, keys in options.columns.items() if keys is None or keys == ""]
-        mapped = str(list(options.columns.values()))
+        mapped = str(list(options.columns.values()))  # a camera that is named anywhere in these is still needed
         cameras = [
             key
             for key in cameras
@@ -98,16 +100,8 @@ def _files_of(episode: IndexEntry) -> list[str]:
 
 
 def _drop_absent_cameras(
-    folder: Path,
-    episodes: list[IndexEntry],
-    cameras: list[str],
-    file_sizes: dict[str, int],
-    options: ReadOptions,
-    log: ConversionLog,
-) -> list[str]:
-    absent = [key for key in cameras if not any(episode.clips[key].file in file_sizes for episode in episodes)]
-    if not absent or not file_sizes:
-        return []
+    folder: Path, episodes: list[IndexEntry], absent: list[str], options: ReadOptions, log: ConversionLog
+) -> None:
     flags = drop_options(_field_name(key, True) for key in absent)
     if not options.partial:
         raise NotFoundError(
@@ -117,7 +111,6 @@ def _drop_absent_cameras(
     log.left_out(f"The camera {listed(absent)}, which has no video at all", keys=absent)
     for episode in episodes:
         episode.clips = {key: clip for key, clip in episode.clips.items() if key not in absent}
-    return absent
 
 
 def _complete_episodes(
@@ -136,8 +129,6 @@ def _complete_episodes(
 def _read_episodes(
     layout: _Layout, episodes: Sequence[IndexEntry], options: ReadOptions, log: ConversionLog
 ) -> Iterator[SourceRows]:
-    pa = require("pyarrow", "convert")
-    pc = require("pyarrow.compute", "convert")
     for names, run in groupby(with_progress(episodes), lambda episode: episode.tables):
         path = layout.folder / names[0]
         indices = [episode.index for episode in episodes if episode.tables == names]
@@ -240,8 +231,8 @@ def _feature_names(names: Any) -> list[str]:
     >>> _feature_names({"motors": ["a", "b"]}), _feature_names([["a", "b"]]), _feature_names(None)
     (['a', 'b'], ['a', 'b'], [])
     """
-    if isinstance(names, dict | list):
-        return [
-            name for item in (names.values() if isinstance(names, dict) else names) for name in _feature_names(item)
-        ]
+    if isinstance(names, dict):
+        names = list(names.values())
+    if isinstance(names, list):
+        return [name for item in names for name in _feature_names(item)]
     return [names] if isinstance(names, str) else []

@@ -13,8 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from replaystore._extras import require
-from replaystore._nesting import is_under, nest
+from replaystore._nesting import nest
 from replaystore.formats.builtin.minari import spaces
 from replaystore.formats.containers import arrow, files, hdf5, lazy, media
 from replaystore.formats.containers.lazy import ArrayLike
@@ -33,8 +32,7 @@ _DERIVED_ATTRIBUTES = {"id", "total_steps", "rewards_sum", "rewards_mean", "rewa
 
 @dataclass
 class _Layout:
-    folder: Path
-    shapes: dict[str, tuple[int, ...]]
+    shapes: dict[str, tuple[int, ...]]  # of a row of each observation and action
     export_info: dict[str, Any]  # what is under EXPORT_KEY, if replaystore wrote the dataset
 
 
@@ -54,10 +52,10 @@ def read(path: Path, options: ReadOptions, log: ConversionLog) -> SourceDataset:
         read_part = partial(_hdf5_rows, main)
         size = main.stat().st_size
     else:
-        sizes = {int(e.name): _size(_table_files(folder, e.name)) for e in folder.iterdir() if e.name.isdecimal()}
-        numbers = sorted(number for number, size in sizes.items() if size)
-        read_part = partial(_arrow_rows)
-        size = sum(sizes.values())
+        tables = {int(e.name): _table_files(folder, e.name) for e in folder.iterdir() if e.name.isdecimal()}
+        numbers = sorted(number for number, paths in tables.items() if paths)
+        read_part = partial(_arrow_rows, folder)
+        size = sum(path.stat().st_size for paths in tables.values() for path in paths)
     if (lacking := int(attributes.get("total_episodes", 0)) - len(numbers)) > 0:
         first = min(set(range(len(numbers) + 1)) - set(numbers))
         files.allow_missing(folder, [f"episode {first}"], options, log, episodes=lacking)
@@ -66,21 +64,21 @@ def read(path: Path, options: ReadOptions, log: ConversionLog) -> SourceDataset:
     shapes = {k: v for key, space in env.items() for k, v in spaces.shapes(space, _SPACES[key]).items()}
     if spec := plain(json.loads(attributes.pop("env_spec", None) or "null")):
         env = {"id": spec["id"], "spec": spec} | env
-    layout = _Layout(folder, shapes, attributes.pop(EXPORT_KEY, {}))
+    layout = _Layout(shapes, attributes.pop(EXPORT_KEY, {}))
     attrs = {"env": env} | ({"description": attributes.pop("description")} if "description" in attributes else {})
     states = [path for path, field in layout.export_info.get("fields", {}).items() if field["kind"] == "state"]
-    parts = [partial(read_part, layout, run) for run in split_into_parts(numbers, size)]
-    return SourceDataset(list(parts), plain(attrs | layout.export_info.get("attrs", {})), plain(attributes), states)
+    parts = split_into_parts(partial(read_part, layout), numbers, size)
+    return SourceDataset(parts, plain(attrs | layout.export_info.get("attrs", {})), plain(attributes), states)
+
+
+def without_indices(key: str) -> str:
+    """Minari names a tuple's members `_index_0` and so on, and a store names them `0` and so on."""
+    return re.sub(r"/_index_(?=\d)", "/", key)
 
 
 def _table_files(folder: Path, episode: str) -> list[Path]:
     names = sorted((entry.name for entry in files.path_inside(folder, episode).glob("part-*")), key=naturally)
     return [files.path_inside(folder, f"{episode}/{name}") for name in names]
-
-
-def _size(paths: list[Path]) -> int:
-    """The files' total size, plus 1 for each so that only an empty list gives 0."""
-    return sum(path.stat().st_size + 1 for path in paths)
 
 
 def _hdf5_rows(
@@ -89,25 +87,23 @@ def _hdf5_rows(
     with hdf5.opened(main) as file:
         for number in with_progress(numbers):
             group = hdf5.member(file, f"episode_{number}")
-            arrays = {re.sub(r"/_index_(?=\d)", "/", key): array for key, array in hdf5.arrays(group, log).items()}
+            arrays = {without_indices(key): array for key, array in hdf5.arrays(group, log).items()}
             yield _episode_rows(main, arrays, nest(hdf5.attributes(group)), layout, log)
 
 
 def _arrow_rows(
-    layout: _Layout, numbers: Sequence[int], options: ReadOptions, log: ConversionLog
+    folder: Path, layout: _Layout, numbers: Sequence[int], options: ReadOptions, log: ConversionLog
 ) -> Iterator[SourceRows]:
-    pa = require("pyarrow", "convert")
     for number in with_progress(numbers):
-        paths = _table_files(layout.folder, str(number))
+        paths = _table_files(folder, str(number))
         with files.reading(paths[0]):
-            table = pa.concat_tables((arrow.feather if p.suffix == ".arrow" else arrow.parquet)(p) for p in paths)
+            table = arrow.pa.concat_tables((arrow.feather if p.suffix == ".arrow" else arrow.parquet)(p) for p in paths)
             arrays = arrow.arrays(table, log).arrays
             for key in [key for key in arrays if key.partition("/")[0] in _STEP_KEYS]:
                 arrays[key] = lazy.slice_rows(arrays[key], 0, len(table) - 1)
             arrays.pop("episode_id", None)
-            yield _episode_rows(
-                paths[0], arrays, files.read_json(layout.folder, f"{number}/metadata.json"), layout, log
-            )
+            attributes = files.read_json(folder, f"{number}/metadata.json")
+            yield _episode_rows(paths[0], arrays, attributes, layout, log)
 
 
 def _episode_rows(
@@ -121,36 +117,31 @@ def _episode_rows(
             log.found(f"{key!r:.80} was stored as JPEG, and is decoded")
             arrays[key] = media.pictures(path, array, shape)
     steps = arrays["rewards"].shape[0]
-    if attributes.get("total_steps", steps) != steps:
-        raise files.damaged_error(
-            path, f"episode {attributes.get('id')!r:.20} has {steps:,} of {attributes['total_steps']!r:.20} steps"
-        )
+    if (declared := attributes.get("total_steps", steps)) != steps:
+        raise files.damaged_error(path, f"episode {attributes.get('id')!r:.20} has {steps:,} of {declared!r:.20} steps")
     log.read(rows=steps)
     export_info = json.loads(attributes.pop(EXPORT_KEY, "{}"))
-    metadata = export_info.get(
-        "metadata", {key: value for key, value in attributes.items() if key not in _DERIVED_ATTRIBUTES}
-    )
+    attributes = {key: value for key, value in attributes.items() if key not in _DERIVED_ATTRIBUTES}
+    metadata = export_info.get("metadata", attributes)
     if metadata.get("seed") == "None":  # how 0.4 stores no seed
         del metadata["seed"]
     if "fields" in layout.export_info:
-        known = {field["key"] for field in layout.export_info["fields"].values()}
-        if added := [key for key in arrays if key not in known and key not in _STEP_KEYS]:
-            log.left_out(f"{listed(added)}, which was added after replaystore exported the dataset", keys=added)
-        arrays = _restore_fields(
-            arrays, layout.export_info["fields"], steps + export_info.get("has_last_observation", True), steps
-        )
-    meaning = usual_meaning(
-        [key for key in arrays if any(is_under(key, name) for name in ("observations", *_STEP_KEYS))]
-    )
+        state_rows = steps + export_info.get("has_last_observation", True)
+        arrays = _restore_fields(arrays, layout.export_info["fields"], state_rows, log)
+    meaning = usual_meaning([key for key in arrays if key.partition("/")[0] in ("observations", *_STEP_KEYS)])
     split = export_info.get("split")
     resumed = export_info.get("resumed", False)
     return SourceRows(arrays, meaning, ends=[steps], sure=True, metadata=metadata, split=split, resumed=resumed)
 
 
 def _restore_fields(
-    arrays: dict[str, ArrayLike], fields: dict[str, Any], state_rows: int, steps: int
+    arrays: dict[str, ArrayLike], fields: dict[str, Any], state_rows: int, log: ConversionLog
 ) -> dict[str, ArrayLike]:
     """The fields of one of our own exports, without the padding rows that Minari requires."""
+    known = {field["key"] for field in fields.values()}
+    if added := [key for key in arrays if key not in known and key not in _STEP_KEYS]:
+        log.left_out(f"{listed(added)}, which was added after replaystore exported the dataset", keys=added)
+    steps = arrays["rewards"].shape[0]
     restored = {key: arrays[key] for key in ("terminations", "truncations")}
     for path, field in fields.items():
         array = arrays[field["key"]]

@@ -74,13 +74,8 @@ def to_minari(fields: Field | dict[str, Any], space: Any) -> dict[str, Any]:
         low, high = np.iinfo(dtype.name).min, np.iinfo(dtype.name).max
     else:
         low, high = (-np.inf, np.inf) if dtype.kind == "f" else (0, 1)
-    return {
-        "type": "Box",
-        "dtype": dtype.name,
-        "shape": list(fields.shape),
-        "low": broadcast(low),
-        "high": broadcast(high),
-    }
+    shape = list(fields.shape)
+    return {"type": "Box", "dtype": dtype.name, "shape": shape, "low": broadcast(low), "high": broadcast(high)}
 
 
 def _subspaces(space: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,6 @@ key of our own, so that `convert` can restore it.
 import json
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +15,10 @@ import numpy as np
 from replaystore._nesting import is_under, nest
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidValueError
-from replaystore.formats.builtin.minari.reader import EXPORT_KEY, MAIN
+from replaystore.formats.builtin.minari.reader import EXPORT_KEY, MAIN, without_indices
 from replaystore.formats.builtin.minari.spaces import to_minari
 from replaystore.formats.builtin.shared import hdf5_writer
-from replaystore.formats.builtin.shared.writing import (
-    ExportEpisode,
-    ExportTarget,
-    check_keys,
-    export_episodes,
-    slice_rows,
-)
+from replaystore.formats.builtin.shared.writing import ExportEpisode, ExportTarget, check_keys, export_episodes
 from replaystore.formats.containers import lazy
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.schema import is_image
@@ -50,17 +43,12 @@ def write(data: Dataset, target: ExportTarget, log: ConversionLog) -> None:
     with hdf5_writer.create(folder / MAIN, track_order=True) as file:
         for episode in export_episodes(data, log):
             _ensure_last_observation(episode, data, log)
-            writes = _write_episode(file.root, episode, keys)
-            is_done = not episode.steps
-            while not is_done:
-                with file.writing():
-                    is_done = next(writes, True)
+            if episode.steps:
+                _write_episode(file, log.lengths.total(), episode, keys)
     if not log.lengths:
         raise InvalidValueError("No episode has both a step and the observation after it, which Minari needs.")
 
-    field_info = {
-        path: {"key": re.sub(r"/_index_(?=\d)", "/", keys[path]), "kind": f.kind} for path, f in data.fields.items()
-    }
+    field_info = {path: {"key": without_indices(keys[path]), "kind": field.kind} for path, field in data.fields.items()}
     has_pictures = any(field.dtype == np.uint8 and len(field.shape) > 1 for field in data.fields.values())
     metadata = {
         "dataset_id": _dataset_id(target.final, log),
@@ -127,32 +115,30 @@ def _ensure_last_observation(episode: ExportEpisode, data: Dataset, log: Convers
         episode.steps -= 1
         episode.has_last_observation = True
         for path in episode.fields.keys() - states:
-            episode.fields[path] = slice_rows(episode.fields[path], 0, episode.steps)
+            episode.fields[path] = lazy.slice_rows(episode.fields[path], 0, episode.steps)
 
 
-def _write_episode(file: Any, episode: ExportEpisode, keys: dict[str, str]) -> Iterator[bool]:
-    """Write the episode's group. Yields False after each block of a large field, so that the caller can stop there."""
-    number = len(file)
-    group = file.create_group(f"episode_{number}")
-    arrays: dict[str, lazy.ArrayLike] = {
-        "rewards": np.broadcast_to(0.0, episode.steps),
-        "terminations": episode.end_flags(terminated=True),
-        "truncations": episode.end_flags(terminated=False),
-    }
-    for key, rows in (arrays | {keys[path]: rows for path, rows in episode.fields.items()}).items():
-        if is_under(key, "infos") and rows.shape[0] == episode.steps:
-            rows = lazy.concatenate(np.zeros_like(rows[:1]), rows)
-        is_picture = rows.dtype == np.uint8 and is_image(rows.shape[1:], rows.dtype)
-        storage = {"chunks": (1, *rows.shape[1:]), "compression": "gzip", "compression_opts": 1} if is_picture else {}
-        if rows.shape[0] <= lazy.block_rows(rows):
-            group.create_dataset(key, data=rows[:], **storage)
-            continue
-        dataset = group.create_dataset(key, rows.shape, rows.dtype, **storage)
-        for start, block in lazy.blocks(rows):
-            dataset[start : start + len(block)] = block
-            yield False
-    group.require_group("infos")
+def _write_episode(file: hdf5_writer.Hdf5File, number: int, episode: ExportEpisode, keys: dict[str, str]) -> None:
+    """Write the episode's group with its small arrays in one go, and then its large arrays a block at a time."""
+    arrays = episode.end_flags("terminations", "truncations")
+    arrays["rewards"] = np.broadcast_to(0.0, episode.steps)  # unless the episode has its own
+    for path, rows in episode.fields.items():
+        needs_padding = is_under(keys[path], "infos") and rows.shape[0] == episode.steps
+        arrays[keys[path]] = lazy.concatenate(np.zeros_like(rows[:1]), rows) if needs_padding else rows
+    large = [key for key, rows in arrays.items() if rows.shape[0] > lazy.block_rows(rows)]
     export_info = {name: getattr(episode, name) for name in ("split", "resumed", "has_last_observation", "metadata")}
-    group.attrs.update({"id": number, "total_steps": episode.steps, EXPORT_KEY: json.dumps(export_info)})
-    if type(seed := episode.metadata.get("seed")) is int and 0 <= seed < 2**64:
-        group.attrs["seed"] = seed
+    with file.writing() as root:
+        group = root.create_group(f"episode_{number}")
+        for key, rows in arrays.items():
+            is_picture = rows.dtype == np.uint8 and is_image(rows.shape[1:], rows.dtype)
+            storage = hdf5_writer.compressed(1, rows.shape[1:]) if is_picture else {}
+            group.create_dataset(key, rows.shape, rows.dtype, None if key in large else rows[:], **storage)
+        group.require_group("infos")
+        group.attrs.update({"id": number, "total_steps": episode.steps, EXPORT_KEY: json.dumps(export_info)})
+        if type(seed := episode.metadata.get("seed")) is int and 0 <= seed < 2**64:
+            group.attrs["seed"] = seed
+        del group  # closing it is a call into HDF5 too
+    for key in large:
+        for start, block in lazy.blocks(arrays[key]):
+            with file.writing() as root:
+                root[f"episode_{number}/{key}"][start : start + len(block)] = block

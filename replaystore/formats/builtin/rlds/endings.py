@@ -16,6 +16,7 @@ from replaystore.formats.containers.lazy import ArrayLike
 from replaystore.formats.log import ConversionLog
 
 DROP_CLOSING_ROWS = "--column next_observations="
+STEP_ADVICE = "If it only holds the last observation, use --alignment closing-row. --alignment steps confirms it."
 
 
 @dataclass
@@ -57,8 +58,7 @@ def have_closing_rows(samples: Sequence[SampledEpisode], log: ConversionLog) -> 
     text = "An episode's last step has an action or a reward, so it is a step like the others"
     if idle:
         text += f". That goes for all episodes, though it is all zero in {idle:,} of the first {len(endings):,}"
-    advice = "If it only holds the last observation, use --alignment closing-row. --alignment steps confirms it."
-    log.assumed(text, advice)
+    log.assumed(text, STEP_ADVICE)
     return False
 
 

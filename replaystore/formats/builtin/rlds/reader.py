@@ -42,6 +42,10 @@ class _Feature:
     dtype: str = "int64"
 
 
+_Features = dict[str, _Feature]
+_Example = dict[str, Any]  # one record: key -> the values of all its steps, end to end
+
+
 @dataclass
 class _Shard:
     path: Path
@@ -61,11 +65,8 @@ def read(folder: Path, options: ReadOptions, log: ConversionLog) -> SourceDatase
         )
     features = dict(_parse_features(tree, "", log))
     if not options.videos and (image_keys := [key for key, feature in features.items() if feature.kind == "image"]):
-        log.left_out(
-            f"The pictures in {listed(map(_step_key, image_keys))}, as asked",
-            keys=map(_step_key, image_keys),
-            quiet=True,
-        )
+        keys = [_step_key(key) for key in image_keys]
+        log.left_out(f"The pictures in {listed(keys)}, as asked", keys=keys, quiet=True)
         features |= dict.fromkeys(image_keys, _Feature("unread"))
     shards = [shard for split in info["splits"] for shard in _shards(folder, info, split)]
     missing = [shard for shard in shards if not shard.path.is_file()]
@@ -73,21 +74,18 @@ def read(folder: Path, options: ReadOptions, log: ConversionLog) -> SourceDatase
     files.allow_missing(folder, [shard.path.name for shard in missing], options, log, episodes=lost)
     shards = [shard for shard in shards if shard.path.is_file()]
     closing = _have_closing_rows(shards, features, options, log)
-    parts = [
-        partial(_read_shards, features, closing, run)
-        for run in split_into_parts(shards, sum(s.path.stat().st_size for s in shards))
-    ]
+    size = sum(shard.path.stat().st_size for shard in shards)
+    parts = split_into_parts(partial(_read_shards, features, closing), shards, size)
     # The TFDS template leaves "TODO(name)" in texts that the author did not fill in.
     attrs = {key: info[key] for key in ("description", "citation") if "TODO(" not in info.get(key, "TODO(")}
-    return SourceDataset(list(parts), attrs, {key: info[key] for key in ("name", "version") if key in info})
+    return SourceDataset(parts, attrs, {key: info[key] for key in ("name", "version") if key in info})
 
 
 def _shards(folder: Path, info: dict[str, Any], split: dict[str, Any]) -> Iterator[_Shard]:
     lengths = split.get("shardLengths", [])
     if not lengths and int(split.get("numBytes", 0)):
-        raise files.damaged_error(
-            folder / "dataset_info.json", f"the split {split['name']!r:.80} has no 'shardLengths'"
-        )
+        problem = f"the split {split['name']!r:.80} has no 'shardLengths'"
+        raise files.damaged_error(folder / "dataset_info.json", problem)
     label = None if [other["name"] for other in info["splits"]] == ["train"] else split_name(split["name"])
     for number, length in enumerate(lengths):
         name = split.get("filepathTemplate", _TEMPLATE)
@@ -131,9 +129,7 @@ def _drops_closing_rows(options: ReadOptions) -> bool:
     return "next_observations" in options.columns and not options.columns["next_observations"]
 
 
-def _have_closing_rows(
-    shards: list[_Shard], features: dict[str, _Feature], options: ReadOptions, log: ConversionLog
-) -> bool:
+def _have_closing_rows(shards: list[_Shard], features: _Features, options: ReadOptions, log: ConversionLog) -> bool:
     if _drops_closing_rows(options):
         if options.alignment not in (None, "steps"):
             raise InvalidValueError(f"{endings.DROP_CLOSING_ROWS} leaves the closing rows out, so drop --alignment.")
@@ -147,7 +143,7 @@ def _have_closing_rows(
     return True
 
 
-def _samples(shards: list[_Shard], features: dict[str, _Feature]) -> Iterator[SampledEpisode]:
+def _samples(shards: list[_Shard], features: _Features) -> Iterator[SampledEpisode]:
     """Summarise how the first episodes end, without decoding any picture."""
     step_features = {
         key: feature
@@ -161,22 +157,21 @@ def _samples(shards: list[_Shard], features: dict[str, _Feature]) -> Iterator[Sa
             for example in tfrecord.examples(shard.path):
                 if count := _row_count(example, features):
                     before, last = (_row_hash(example, observed, count, max(count - back, 0)) for back in (2, 1))
-                    yield SampledEpisode(
-                        Ending.of(_step_arrays(shard.path, example, step_features)), shard.split, (before, last)
-                    )
+                    ending = Ending.of(_step_arrays(shard.path, example, step_features))
+                    yield SampledEpisode(ending, shard.split, (before, last))
                 for values in example.values():
                     size += sum(map(len, values)) if values and isinstance(values[0], bytes) else 4 * len(values)
                 if size > _SAMPLED_BYTES:
                     return
 
 
-def _row_hash(example: dict[str, Any], keys: list[str], count: int, row: int) -> bytes:
+def _row_hash(example: _Example, keys: list[str], count: int, row: int) -> bytes:
     widths = {key: len(example[key]) // count for key in keys}
     values = [example[key][row * width : (row + 1) * width] for key, width in widths.items()]
     return xxhash.xxh3_128_digest(repr(values).encode())
 
 
-def _row_count(example: dict[str, Any], features: dict[str, _Feature]) -> int:
+def _row_count(example: _Example, features: _Features) -> int:
     """An episode's number of rows: from `is_first`, which RLDS requires, or else from the longest feature."""
     if "steps/is_first" in example:
         return len(example["steps/is_first"])
@@ -188,7 +183,7 @@ def _row_count(example: dict[str, Any], features: dict[str, _Feature]) -> int:
 
 
 def _read_shards(
-    features: dict[str, _Feature], closing: bool, shards: Sequence[_Shard], options: ReadOptions, log: ConversionLog
+    features: _Features, closing: bool, shards: Sequence[_Shard], options: ReadOptions, log: ConversionLog
 ) -> Iterator[SourceRows]:
     with _progress.task("Reading", sum(shard.episodes for shard in shards)) as advance:
         for shard in shards:
@@ -204,7 +199,7 @@ def _read_shards(
                 files.allow_missing(shard.path.parent, [f"the end of {shard.path.name}"], options, log, episodes=lost)
 
 
-def _step_arrays(path: Path, example: dict[str, Any], features: dict[str, _Feature]) -> dict[str, ArrayLike]:
+def _step_arrays(path: Path, example: _Example, features: _Features) -> dict[str, ArrayLike]:
     return {
         _step_key(key): _decode(path, example[key], feature)
         for key, feature in features.items()
@@ -213,13 +208,9 @@ def _step_arrays(path: Path, example: dict[str, Any], features: dict[str, _Featu
 
 
 def _episode_rows(
-    shard: _Shard,
-    example: dict[str, Any],
-    features: dict[str, _Feature],
-    closing: bool,
-    options: ReadOptions,
-    log: ConversionLog,
+    shard: _Shard, example: _Example, features: _Features, closing: bool, options: ReadOptions, log: ConversionLog
 ) -> SourceRows | None:
+    """`closing` says whether this dataset's last rows hold only an observation."""
     count = _row_count(example, features)
     log.read(rows=count)
     if not count:
@@ -236,8 +227,7 @@ def _episode_rows(
     has_closing_row = closing and ending.is_marked
     if options.alignment is None and not ending.is_marked:
         text = "An episode's last step is not marked with 'is_last', so it is a step like the others"
-        advice = "If it only holds the last observation, use --alignment closing-row. --alignment steps confirms it."
-        log.assumed(text, advice, episodes=1)
+        log.assumed(text, endings.STEP_ADVICE, episodes=1)
     elif options.alignment is None and has_closing_row and not ending.is_idle:
         text = "The action and reward beside a last observation, which mean nothing in this dataset"
         advice = "If the last row is a step like the others, use --alignment steps."
@@ -263,7 +253,7 @@ def _episode_rows(
     )
 
 
-def _metadata(path: Path, example: dict[str, Any], features: dict[str, _Feature], log: ConversionLog) -> dict[str, Any]:
+def _metadata(path: Path, example: _Example, features: _Features, log: ConversionLog) -> dict[str, Any]:
     metadata = {}
     for key, feature in features.items():
         if is_under(key, "steps") or feature.kind == "unread" or not example.get(key):
@@ -297,10 +287,9 @@ def _decode(path: Path, values: Any, feature: _Feature) -> ArrayLike:
     size = math.prod(feature.shape) * np.dtype(feature.dtype).itemsize
 
     def unpack(start: int, stop: int) -> NDArray[Any]:
-        rows = [
-            zlib.decompressobj().decompress(row, size + 1) if feature.kind == "zlib" else row
-            for row in encoded[start:stop]
-        ]
+        rows = encoded[start:stop].tolist()
+        if feature.kind == "zlib":
+            rows = [zlib.decompressobj().decompress(row, size + 1) for row in rows]
         return np.frombuffer(b"".join(rows), feature.dtype)
 
     return files.on_demand(path, (len(encoded), *feature.shape), feature.dtype, unpack)

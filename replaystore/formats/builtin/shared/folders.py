@@ -20,7 +20,6 @@ SUFFIXES = {
     "csv": (".csv", ".tsv"),
 }
 
-DatasetReader = Callable[[Path, ReadOptions, ConversionLog], SourceDataset]
 FileReader = Callable[[Path, ReadOptions, ConversionLog], Iterator[SourceRows]]
 
 
@@ -41,21 +40,17 @@ def list_files(path: Path, container: str, log: ConversionLog) -> list[Path]:
     return paths
 
 
-def file_by_file(read: FileReader, container: str) -> DatasetReader:
-    """A reader of a file or a folder, made from a reader of one file."""
-
-    def read_dataset(path: Path, options: ReadOptions, log: ConversionLog) -> SourceDataset:
-        paths = list_files(path, container, log)
-        if len(paths) == 1:
-            return SourceDataset([partial(read, paths[0])])
-        size = sum(path.stat().st_size for path in paths)
-        return SourceDataset([partial(_read_files, read, part, paths[-1]) for part in split_into_parts(paths, size)])
-
-    return read_dataset
+def read_files(read: FileReader, container: str, path: Path, options: ReadOptions, log: ConversionLog) -> SourceDataset:
+    """Open a file, or a folder of files, with a reader of one file."""
+    paths = list_files(path, container, log)
+    if len(paths) == 1:
+        return SourceDataset([partial(read, paths[0])])
+    size = sum(path.stat().st_size for path in paths)
+    return SourceDataset(split_into_parts(partial(_read_part, read, paths[-1]), paths, size))
 
 
-def _read_files(
-    read: FileReader, paths: Sequence[Path], last_path: Path, options: ReadOptions, log: ConversionLog
+def _read_part(
+    read: FileReader, last_path: Path, paths: Sequence[Path], options: ReadOptions, log: ConversionLog
 ) -> Iterator[SourceRows]:
     for path in with_progress(paths):
         for rows in read(path, options, log):

@@ -16,7 +16,7 @@ from replaystore.formats.containers import lost_interrupts
 
 
 class Hdf5File:
-    """Use h5py only inside `with file.writing() as root:`, for a block of rows at a time."""
+    """Use h5py only inside `with file.writing() as root:`, for a block of rows at a time, and keep no object."""
 
     def __init__(self, stream: "_ErrorDeferringFile") -> None:
         self._stream = stream
@@ -47,6 +47,11 @@ def create(path: Path, **options: Any) -> Iterator[Hdf5File]:
                 file.root = None
         if stream.error is not None:
             raise stream.error
+
+
+def compressed(chunk_rows: int, row_shape: tuple[int, ...]) -> dict[str, Any]:
+    """The options of `create_dataset` for light compression."""
+    return {"chunks": (chunk_rows, *row_shape), "compression": "gzip", "compression_opts": 1}
 
 
 class _ErrorDeferringFile(io.FileIO):

@@ -51,9 +51,8 @@ class Probe:
         if self.container != "zip":
             return []
         if not zipfile.is_zipfile(self.path):
-            raise files.damaged_error(
-                self.path, "it starts as a zip or npz file, but lacks the list of contents at the end"
-            )
+            problem = "it starts as a zip or npz file, but lacks the list of contents at the end"
+            raise files.damaged_error(self.path, problem)
         with files.reading(self.path), zipfile.ZipFile(self.path) as archive:
             return archive.namelist()
 

@@ -1,7 +1,7 @@
 """What the writers share: where to write, the episodes as flat fields, and blocks of rows."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,28 +39,38 @@ class ExportEpisode:
     split: str
     metadata: dict[str, Any]
 
-    def end_flags(self, *, terminated: bool) -> ArrayLike:
-        """A flag for each step, set on the last step if the episode's own `terminated` equals the argument."""
-        flagged = self.steps - 1 if self.terminated == terminated else -1
-        flags = lazy.LazyArray((self.steps,), bool, lambda start, stop: np.arange(start, stop) == flagged)
-        return flags if self.steps > 1 << 16 else flags[:]
+    def end_flags(self, terminated_key: str, truncated_key: str) -> dict[str, ArrayLike]:
+        """Both flags under these keys, with a row per step. One of the two is set on the last step."""
+
+        def flags(is_set: bool) -> ArrayLike:
+            rows = lazy.LazyArray((self.steps,), bool, lambda a, b: (np.arange(a, b) == self.steps - 1) & is_set)
+            return rows if self.steps > 1 << 16 else rows[:]
+
+        return {terminated_key: flags(self.terminated), truncated_key: flags(not self.terminated)}
+
+    def step_rows(self, keys: Mapping[str, str]) -> dict[str, ArrayLike]:
+        """Each field under its key in `keys`, without the row after the last action."""
+        return {keys[path]: lazy.slice_rows(rows, 0, self.steps) for path, rows in self.fields.items()}
 
 
-def export_episodes(data: Dataset, log: ConversionLog) -> Iterator[ExportEpisode]:
-    """Yield each episode, then count it in `log.lengths`. A writer that drops steps reduces `episode.steps` first."""
+def export_episodes(data: Dataset, log: ConversionLog, paths: Sequence[str] = ()) -> Iterator[ExportEpisode]:
+    """Yield each episode, with only the fields in `paths` if any are given.
+
+    Each is then counted in `log.lengths`, so a writer that drops steps must reduce `episode.steps`.
+    """
     view = view_of(data)
     with _progress.task("Exporting", data.num_steps) as advance:
         for position, (stored, episode_id, split) in enumerate(view.stored_episodes()):
             has_last = not stored.flags & NO_LAST_OBSERVATION
             fields: dict[str, ArrayLike] = {}
-            for path, blocks in stored.blocks.items():
+            for path in paths or stored.blocks:
                 kind = view.fields[path].kind
                 column = view.column(path)
                 count = stored.steps + (has_last and kind == "state")
                 if count * column.row_bytes <= lazy.BLOCK_BYTES:
-                    fields[path] = np.concatenate(list(blocks))[:count]
+                    fields[path] = np.concatenate(list(stored.blocks[path]))[:count]
                 else:
-                    deque(blocks, maxlen=0)  # reading every block verifies the checksum
+                    deque(stored.blocks[path], maxlen=0)  # reading every block verifies the checksum
                     first = int(view.spans[position : position + 1].starts(kind)[0])
                     fields[path] = _lazy_rows(column, first, count)
             episode = ExportEpisode(
@@ -80,16 +90,8 @@ def export_episodes(data: Dataset, log: ConversionLog) -> Iterator[ExportEpisode
 
 
 def _lazy_rows(column: Column, first: int, count: int) -> ArrayLike:
-    sample = column.read(first, first + 1)
-    shape = (count, *sample.shape[1:])
-    return lazy.LazyArray(shape, sample.dtype, lambda start, stop: column.read(first + start, first + stop))
-
-
-def slice_rows(array: ArrayLike, start: int, stop: int) -> ArrayLike:
-    """Rows `start` to `stop`, without reading them."""
-    if isinstance(array, np.ndarray):
-        return array[start:stop]
-    return lazy.LazyArray((stop - start, *array.shape[1:]), array.dtype, lambda a, b: array[start + a : start + b])
+    row = column.read(first, first + 1)
+    return lazy.LazyArray((count, *row.shape[1:]), row.dtype, lambda a, b: column.read(first + a, first + b))
 
 
 def lacks_last_observation(data: Dataset) -> NDArray[np.bool_]:

@@ -15,29 +15,21 @@ from typing import Any
 
 import numpy as np
 
-from replaystore._extras import require
 from replaystore.errors import InvalidValueError, ReplayStoreError
 from replaystore.formats.builtin.shared.folders import list_files
 from replaystore.formats.builtin.tables import exported
 from replaystore.formats.builtin.tables.exported import COLUMN_NAMES_KEY, keep_integers_exact
 from replaystore.formats.containers import arrow, cells, delimited, files, lazy
+from replaystore.formats.containers.arrow import pa
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
+from replaystore.formats.segmenting import names
 from replaystore.formats.segmenting.meaning import LABELS
-from replaystore.formats.segmenting.names import (
-    USUAL_NAMES,
-    as_list,
-    normalize,
-    select,
-    usual_meaning,
-    usual_successors,
-)
 from replaystore.formats.source import SourceDataset, SourceRows, naturally
 
 
 def read_csv(path: Path, options: ReadOptions, log: ConversionLog) -> SourceDataset:
-    paths = list_files(path, "csv", log)
-    return SourceDataset([partial(_csv_rows, paths)])  # one part, so that all files agree on types
+    return SourceDataset([partial(_csv_rows, list_files(path, "csv", log))])  # one part, so that files agree on types
 
 
 def read_parquet(path: Path, options: ReadOptions, log: ConversionLog) -> SourceDataset:
@@ -45,7 +37,6 @@ def read_parquet(path: Path, options: ReadOptions, log: ConversionLog) -> Source
 
 
 def read_frame(frame: Any, options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
-    pa = require("pyarrow", "convert")
     log.read(rows=len(frame))
     if None in frame.index.names and frame.index.dtype.kind not in "iu":
         log.left_out("The frame's index, which has no name", "frame.reset_index() makes it a column.")
@@ -60,9 +51,8 @@ def read_frame(frame: Any, options: ReadOptions, log: ConversionLog) -> Iterator
 
 
 def _frame_column(key: str, series: Any, log: ConversionLog) -> Any:
-    pa = require("pyarrow", "convert")
     is_widened = series.dtype == np.float64 and series.hasnans  # pandas makes floats of integers when some are missing
-    if is_widened and normalize(key) in USUAL_NAMES["actions"] and (series.dropna() % 1 == 0).all():
+    if is_widened and names.normalize(key) in names.USUAL_NAMES["actions"] and (series.dropna() % 1 == 0).all():
         log.assumed(f"{key!r} holds whole numbers and blanks, so it is integers", quiet=True)
         series = series.astype("Int64")
     if series.dtype == object:
@@ -82,9 +72,8 @@ def _csv_rows(paths: Sequence[Path], options: ReadOptions, log: ConversionLog) -
         file = int(np.searchsorted(stops, row, "right"))
         return f"line {texts[file].lines[row - [0, *stops][file]].as_py():,} of {paths[file].name}"
 
-    table, complaints = cells.parse_columns(
-        table, _label_keys(table.column_names, options), options.decimal, place, log
-    )
+    labels = _label_keys(table.column_names, options)
+    table, complaints = cells.parse_columns(table, labels, options.decimal, place, log)
     found = _table_arrays(table, options, log)
     found.complaints |= complaints
     yield _source_rows(found, _file_stops(paths, stops), options, log)
@@ -96,31 +85,31 @@ def _parquet_rows(paths: Sequence[Path], options: ReadOptions, log: ConversionLo
     metadata = table.schema.metadata or {}
     with files.reading(paths[0]):
         found = _table_arrays(table, options, log)
-        names = json.loads(metadata.get(COLUMN_NAMES_KEY, "{}"))
+        feature_names = json.loads(metadata.get(COLUMN_NAMES_KEY, "{}"))
     index = [key for key in found.arrays if key.startswith("__index_level_")]
     if len(index) == 1 and COLUMN_NAMES_KEY not in metadata and found.arrays[index[0]].dtype.kind in "iu":
         log.left_out("The row numbers that pandas saved", keys=index, quiet=True)
         del found.arrays[index[0]]
     ids = [found.arrays[key] for key in _label_keys(list(found.arrays), options, ["episode"])]
     first_ids = {str([array[start : start + 1].tolist() for array in ids]) for start in {0, *stops} - {len(table)}}
-    is_sharded = len(first_ids) > 1  # files that all start with one id may each be a run
-    rows = _source_rows(
-        found, {} if is_sharded else _file_stops(paths, stops), options, log, whole_fields=COLUMN_NAMES_KEY in metadata
-    )
-    rows.names |= {path: [str(name) for name in features] for path, features in names.items()}
+    is_sharded = len(first_ids) > 1  # if all files start with the same id, each may number its own episodes
+    file_stops = {} if is_sharded else _file_stops(paths, stops)
+    rows = _source_rows(found, file_stops, options, log, whole_fields=COLUMN_NAMES_KEY in metadata)
+    rows.names |= {path: [str(name) for name in features] for path, features in feature_names.items()}
     yield rows
 
 
 def _chosen_keys(target: str, keys: list[str], options: ReadOptions) -> list[str]:
     """The keys that the user gave for `target`. A wrong choice is reported later, with the table's other columns."""
     with suppress(ReplayStoreError):
-        return [key for some in select(target, options.columns.get(target), keys).values() for key in as_list(some)]
+        chosen = names.select(target, options.columns.get(target), keys)
+        return [key for some in chosen.values() for key in names.as_list(some)]
     return []
 
 
 def _label_keys(keys: list[str], options: ReadOptions, roles: Sequence[str] = ("episode", "split")) -> set[str]:
     """The columns of episode ids and of splits, whose cells are names even if they look like numbers."""
-    usual = {} if exported.is_export(keys) else usual_meaning(keys)
+    usual = {} if exported.is_export(keys) else names.usual_meaning(keys)
     labels = set()
     for role in roles:
         labels.update(_chosen_keys(role, keys, options) if role in options.columns else [usual.get(role, role)])
@@ -129,7 +118,6 @@ def _label_keys(keys: list[str], options: ReadOptions, roles: Sequence[str] = ("
 
 def _table_arrays(table: Any, options: ReadOptions, log: ConversionLog) -> arrow.Arrays:
     """The table's columns, with ids kept exact, and an empty id counted as blank."""
-    pa = require("pyarrow", "convert")
     log.read(keys=[column.name for column in table.schema if not pa.types.is_struct(column.type)])
     labels = _label_keys(table.column_names, options)
     for position, column in enumerate(table.schema):
@@ -156,7 +144,6 @@ def _concatenate(paths: Sequence[Path], tables: list[Any]) -> tuple[Any, list[in
                 f"{path} and {paths[0].name} differ in their columns: only one has {listed(sorted(differing))}. "
                 "Files that make one dataset need the same; convert the others separately."
             )
-    pa = require("pyarrow", "convert")
     if any(table.schema != tables[0].schema for table in tables):
         tables = _unify_encodings(tables)
     table = pa.concat_tables(tables, promote_options="permissive")
@@ -167,17 +154,7 @@ def _concatenate(paths: Sequence[Path], tables: list[Any]) -> tuple[Any, list[in
 
 def _unify_encodings(tables: list[Any]) -> list[Any]:
     """Dictionary-encode a column in all tables if it is so in any, since Arrow cannot concatenate the two forms."""
-    pa = require("pyarrow", "convert")
-    flat = []
-    for table in tables:
-        while structs := [column.name for column in table.schema if pa.types.is_struct(column.type)]:
-            position = table.column_names.index(structs[0])
-            column = table.column(position)
-            table = table.remove_column(position)
-            for child, values in zip(column.type, column.flatten(), strict=True):
-                table = table.add_column(position, child.with_name(f"{structs[0]}/{child.name}"), values)
-                position += 1
-        flat.append(table)
+    flat = [_flatten_structs(table) for table in tables]
     encoded = {column.name for table in flat for column in table.schema if pa.types.is_dictionary(column.type)}
     for number, table in enumerate(flat):
         for position, column in enumerate(table.schema):
@@ -186,21 +163,28 @@ def _unify_encodings(tables: list[Any]) -> list[Any]:
     return flat
 
 
+def _flatten_structs(table: Any) -> Any:
+    """Replace each struct column with a column "struct/member" for each of its members."""
+    while structs := [column.name for column in table.schema if pa.types.is_struct(column.type)]:
+        position = table.column_names.index(structs[0])
+        column = table.column(position)
+        table = table.remove_column(position)
+        for offset, (child, values) in enumerate(zip(column.type, column.flatten(), strict=True)):
+            table = table.add_column(position + offset, child.with_name(f"{structs[0]}/{child.name}"), values)
+    return table
+
+
 def _file_stops(paths: Sequence[Path], stops: list[int]) -> dict[str, int]:
     return dict(zip((path.name for path in paths), stops, strict=True)) if len(paths) > 1 else {}
 
 
 def _source_rows(
-    found: arrow.Arrays,
-    file_stops: dict[str, int],
-    options: ReadOptions,
-    log: ConversionLog,
-    whole_fields: bool = False,
+    found: arrow.Arrays, stops: dict[str, int], options: ReadOptions, log: ConversionLog, whole_fields: bool = False
 ) -> SourceRows:
     """Give the columns their meaning. `whole_fields` marks a Parquet export, where "a[0]" is a field's full name."""
     keys = list(found.arrays)
     rows = SourceRows(
-        found.arrays, {}, None, files=file_stops, alignment=None, blanks=found.blanks, complaints=found.complaints
+        found.arrays, {}, others=None, files=stops, alignment=None, blanks=found.blanks, complaints=found.complaints
     )
     if exported.is_export(keys):
         exported.restore_fields(rows, whole_fields, log)
@@ -209,14 +193,14 @@ def _source_rows(
     for key in keys:
         if numbered := re.fullmatch(r"(.*?)[\s_.\[-]*\d+\]?", key):
             vectors[numbered[1]].append(key)
-    usual = usual_meaning(keys)
-    rows.successors = usual_successors(keys)
+    usual = names.usual_meaning(keys)
+    rows.successors = names.usual_successors(keys)
     rows.meaning = {
         target: sorted(vectors[stem], key=naturally)
-        for target, stem in usual_meaning(vectors).items()
+        for target, stem in names.usual_meaning(vectors).items()
         if target in ("observations", "actions") and not any(other.startswith(target) for other in usual)
     } | usual
     chosen = [_chosen_keys(target, keys, options) for target in options.columns if target not in LABELS]
-    for members in (*map(as_list, rows.meaning.values()), *chosen):
+    for members in (*map(names.as_list, rows.meaning.values()), *chosen):
         keep_integers_exact(rows, members)
     return rows

@@ -8,26 +8,22 @@ import csv
 import json
 import math
 import re
-from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from replaystore import _progress
-from replaystore._extras import require
 from replaystore._nesting import is_under
-from replaystore.dataset import Dataset, view_of
+from replaystore.dataset import Dataset
 from replaystore.errors import InvalidValueError
-from replaystore.formats.builtin.shared.writing import Block, ExportTarget, in_blocks, log_lost_attrs
+from replaystore.formats.builtin.shared.writing import Block, ExportTarget, export_episodes, in_blocks, log_lost_attrs
 from replaystore.formats.builtin.tables.exported import ALIASES, COLUMN_NAMES_KEY, LEADING, TRAILING
+from replaystore.formats.containers.arrow import pa, pq
 from replaystore.formats.containers.cells import escape_formula
 from replaystore.formats.containers.lazy import BLOCK_BYTES
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.schema import row_bytes
-from replaystore.storage.format import records
-from replaystore.views.view import parse_metadata
 
 _MAX_COLUMNS = 1023  # of one field in CSV: a picture has more
 _BATCH_CELLS = 1 << 18
@@ -37,19 +33,15 @@ _NEEDS_ESCAPE = re.compile(r"[\[\]\0]|%(?=[0-9a-fA-F]{2})|[^\S ]|(?<= ) |^ | \Z"
 
 
 def write_parquet(data: Dataset, target: ExportTarget, log: ConversionLog) -> None:
-    pa = require("pyarrow", "convert")
-    pq = require("pyarrow.parquet", "convert")
     blank = _blank_when_closing(data)
-    names = {
-        COLUMN_NAMES_KEY: json.dumps({_column_name(path): features for path, features in _feature_names(data).items()})
-    }
-    tables = (
-        pa.table(
-            {key: _arrow_column(rows, block[_CLOSING] & (key in blank)) for key, rows in block.items() if key},
-            metadata=names,
-        )
-        for block in _blocks(data, list(data.fields), _block_rows(data), log)
-    )
+    names = json.dumps({_column_name(path): features for path, features in _feature_names(data).items()})
+
+    def as_table(block: Block) -> Any:
+        closing = block.pop(_CLOSING)
+        columns = {key: _arrow_column(rows, closing & (key in blank)) for key, rows in block.items()}
+        return pa.table(columns, metadata={COLUMN_NAMES_KEY: names})
+
+    tables = map(as_table, _blocks(data, list(data.fields), _block_rows(data), log))
     first = next(tables)
     with pq.ParquetWriter(target.path, first.schema, compression="zstd") as writer:
         writer.write_table(first)
@@ -58,7 +50,6 @@ def write_parquet(data: Dataset, target: ExportTarget, log: ConversionLog) -> No
 
 
 def _arrow_column(rows: NDArray[Any], blank: NDArray[np.bool_]) -> Any:
-    pa = require("pyarrow", "convert")
     if rows.ndim == 1:
         return pa.array(rows, pa.string() if rows.dtype == object else None, mask=blank)
     values = _arrow_column(rows[~blank].reshape(-1, *rows.shape[2:]), np.zeros((~blank).sum() * rows.shape[1], bool))
@@ -121,11 +112,8 @@ def _csv_cells(rows: NDArray[Any], blank: NDArray[np.bool_]) -> NDArray[Any]:
 
 
 def _blank_when_closing(data: Dataset) -> set[str]:
-    return {
-        "terminated",
-        "truncated",
-        *(_column_name(path) for path, field in data.fields.items() if field.kind == "step"),
-    }
+    step_fields = {_column_name(path) for path, field in data.fields.items() if field.kind == "step"}
+    return step_fields | {"terminated", "truncated"}
 
 
 def _in_column_order(paths: list[str]) -> list[str]:
@@ -150,50 +138,27 @@ def _blocks(data: Dataset, paths: list[str], size: int, log: ConversionLog) -> I
 
 def _episode_blocks(data: Dataset, paths: list[str], log: ConversionLog) -> Iterator[Block]:
     size = _block_rows(data)
-    with _progress.task("Exporting", data.num_steps) as advance:
-        for episode, episode_id, split in view_of(data).stored_episodes():
-            count = episode.steps + (not episode.flags & records.NO_LAST_OBSERVATION)
-            terminated = bool(episode.flags & records.TERMINATED)
-            fields = {path: _rechunk(iter(episode.blocks[path]), size) for path in paths}
-            for start in range(0, count, size):
-                t = np.arange(start, min(start + size, count))
-                is_last = t >= episode.steps - 1
-                metadata = np.full(len(t), None, object)
-                if start == 0:
-                    metadata[0] = json.dumps(parse_metadata(episode.metadata))
-                yield {
-                    "episode": np.full(len(t), episode_id),
-                    "t": t,
-                    **{_column_name(path): _pad_or_trim(next(blocks), len(t)) for path, blocks in fields.items()},
-                    "terminated": is_last & terminated,
-                    "truncated": is_last & (not terminated),
-                    "resumed": np.full(len(t), bool(episode.flags & records.RESUMED)),
-                    "split": np.full(len(t), split, object),
-                    "metadata": metadata,
-                    _CLOSING: t == episode.steps,
-                }
-            for blocks in fields.values():
-                deque(blocks, maxlen=0)  # a field's checksum is compared after its last block
-            log.lengths[episode.steps] += 1
-            advance(episode.steps)
+    for episode in export_episodes(data, log, paths):
+        count = episode.steps + episode.has_last_observation
+        for start in range(0, count, size):
+            t = np.arange(start, min(start + size, count))
+            is_last = t >= episode.steps - 1
+            metadata = np.full(len(t), None, object)
+            if start == 0:
+                metadata[0] = json.dumps(episode.metadata)
+            yield {
+                "episode": np.full(len(t), episode.id),
+                "t": t,
+                **{_column_name(path): _pad(episode.fields[path][start : start + size], len(t)) for path in paths},
+                "terminated": is_last & episode.terminated,
+                "truncated": is_last & (not episode.terminated),
+                "resumed": np.full(len(t), episode.resumed),
+                "split": np.full(len(t), episode.split, object),
+                "metadata": metadata,
+                _CLOSING: t == episode.steps,
+            }
 
 
-def _rechunk(blocks: Iterator[NDArray[Any]], size: int) -> Iterator[NDArray[Any]]:
-    """The same rows in blocks of `size`, and then the rest, which may be empty."""
-    pending = next(blocks)
-    while True:
-        if len(pending) >= size:
-            yield pending[:size]
-            pending = pending[size:]
-        elif (block := next(blocks, None)) is not None:
-            pending = np.concatenate([pending, block])
-        else:
-            yield pending
-            return
-
-
-def _pad_or_trim(rows: NDArray[Any], count: int) -> NDArray[Any]:
-    """Pad a step field for the closing row, or trim the placeholder that stands for a missing last observation."""
-    if len(rows) >= count:
-        return rows[:count]
-    return np.concatenate([rows, np.zeros((1, *rows.shape[1:]), rows.dtype)])
+def _pad(rows: NDArray[Any], count: int) -> NDArray[Any]:
+    """A step field has no value in the closing row, so it gets a zero there."""
+    return rows if len(rows) == count else np.concatenate([rows, np.zeros((1, *rows.shape[1:]), rows.dtype)])

@@ -1,4 +1,4 @@
-"""Reads flat arrays under the usual names, for HDF5 files, npz files and dicts.
+"""Flat arrays under D4RL's names, as in HDF5 files, npz files and dicts.
 
 Row t holds an observation, the action taken there and the reward that followed. Last observations exist only in
 `next_observations`.
@@ -6,20 +6,23 @@ Row t holds an observation, the action taken there and the reward that followed.
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from replaystore._nesting import flatten, is_under
+from replaystore.dataset import Dataset
 from replaystore.errors import InvalidValueError
-from replaystore.formats.builtin.shared import numbered
+from replaystore.formats.builtin.shared import numbered, writing
 from replaystore.formats.builtin.shared.folders import source_keys
-from replaystore.formats.containers.lazy import ArrayLike
+from replaystore.formats.containers.lazy import ArrayLike, slice_rows
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting.meaning import ROLES
 from replaystore.formats.segmenting.names import usual_meaning, usual_successors
 from replaystore.formats.source import SourceRows, with_progress
+
+_END_FLAGS = ("terminals", "timeouts")
 
 
 def read_dict(source: Mapping[str, Any], options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
@@ -28,7 +31,8 @@ def read_dict(source: Mapping[str, Any], options: ReadOptions, log: ConversionLo
 
 def read_arrays(arrays: dict[str, ArrayLike], options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
     """Yield all the arrays as one run of rows, or a run for each episode if the keys are numbered."""
-    episodes = {} if _observation_keys(arrays) else numbered.episode_keys(arrays)
+    has_observations = any(is_under(target, "observations") for target in usual_meaning(arrays))
+    episodes = {} if has_observations else numbered.episode_keys(arrays)
     if not episodes:
         _refuse_unreadable_episodes(arrays, options, log)
         yield _source_rows(arrays, options, log)
@@ -77,14 +81,9 @@ def _refuse_unreadable_episodes(arrays: dict[str, ArrayLike], options: ReadOptio
     log.assumed(f"The numbered keys {listed(keys, 3)} are features of the same steps, as --column says", advice)
 
 
-def _observation_keys(arrays: dict[str, ArrayLike]) -> list[str]:
-    return [key for target, key in usual_meaning(arrays).items() if is_under(target, "observations")]
-
-
 def _as_array(key: str, value: Any) -> ArrayLike:
     if isinstance(getattr(value, "dtype", None), np.dtype) and not hasattr(value, "iloc"):
-        array: ArrayLike = value
-        return array
+        return cast(ArrayLike, value)
     try:
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -106,3 +105,31 @@ def _source_rows(arrays: dict[str, ArrayLike], options: ReadOptions, log: Conver
                 "If the axes are episodes and steps, write each episode with rs.create and add_episode.",
             )
     return SourceRows(arrays, meaning, successors=usual_successors(arrays))
+
+
+def export_arrays(data: Dataset, log: ConversionLog) -> Iterator[dict[str, ArrayLike]]:
+    """Yield each episode with a row per step, and with `terminals`, `timeouts` and `next_observations`."""
+    writing.log_lost_labels(data, log)
+    states = [path for path, field in data.fields.items() if field.kind == "state"]
+    lacking = writing.lacks_last_observation(data)
+    if lacking.any() and not lacking.all():
+        text = "next_observations, since some episodes lack their last observation. The others lose theirs"
+        log.left_out(text, episodes=int((~lacking).sum()))
+    with_next = [] if lacking.any() else states
+    keys = _export_keys(list(data.fields), log)
+    writing.check_keys([*keys.values(), *_END_FLAGS, *(f"next_{keys[path]}" for path in with_next)])
+    for episode in writing.export_episodes(data, log):
+        later = {f"next_{keys[path]}": slice_rows(episode.fields[path], 1, episode.steps + 1) for path in with_next}
+        yield episode.step_rows(keys) | later | episode.end_flags(*_END_FLAGS)
+
+
+def _export_keys(paths: list[str], log: ConversionLog) -> dict[str, str]:
+    """Each field's key. A field named like a flag or an id goes to `infos`, or readers would cut episodes by it.
+
+    >>> _export_keys(["actions", "dones", "costs"], ConversionLog())
+    {'actions': 'actions', 'dones': 'infos/dones', 'costs': 'costs'}
+    """
+    moved = [path for path in paths if path not in _END_FLAGS and usual_meaning([path]).keys() & ROLES]
+    if moved:
+        log.assumed(f"Moved {listed(moved)} to 'infos', since readers would take such a name for episode borders")
+    return {path: f"infos/{path}" if path in moved else path for path in paths}
