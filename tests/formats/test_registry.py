@@ -1,6 +1,8 @@
 """A new format needs its three functions and one entry in the registry, and nothing else."""
 
 import json
+import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,7 +10,10 @@ from click.testing import CliRunner
 
 import replaystore as rs
 from replaystore.cli import main
-from replaystore.formats.builtin.shared.writing import export_episodes
+from replaystore.formats.builtin.shared.writing import export_episodes, log_lost_labels
+from replaystore.formats.containers import lazy
+from replaystore.formats.log import ConversionLog, listed
+from replaystore.formats.options import ReadOptions
 from replaystore.formats.registry import Format
 from replaystore.formats.source import SourceDataset, SourceRows
 
@@ -19,23 +24,34 @@ def detect(probe):
 
 
 def read(path, options, log):
-    def read_part(options, log):
-        for episode in json.loads(path.read_text())["toy"]:
-            arrays = {key: np.array(values) for key, values in episode.items()}
-            log.read(rows=len(arrays["u"]))
-            yield SourceRows(arrays, {"observations": "x", "actions": "u"}, ends=[len(arrays["u"])])
+    # A part may run in another process, so it is a partial of a top-level function, and not a closure.
+    return SourceDataset([partial(read_part, path)])
 
-    return SourceDataset([read_part])
+
+def read_part(path, options, log):
+    document = json.loads(path.read_text())
+    log.read(rows=document["steps"])  # the file's own count, so that a row which is lost below is noticed
+    for episode in document["toy"]:
+        arrays = {key: np.array(values) for key, values in episode.items()}
+        yield SourceRows(arrays, {"observations": "x", "actions": "u"}, ends=[len(arrays["u"])])
 
 
 def write(data, target, log):
-    fields = [episode.fields for episode in export_episodes(data, log)]
-    episodes = [{"x": arrays["observations"].tolist(), "u": arrays["actions"].tolist()} for arrays in fields]
-    target.path.write_text(json.dumps({"toy": episodes}))
+    keys = {"observations": "x", "actions": "u"}
+    log_lost_labels(data, log)
+    if others := [path for path in data.fields if path not in keys]:
+        log.left_out(f"The fields {listed(others)}")
+    episodes = []
+    for episode in export_episodes(data, log):
+        if episode.terminated:
+            log.left_out("That an episode terminated", episodes=1)
+        # A large field is a lazy array, which `[:]` reads.
+        episodes.append({key: episode.fields[path][:].tolist() for path, key in keys.items()})
+    target.path.write_text(json.dumps({"toy": episodes, "steps": log.total_steps}))
 
 
 TOY = Format("toy", detect, read, write, suffixes=(".toy",))
-TEXT = json.dumps({"toy": [{"x": [0.5, 1.5, 2.5], "u": [1, 0]}, {"x": [7.5, 8.5], "u": [1]}]})
+TEXT = json.dumps({"toy": [{"x": [0.5, 1.5, 2.5], "u": [1, 0]}, {"x": [7.5, 8.5], "u": [1]}], "steps": 3})
 
 
 @pytest.fixture
@@ -63,6 +79,32 @@ def test_a_new_format_in_python(source, register, convert, refused, tmp_path):
     refused(source, "must be one of.*'toy'", format="other")
     with pytest.raises(rs.ReplayStoreError, match=r"Give one: .*toy"):
         rs.export(data, "no-ending")
+
+
+def test_a_part_can_be_sent_to_another_process(source):
+    [part] = pickle.loads(pickle.dumps(read(source, ReadOptions(), ConversionLog()).parts))
+    assert [rows.ends for rows in part(ReadOptions(), ConversionLog())] == [[2], [1]]
+
+
+def test_rows_that_the_source_declares_but_lacks_are_noticed(source, register, refused):
+    register(TOY)
+    source.write_text(TEXT.replace('"steps": 3', '"steps": 4'))
+    refused(source, "4 rows were read, but 3 stored")
+
+
+def test_the_writer_reads_lazy_fields_and_names_what_it_leaves_out(register, tmp_path, monkeypatch):
+    register(TOY)
+    with rs.create(None) as writer:
+        writer.add_episode(observations=[0.5, 1.5], actions=[1], rewards=[2.0], terminated=True, metadata={"seed": 1})
+        data = writer.dataset()
+    monkeypatch.setattr(lazy, "BLOCK_BYTES", 1)
+    result = rs.export(data, tmp_path / "a.toy")
+    assert json.loads((tmp_path / "a.toy").read_text()) == {"toy": [{"x": [0.5, 1.5], "u": [1]}], "steps": 1}
+    assert result.left_out[-3:] == [
+        "The episodes' metadata.",
+        "The fields 'rewards'.",
+        "That an episode terminated (1 episode).",
+    ]
 
 
 def test_a_new_format_on_the_command_line(source, register, tmp_path):
