@@ -55,10 +55,6 @@ class Outbox:
         self.holding = False
         self.lock = threading.RLock()  # held while an episode is ended or committed
 
-    def commit_on_close(self) -> None:
-        """Have the writer commit this outbox when it closes. Call this before adding to `waiting`."""
-        self._core.on_close[self.finish] = None
-
     def finish(self, error: BaseException | None) -> None:
         """Commit, at the end of a `with` block that `error` may have ended."""
         refuse_reentry(self.lock, "The recorder")

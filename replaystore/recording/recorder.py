@@ -161,7 +161,7 @@ class Recorder:
             labels = self._labels | {"terminated": terminated}
             episode = FinishedEpisode(self._schema, self._start, rows, labels, receipt)
             reached = self._schema.state_after(rows[-1]) if resume else None
-            self._outbox.commit_on_close()
+            self._core.on_close[self._outbox.finish] = None  # first, so that closing the writer commits all that waits
             self._outbox.waiting += [episode]  # no calls in these assignments, so an interrupt cannot duplicate steps
             self._rows = []
             self._start = reached
@@ -183,7 +183,7 @@ class Recorder:
         yield from (self._start or {}).items()
         if schema:
             for row in rows:
-                yield from schema.named(row)
+                yield from zip(schema.slots, row, strict=True)
 
     def __enter__(self) -> Self:
         return self

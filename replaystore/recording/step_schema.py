@@ -1,6 +1,6 @@
 """`StepSchema`: the fields that every step of a recording must have, and the checks on each step."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,17 +24,17 @@ class StepSchema:
     def __init__(self, core: WriterCore, fields: Mapping[str, Field], is_final: bool) -> None:
         self.is_final = is_final
         self._states = {name for name, field in fields.items() if field.kind == "state"}
-        self._slots: dict[str, UntypedSlot] = {}
+        self.slots: dict[str, UntypedSlot] = {}
         is_standard = fields.keys() == set(_STANDARD_FIELDS)
         for name in _STANDARD_FIELDS if is_standard else fields:
             field = fields[name]
             rounding = name == "rewards" or core.options().declared_dtype(name) is not None
             if is_final or rounding:
-                self._slots[name] = Slot(name, field.shape, field.dtype, rounding)
+                self.slots[name] = Slot(name, field.shape, field.dtype, rounding)
             else:
-                self._slots[name] = UntypedSlot(name, field.shape)
+                self.slots[name] = UntypedSlot(name, field.shape)
         # A fast path for steps that have just an action, a reward and an observation.
-        self._standard_takes = tuple(slot.take for slot in self._slots.values()) if is_standard else None
+        self._standard_takes = tuple(slot.take for slot in self.slots.values()) if is_standard else None
 
     @classmethod
     def of_store(cls, core: WriterCore) -> "StepSchema | None":
@@ -58,7 +58,7 @@ class StepSchema:
                 f"reset() must be given just the fields that describe a state, here {', '.join(sorted(self._states))}, "
                 f"but was given {', '.join(sorted(values))}."
             )
-        return {name: self._slots[name].checked(value) for name, value in values.items()}
+        return {name: self.slots[name].checked(value) for name, value in values.items()}
 
     def row(self, action: Any, reward: Any, observation: Any, fields: Mapping[str, Any]) -> Row:
         """A step's values, checked and copied."""
@@ -67,36 +67,33 @@ class StepSchema:
             return actions(action), rewards(reward), observations(observation)
         step = with_fields({"actions": action, "rewards": reward, "observations": observation}, fields)
         taken: State = {}
-        if not self._fill(taken, step, "") or len(taken) != len(self._slots):
+        if not self._fill(taken, step, "") or len(taken) != len(self.slots):
             raise InvalidValueError(
-                f"Every step must have the fields {', '.join(sorted(self._slots))}, but this one has "
+                f"Every step must have the fields {', '.join(sorted(self.slots))}, but this one has "
                 f"{', '.join(sorted(name for name, value in flatten(step).items() if value is not None)) or 'none'}."
             )
-        return tuple(map(taken.get, self._slots))
+        return tuple(map(taken.get, self.slots))
 
     def _fill(self, taken: State, values: Mapping[str, Any], prefix: str) -> bool:
         """Put `values` into `taken`. False if one has no slot."""
         for key, value in values.items():
             name = f"{prefix}{key}" if prefix else key
-            slot = self._slots.get(name)
+            slot = self.slots.get(name)
             if slot is not None and name not in taken:
                 taken[name] = slot.take(value)
             elif value is not None and not (isinstance(value, Mapping) and self._fill(taken, value, name + "/")):
                 return False
         return True
 
-    def named(self, row: Row) -> Iterator[tuple[str, Any]]:
-        return zip(self._slots, row, strict=True)
-
     def state_after(self, row: Row) -> State:
-        pairs = zip(self._slots.items(), row, strict=True)
+        pairs = zip(self.slots.items(), row, strict=True)
         return {name: slot.stack([taken])[0] for (name, slot), taken in pairs if name in self._states}
 
     def columns(self, start: State, rows: Sequence[Row]) -> dict[str, Any]:
         """An episode's arrays, by path."""
         return {
             name: slot.stack((slot.take(start[name]), *taken) if name in start else taken)
-            for (name, slot), taken in zip(self._slots.items(), zip(*rows, strict=True), strict=True)
+            for (name, slot), taken in zip(self.slots.items(), zip(*rows, strict=True), strict=True)
         }
 
 

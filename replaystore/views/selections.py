@@ -97,7 +97,7 @@ def by_position(spans: Spans, index: Any) -> Spans:
             f"Index a dataset by a position, a slice, a list of positions or a mask, not {index!r:.80}. "
             "A field of one episode is data[0][name], and a split is data.split(name)."
         )
-    if np.asarray(index, dtype=object if isinstance(index, list) else None).ndim and _is_mask(index):
+    if _is_mask(index):
         if np.shape(index) != (len(spans),):
             raise OutOfRangeError(f"A mask needs one bool for each of {len(spans)} episodes, not {np.shape(index)}.")
         if not getattr(getattr(index, "index", None), "is_monotonic_increasing", True):
@@ -109,7 +109,8 @@ def by_position(spans: Spans, index: Any) -> Spans:
 def _is_mask(index: Any) -> bool:
     if isinstance(index, list):
         return bool(index) and all(isinstance(item, bool | np.bool_) for item in index)
-    return bool(np.asarray(index).dtype == bool)
+    array = np.asarray(index)
+    return array.ndim > 0 and array.dtype.kind == "b"
 
 
 def positions_of_ids(spans: Spans, ids: Any) -> Ints:
