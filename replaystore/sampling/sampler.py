@@ -7,6 +7,7 @@ from replaystore import _arguments as check
 from replaystore._arrays import Ints
 from replaystore._attributes import FixedAttributeError
 from replaystore._caller import warn
+from replaystore._messages import counted
 from replaystore._nesting import expand, is_under, nest
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidTypeError, InvalidValueError, StaleSnapshotError
@@ -268,7 +269,7 @@ class Sampler(BaseSampler):
     def __repr__(self) -> str:
         normalised = ", normalised" * (self.normalizer is not None)
         unused, _ = self._builder.count_unused()
-        size = f"{len(self):,} items in {len(self.data) - unused:,} episodes"
+        size = f"{counted(len(self), 'item')} in {counted(len(self.data) - unused, 'episode')}"
         if unused:
-            size += f" ({unused:,} more are too short)"
+            size += f" ({unused:,} more {'is' if unused == 1 else 'are'} too short)"
         return f"<{type(self).__name__}: {size}, {self._describe_arguments({})}{normalised}>"

@@ -31,6 +31,7 @@ def test_few_episodes_are_long_enough():
     with pytest.warns(UserWarning, match=r"Most steps are in no window: 297 of 300.* 93% .*pad=\(0, 63\)"):
         assert "33 items in 3 episodes (297 more are too short)" in repr(rs.Windows(data, steps=64))
     assert "3,192 items in 300 episodes," in repr(rs.Windows(data, steps=64, pad=(0, 63)))
+    assert "11 items in 1 episode (1 more is too short)" in repr(rs.Windows(data[[0, 4]], steps=64))
     assert "33 items in 3 episodes (2 more" in repr(rs.Windows(data[:5], steps=64))
     with pytest.warns(UserWarning, match="Most steps are in no transition.*Lower history="):
         rs.Transitions(dataset_of([counting(2), counting(3, resumed=True)]), history=4)

@@ -39,6 +39,10 @@ class Items(ABC):
     def short_episode_advice(self) -> str:
         """How long an episode must be to give an item, and which argument to change. For errors and warnings."""
 
+    @abstractmethod
+    def __repr__(self) -> str:
+        """The arguments as text. It is written into saved states and compared on loading, so it must stay stable."""
+
     def settings(self) -> dict[str, Any]:
         """The arguments that can be changed later. None of them may affect `counts` or `set_times`."""
         return {}
