@@ -65,7 +65,7 @@ def gae(
     >>> gae(writer.dataset(), gamma=0.9, lam=0.8, dtype=float)
     (array([3.8696, 3.43  , 1.5   ]), array([5.23, 4.7 , 3.  ]))
     """
-    view, gamma, dtype = _checked_view(data), check.real("gamma", gamma, 0, 1), _float_dtype(dtype)
+    view, gamma, dtype = _checked(data, gamma, dtype)
     check.one_of("scale", scale, (None, "standardize", "center"))
     check.one_of("returns", returns, ("to_go", "lambda"))
     lam_next = _next_lam(view, lam)
@@ -102,7 +102,7 @@ def lambda_returns(
     >>> lambda_returns(writer.dataset(), gamma=0.9, lam=0.8, values=lambda observations: observations)
     array([88.048, 58.4  , 20.   ], dtype=float32)
     """
-    view, gamma, dtype = _checked_view(data), check.real("gamma", gamma, 0, 1), _float_dtype(dtype)
+    view, gamma, dtype = _checked(data, gamma, dtype)
     lam_next = _next_lam(view, lam)
     r = _per_step(view, "rewards", rewards)
     return _lambda_returns(r, _values(view, values, last_values)[1], gamma, lam_next).astype(dtype)
@@ -121,7 +121,7 @@ def returns_to_go(
     >>> returns_to_go(writer.dataset(), gamma=0.5)
     array([2.75, 3.5 , 3.  ], dtype=float32)
     """
-    view, gamma, dtype = _checked_view(data), check.real("gamma", gamma, 0, 1), _float_dtype(dtype)
+    view, gamma, dtype = _checked(data, gamma, dtype)
     return _sum_backwards(_per_step(view, "rewards", rewards), gamma * _next_lam(view, 1.0)).astype(dtype)
 
 
@@ -139,19 +139,15 @@ def _sum_backwards(terms: Floats, factors: Floats) -> Floats:
     return sums
 
 
-def _checked_view(data: Any) -> View:
+def _checked(data: Any, gamma: float, dtype: DTypeLike) -> tuple[View, float, np.dtype[Any]]:
     if not isinstance(data, Dataset):
         raise InvalidTypeError(
             f"data must be a Dataset, from rs.open or writer.dataset(), not a {type(data).__name__}. "
             "For one episode, use a slice such as data[3:4]."
         )
-    return view_of(data)
-
-
-def _float_dtype(dtype: DTypeLike) -> np.dtype[Any]:
-    if dtype in ("float32", "float64", np.float32, np.float64, float):
-        return np.dtype(dtype)
-    raise InvalidValueError(f"dtype must be 'float32' or 'float64', not {dtype!r}.")
+    if dtype not in ("float32", "float64", np.float32, np.float64, float):
+        raise InvalidValueError(f"dtype must be 'float32' or 'float64', not {dtype!r}.")
+    return view_of(data), check.real("gamma", gamma, 0, 1), np.dtype(dtype)
 
 
 def _next_lam(view: View, lam: Any) -> Floats:

@@ -98,8 +98,11 @@ class _ToTensors:
             raise InvalidValueError(f"torch cannot use the device {device!r}: {error}") from error
         self._from_numpy = torch.from_numpy
         self._copies_to_device = self._device.type != "cpu"
-        self._casts_float64 = not _has_float64(self._device)
-        self._float64 = torch.float64
+        self._unsupported_dtype = None
+        try:
+            torch.zeros(1, dtype=torch.float64, device="cpu").to(self._device)
+        except TypeError:  # how Apple's "mps" refuses float64
+            self._unsupported_dtype = torch.float64
         self.pins = self._device.type == "cuda" if pin is None else check.flag("pin_memory", pin)
         self.pins = self.pins and torch.cuda.is_available()
 
@@ -107,19 +110,10 @@ class _ToTensors:
         if isinstance(value, dict):
             return {key: self(item) for key, item in value.items()}
         tensor = self._from_numpy(value) if isinstance(value, np.ndarray) else value
-        if self._casts_float64 and tensor.dtype == self._float64:
+        if tensor.dtype is self._unsupported_dtype:
             tensor = tensor.float()
         tensor = tensor.pin_memory() if self.pins else tensor
         return tensor.to(self._device, non_blocking=self.pins) if self._copies_to_device else tensor
-
-
-def _has_float64(device: Any) -> bool:
-    torch = require("torch", "torch")
-    try:
-        torch.zeros(1, dtype=torch.float64, device="cpu").to(device)
-    except TypeError:  # how Apple's "mps" refuses it
-        return False
-    return True
 
 
 @dataclass(eq=False)

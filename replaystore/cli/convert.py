@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 ALIGNMENTS = ("steps", "closing-row", "opening-row", "late-rewards")
 _HEADINGS = {"found": "Found", "assumed": "Assumed", "left_out": "Left out", "warnings": "Warnings"}
+_TOTALS = "{read:,} read, {stored:,} stored, {left_out:,} left out"
 _MAX_FIELDS = 12
 
 
@@ -150,24 +151,18 @@ def _as_text(summary: dict[str, Any]) -> str:
         "Ends": f"{summary['terminated']:,} terminated, {episodes - summary['terminated']:,} truncated",
         "Return": None if summary["reward"] is None else f"{summary['reward'] / episodes:,.6g} on average",
         "Splits": ", ".join(f"{name} {count:,}" for name, count in summary["splits"].items()),
-        "Rows": _totals(summary["rows"]),
-        "Keys": _totals(summary["keys"]),
+        "Rows": _TOTALS.format_map(summary["rows"]),
+        "Keys": _TOTALS.format_map(summary["keys"]),
         "Fields": "\n".join(shown),
     }
     size = f"{counted(episodes, 'episode')}, {counted(summary['steps'], 'step')}"
     lines = [f"Converted {size} from {summary['format']} to {summary['store']}."]
     for label, text in facts.items():
         lines += [f"  {'' if n else label:8}{line}" for n, line in enumerate(text.split("\n") if text else ())]
-    messages = {_HEADINGS[kind]: summary[kind] for kind in _HEADINGS}
+    messages = {heading: summary[kind] for kind, heading in _HEADINGS.items()}
     for kind in ("assumed", "left_out"):  # a message that is a warning too is shown once, among the warnings
-        messages[_HEADINGS[kind]] = [
-            message for message in summary[kind] if as_warning(kind, message) not in summary["warnings"]
-        ]
+        messages[_HEADINGS[kind]] = [m for m in summary[kind] if as_warning(kind, m) not in summary["warnings"]]
     return "\n".join([*map(printable, lines), *sections(messages)])
-
-
-def _totals(counts: dict[str, int]) -> str:
-    return f"{counts['read']:,} read, {counts['stored']:,} stored, {counts['left_out']:,} left out"
 
 
 def sections(messages: dict[str, list[str]]) -> list[str]:

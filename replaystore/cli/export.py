@@ -5,6 +5,7 @@ import json
 
 import click
 
+import replaystore as rs
 from replaystore.cli.convert import FormatOption, sections
 
 
@@ -22,8 +23,6 @@ def command(store: str, path: str, format: str | None, split: str | None, as_jso
       replaystore export hopper.zarr hopper.hdf5
       replaystore export hopper.zarr ~/.minari/datasets/hopper-v0 --format minari
     """
-    import replaystore as rs
-
     data = rs.open(store)
     result = rs.export(data if split is None else data.split(split), path, format=format)
     lines = [str(result).partition("\n")[0], *sections({"Changed": result.changed, "Left out": result.left_out})]

@@ -79,7 +79,8 @@ def _show_overview(facts: "Overview") -> None:
     for name, field in facts.view.fields.items():
         count = facts.nonfinite[name]
         nonfinite = text("-" if count is None else f"{count:,}", "bold red" if count else "")
-        size = _format_size(facts.field_bytes(name))
+        stored_bytes = facts.field_bytes(name)
+        size = "-" if stored_bytes is None else decimal(stored_bytes)
         fields.append((name, f"[{episode_shape(field)}]", field.dtype.name, field.compression, size, nonfinite))
         if names := column_names(facts.view.attrs, field):
             columns.append((name, _truncate(", ".join(names))))
@@ -109,7 +110,7 @@ def _summary(facts: "Overview") -> dict[str, str]:
         "steps": f"{facts.steps:,}" + (f" at {facts.fps:g} a second" if facts.fps else ""),
         "length": _format_spread(facts.lengths),
         "return": _format_spread(facts.returns),
-        "size": None if facts.bytes_on_disk is None else _format_size(facts.bytes_on_disk),
+        "size": None if facts.bytes_on_disk is None else decimal(facts.bytes_on_disk),
         "saved stats": ", ".join(facts.view.statistics_names),
         "version": str(facts.view.version),
         "fingerprint": facts.view.fingerprint,
@@ -123,10 +124,6 @@ def _format_spread(spread: "Spread | None") -> str | None:
     if spread.min == spread.max:
         return number(spread.min)
     return ", ".join(f"{name} {number(value)}" for name, value in vars(spread).items())
-
-
-def _format_size(size: int | None) -> str:
-    return "-" if size is None else decimal(size)
 
 
 def _truncate(value: str) -> str:

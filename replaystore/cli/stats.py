@@ -42,9 +42,14 @@ def command(
       replaystore stats cheetah.zarr --field observations
       replaystore stats cheetah.zarr --split train --quantile 0.01 --quantile 0.99 --save v1
     """
+    from replaystore.dataset import view_of
+
     data = rs.open(store)
-    if save is not None:
-        _check_saving(data, save)
+    view = view_of(data)
+    if save is not None and not view.is_live:  # refused now, since the statistics may take long
+        raise InvalidValueError("--save needs a store in a local folder. Use `replaystore copy` first.")
+    if save in ("train", *view.statistics_names):
+        raise InvalidValueError(f"The store already has statistics named {save!r}. Choose another name.")
     if split is not None:
         data = data.split(split)
     levels = sorted(set(levels))
@@ -60,19 +65,6 @@ def command(
         _show(data, stats, levels, split, show_all=bool(fields))
         if save is not None:
             click.echo(f"\nSaved as {save!r}.")
-
-
-def _check_saving(data: "rs.Dataset", name: str) -> None:
-    """Refuse --save before the statistics are computed, if saving them would fail."""
-    from replaystore.dataset import view_of
-
-    view = view_of(data)
-    if not view.is_live:
-        raise InvalidValueError(
-            "--save writes to the store, which must be a local folder. Use `replaystore copy` first."
-        )
-    if name == "train" or name in view.statistics_names:
-        raise InvalidValueError(f"The store already has statistics named {name!r}. Choose another name.")
 
 
 def _to_json(field: "FieldStats", levels: Sequence[float]) -> dict[str, Any]:

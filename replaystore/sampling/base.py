@@ -209,18 +209,21 @@ class BaseSampler(Guarded, ABC):
     def state_dict(self) -> dict[str, Any]:
         """Small JSON from which `load_state_dict` resumes with exactly the batch that would come next."""
         initial, current = self._settings()
-        passes = {kind: (spec, cursor) for kind, (spec, cursor) in self._passes.items() if not cursor.finished}
+        cursors, passes = dict(self._cursors), {}
+        for kind, (spec, cursor) in self._passes.items():
+            if not cursor.finished:
+                cursors[kind] = cursor
+                passes[kind] = {"position": cursor.position} | {k: v for k, v in vars(spec).items() if k != "rank"}
         state = {
             **self._identity(initial),
             "seed": self._seed,
             "normalizer": self._normalizers(),
             "epochs": self._epochs,
             "positions": {name: cursor.position for name, cursor in self._cursors.items()},
-            "passes": {kind: _pass_state(spec, cursor) for kind, (spec, cursor) in passes.items()},
+            "passes": passes,
         }
         if current != initial:
             state["settings"] = {"first": initial, "now": current}
-        cursors = self._cursors | {kind: cursor for kind, (_, cursor) in passes.items()}
         if mixing := {name: list(map(list, cursor.mixing)) for name, cursor in cursors.items() if cursor.mixing}:
             state["mixing"] = mixing
         return state
@@ -291,7 +294,3 @@ class BaseSampler(Guarded, ABC):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._reset_transient_state()
-
-
-def _pass_state(spec: IterationSpec, cursor: Cursor) -> dict[str, Any]:
-    return {"position": cursor.position, **{key: value for key, value in vars(spec).items() if key != "rank"}}

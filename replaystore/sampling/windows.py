@@ -76,13 +76,10 @@ class Windows(Sampler):
         )
         if items.per_episode and items.stride != 1:
             raise InvalidValueError("stride and per_episode each choose the starts. Give only one.")
-        if hindsight is not None:
-            if frameskip > 1:
-                raise refusal("hindsight", "frameskip")
-            if any(pad):
-                raise refusal("hindsight", "pad")
-            if items.positions:
-                raise refusal("hindsight", "positions in fields")
+        conflicts = {"frameskip": frameskip > 1, "pad": any(pad), "positions in fields": items.positions}
+        for feature, is_used in conflicts.items():
+            if hindsight is not None and is_used:
+                raise refusal("hindsight", feature)
         super().__init__(data, items, resolve_paths(fields, known), normalize, reward_transform, hindsight, goals, seed)
 
 

@@ -147,27 +147,27 @@ def _series(reader: FieldReader, points: int) -> tuple[Array, Array]:
         intervals = np.array_split(np.arange(rows), points // 2)
         t = np.unique([part[pick(values[part])] for part in intervals for pick in (np.argmin, np.argmax)])
         return t, values[t]
-    count = min(rows, points, max(max_rows, 1))
-    t = np.linspace(0, rows - 1, count).round().astype(np.int64)
-    return t, reader.read(t).reshape(count, -1)[:, :_HEATMAP_ROWS]
+    t = _evenly_spaced(rows, min(points, max_rows))
+    return t, reader.read(t).reshape(len(t), -1)[:, :_HEATMAP_ROWS]
+
+
+def _evenly_spaced(total: int, count: float) -> Array:
+    return np.linspace(0, total - 1, int(np.clip(count, 1, total))).round().astype(np.int64)
 
 
 def _clip(reader: FieldReader, max_bytes: float) -> Clip:
     """Encode the frames of one episode. If they exceed `max_bytes`, keep an evenly spaced subset."""
     rows = reader.rows.total
 
-    def evenly_spaced(total: int, count: float) -> Array:
-        return np.linspace(0, total - 1, int(np.clip(count, 1, total))).round().astype(np.int64)
-
     def read(times: Array) -> Array:
         return to_pixels(np.stack([_shrink(to_frames(reader.read(t))[0]) for t in times[:, None]]))
 
-    frame_bytes = np.mean([len(_jpeg_url(frame)) for frame in read(evenly_spaced(rows, 4))])
+    frame_bytes = np.mean([len(_jpeg_url(frame)) for frame in read(_evenly_spaced(rows, 4))])
     count = min(_MAX_FRAMES, max_bytes / frame_bytes, _MAX_CLIP_READ_BYTES / reader.column.row_bytes)
-    times = evenly_spaced(rows, count)
+    times = _evenly_spaced(rows, count)
     frames = [_jpeg_url(frame) for frame in read(times)]
     while (size := sum(map(len, frames))) > max_bytes and len(frames) > 1:
-        kept = evenly_spaced(len(frames), len(frames) * max_bytes / size)
+        kept = _evenly_spaced(len(frames), len(frames) * max_bytes / size)
         times, frames = times[kept], [frames[k] for k in kept]
     return Clip(reader.field.name, rows, times.tolist(), frames)
 

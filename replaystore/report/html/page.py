@@ -44,7 +44,8 @@ def page(data: Dataset, episode_ids: Sequence[int] | None = None) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"number": _number, "counted": counted, "episode_shape": episode_shape, "bytes": _bytes}
+    templates.filters |= {"number": _number, "counted": counted, "episode_shape": episode_shape}
+    templates.filters["bytes"] = lambda size: "" if size is None else decimal(size)
     templates.filters["as_text"] = lambda item: item if isinstance(item, str) else json.dumps(item, ensure_ascii=False)
     script = resources.files(__package__).joinpath("templates/player.js").read_text()
     name = view.location.rstrip("/").rpartition("/")[2]
@@ -66,10 +67,6 @@ def page(data: Dataset, episode_ids: Sequence[int] | None = None) -> str:
         features=features,
     )
     return html
-
-
-def _bytes(size: int | None) -> str:
-    return "" if size is None else decimal(size)
 
 
 def _number(value: float | None, digits: int = 4) -> str:

@@ -67,13 +67,12 @@ class BatchSource(ABC):
         if count > 1:
             group = self._make_group(start, count, batch_size)
             start += count * batch_size
-        rest = [self._make_batch(at, min(batch_size, stop - at)) for at in range(start, stop, batch_size)]
+        rest = []
+        for at in range(start, stop, batch_size):
+            flat = self.rows(at, min(batch_size, stop - at))
+            self.batch_bytes = self.batch_bytes or sum(values.nbytes for values in flat.values())
+            rest.append(nest(flat))
         return itertools.chain(group, rest)
-
-    def _make_batch(self, start: int, count: int) -> Batch:
-        flat = self.rows(start, count)
-        self.batch_bytes = self.batch_bytes or sum(values.nbytes for values in flat.values())
-        return nest(flat)
 
     def concatenated(self, start: int, stop: int, batch_size: int) -> Batch:
         """The same rows as `batches` gives, concatenated into one batch."""
