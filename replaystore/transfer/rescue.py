@@ -15,8 +15,7 @@ from replaystore.storage.format import records
 from replaystore.storage.format.root import METADATA
 from replaystore.storage.integrity.salvage import SalvageColumn
 from replaystore.storage.integrity.scan import IntegrityScan, start_scan
-from replaystore.storage.sources.locations import Location, as_text, is_url, is_zip
-from replaystore.storage.sources.uncached import open_uncached
+from replaystore.storage.sources.locations import Location, as_text, is_url, is_zip, open_uncached
 from replaystore.transfer.copying import add_stored, finish_copy, open_copy, staged_copy
 from replaystore.transfer.saving import check_private, save
 from replaystore.transfer.verification import Verification, refuse_changed_store, verification_of

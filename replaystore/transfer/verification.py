@@ -8,8 +8,7 @@ from replaystore.stats import Stats
 from replaystore.storage.format.damage import DamagedFileError
 from replaystore.storage.integrity.scan import IntegrityScan, start_scan
 from replaystore.storage.sources.base import ByteSource
-from replaystore.storage.sources.locations import Location, read_root
-from replaystore.storage.sources.uncached import open_uncached
+from replaystore.storage.sources.locations import Location, open_uncached, read_root
 
 
 @dataclass(frozen=True, repr=False)

@@ -14,7 +14,7 @@ import numpy as np
 from replaystore.errors import ReplayStoreError
 from replaystore.sampling.batch.builder import BatchBuilder
 from replaystore.sampling.iteration.orders import Blocks
-from replaystore.storage.system.threads import Pool, Task, pause
+from replaystore.storage.system.threads import Pool, Task, raise_if_abandoned
 
 _BLOCK_BYTES = 1 << 20
 _POOL_BYTES = 256 << 20
@@ -84,7 +84,7 @@ def _prefetch_pool(owner: weakref.ref[BlockReader], builder: BatchBuilder, runs:
         for at in range(0, len(runs), 32):
             if owner() is None:
                 return
-            pause(0)  # stops here if Python is exiting
+            raise_if_abandoned()  # stops here if Python is exiting
             _request_runs(builder, runs[at : at + 32])
 
 

@@ -3,9 +3,11 @@
 import os
 import re
 import zipfile
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
+from replaystore._interrupts import contextmanager
 from replaystore._messages import advice
 from replaystore.errors import InvalidTypeError, InvalidValueError, NotFoundError
 from replaystore.storage.format import root
@@ -61,6 +63,24 @@ def open_source(location: Location, namespace: str = "") -> ByteSource:
     if os.path.isfile(text) and (is_zip(text) or zipfile.is_zipfile(text)):
         return ZipSource(LocalFile(text))
     return Folder(text)
+
+
+@contextmanager
+def open_uncached(location: Location) -> Iterator[ByteSource]:
+    """Like `open_source`, for checking a store: a URL gives the server's current bytes, and not cached ones.
+
+    They go into a private namespace of the cache, which is removed at the end. Shared files that differ are dropped.
+    """
+    if not is_url(as_text(location)):
+        yield open_source(location)
+        return
+    from replaystore.storage.sources.remote.cache import Cache, new_namespace  # slow to import
+
+    namespace = new_namespace()
+    try:
+        yield open_source(location, namespace)
+    finally:
+        Cache().discard(namespace)
 
 
 def read_root_bytes(source: ByteSource) -> bytes:

@@ -43,7 +43,8 @@ def locked(folder: str) -> Iterator[None]:
     finally:  # only C functions are called here, so no interrupt can come before them
         if holder in _locks:
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if C code has forked
+                # A child forked by C code skips `_drop_locks`, and its copy of the descriptor would keep the lock.
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
             except OSError:  # locking failed too
                 pass
             finally:
@@ -115,7 +116,7 @@ def remove(path: str) -> bool:
 def replace(path: str, data: bytes, durable: bool, after: Sequence[str] = (), done: list[None] | None = None) -> None:
     """Replace a file's contents atomically. The caller holds the lock.
 
-    If `durable`, the files and folders in `after` are synced first, in parallel, which is as fast as syncing one.
+    If `durable`, the files and folders in `after` are synced first, in parallel, so that their waits overlap.
     An item is appended to `done` at the moment when the new contents become visible, even if this then raises.
     """
     descriptor = create(path + ".new")

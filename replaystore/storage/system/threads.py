@@ -6,6 +6,7 @@ import os
 import threading
 import time
 import weakref
+from _thread import LockType
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -30,23 +31,23 @@ class AbandonedError(StorageError):
     """Raised inside a task whose result is no longer needed."""
 
 
-class _Job:
-    """The tasks of one `Pool.map` call. The caller holds `active` for as long as it wants their results."""
-
-    def __init__(self, wait: bool) -> None:
-        self.active = threading.Lock()
-        self.finished: SimpleQueue[Task[Any]] | None = None if wait else SimpleQueue()
-
-
 class Task(Generic[R]):
-    """One call that runs in a pool, and its result."""
+    """One call that runs in a pool, and its result. The tasks of one `Pool.map` call share the last two arguments.
+
+    Args:
+        wanted: a lock that the caller holds for as long as it wants the result.
+        done_queue: receives the task when it ends. Only detached tasks have one: see `Pool.map`.
+    """
 
     _value: R
 
-    def __init__(self, call: Callable[[], R], job: _Job | None) -> None:
+    def __init__(
+        self, call: Callable[[], R], wanted: LockType | None = None, done_queue: SimpleQueue[Any] | None = None
+    ) -> None:
         self._call = call
-        self._job = job
-        self._is_detached = job is not None and job.finished is not None  # nobody waits for it once it is abandoned
+        self._wanted = wanted
+        self._done_queue = done_queue
+        self._is_detached = done_queue is not None
         self._error: BaseException | None = None
         self._busy = threading.Lock()  # held while the call runs
         self._unfinished = threading.Lock()
@@ -63,29 +64,28 @@ class Task(Generic[R]):
         finally:
             del self  # the error's traceback has this frame, and a cycle would keep the caller's arrays alive
 
-    def _raise_if_abandoned(self) -> None:
-        if _exiting or (self._job is not None and not self._job.active.locked()):
-            raise AbandonedError("This work was stopped: its caller gave up, or Python is exiting.")
-
     def _run(self, has_pool: bool) -> None:
-        job = self._job
         _current.task = self
         with self._busy:
             _running.add(self)
             try:
                 if not has_pool:
                     raise AbandonedError("This work was stopped before it began.")
-                self._raise_if_abandoned()
+                raise_if_abandoned()
                 self._value = self._call()
             except BaseException as error:
                 self._error = error
             del self._call
-            self._job = _current.task = None
+            _current.task = None
             _running.discard(self)
+        self._finish()
+        del self  # as in `result`
+
+    def _finish(self) -> None:
         self._unfinished.release()
-        if job is not None and job.finished is not None:
-            job.finished.put(self)
-        del self, job  # as in `result`
+        if self._done_queue is not None:
+            self._done_queue.put(self)
+            self._done_queue = None  # a cycle would keep the result alive
 
 
 class Pool:
@@ -100,7 +100,7 @@ class Pool:
         self._pid = 0
 
     def submit(self, function: Callable[..., R], *args: Any) -> Task[R]:
-        task = Task(partial(function, *args), None)
+        task = Task(partial(function, *args))
         self._put(task)
         return task
 
@@ -109,7 +109,7 @@ class Pool:
 
         With `wait`, the error is that of the earliest item, and it is raised once no call is running. Only a second
         interrupt cuts that wait short. Without `wait`, the first error to happen is raised at once, and running calls
-        are detached: they end at their next `pause`, and Python's exit waits for them only briefly.
+        are detached: they end at their next `raise_if_abandoned`, and Python's exit waits for them only briefly.
         """
         if len(items) <= 1:
             return [function(item) for item in items]
@@ -118,7 +118,7 @@ class Pool:
     def call_detached(self, function: Callable[[], R]) -> R:
         """Call a function that may block for long, such as a request, without making a pool task impossible to stop.
 
-        From a task, the call moves to this pool's threads, and the task raises `AbandonedError` as `pause` does.
+        From a task, the call moves to this pool's threads, and the task waits with `raise_if_abandoned`.
         """
         task = getattr(_current, "task", None)
         if task is None or task._is_detached:
@@ -126,15 +126,16 @@ class Pool:
         return self._run_all([function], wait=False)[0]
 
     def _run_all(self, calls: list[Callable[[], R]], wait: bool) -> list[R]:
-        job = _Job(wait)
-        tasks = [Task(call, job) for call in calls]
+        wanted = threading.Lock()
+        done_queue: SimpleQueue[Task[R]] | None = None if wait else SimpleQueue()
+        tasks = [Task(call, wanted, done_queue) for call in calls]
         try:
-            with job.active:
+            with wanted:
                 for task in tasks:
                     self._put(task)
-                if job.finished is not None:
+                if done_queue is not None:
                     for _ in tasks:
-                        _next_finished(job.finished).result()
+                        _next_done(done_queue).result()  # raises the first error to happen
                 return [task.result() for task in tasks]
         finally:
             if wait:
@@ -187,34 +188,35 @@ class _Workers:
 def _run_in_caller(task: Task[Any]) -> None:
     """Run a task without a pool thread. A last episode may still have to be written while Python exits."""
     if task._is_detached:
-        pause(0)  # a task that Python's exit waits for must not start a blocking call
+        raise_if_abandoned()  # a task that Python's exit waits for must not start a blocking call
     try:
         task._value = task._call()
     except Exception as error:
         task._error = error
-    task._unfinished.release()
-    if task._job is not None and task._job.finished is not None:
-        task._job.finished.put(task)
+    task._finish()
 
 
-def _next_finished(finished: SimpleQueue[Task[Any]]) -> Task[Any]:
+def _next_done(done_queue: SimpleQueue[Task[R]]) -> Task[R]:
     while True:
         with suppress(Empty):
-            return finished.get(timeout=_POLL_SECONDS)
-        pause(0)
+            return done_queue.get(timeout=_POLL_SECONDS)
+        raise_if_abandoned()
+
+
+def raise_if_abandoned() -> None:
+    """In a pool's task, raise `AbandonedError` if its `Pool.map` has given up or Python is exiting."""
+    task: Task[Any] | None = getattr(_current, "task", None)
+    if task is not None and (_exiting or (task._wanted is not None and not task._wanted.locked())):
+        raise AbandonedError("This work was stopped: its caller gave up, or Python is exiting.")
 
 
 def pause(seconds: float) -> None:
-    """Sleep. In a pool's task, raise `AbandonedError` once its `Pool.map` has given up or Python is exiting."""
-    task: Task[Any] | None = getattr(_current, "task", None)
-    if task is None:
-        time.sleep(seconds)
-        return
+    """Sleep, and call `raise_if_abandoned` now and then."""
     deadline = time.monotonic() + seconds
-    task._raise_if_abandoned()
+    raise_if_abandoned()
     while (remaining := deadline - time.monotonic()) > 0:
         time.sleep(min(remaining, _POLL_SECONDS))
-        task._raise_if_abandoned()
+        raise_if_abandoned()
 
 
 @atexit.register

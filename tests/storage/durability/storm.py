@@ -20,7 +20,7 @@ import numpy as np
 
 import replaystore as rs
 from replaystore._interrupts import deferred
-from replaystore.storage.system.threads import Pool, pause
+from replaystore.storage.system.threads import Pool, raise_if_abandoned
 from replaystore.storage.tasks import run_tasks
 
 
@@ -145,7 +145,7 @@ def pool(storm, folder):
         running.add(item)
         try:
             time.sleep(0)
-            pause(0)
+            raise_if_abandoned()
             return item * item
         finally:
             running.discard(item)

@@ -33,8 +33,8 @@ class Reply(NamedTuple):
 
     chunks: Iterable[bytes]
     size: int | None  # of the whole file; a server without ranges need not tell
+    etag: str  # or the modification time, or ""
     ranged: bool = True
-    etag: str = ""  # or the modification time
 
 
 class Backend(ABC):

@@ -91,7 +91,7 @@ class Bucket(WritableBackend):
         with self._client(key, "read") as store:
             result = store.get(self._path(key), options={"range": (start, stop)})
             meta = result.meta
-            return Reply([bytes(result.bytes())], meta["size"], True, meta["e_tag"] or "")
+            return Reply([bytes(result.bytes())], meta["size"], meta["e_tag"] or "")
 
     def _list(self) -> dict[str, RemoteFile]:
         with self._client("", "read") as store:

@@ -18,7 +18,7 @@ from replaystore.storage.sources.remote.cache import BLOCK, MAX_SEGMENT_BYTES, C
 from replaystore.storage.sources.remote.retry import map_concurrently, with_retries
 from replaystore.storage.sources.remote.version import RemoteVersion, fetch_version
 from replaystore.storage.system import disk, locks
-from replaystore.storage.system.threads import pause
+from replaystore.storage.system.threads import raise_if_abandoned
 
 SEGMENT_BYTES = 32 << 20
 REQUEST_BYTES = 8 << 20
@@ -259,7 +259,7 @@ class Downloader:
                     raise self._too_large_error(key)
                 position = written_to if reply.ranged else -base  # of the next chunk, relative to the segment
                 for chunk in reply.chunks:
-                    pause(0)  # raises if the download was abandoned
+                    raise_if_abandoned()
                     if not reply.ranged and position == -base and _WEB_PAGE.match(chunk):
                         fault = "came as a web page, so the server lacks the file or is failing for now"
                         raise _SuspectReplyError(key, self._damaged(key, fault))

@@ -96,7 +96,10 @@ class Hub(Web, WritableBackend):
             readers = "" if is_private else " Anyone can read it. To keep a new repository private, add --private."
             notice(f"Creating a {visibility} repository on the Hub: {self._repository}.{readers}")
         if self._revision != "main" and not self._has_revision(self._revision):
-            self._create_branch()
+            notice(f"Creating the branch {self._revision} in {self._repository}.")
+            # It starts at the repository's first commit, so that it does not hold the store that is on main.
+            base = self._call(lambda api: api.list_repo_commits(**self._repo))[-1].commit_id
+            self._call(lambda api: api.create_branch(branch=self._revision, revision=base, exist_ok=True, **self._repo))
 
     def _has_revision(self, revision: str | None) -> bool:
         try:
@@ -104,12 +107,6 @@ class Hub(Web, WritableBackend):
         except NotFoundError:
             return False
         return True
-
-    def _create_branch(self) -> None:
-        """Branch from the repository's first commit, so that the branch does not hold the store on main."""
-        notice(f"Creating the branch {self._revision} in {self._repository}.")
-        first = self._call(lambda api: api.list_repo_commits(**self._repo))[-1].commit_id
-        self._call(lambda api: api.create_branch(branch=self._revision, revision=first, exist_ok=True, **self._repo))
 
     def list_files(self) -> dict[str, RemoteFile]:
         """Every file but the .gitattributes that the Hub itself adds."""

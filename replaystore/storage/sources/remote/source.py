@@ -65,9 +65,14 @@ class RemoteSource(ByteSource):
 
     def _choose_version(self) -> RemoteVersion:
         """The version on the server or, if the server does not answer, the last version that was seen there."""
-        cached = None if self._namespace else _parse_version(self._cache.read_note(digest(self._backend.identity)))
+        note = {} if self._namespace else documents.parse_object(self._cache.read_note(digest(self._backend.identity)))
+        cached = RemoteVersion(**note) if note and note.keys() == set(RemoteVersion._fields) else None
+        fetch = partial(fetch_version, self._backend, self._anchor)
+        attempts = 2 if cached else ATTEMPTS
         try:
-            found = self._fetch_version(2 if cached else ATTEMPTS)
+            found = with_retries(fetch, attempts, unanswered_attempts=3)
+            if not found.ranged:  # a CDN ignores ranges until it holds the file
+                found = with_retries(fetch, attempts, unanswered_attempts=3)
         except (TransientError, OfflineError) as error:
             if cached is None:
                 raise
@@ -85,13 +90,6 @@ class RemoteSource(ByteSource):
             with self._cache.translate_errors():
                 self._cache.write_note(digest(self._backend.identity), json.dumps(self._version._asdict()).encode())
             self._must_save_version = False
-
-    def _fetch_version(self, attempts: int) -> RemoteVersion:
-        fetch = partial(fetch_version, self._backend, self._anchor)
-        found = with_retries(fetch, attempts, 3)
-        if not found.ranged:  # a CDN ignores ranges until it holds the file
-            found = with_retries(fetch, attempts, 3)
-        return found
 
     def _not_found_error(self, error: NotFoundError) -> Exception:
         if not self._anchor or isinstance(error, WebPageError):
@@ -231,11 +229,6 @@ class RemoteSource(ByteSource):
                 with suppress(DamagedFileError):  # reading the field will report it
                     sizes[array] *= self.size(layout.key(shard)) / raw_bytes
         return sum(sizes.values())
-
-
-def _parse_version(note: bytes) -> RemoteVersion | None:
-    fields = documents.parse_object(note) or {}
-    return RemoteVersion(**fields) if fields.keys() == set(RemoteVersion._fields) else None
 
 
 def _array_bytes(root: Root, array: str) -> int:

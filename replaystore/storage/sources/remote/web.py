@@ -66,14 +66,14 @@ class Web(Backend):
         is_unencoded = headers.get("Content-Encoding", "identity") == "identity"
         if status == 200:
             length = headers.get("Content-Length", "")
-            return Reply(chunks, int(length) if is_unencoded and length.isdecimal() else None, False, etag)
+            return Reply(chunks, int(length) if is_unencoded and length.isdecimal() else None, etag, ranged=False)
         content_range = re.fullmatch(r"bytes (\d{1,18})-\d+/(\d{1,18})", headers.get("Content-Range", ""))
         if not is_unencoded or content_range is None or int(content_range[1]) != start:
             raise StorageError(
                 f"{self.describe(key)} answered with other bytes than were asked for. "
                 "The server, or a proxy, must not compress or change the files."
             )
-        return Reply(chunks, int(content_range[2]), True, etag)
+        return Reply(chunks, int(content_range[2]), etag)
 
 
 def requested_wait(headers: Any) -> float:

@@ -31,7 +31,7 @@ def test_a_url_gives_the_very_same_batches(url, local):
     assert data.stored_stats().to_dict() == local.stored_stats().to_dict()
     assert data.table().equals(local.table())
     assert rs.verify(url).ok
-    with pytest.raises(errors.InvalidValueError, match="finished"):
+    with pytest.raises(errors.InvalidValueError, match="do not grow"):
         data.refresh()
 
 
