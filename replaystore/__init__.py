@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from replaystore.returns import gae, lambda_returns, returns_to_go
     from replaystore.sampling import Goals, Hindsight, Mix, Prioritized, Transitions, Windows
     from replaystore.stats import Normalizer, Stats
+    from replaystore.storage.format.lossy import Jpeg, Video
     from replaystore.transfer.verification import verify
 
 __version__ = "0.1.0"
@@ -25,6 +26,7 @@ __all__ = [
     "Dataset",
     "Goals",
     "Hindsight",
+    "Jpeg",
     "Mix",
     "Normalizer",
     "Prioritized",
@@ -32,6 +34,7 @@ __all__ = [
     "ReplayStoreError",
     "Stats",
     "Transitions",
+    "Video",
     "Windows",
     "Writer",
     "append",
@@ -57,6 +60,7 @@ _NAMES_BY_MODULE = {
     "returns": ("gae", "lambda_returns", "returns_to_go"),
     "sampling": ("Goals", "Hindsight", "Mix", "Prioritized", "Transitions", "Windows"),
     "stats": ("Normalizer", "Stats"),
+    "storage.format.lossy": ("Jpeg", "Video"),
     "transfer.verification": ("verify",),
 }
 

@@ -16,11 +16,21 @@ MAX_FIELDS = 1024
 MAX_AXES = 8
 MAX_ROW_BYTES = 256 << 20
 MAX_NAME_BYTES = 240
+MAX_TEXT_BYTES = 1 << 20
+MAX_PICTURE_SIDE = 8192
 
 DTYPES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "float32", "float64"),
 )
+TEXT = np.dtypes.StringDType()
+# The compressions whose rows are files, and for pictures the (dtype, channels) that each can hold.
+ENCODED = {
+    "video": {("uint8", 1), ("uint8", 3)},
+    "jpeg": {("uint8", 1), ("uint8", 3)},
+    "png": {("uint8", 1), ("uint8", 3), ("uint8", 4), ("uint16", 1)},
+    "text": set(),
+}
 # Keys that are not fields. No field may have one of these names.
 ITEM_KEYS = frozenset({"discounts", "terminations", "truncations", "valid", "valid_states", "index", "episode_id", "t"})
 BATCH_KEYS = ITEM_KEYS | {"relabeled", "weights", "source"}  # added by Hindsight, Prioritized and Mix
@@ -40,13 +50,35 @@ class Field:
     compression: str
 
     def __repr__(self) -> str:
-        return f"Field({self.name!r}, {self.kind}, {self.dtype}{list(self.shape)}, {self.compression})"
+        return f"Field({self.name!r}, {self.kind}, {dtype_name(self.dtype)}{list(self.shape)}, {self.compression})"
 
 
 @cache
 def dtype_name(dtype: np.dtype[Any]) -> str:
-    """NumPy works a name out anew each time, which would be a large part of a commit's cost."""
-    return dtype.name
+    """The name in a root and in messages. It is cached, since `dtype.name` would be much of a commit's cost."""
+    return "string" if dtype == TEXT else dtype.name
+
+
+def is_text(field: Field) -> bool:
+    return field.dtype == TEXT
+
+
+def is_encoded(field: Field) -> bool:
+    """Whether the field's rows are stored as files: clips, pictures or texts."""
+    return field.compression in ENCODED
+
+
+def can_encode(compression: str, row_shape: Sequence[int], dtype: np.dtype[Any]) -> bool:
+    """
+    >>> can_encode("video", (48, 64, 3), np.dtype("uint8")), can_encode("video", (3, 48, 64), np.dtype("uint8"))
+    (True, False)
+    """
+    if compression == "text" or dtype == TEXT:
+        return compression == "text" and dtype == TEXT and not row_shape
+    if compression not in ENCODED:
+        return True
+    is_picture = len(row_shape) in (2, 3) and max(row_shape) <= MAX_PICTURE_SIDE
+    return is_picture and (dtype.name, (*row_shape, 1)[2]) in ENCODED[compression]
 
 
 def row_bytes(field: Field) -> int:
@@ -87,10 +119,12 @@ def storable_dtype(name: str, dtype: Any) -> np.dtype[Any]:
         found = None if dtype is None else dtype_name(np.dtype(dtype))
     except (TypeError, ValueError, SyntaxError):
         found = None
+    if found == "string":
+        return TEXT
     if found not in DTYPES:
         raise InvalidTypeError(
-            f"Field {name!r} has dtype {dtype!s:.60}, but fields hold bools, integers or floats of up to 64 bits. "
-            "Put text and other objects in the episode's metadata."
+            f"Field {name!r} has dtype {dtype!s:.60}, but fields hold text, or bools, integers or floats of up to 64 "
+            "bits. Decode bytes as text, and put other objects in the episode's metadata."
         )
     result: np.dtype[Any] = np.dtype(found)
     return result
@@ -146,6 +180,8 @@ def check_field(field: Field) -> None:
             f"A row has up to {MAX_AXES} axes and from 1 byte to {MAX_ROW_BYTES >> 20} MiB, but {field.name!r} has "
             f"rows of shape {field.shape}, {row_bytes(field):,} bytes. Is time its first axis?"
         )
+    if not can_encode(field.compression, field.shape, field.dtype):
+        raise _cannot_encode(field)
     group = field.name.partition("/")[0]
     if field.kind != {"observations": "state", "actions": "step", "rewards": "step"}.get(group, field.kind):
         raise InvalidValueError(f"{field.name!r} cannot be a {field.kind} field.")
@@ -154,3 +190,14 @@ def check_field(field: Field) -> None:
             f"rewards must be one number per step, but {field.name!r} has rows of shape {field.shape}. "
             "Store further reward terms as fields of their own."
         )
+
+
+def _cannot_encode(field: Field) -> InvalidValueError:
+    rows = f"{field.name!r} has rows of {dtype_name(field.dtype)}{list(field.shape)}"
+    if is_text(field) or field.compression == "text":
+        return InvalidValueError(f'A text field has one string a row, and the compression "text", but {rows}.')
+    kinds = " or ".join(f"{dtype}[height, width, {channels}]" for dtype, channels in sorted(ENCODED[field.compression]))
+    return InvalidValueError(
+        f"{field.compression} holds pictures of {kinds}, up to {MAX_PICTURE_SIDE} pixels a side, but {rows}. "
+        'Put the channels last, or choose "zstd" for this field.'
+    )

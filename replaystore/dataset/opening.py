@@ -8,6 +8,8 @@ from replaystore._interrupts import contextmanager
 from replaystore._nesting import expand
 from replaystore.dataset.writer import Writer
 from replaystore.errors import InvalidValueError
+from replaystore.schema import is_encoded
+from replaystore.storage.format.lossy import Jpeg, Video
 from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.format.root import Root
 from replaystore.storage.sources.folder import Folder
@@ -26,7 +28,7 @@ def create(
     keep_steps: int | None = None,
     state_fields: Iterable[str] = (),
     dtypes: Mapping[str, Any] | None = None,
-    compression: str | Mapping[str, Any] | None = "auto",
+    compression: str | Video | Jpeg | Mapping[str, Any] | None = "auto",
     attrs: Mapping[str, Any] | None = None,
     sync: bool = True,
 ) -> Writer:
@@ -37,7 +39,9 @@ def create(
         keep_episodes, keep_steps: make a ring buffer, which evicts its oldest episodes when it holds more than this.
         state_fields: fields that describe states, where their row count cannot tell.
         dtypes: by field or group, instead of the first episode's. Floats are rounded only to these.
-        compression: "raw", "zstd", or "auto" for zstd on images alone; or a dict of these by field or group.
+        compression: "raw", "zstd", "png", or "auto" for zstd on images alone, which are all lossless; `rs.Video()` or
+            `rs.Jpeg()`, which are lossy; or a dict of these by field or group. For a group or for the whole store,
+            the lossy ones apply only to RGB images.
         attrs: a JSON object that describes the dataset.
         sync: whether commits wait for the disk. Without it they survive a killed process, but not a power cut.
     """
@@ -82,7 +86,11 @@ def _agrees(root: Root, given: StoreOptions, name: str) -> bool:
     if fields and name == "state_fields":
         return all(fields[path].kind == "state" for path in expand(given.state_fields, fields))
     if fields and name == "compression":
-        return all(given.compression_of(f.name, f.shape, f.dtype) == f.compression for f in fields.values())
+        return all(
+            given.compression_of(f.name, f.shape, f.dtype, f.compression if is_encoded(f) else None) == f.compression
+            and given.lossy_settings(f) == root.options.lossy_settings(f)
+            for f in fields.values()
+        )
     return False
 
 

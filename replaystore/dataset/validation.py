@@ -13,24 +13,30 @@ from replaystore._messages import advice
 from replaystore._nesting import expand, flatten, is_under
 from replaystore.dataset.runs import Receipt
 from replaystore.errors import InvalidTypeError, InvalidValueError, StorageError, UnknownNameError
-from replaystore.schema import Field, check_field, check_names, storable_dtype
+from replaystore.schema import TEXT, Field, check_field, check_names, dtype_name, is_encoded, storable_dtype
 from replaystore.storage.columns.base import BLOCK_BYTES
 from replaystore.storage.commit import StoredEpisode
 from replaystore.storage.format import records
 from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.format.root import check_label
+from replaystore.storage.media.rows import EncodedRows
 from replaystore.views.view import encode_metadata
 
 
 class FieldInput:
-    """A field's values, time first. A large array-like is not copied, but read one block at a time."""
+    """A field's values, time first. A large array-like is not copied, but read one block at a time.
+
+    `encoded` is set if the values are `EncodedRows`, whose files an encoded field takes without decoding them.
+    """
 
     def __init__(self, name: str, value: Any, copy: bool) -> None:
         dtype = getattr(value, "dtype", None)
         shape = getattr(value, "shape", None) or ()
         if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
             raise InvalidTypeError(f"Field {name!r} has masked values. Fill them, and store the mask as a field.")
-        self.large = isinstance(dtype, np.dtype) and bool(shape) and math.prod(shape) * dtype.itemsize > BLOCK_BYTES
+        self.encoded = value if isinstance(value, EncodedRows) else None
+        item_bytes = dtype.itemsize if isinstance(dtype, np.dtype) and dtype.kind not in "OUT" else 0
+        self.large = self.encoded is not None or (bool(shape) and math.prod(shape) * item_bytes > BLOCK_BYTES)
         if not self.large:
             value = as_array(name, value[0 : shape[0]] if shape and not hasattr(value, "__array__") else value)
             value = value.copy() if copy else value
@@ -49,9 +55,18 @@ class FieldInput:
             self.shape = ()
         self.nbytes = self.count * math.prod(self.shape) * self.dtype.itemsize
 
-    def last_row(self) -> Array:
-        """For a large source this is the row kept by `blocks`: reading it again could decode a whole video."""
-        return self._last_read if self.large else self.read(self.count - 1, 1)
+    def edge_row(self, dtype: np.dtype[Any], last: bool) -> bytes:
+        """The first or the last row in `dtype`, to recognise where a run continues. Encoded pictures are left out."""
+        if self.encoded is not None and self.dtype != TEXT:
+            return b""
+        if last and self.large and self.encoded is None:  # kept by `blocks`: reading it again could be slow
+            row = self._last_read
+        else:
+            row = self.read(self.count - 1 if last else 0, 1)
+        if TEXT in (row.dtype, dtype):
+            return repr(row.tolist()).encode()
+        with np.errstate(all="ignore"):  # a value that does not fit is refused when its block is read
+            return row.astype(dtype, copy=False).tobytes()
 
     def read(self, start: int, count: int) -> Array:
         try:
@@ -59,7 +74,10 @@ class FieldInput:
         except OSError as error:  # raised without an errno, so that the writer does not take it for a failed write
             raise StorageError(f"Could not read from row {start} of the given {self._name!r}: {error}") from error
 
-    def blocks(self, field: Field, rounding: bool, repeat_last: bool) -> Iterator[Array]:
+    def blocks(self, field: Field, rounding: bool, repeat_last: bool) -> Iterator[Array | EncodedRows]:
+        if self.encoded is not None and is_encoded(field) and field.dtype == self.dtype:
+            yield self.encoded[np.append(np.arange(self.count), self.count - 1)] if repeat_last else self.encoded
+            return
         size = max(BLOCK_BYTES * self.count // self.nbytes, 1) if self.large else self.count
         for start in range(0, self.count, size):
             count = min(size, self.count - start)
@@ -77,16 +95,33 @@ class FieldInput:
 def as_array(name: str, value: Any) -> Array:
     if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
         raise InvalidTypeError(f"Field {name!r} is a list of dicts. Give a dict of arrays, or use rs.Recorder.")
+    if isinstance(value, list | tuple) and value and isinstance(value[0], str):
+        return as_text(name, value)
     try:
-        return np.asarray(value)
+        array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InvalidValueError(f"Field {name!r} must be an array with rows of one shape: {error}") from error
+    if array.dtype.kind in "UT" or (array.dtype.kind == "O" and any(isinstance(item, str) for item in array.flat)):
+        return as_text(name, np.array(value, object))  # NumPy has turned any numbers among the strings into strings
+    return array
+
+
+def as_text(name: str, values: Any) -> Array:
+    for item in values.flat if isinstance(values, np.ndarray) else values:
+        if not isinstance(item, str):
+            raise InvalidTypeError(f'Field {name!r} holds text, but also {item!r:.40}. Use "" for a missing text.')
+    try:
+        return np.array(values, TEXT)
+    except (UnicodeError, TypeError) as error:
+        raise InvalidValueError(f"Field {name!r} holds text that is not valid Unicode: {error}.") from error
 
 
 def cast(name: str, values: Array, dtype: np.dtype[Any], rounding: bool) -> Array:
     """`values`, contiguous and in `dtype`, if that changes none of them or, with `rounding`, only rounds them."""
     if values.dtype == dtype:
         return np.ascontiguousarray(values.view(np.uint8) != 0 if dtype.kind == "b" else values)  # bools are 0 or 1
+    if TEXT in (values.dtype, dtype):
+        raise InvalidTypeError(f"Field {name!r} is stored as {dtype_name(dtype)}, not {dtype_name(values.dtype)}.")
     with np.errstate(all="ignore"):
         result = values.astype(dtype, order="C")
         if rounding and dtype.kind == "f":
@@ -137,9 +172,7 @@ class EpisodeInput:
         hasher = xxhash.xxh3_64()
         for name, rows in self.rows.items():
             if name in fields and is_under(name, "observations"):
-                row = rows.last_row() if last else rows.read(0, 1)
-                with np.errstate(all="ignore"):  # a value that does not fit is refused when its block is read
-                    hasher.update(row.astype(fields[name].dtype, copy=False).tobytes())
+                hasher.update(rows.edge_row(fields[name].dtype, last))
         return hasher.intdigest()
 
     def fields(self, options: StoreOptions, declared: StoreOptions) -> dict[str, Field]:
@@ -162,9 +195,12 @@ class EpisodeInput:
             named = group == "observations" or any(is_under(name, state) for state in options.state_fields)
             kind = "state" if named or (value.count == steps + 1 and group not in ("actions", "rewards")) else "step"
             chosen = options.declared_dtype(name) or declared.declared_dtype(name) or value.dtype
-            dtype = np.dtype(np.float64 if name == "rewards" else chosen)
-            fields[name] = Field(name, kind, value.shape, dtype, options.compression_of(name, value.shape, dtype))
+            dtype = np.dtype(np.float64 if name == "rewards" else TEXT if value.dtype == TEXT else chosen)
+            kept = value.encoded.encoding if value.encoded is not None and dtype == value.dtype else None
+            compression = options.compression_of(name, value.shape, dtype, kept)
+            fields[name] = Field(name, kind, value.shape, dtype, compression)
             check_field(fields[name])
+        options.check_lossy_choices(fields.values())
         return fields
 
     def conform(self, fields: dict[str, Field], options: StoreOptions) -> StoredEpisode:
@@ -184,7 +220,7 @@ class EpisodeInput:
                     f"Rows of {name!r} have shape {field.shape} in this store, not {rows[name].shape}."
                 )
         steps, lacks_last = _episode_length({name: value.count for name, value in rows.items()}, fields)
-        blocks: dict[str, Iterable[Array]] = {}
+        blocks: dict[str, Iterable[Array | EncodedRows]] = {}
         for name, field in fields.items():
             rounding = name == "rewards" or options.declared_dtype(name) is not None
             blocks[name] = rows[name].blocks(field, rounding, lacks_last and field.kind == "state")

@@ -21,7 +21,7 @@ from replaystore.errors import (
     StaleSnapshotError,
     UnknownNameError,
 )
-from replaystore.schema import Field
+from replaystore.schema import Field, is_text
 from replaystore.stats import Stats
 from replaystore.storage.commit import StoredEpisode
 from replaystore.storage.format.options import StoreOptions
@@ -117,7 +117,8 @@ class WriterCore:
         with self.open_store().commit() as commit:
             options = commit.root.options
             if not commit.root.fields:
-                declared = {name: f.dtype.name for name, f in fields.items() if self.declared.declared_dtype(name)}
+                numeric = {name: f.dtype.name for name, f in fields.items() if not is_text(f)}
+                declared = {name: dtype for name, dtype in numeric.items() if self.declared.declared_dtype(name)}
                 commit.root = replace(commit.root, options=replace(options, dtypes=declared | options.dtypes))
                 commit.set_fields(list(fields.values()))
             is_outdated = commit.root.fields != fields  # another writer's first episode came first

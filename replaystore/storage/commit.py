@@ -9,22 +9,29 @@ import xxhash
 
 from replaystore._arrays import Array, Ints
 from replaystore.errors import InvalidValueError
-from replaystore.schema import Field
+from replaystore.schema import Field, is_encoded
 from replaystore.storage import recovery
 from replaystore.storage.columns.appender import Appender
+from replaystore.storage.columns.encoded.episode import append_episode
 from replaystore.storage.columns.encoding import open_appender
 from replaystore.storage.format import records
 from replaystore.storage.format import root as roots
-from replaystore.storage.format.root import DELETED, EPISODES, METADATA, STATISTICS, Counts, Root
+from replaystore.storage.format.root import DELETED, EPISODES, METADATA, STATISTICS, Counts, Root, bytes_array
+from replaystore.storage.media.clips import frame_rate
+from replaystore.storage.media.encoding import encode
+from replaystore.storage.media.rows import EncodedRows
 from replaystore.storage.ring import evict
 from replaystore.storage.sources.folder import Folder
 from replaystore.storage.system import disk
 
 
 class StoredEpisode(NamedTuple):
-    """An episode as it is stored: each field as contiguous blocks in its dtype, `steps + 1` rows of a state field."""
+    """An episode as it is stored: each field as contiguous blocks in its dtype, `steps + 1` rows of a state field.
 
-    blocks: Mapping[str, Iterable[Array]]
+    A block may be encoded. An encoded field then takes its files as they are, and any other field decodes them.
+    """
+
+    blocks: Mapping[str, Iterable[Array | EncodedRows]]
     steps: int
     flags: int
     metadata: bytes
@@ -63,18 +70,27 @@ class Commit:
         code = self.root.splits.index(split)
         row = [0, episode_id, self._steps, episode.steps, episode.flags, code, self.root.commit + 1, self._bytes, size]
         row.append(records.checksum([episode.metadata]))
-        for name in self.root.fields:
-            hasher, appender = xxhash.xxh3_64(), self._appender(name)
-            for block in episode.blocks[name]:
-                hasher.update(block.data)
-                appender.add(block)
-            row.append(records.signed(hasher.intdigest()))
+        row += [self._append(field, episode.blocks[name]) for name, field in self.root.fields.items()]
         if size:
             self._appender(METADATA).add(np.frombuffer(episode.metadata, np.uint8))
         self._episodes.append(row)
         self._steps += episode.steps
         self._bytes += size
         self.next_id = max(self.next_id, episode_id + 1)
+
+    def _append(self, field: Field, blocks: Iterable[Array | EncodedRows]) -> int:
+        """Append an episode's rows of one field, and return their checksum."""
+        appender = self._appender(field.name)
+        if is_encoded(field):
+            fps = frame_rate(self.root.attrs.get("fps"))
+            encoded = encode(field, blocks, self.root.options.lossy_settings(field), fps)
+            return append_episode(encoded, appender, self._appender(bytes_array(field.name)))
+        hasher = xxhash.xxh3_64()
+        for block in blocks:
+            for rows in block.decoded_blocks() if isinstance(block, EncodedRows) else (block,):
+                hasher.update(rows.data)
+                appender.add(rows)
+        return records.signed(hasher.intdigest())
 
     def delete(self, rows: Ints, ids: Ints) -> None:
         commits = np.full_like(rows, self.root.commit + 1)
@@ -99,6 +115,9 @@ class Commit:
         episodes, deleted, statistics = (self._end_of(array) for array in (EPISODES, DELETED, STATISTICS))
         end = Counts(episodes, self._steps, self._bytes, deleted, statistics)
         root = replace(self.root, commit=self.root.commit + 1, synced=self._durable, next_id=self.next_id, end=end)
+        if root.byte_extents:
+            extents = {name: (first, self._end_of(bytes_array(name))) for name, (first, _) in root.byte_extents.items()}
+            root = replace(root, byte_extents=extents)
         if root.options.is_ring and self._episodes:
             root = evict(self._folder, root)
         new_arrays = root.layouts is not self._base.layouts

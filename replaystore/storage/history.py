@@ -85,6 +85,9 @@ def follows(root: Root, older: Root) -> bool:
     grown = all(a >= b for a, b in zip(root.first + root.end, older.first + older.end, strict=True))
     if root.first.episodes >= older.end.episodes:  # a ring buffer evicted all the older episodes
         grown = grown and root.first.steps >= older.end.steps and root.first.metadata >= older.end.metadata
+    grown = grown and all(
+        root.byte_extents.get(name, (0, 0))[1] >= end for name, (_, end) in older.byte_extents.items()
+    )
     same_splits = root.splits[: len(older.splits)] == older.splits
     return root.id == older.id and grown and same_splits and (not older.fields or root.layouts == older.layouts)
 

@@ -4,10 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from replaystore.storage.columns.encoded.column import open_field
 from replaystore.storage.columns.encoding import open_column
 from replaystore.storage.episode_table import checked_rows
 from replaystore.storage.format import records
 from replaystore.storage.format.root import DELETED, EPISODES, Root
+from replaystore.storage.media.decoding import check_digest
 from replaystore.storage.sources.folder import Folder
 
 
@@ -41,4 +43,18 @@ def evict(folder: Folder, root: Root) -> Root:
             break
     steps, metadata = record[records.FIRST_STEP], record[records.FIRST_BYTE]
     first = first._replace(episodes=row, steps=steps, metadata=metadata, deleted=deleted)
-    return replace(root, first=first, last_eviction=root.commit)
+    root = replace(root, first=first, last_eviction=root.commit)
+    extents = {name: (_first_byte(folder, root, name), end) for name, (_, end) in root.byte_extents.items()}
+    return replace(root, byte_extents=extents)
+
+
+def _first_byte(folder: Folder, root: Root, name: str) -> int:
+    """Where the oldest episode's files start. Bytes before it are freed, so a damaged index must not be believed."""
+    column = open_field(folder, root, name)
+    row = column.index.first
+    try:
+        rows = column.read_encoded(row, row + 1)
+        check_digest(rows.data, rows.index[0])
+    except ValueError:  # which includes DamagedFileError
+        return root.byte_extents[name][0]  # free nothing until the damaged episode is evicted too
+    return int(rows.index[0, records.START])

@@ -7,12 +7,15 @@ import numpy as np
 
 from replaystore._arrays import Ints
 from replaystore.errors import StaleSnapshotError, UnknownNameError
+from replaystore.storage.columns.base import Column
+from replaystore.storage.columns.encoded.column import EncodedColumn
+from replaystore.storage.columns.encoded.episode import stream_episode
 from replaystore.storage.columns.encoding import open_column
 from replaystore.storage.episode_table import EpisodeTable, checked_rows, require_good_rows
 from replaystore.storage.format import records
 from replaystore.storage.format.damage import DamagedFileError
 from replaystore.storage.format.documents import parse_object
-from replaystore.storage.format.root import DELETED, EPISODES, METADATA, STATISTICS, Root
+from replaystore.storage.format.root import DELETED, EPISODES, METADATA, STATISTICS, Root, bytes_array
 from replaystore.storage.history import History, Mark, follows, replaced_error
 from replaystore.storage.sources.base import ByteSource
 from replaystore.storage.sources.locations import read_root
@@ -27,11 +30,14 @@ class Snapshot:
         self.source, self.root = source, root
         self._history: History = History(source, root, older=older._history if older else None)
         confirming = source.also_confirming(self._history.confirm_at)  # columns confirm after each read from disk
-        self.columns = {array: open_column(confirming, root, array) for array in root.layouts}
+        self.arrays = {array: open_column(confirming, root, array) for array in root.layouts}
         if older is not None:
-            for array, column in older.columns.items():
-                self.columns[array].inherit(column)
-        self.table: EpisodeTable = EpisodeTable.read(root, self.columns.get(EPISODES), older.table if older else None)
+            for array, column in older.arrays.items():
+                self.arrays[array].inherit(column)
+        self.columns: dict[str, Column] = dict(self.arrays)  # the same, except that encoded fields are decoded
+        for name in root.byte_extents:
+            self.columns[name] = EncodedColumn(root, name, self.arrays[name], self.arrays[bytes_array(name)])
+        self.table: EpisodeTable = EpisodeTable.read(root, self.arrays.get(EPISODES), older.table if older else None)
         unchanged = older is not None and older.root.end.deleted == root.end.deleted
         self.deletions: Ints = older.deletions if older and unchanged else self._read_deletions()
 
@@ -75,7 +81,7 @@ class Snapshot:
                 f"Versions {root.last_eviction} to {root.commit} are still complete."
             )
         end = root.first._replace(statistics=root.end.statistics)
-        for at, rows in checked_rows(self.columns.get(EPISODES), end.episodes, root.end.episodes):
+        for at, rows in checked_rows(self.arrays.get(EPISODES), end.episodes, root.end.episodes):
             if count := int(np.searchsorted(rows[:, records.COMMIT], version, side="right")):
                 last = rows[count - 1].tolist()
                 steps = last[records.FIRST_STEP] + last[records.STEPS]
@@ -95,11 +101,11 @@ class Snapshot:
         """Whole rows of the episode table."""
         if not self.root.fields:
             return np.empty((0, records.FIELD_CHECKSUMS), np.int64)
-        return self.columns[EPISODES].read_runs(rows, np.ones_like(rows))
+        return self.arrays[EPISODES].read_runs(rows, np.ones_like(rows))
 
     def metadata(self, episodes: Ints) -> list[dict[str, Any]]:
         """The metadata of episodes, given as their `records`. Neighbours are read together."""
-        column = self.columns.get(METADATA)
+        column = self.arrays.get(METADATA)
         result = []
         data, origin = b"", 0  # the bytes read last, and their offset in the array
         ends = episodes[:, records.FIRST_BYTE] + episodes[:, records.BYTES]
@@ -119,7 +125,7 @@ class Snapshot:
 
     def saved_statistics(self, name: str) -> bytes:
         start, size, checksum = self.root.statistics[name]
-        data = self.columns[STATISTICS].read(start, start + size).tobytes()
+        data = self.arrays[STATISTICS].read(start, start + size).tobytes()
         if records.checksum([data]) != checksum:
             layout = self.root.layouts[STATISTICS]
             raise self.source.damaged(layout.key(start // layout.shard_rows), f"holds damaged statistics {name!r}")
@@ -127,6 +133,10 @@ class Snapshot:
 
     def mismatch(self, array: str, row: int, episode: int) -> DamagedFileError:
         layout = self.root.layouts[array]
+        if array in self.root.byte_extents:  # the fault may be in either of its arrays
+            return self.source.damaged(
+                self.root.layouts[bytes_array(array)].name, f"does not match the checksum of episode {episode}"
+            )
         return self.source.damaged(
             layout.key(row // layout.shard_rows), f"does not match the checksum of episode {episode}"
         )
@@ -134,16 +144,16 @@ class Snapshot:
     def _read_deletions(self) -> Ints:
         root = self.root
         blocks = [np.empty((0, records.DELETION_COLUMNS), np.int64)]
-        for at, rows in checked_rows(self.columns.get(DELETED), *root.extent(DELETED)):
+        for at, rows in checked_rows(self.arrays.get(DELETED), *root.extent(DELETED)):
             targets = rows[:, records.DELETED_ROW]
-            require_good_rows(self.columns[DELETED], at, (targets >= 0) & (targets < root.end.episodes))
+            require_good_rows(self.arrays[DELETED], at, (targets >= 0) & (targets < root.end.episodes))
             blocks.append(rows)
         return np.concatenate(blocks)
 
     def _check_size(self) -> None:
         """Some code allocates memory per step. So check a large step count against one field's files first."""
         if self.root.end.steps - self.root.first.steps > _MAX_UNCHECKED_STEPS:
-            fields = [self.columns[name] for name in self.root.fields]
+            fields = [self.arrays[name] for name in self.root.fields]
             column = max(fields, key=lambda column: (column.layout.is_raw, column.layout.shard_rows))
             for shard in column.layout.shards(column.first, column.end):
                 column.check_shard(shard)
@@ -153,15 +163,26 @@ class Snapshot:
         row = self.root.end.episodes - 1
         if row < self.root.first.episodes:
             return
-        record = self.columns[EPISODES].read(row, row + 1)[0].tolist()
+        record = self.arrays[EPISODES].read(row, row + 1)[0].tolist()
         deleted = row in self.deletions[:, records.DELETED_ROW]
         for checksum, field in zip(record[records.FIELD_CHECKSUMS :], self.root.fields.values(), strict=True):
-            column = self.columns[field.name]
             start = record[records.FIRST_STEP] + (row if field.kind == "state" else 0)
-            if deleted or (column.end - start) * column.row_bytes > _MAX_CHECKED_BYTES:
-                column.read(column.end - 1, column.end)  # a large incomplete episode lacks its last chunk
-            elif records.checksum([column.read(start, column.end)]) != checksum:
+            if self._checksum_from(field.name, start, skip=deleted) not in (None, checksum):
                 raise self.mismatch(field.name, start, record[records.ID])
+
+    def _checksum_from(self, name: str, start: int, skip: bool) -> int | None:
+        """The checksum of a field from row `start` on. If that is large, only the last chunk must exist."""
+        array, column = self.arrays[name], self.columns[name]
+        if skip or (array.end - start) * array.row_bytes > _MAX_CHECKED_BYTES:
+            array.read(array.end - 1, array.end)
+            return None
+        if not isinstance(column, EncodedColumn):
+            return records.checksum([array.read(start, array.end)])
+        rows = column.read_encoded(start, array.end)
+        if column.data.end - rows.index[0, records.START] > _MAX_CHECKED_BYTES:
+            column.data.read(column.data.end - 1, column.data.end)
+            return None
+        return stream_episode([rows])[1]
 
 
 def _reopen(source: ByteSource, root: Root, marks: list[Mark] | None = None) -> Snapshot:

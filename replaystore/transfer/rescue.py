@@ -6,9 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import xxhash
 
-from replaystore._arrays import Array
 from replaystore.stats import Stats
 from replaystore.storage.commit import StoredEpisode
 from replaystore.storage.format import records
@@ -19,7 +17,7 @@ from replaystore.storage.sources.locations import Location, as_text, is_url, is_
 from replaystore.transfer.copying import add_stored, finish_copy, open_copy, staged_copy
 from replaystore.transfer.saving import check_private, save
 from replaystore.transfer.verification import Verification, refuse_changed_store, verification_of
-from replaystore.views.view import EpisodeEntry, checked_attrs
+from replaystore.views.view import EpisodeEntry, checked_attrs, verified
 
 
 def rescue(
@@ -49,16 +47,18 @@ def rescue(
 
 
 def _intact_episodes(scan: IntegrityScan) -> Iterator[EpisodeEntry]:
-    def blocks(array: str, episode: int, start: int, count: int, checksum: int) -> Iterator[Array]:
+    def blocks(array: str, episode: int, start: int, count: int, checksum: int) -> Iterator[Any]:
         """Check the rows again: a failing disk may now return other bytes, and the copy would get valid checksums."""
         column = SalvageColumn(scan.columns[array])
-        hasher = xxhash.xxh3_64()
-        for block in column.blocks(start, start + count):
-            hasher.update(block.data)
-            yield block
-        if count and records.signed(hasher.intdigest()) != checksum:
-            key = column.layout.key(start // column.layout.shard_rows)
-            raise scan.source.damaged(key, f"gave other bytes for episode {episode} when it was read again")
+
+        def check(found: int) -> None:
+            if count and found != checksum:
+                key = column.layout.key(start // column.layout.shard_rows)
+                raise scan.source.damaged(key, f"gave other bytes for episode {episode} when it was read again")
+
+        if array in scan.root.byte_extents:
+            return verified([scan.encoded_column(array).read_encoded(start, start + count)], check)
+        return verified(column.blocks(start, start + count), check)
 
     root = scan.root
     for table_rows, rows in scan.sound_episodes():

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from replaystore import _arguments as check
 from replaystore.errors import DamagedStoreError, InvalidValueError, StaleSnapshotError
+from replaystore.schema import is_encoded
 from replaystore.stats import FieldStats, Moments, Stats, feature_shape
 from replaystore.storage.format import documents, records
 from replaystore.storage.format.root import CACHE_KEY, EPISODES, MAX_CACHE_BYTES, Root
@@ -51,7 +52,8 @@ def train_statistics(view: View, names: Iterable[str]) -> Stats:
 
 
 def update_cache(store: Store, snapshot: Snapshot) -> None:
-    entries = _current_entries(snapshot, list(snapshot.root.fields)) if snapshot.root.fields else None
+    names = [name for name, field in snapshot.root.fields.items() if not is_encoded(field)]  # nothing is decoded
+    entries = _current_entries(snapshot, names)
     if entries and entries != _read_cache(snapshot):
         history = {"history": _history_checksum(snapshot, snapshot.root.end.episodes)}
         plain = {name: _to_json(entry) | history for name, entry in entries.items()}

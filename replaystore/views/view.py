@@ -1,9 +1,10 @@
 """`View`: the internal interface of a dataset, which reads the selected episodes of a snapshot."""
 
+import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,18 @@ from replaystore import _progress
 from replaystore._arrays import Array, Ints
 from replaystore._nesting import nest
 from replaystore.errors import ReplayStoreError
-from replaystore.schema import Field
-from replaystore.storage.columns.base import BLOCK_BYTES, Column
+from replaystore.schema import Field, dtype_name, is_encoded
+from replaystore.storage.columns.base import BLOCK_BYTES, Column, run_rows
+from replaystore.storage.columns.encoded.column import EncodedColumn
+from replaystore.storage.columns.encoded.episode import stream_episode
 from replaystore.storage.commit import StoredEpisode
 from replaystore.storage.format import records
 from replaystore.storage.format.documents import encode_user_json, parse_object
 from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.format.root import EPISODES, METADATA, Counts
+from replaystore.storage.media.clips import frame_rate
+from replaystore.storage.media.encoding import encode
+from replaystore.storage.media.rows import EncodedRows
 from replaystore.storage.snapshot import Snapshot
 from replaystore.storage.sources.locations import read_root
 from replaystore.views.spans import Spans
@@ -133,8 +139,14 @@ class View:
                 yield self.snapshot.records(block.rows)[:, [records.FIELD_CHECKSUMS + stored.index(n) for n in names]]
             return
         for episode, _, _ in self.stored_episodes():
-            sums = [records.checksum(block.data for block in episode.blocks[name]) for name in names]
+            sums = [self._checksum(name, episode.blocks[name]) for name in names]
             yield np.array([sums], np.int64)
+
+    def _checksum(self, name: str, blocks: Iterable[Any]) -> int:
+        """The checksum that a span's blocks would get in a saved copy."""
+        if is_encoded(self.fields[name]):
+            return stream_episode(encode(self.fields[name], blocks, None, frame_rate(self.attrs.get("fps"))))[1]
+        return records.checksum(block.data for block in blocks)
 
     def column(self, name: str) -> Column:
         return self.assigned[name][1] if name in self.assigned else self.snapshot.columns[name]
@@ -154,39 +166,41 @@ class View:
     def stored_episodes(self) -> Iterator[EpisodeEntry]:
         """Each span in the form that `Commit.add` takes, read in bounded memory. Every copy of episodes uses this.
 
-        Once the blocks of a field of an uncut episode are all read, they are compared with the stored checksum.
+        An encoded field gives one block of `EncodedRows`, which `np.asarray` decodes. Once the blocks of a field of an
+        uncut episode are all read, they are compared with the stored checksum.
         """
         stored_names = list(self.stored_fields)
         for group in self.groups(self.row_bytes):
             rows = self.snapshot.records(group.rows)
             ids = group.ids.tolist()
             uncut = np.flatnonzero(group.steps == rows[:, records.STEPS]).tolist()
-            blocks = {}  # by field, an iterator for each span
+            blocks: dict[str, list[Iterator[Any]]] = {}  # by field, an iterator for each span
             for name, known in self.fields.items():
-                starts = group.starts(known.kind)
-                blocks[name] = _blocks(self.column(name), starts, group.counts(known.kind, with_copy=True))
-                if name in stored_names:
-                    checksums = rows[:, records.FIELD_CHECKSUMS + stored_names.index(name)].tolist()
-                    for k in uncut:
-                        blocks[name][k] = self._verify(blocks[name][k], checksums[k], name, int(starts[k]), ids[k])
+                starts, counts = group.starts(known.kind), group.counts(known.kind, with_copy=True)
+                column = self.column(name)
+                if name in self.assigned:
+                    blocks[name] = _blocks(column, starts, counts)
+                    continue
+                read = _encoded_blocks if isinstance(column, EncodedColumn) else _blocks
+                blocks[name] = read(column, starts, counts)
+                checksums = rows[:, records.FIELD_CHECKSUMS + stored_names.index(name)].tolist()
+                for k in uncut:
+                    check = partial(self._compare_checksum, checksums[k], name, int(starts[k]), ids[k])
+                    blocks[name][k] = verified(blocks[name][k], check)
             described = zip(group.steps.tolist(), group.flags.tolist(), self.snapshot.metadata(rows), strict=True)
             for k, (steps, flags, metadata) in enumerate(described):
                 own_blocks = {name: blocks[name][k] for name in blocks}
                 episode = StoredEpisode(own_blocks, steps, flags, encode_metadata(metadata))
                 yield episode, ids[k], self.split_names[rows[k, records.SPLIT]]
 
-    def _verify(self, blocks: Iterator[Array], expected: int, name: str, row: int, episode: int) -> Iterator[Array]:
-        hasher = xxhash.xxh3_64()
-        for block in blocks:
-            hasher.update(block.data)
-            yield block
-        if records.signed(hasher.intdigest()) != expected:
+    def _compare_checksum(self, expected: int, name: str, row: int, episode: int, found: int) -> None:
+        if found != expected:
             raise self.snapshot.mismatch(name, row, episode)
 
     def episodes(self) -> Iterator[dict[str, Any]]:
         """Each span as a dict that `add_episode` accepts."""
         for episode, _, split in self.stored_episodes():
-            arrays = {name: np.concatenate(list(blocks)) for name, blocks in episode.blocks.items()}
+            arrays = {name: _joined(list(blocks)) for name, blocks in episode.blocks.items()}
             if episode.flags & records.NO_LAST_OBSERVATION:
                 arrays = {name: rows[: episode.steps] for name, rows in arrays.items()}
             yield nest(arrays) | {
@@ -215,11 +229,13 @@ class View:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the episodes' own checksums. Only pieces and assigned fields have to be read for it."""
-        hasher = xxhash.xxh3_128(repr([(f.name, f.kind, f.shape, f.dtype.name) for f in self.fields.values()]).encode())
+        hasher = xxhash.xxh3_128(
+            repr([(f.name, f.kind, f.shape, dtype_name(f.dtype)) for f in self.fields.values()]).encode()
+        )
         splits = {name: records.checksum([ascii(name).encode()]) for name in self.split_names}
         if not self.has_stored_checksums:
             for episode, _, split in self.stored_episodes():
-                sums = [records.checksum(block.data for block in blocks) for blocks in episode.blocks.values()]
+                sums = [self._checksum(name, blocks) for name, blocks in episode.blocks.items()]
                 row = [episode.steps, episode.flags, splits[split], records.checksum([episode.metadata]), *sums]
                 hasher.update(np.array(row, np.int64).tobytes())
             return hasher.hexdigest()
@@ -248,8 +264,31 @@ def parse_metadata(data: bytes) -> dict[str, Any]:
     return parse_object(data) or {}
 
 
+def _joined(blocks: list[Any]) -> Array:
+    return np.asarray(blocks[0]) if isinstance(blocks[0], EncodedRows) else np.concatenate(blocks)
+
+
 def _blocks(column: Column, starts: Ints, counts: Ints) -> list[Iterator[Array]]:
     """For each row range, an iterator over its blocks. Several ranges are small enough to read in one call."""
     if len(starts) == 1:
         return [column.blocks(int(starts[0]), int(starts[0] + counts[0]))]
     return [iter([rows]) for rows in np.split(column.read_runs(starts, counts), np.cumsum(counts)[:-1])]
+
+
+def _encoded_blocks(column: Any, starts: Ints, counts: Ints) -> list[Iterator[Any]]:
+    """As `_blocks`, for an `EncodedColumn`. Each range is one block of `EncodedRows`, which reads its files lazily."""
+    rows = column.encoded(run_rows(starts, counts), column.index.read_runs(starts, counts))
+    stops = np.cumsum(counts).tolist()
+    return [iter([rows[start:stop]]) for start, stop in itertools.pairwise([0, *stops])]
+
+
+def verified(blocks: Iterable[Any], check: Callable[[int], None]) -> Iterator[Any]:
+    """Yield the blocks of one stored episode, and call `check` with their checksum once they have been copied."""
+    hasher = xxhash.xxh3_64()
+    for block in blocks:
+        if isinstance(block, EncodedRows):
+            yield replace(block, verify=check)
+            return
+        hasher.update(block.data)
+        yield block
+    check(records.signed(hasher.intdigest()))

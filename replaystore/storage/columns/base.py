@@ -9,6 +9,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from replaystore._arrays import Array, Ints
+from replaystore.schema import has_channels_last
+from replaystore.storage.media.resizing import resize
+from replaystore.storage.system.threads import on_all_cores
 
 BLOCK_BYTES = 8 << 20  # how much of a column is in memory at a time when it is streamed
 
@@ -81,6 +84,10 @@ class Column(ABC):
             values[rows < 0] = 0
         return values
 
+    def resized(self, size: tuple[int, int]) -> "Column":
+        """This column of pictures, scaled to (height, width)."""
+        return ResizedColumn(self, size)
+
     def prefetch(self, rows: Ints) -> None:  # noqa: B027
         """Start fetching these rows, because they will soon be taken."""
 
@@ -110,5 +117,38 @@ class MemoryColumn(Column):
     def take(self, rows: Ints) -> Array:
         runs = np.searchsorted(self._starts, rows, side="right") - 1
         values = self._values.take(rows + self._shifts[runs], axis=0, mode="clip")  # rows between runs are undefined
-        values[rows < 0] = 0
+        values[rows < 0] = np.zeros((), self.dtype)
         return values
+
+
+class ResizedColumn(Column):
+    """Reads pictures from another column, and then scales them. Channels may be first or last, and frames stacked."""
+
+    def __init__(self, column: Column, size: tuple[int, int]) -> None:
+        self._axes = 3 if has_channels_last(column.shape) else 2  # of one picture
+        leading, picture = column.shape[: -self._axes], column.shape[-self._axes :]
+        super().__init__(column.dtype, leading + size + picture[2:])
+        self._column = column
+        self._size = size
+
+    def take(self, rows: Ints) -> Array:
+        return self._resize(self._column.take(rows))
+
+    def read(self, start: int, stop: int) -> Array:
+        return np.concatenate(
+            [self._resize(block) for block in self._column.blocks(start, stop)] or [self.take(np.arange(0))]
+        )
+
+    def _resize(self, values: Array) -> Array:
+        pictures = list(values.reshape(-1, *values.shape[-self._axes :]))
+        resized = on_all_cores(lambda picture: resize(picture, self._size), pictures)
+        return np.array(resized, self.dtype).reshape(values.shape[: -len(self.shape)] + self.shape)
+
+    def prefetch(self, rows: Ints) -> None:
+        self._column.prefetch(rows)
+
+    def prefetch_runs(self, starts: Ints, stops: Ints) -> None:
+        self._column.prefetch_runs(starts, stops)
+
+    def prepare(self) -> None:
+        self._column.prepare()

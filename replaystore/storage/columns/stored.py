@@ -1,7 +1,7 @@
 """The base class for reading one Zarr array of a store. It memory-maps the array's files, a page at a time."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple, Self
@@ -132,13 +132,19 @@ class StoredColumn(Column):
         return range(start // self.page_rows, -(-stop // self.page_rows))
 
     def prefetch_runs(self, starts: Ints, stops: Ints) -> None:
-        runs = zip(starts.tolist(), stops.tolist(), strict=True)
-        parts = [(page, start, stop) for start, stop in runs for page in self._pages_between(start, stop)]
-        mapped = self._map_pages(list(dict.fromkeys(page for page, _, _ in parts)))
-        for page, start, stop in parts:
-            base = page * self.page_rows
-            stored = self._bytes_of(mapped.pages[page], max(start - base, 0), stop - base)
-            will_need(address_of(stored), len(stored))
+        for part in self.mapped_bytes(zip(starts.tolist(), stops.tolist(), strict=True)):
+            will_need(address_of(part), len(part))
+
+    def mapped_bytes(self, runs: Iterable[tuple[int, int]]) -> list[Bytes]:
+        """The stored bytes of each run of rows (start, stop), in a piece for each page. Nothing is copied."""
+        parts = [
+            (page, start, stop) for start, stop in runs if stop > start for page in self._pages_between(start, stop)
+        ]
+        pages = self._map_pages(list(dict.fromkeys(page for page, _, _ in parts))).pages
+        rows = self.page_rows
+        return [
+            self._bytes_of(pages[page], max(start - page * rows, 0), stop - page * rows) for page, start, stop in parts
+        ]
 
     def _map_pages(self, wanted: list[int]) -> MappedPages:
         """Map these pages. If that exceeds the limit, unmap the oldest other pages."""

@@ -1,7 +1,7 @@
 """The choices that are fixed when a store is created."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +11,10 @@ from replaystore import _arguments as check
 from replaystore._messages import advice
 from replaystore._nesting import flatten, is_under
 from replaystore.errors import InvalidTypeError, InvalidValueError
-from replaystore.schema import storable_dtype
+from replaystore.schema import ENCODED, TEXT, Field, can_encode, dtype_name, is_image, storable_dtype
+from replaystore.storage.format import lossy
 from replaystore.storage.format.layout import ENCODINGS
+from replaystore.storage.format.lossy import Jpeg, Video
 
 _ASSUMED_STEPS = 32  # per episode, to size the shards of a ring that counts episodes
 
@@ -42,11 +44,53 @@ class StoreOptions:
     def declared_dtype(self, path: str) -> str | None:
         return _most_specific(self.dtypes, path)
 
-    def compression_of(self, path: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> str:
-        choice = self.compression if isinstance(self.compression, str) else _most_specific(self.compression, path)
-        if choice not in (None, "auto"):
-            return str(choice)
-        return "zstd" if _is_worth_compressing(shape, dtype) else "raw"
+    @property
+    def needs_format_2(self) -> bool:
+        choices = [self.compression] if isinstance(self.compression, str) else self.compression.values()
+        return any(choice.partition(":")[0] in ENCODED for choice in choices)
+
+    def compression_of(self, path: str, shape: tuple[int, ...], dtype: np.dtype[Any], kept: str | None = None) -> str:
+        """The compression of a new field. `kept` is the encoding in which its first rows arrive, if any."""
+        choice = self._choice(path, shape, dtype).partition(":")[0]
+        if choice != "auto":
+            return choice
+        return kept or ("text" if dtype == TEXT else "zstd" if _is_worth_compressing(shape, dtype) else "raw")
+
+    def lossy_settings(self, field: Field) -> Video | Jpeg | None:
+        """None unless the user asked for this field to be coded with loss."""
+        return lossy.from_text(self._choice(field.name, field.shape, field.dtype))
+
+    def check_lossy_choices(self, fields: Collection[Field]) -> None:
+        """Refuse a lossy choice that would have no effect, or that its encoder cannot carry out."""
+        choices = {"": self.compression} if isinstance(self.compression, str) else self.compression
+        for group, choice in choices.items():
+            covered = [known for known in fields if not group or is_under(known.name, group)]
+            if lossy.from_text(choice) and not any(map(self.lossy_settings, covered)):
+                raise InvalidValueError(
+                    f"The compression {choice.partition(':')[0]!r} applies to no field"
+                    + (f" under {group!r}" if group else "")
+                    + ": none holds RGB images, of uint8[height, width, 3]. Name a field to code grey images."
+                )
+        for known in fields:
+            settings = self.lossy_settings(known)
+            is_av1 = isinstance(settings, Video) and settings.codec == "av1"
+            if is_av1 and any(side % 2 or side < 64 for side in known.shape[:2]):
+                raise InvalidValueError(
+                    f"AV1 needs an even height and width of at least 64, but {known.name!r} has rows of shape "
+                    f'{known.shape}. Use codec="h264".'
+                )
+
+    def _choice(self, path: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> str:
+        """A choice for a group, or for all fields, skips those that it does not suit: lossy ones suit only RGB."""
+        by_name = {} if isinstance(self.compression, str) else self.compression
+        if path in by_name:
+            return by_name[path]
+        choice = self.compression if isinstance(self.compression, str) else _most_specific(by_name, path) or "auto"
+        name = choice.partition(":")[0]
+        suits = can_encode(name, shape, dtype)
+        if name in ENCODED and dtype != TEXT:
+            suits = suits and is_image(shape, dtype) and (name not in lossy.LOSSY or shape[2:] == (3,))
+        return choice if suits else "auto"
 
     def max_shard_rows(self, row_bytes: int, per_episode: int | None = None) -> float:
         """A ring buffer frees whole shards, so a shard holds about an eighth of the ring, and at least a few KiB.
@@ -96,7 +140,9 @@ def _names(name: str, value: Any) -> list[str]:
 def _dtypes(name: str, value: Any) -> dict[str, str]:
     if not isinstance(value, Mapping | None):
         raise InvalidTypeError(f'{name} must be a dict such as {{"observations": "float32"}}, not {value!r}.')
-    dtypes = {path: storable_dtype(path, dtype).name for path, dtype in flatten(value or {}).items()}
+    dtypes = {path: dtype_name(storable_dtype(path, dtype)) for path, dtype in flatten(value or {}).items()}
+    if "string" in dtypes.values():
+        raise InvalidValueError("A field is text if its values are strings. Leave it out of dtypes.")
     if dtypes.get("rewards", "float64") != "float64":
         raise InvalidValueError(
             "Rewards are always stored as float64, and sampled as float32. Leave them out of dtypes."
@@ -106,7 +152,10 @@ def _dtypes(name: str, value: Any) -> dict[str, str]:
 
 def _compression(name: str, value: Any) -> str | dict[str, str]:
     def choice(label: str, item: Any) -> str:
-        return "raw" if item is None else str(check.one_of(label, item, ("auto", *ENCODINGS)))
+        settings = lossy.from_text(item) if isinstance(item, str) else item
+        if isinstance(settings, Video | Jpeg):
+            return lossy.to_text(settings)
+        return "raw" if item is None else str(check.one_of(label, item, ("auto", *ENCODINGS, *ENCODED)))
 
     if isinstance(value, Mapping):
         return {path: choice(f"{name}[{path!r}]", item) for path, item in flatten(value).items()}

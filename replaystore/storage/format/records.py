@@ -15,6 +15,10 @@ TERMINATED, RESUMED, NO_LAST_OBSERVATION = 1, 2, 4
 # Columns of a deletion, after CHECK and ID.
 DELETED_ROW, DELETED_COMMIT, DELETION_COLUMNS = 2, 3, 4
 
+# Columns of an encoded field's index, after CHECK. FRAME is the frame of a clip, or NOT_A_CLIP.
+START, SIZE, FRAME, INDEX_COLUMNS = 1, 2, 3, 4
+NOT_A_CLIP = -1
+
 
 def signed(digest: int) -> int:
     """A uint64 as the int64 with the same bits."""
@@ -34,13 +38,14 @@ def _powers(count: int) -> NDArray[np.int64]:
     return np.array([signed(pow(0x9E3779B97F4A7C15, k + 1, 1 << 64)) for k in range(count)], np.int64)
 
 
-def row_checks(rows: NDArray[np.int64], first_row: int) -> NDArray[np.int64]:
+def row_checks(rows: NDArray[np.int64], numbers: NDArray[np.int64] | int) -> NDArray[np.int64]:
     """What belongs in the CHECK column: a polynomial in the row's number and its other columns, modulo 2^64.
 
     The weights are odd, so any change to one column shows, as does a row of zeros or one in the wrong place. Unlike a
-    general hash, it can be computed for millions of rows at once.
+    general hash, it can be computed for millions of rows at once. `numbers` are the rows' numbers, or the first one.
     """
     weights = _powers(rows.shape[1])
-    numbers = np.arange(first_row + 1, first_row + 1 + len(rows), dtype=np.int64)
-    checks: NDArray[np.int64] = numbers * weights[0] + rows[:, 1:] @ weights[1:]
+    if isinstance(numbers, int):
+        numbers = np.arange(numbers, numbers + len(rows))
+    checks: NDArray[np.int64] = (numbers + 1) * weights[0] + rows[:, 1:] @ weights[1:]
     return checks

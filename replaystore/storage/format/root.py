@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaystore import _arguments as check
+from replaystore import schema
 from replaystore.errors import InvalidValueError
-from replaystore.schema import DTYPES, MAX_ROW_BYTES, Field, array_name, check_field, check_names, dtype_name, row_bytes
+from replaystore.schema import DTYPES, MAX_ROW_BYTES, Field, array_name, dtype_name, is_encoded, row_bytes
 from replaystore.storage.format import documents, records
 from replaystore.storage.format.damage import damaged_file
 from replaystore.storage.format.layout import ENCODINGS, MAX_CHUNKS_PER_SHARD, MAX_SHARDS, ArrayLayout, choose_layout
 from replaystore.storage.format.options import StoreOptions
 
-FORMAT = 1
+FORMAT = 2  # the newest. A store that has no encoded field, and whose options ask for none, is written as format 1
 KEY = "zarr.json"
 MAX_BYTES = 16 << 20
 MAX_COUNT = 1 << 56
@@ -30,7 +31,13 @@ CACHE_KEY = "_cache/zarr.json"  # cached statistics, which are no part of any co
 MAX_CACHE_BYTES = 64 << 20
 # The store's own arrays, as keys of `Root.layouts`. The slash keeps them apart from field names.
 EPISODES, METADATA, DELETED, STATISTICS = "/_episodes", "/_metadata", "/_deleted", "/_statistics"
+_BYTES = "//bytes"  # no field name has an empty part
 _ADVICE = "Restore it from a copy, or rescue the episodes with `replaystore copy --skip-damaged`."
+
+
+def bytes_array(name: str) -> str:
+    """The key in `Root.layouts` of an encoded field's files. The field's own name is the key of its index."""
+    return name + _BYTES
 
 
 class Counts(NamedTuple):
@@ -60,25 +67,37 @@ class Root:
     statistics: dict[str, tuple[int, int, int]] = field(default_factory=dict)  # start, size and checksum
     fields: dict[str, Field] = field(default_factory=dict)
     layouts: dict[str, ArrayLayout] = field(default_factory=dict)  # of the fields' arrays, and of the store's own
+    byte_extents: dict[str, tuple[int, int]] = field(default_factory=dict)  # first and end, for each encoded field
 
     def with_fields(self, fields: list[Field]) -> "Root":
         """This root with the arrays for its first episode laid out."""
         layouts = {}
         for new in fields:
-            max_rows = self.options.max_shard_rows(row_bytes(new))
-            layouts[new.name] = choose_layout(array_name(new.name), new.dtype, new.shape, new.compression, max_rows)
+            for array, (name, dtype, shape, encoding) in _arrays_of(new).items():
+                max_rows = self.options.max_shard_rows(dtype.itemsize * math.prod(shape))
+                if array != new.name:  # a low guess at the bytes of a step: too high a one would waste a ring's space
+                    per_step = max(row_bytes(new) // 128, 4)
+                    max_rows = self.options.max_shard_rows(per_step) * per_step
+                layouts[array] = choose_layout(name, dtype, shape, encoding, max_rows)
         for array, (dtype, shape) in _own_arrays(len(fields)).items():
             size = dtype.itemsize * math.prod(shape)
             max_rows = (32 << 20) / size
             if array != STATISTICS:  # a ring buffer never frees those
                 max_rows = min(max_rows, self.options.max_shard_rows(size, per_episode=32 if array == METADATA else 1))
             layouts[array] = choose_layout(array[1:], dtype, shape, "raw", max_rows)
-        return replace(self, fields={new.name: new for new in fields}, layouts=layouts)
+        extents = {new.name: (0, 0) for new in fields if is_encoded(new)}
+        return replace(self, fields={new.name: new for new in fields}, layouts=layouts, byte_extents=extents)
+
+    @property
+    def format(self) -> int:
+        return 2 if self.byte_extents or self.options.needs_format_2 else 1
 
     def extent(self, array: str) -> tuple[int, int]:
         """The first row of an array that is still kept, and how many rows it has."""
         if array.startswith("/"):
             return getattr(self.first, array[2:]), getattr(self.end, array[2:])
+        if array.endswith(_BYTES):
+            return self.byte_extents[array.removesuffix(_BYTES)]
         if self.fields[array].kind == "step":
             return self.first.steps, self.end.steps
         return self.first.steps + self.first.episodes, self.end.steps + self.end.episodes
@@ -86,11 +105,14 @@ class Root:
     def zarr_metadata(self, array: str) -> dict[str, Any]:
         layout = self.layouts[array]
         dimension = self.fields[array].kind if array in self.fields else f"{layout.name}:0"
-        return layout.zarr_metadata(self.extent(array)[1], dimension, {"name": array.lstrip("/")})
+        attributes: dict[str, Any] = {"name": array.lstrip("/").removesuffix(_BYTES)}
+        if array in self.byte_extents:
+            attributes["field"] = _entry_of(self.fields[array])
+        return layout.zarr_metadata(self.extent(array)[1], dimension, attributes)
 
     def encode(self) -> bytes:
         state = {
-            "format": FORMAT,
+            "format": self.format,
             "id": self.id,
             "commit": self.commit,
             "synced": self.synced,
@@ -101,18 +123,11 @@ class Root:
             "splits": self.splits,
             "statistics": self.statistics,
             "options": vars(self.options),
-            "fields": [
-                {
-                    "name": f.name,
-                    "kind": f.kind,
-                    "shape": f.shape,
-                    "dtype": dtype_name(f.dtype),
-                    "compression": f.compression,
-                }
-                for f in self.fields.values()
-            ],
+            "fields": [_entry_of(known) for known in self.fields.values()],
             "rows": {layout.name: [layout.chunk_rows, layout.shard_rows] for layout in self.layouts.values()},
         }
+        if self.byte_extents:
+            state["bytes"] = self.byte_extents
         arrays = {layout.name: self.zarr_metadata(array) for array, layout in self.layouts.items()}
         data = documents.seal(
             {
@@ -143,7 +158,7 @@ def decode(data: bytes, location: str) -> Root:
             f"{location} has format version {version}, and this replaystore reads up to {FORMAT}. Upgrade replaystore."
         )
     try:
-        if not documents.is_sealed(data) or version != FORMAT or not isinstance(attributes, dict):
+        if not documents.is_sealed(data) or version not in range(1, FORMAT + 1) or not isinstance(attributes, dict):
             raise ValueError("it is cut short, or was changed by another program")
         return _parse_state(attributes["replaystore"], attributes["attrs"])
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
@@ -163,6 +178,21 @@ def check_label(what: str, name: Any) -> str:
     if not isinstance(name, str) or not 0 < len(name) <= 200:
         raise InvalidValueError(f"{what} must be text of 1 to 200 characters, not {name!r:.80}.")
     return str(name)
+
+
+def _entry_of(known: Field) -> dict[str, Any]:
+    return vars(known) | {"dtype": dtype_name(known.dtype)}
+
+
+def _arrays_of(known: Field) -> dict[str, tuple[str, np.dtype[Any], tuple[int, ...], str]]:
+    """The name, dtype, row shape and encoding of each array of a field, by its key in `Root.layouts`."""
+    name = array_name(known.name)
+    if not is_encoded(known):
+        return {known.name: (name, known.dtype, known.shape, known.compression)}
+    return {
+        known.name: (f"{name}=index", np.dtype(np.int64), (records.INDEX_COLUMNS,), "raw"),
+        bytes_array(known.name): (f"{name}=bytes", np.dtype(np.uint8), (), "raw"),
+    }
 
 
 def _own_arrays(field_count: int) -> dict[str, tuple[np.dtype[Any], tuple[int, ...]]]:
@@ -196,6 +226,10 @@ def _parse_state(state: dict[str, Any], attrs: Any) -> Root:
         for name, (start, size, checksum) in state["statistics"].items()
     }
     fields, layouts = _parse_arrays_cached(json.dumps([state["fields"], state["rows"]]))
+    byte_extents = {}
+    for name in (name for name, known in fields.items() if is_encoded(known)):
+        first_byte, end_byte = state["bytes"][name]
+        byte_extents[name] = count("first", first_byte), check.integer("end", end_byte, first_byte, MAX_COUNT)
     root = Root(
         options=StoreOptions.checked(state["options"]),
         attrs=attrs,
@@ -210,7 +244,10 @@ def _parse_state(state: dict[str, Any], attrs: Any) -> Root:
         statistics=statistics,
         fields=dict(fields),
         layouts=dict(layouts),
+        byte_extents=byte_extents,
     )
+    if root.format > state["format"]:
+        raise ValueError("it uses encodings that its format does not have")
     for array, layout in layouts.items():
         start, stop = root.extent(array)
         if len(layout.shards(start, stop)) > MAX_SHARDS or (stop - start) * layout.row_bytes > MAX_ARRAY_BYTES:
@@ -236,18 +273,19 @@ def parse_arrays(entries: list[Any], rows: dict[str, Any]) -> tuple[dict[str, Fi
             raise ValueError(f"{name} needs 1 to {MAX_CHUNKS_PER_SHARD} chunks in a shard")
         return result
 
-    check_names([entry["name"] for entry in entries])
-    fields, layouts = {}, {}
+    schema.check_names([entry["name"] for entry in entries])
+    fields = {}
+    layouts: dict[str, ArrayLayout] = {}
     for entry in entries:
         new = fields[entry["name"]] = Field(
             entry["name"],
             check.one_of("kind", entry["kind"], ("state", "step")),
             tuple(check.integer("An axis", size, 1, MAX_ROW_BYTES) for size in entry["shape"][:64]),
-            np.dtype(check.one_of("dtype", entry["dtype"], DTYPES)),
-            check.one_of("compression", entry["compression"], tuple(ENCODINGS)),
+            schema.TEXT if entry["dtype"] == "string" else np.dtype(check.one_of("dtype", entry["dtype"], DTYPES)),
+            check.one_of("compression", entry["compression"], (*ENCODINGS, *schema.ENCODED)),
         )
-        check_field(new)
-        layouts[new.name] = layout(array_name(new.name), new.dtype, new.shape, new.compression)
+        schema.check_field(new)
+        layouts |= {array: layout(*description) for array, description in _arrays_of(new).items()}
     if fields:
         if list(fields) != sorted(fields) or not any(name.partition("/")[0] == "observations" for name in fields):
             raise ValueError("its fields must be sorted by name, and include observations")

@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from replaystore.schema import is_encoded
 from replaystore.storage.columns.encoding import open_column
 from replaystore.storage.format import documents, records
 from replaystore.storage.format import root as roots
 from replaystore.storage.format.damage import DamagedFileError
-from replaystore.storage.format.layout import ENCODINGS
+from replaystore.storage.format.layout import ENCODINGS, ArrayLayout
 from replaystore.storage.format.options import StoreOptions
-from replaystore.storage.format.root import DELETED, EPISODES, Counts, Root
+from replaystore.storage.format.root import DELETED, EPISODES, Counts, Root, bytes_array
 from replaystore.storage.integrity.salvage import Faults, intact_rows
 from replaystore.storage.recovery import SHARD
 from replaystore.storage.sources.folder import Folder
@@ -43,6 +44,7 @@ def rebuilt_root(folder: Rootless) -> Root | None:
     try:
         arrays = _array_documents(folder)
         root = _with_arrays(arrays)
+        root = replace(root, byte_extents={name: _byte_extent(folder, root, name) for name in root.byte_extents})
         root = _with_episodes(folder, root, arrays[EPISODES[1:]]["shape"][0])
         root = _with_deletions(folder, root, arrays[DELETED[1:]]["shape"][0])
         return roots.decode(root.encode(), folder.location)
@@ -65,25 +67,41 @@ def _with_arrays(arrays: dict[str, Any]) -> Root:
     for name, array in arrays.items():
         sharding = array["codecs"][0]["configuration"]
         rows[name] = [sharding["chunk_shape"][0], array["chunk_grid"]["configuration"]["chunk_shape"][0]]
-        if not name.startswith("_"):
+        if "field" in array["attributes"]:
+            entries.append(array["attributes"]["field"])
+        elif not name.startswith("_") and not name.endswith("=bytes"):
             entry = {"name": array["attributes"]["name"], "kind": array["dimension_names"][0]}
             [encoding] = [spec.name for spec in ENCODINGS.values() if spec.codecs == sharding["codecs"][1:]]
             entries.append(entry | {"shape": array["shape"][1:], "dtype": array["data_type"], "compression": encoding})
     fields, layouts = roots.parse_arrays(sorted(entries, key=lambda entry: entry["name"]), rows)
     if list(layouts[EPISODES].shape) != arrays[EPISODES[1:]]["shape"][1:]:
         raise ValueError("a field is missing, so the table's checksums cannot be matched to the others")
-    return Root(StoreOptions(), {}, fields=fields, layouts=layouts)
+    extents = {name: (0, 0) for name, field in fields.items() if is_encoded(field)}
+    return Root(StoreOptions(), {}, fields=fields, layouts=layouts, byte_extents=extents)
+
+
+def _shard_extent(folder: Folder, layout: ArrayLayout) -> tuple[int, int]:
+    """The rows that an array's shard files cover."""
+    names = os.listdir(os.path.dirname(folder.path(layout.key(0))))
+    shards = [int(match[1]) for name in names if (match := SHARD.fullmatch(name))]
+    if max(shards, default=0) - min(shards, default=0) > 2 * len(shards) + 1000:
+        raise ValueError("hardly any of the shards are there")
+    return min(shards, default=0) * layout.shard_rows, (max(shards, default=-1) + 1) * layout.shard_rows
+
+
+def _byte_extent(folder: Folder, root: Root, name: str) -> tuple[int, int]:
+    """The bytes that an encoded field's files hold, committed or not."""
+    layout = root.layouts[bytes_array(name)]
+    first, end = _shard_extent(folder, layout)
+    if end > first:
+        size = os.lstat(folder.path(layout.key(end // layout.shard_rows - 1))).st_size
+        end -= layout.shard_rows - min(max(size - layout.index_bytes, 0), layout.shard_rows)
+    return first, end
 
 
 def _all_rows(folder: Folder, root: Root, array: str) -> Root:
     """`root`, with the extent of a table widened to cover all its shard files."""
-    layout = root.layouts[array]
-    names = os.listdir(os.path.dirname(folder.path(layout.key(0))))
-    shards = [int(match[1]) for name in names if (match := SHARD.fullmatch(name))]
-    first = min(shards, default=0) * layout.shard_rows
-    end = (max(shards, default=-1) + 1) * layout.shard_rows
-    if max(shards, default=0) - min(shards, default=0) > 2 * len(shards) + 1000:
-        raise ValueError("hardly any of the shards are there")
+    first, end = _shard_extent(folder, root.layouts[array])
     return replace(root, first=root.first._replace(**{array[2:]: first}), end=root.end._replace(**{array[2:]: end}))
 
 

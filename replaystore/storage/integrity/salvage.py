@@ -43,6 +43,8 @@ class SalvageColumn(Column):
     def __init__(self, column: StoredColumn) -> None:
         super().__init__(column.dtype, column.shape)
         self.layout = column.layout
+        self.source = column.source
+        self.first, self.end = column.first, column.end
         self._column = column
 
     def take(self, rows: Ints) -> Array:

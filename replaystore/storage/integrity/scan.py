@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,13 +14,23 @@ from replaystore import _progress
 from replaystore._arrays import Array, Ints
 from replaystore.errors import InvalidValueError
 from replaystore.storage.columns.base import BLOCK_BYTES
+from replaystore.storage.columns.encoded.column import EncodedColumn
+from replaystore.storage.columns.encoded.episode import stream_episode
 from replaystore.storage.columns.encoding import open_column
 from replaystore.storage.columns.stored import StoredColumn
 from replaystore.storage.episode_table import EpisodeTable, rows_in_bounds
 from replaystore.storage.format import documents, records
 from replaystore.storage.format import root as roots
 from replaystore.storage.format.damage import DamagedFileError
-from replaystore.storage.format.root import CACHE_KEY, DELETED, EPISODES, MAX_CACHE_BYTES, METADATA, STATISTICS
+from replaystore.storage.format.root import (
+    CACHE_KEY,
+    DELETED,
+    EPISODES,
+    MAX_CACHE_BYTES,
+    METADATA,
+    STATISTICS,
+    bytes_array,
+)
 from replaystore.storage.integrity.lost_root import LOSSES, Rootless, rebuilt_root
 from replaystore.storage.integrity.salvage import Faults, SalvageColumn, intact_rows
 from replaystore.storage.sources.base import ByteSource
@@ -30,6 +40,7 @@ from replaystore.storage.tasks import run_tasks
 
 _TASK_BYTES = 64 << 20
 _TASK_SHARDS = 64
+_ELSEWHERE = ", unless the fault is in another file of that episode"
 _MAX_INFERRED_IDS = 1 << 20
 ParseStatistics = Callable[[dict[str, Any]], object]  # raises InvalidValueError if they are invalid
 
@@ -78,6 +89,11 @@ class IntegrityScan:
         checksums = rows[:, records.FIELD_CHECKSUMS + list(self.root.fields).index(array)]
         return Runs(rows[:, records.ID], starts, counts, checksums)
 
+    def encoded_column(self, name: str) -> EncodedColumn:
+        """An encoded field, read in a way that gets past damage elsewhere in its shards."""
+        index, data = (SalvageColumn(self.columns[array]) for array in (name, bytes_array(name)))
+        return EncodedColumn(self.root, name, cast(StoredColumn, index), cast(StoredColumn, data))
+
     def sound_episodes(self) -> Iterator[tuple[Ints, Ints]]:
         """Yield (row numbers, rows) of the episode table in groups, for episodes that are intact and not deleted."""
         if not self.root.fields:
@@ -89,7 +105,11 @@ class IntegrityScan:
             for group in self._groups():
                 waiting.append(group)
                 for array in arrays:
-                    yield partial(_check_runs, self.columns[array], self.runs(array, *group), array == METADATA)
+                    runs = self.runs(array, *group)
+                    if array in self.root.byte_extents:
+                        yield partial(_check_encoded, self.encoded_column(array), runs)
+                    else:
+                        yield partial(_check_runs, self.columns[array], runs, array == METADATA)
 
         results = run_tasks(tasks())
         with _progress.task("Checking episodes", self.root.end.steps - self.root.first.steps) as advance:
@@ -105,7 +125,9 @@ class IntegrityScan:
                 advance(int(rows[:, records.STEPS].sum()))
 
     def _groups(self) -> Iterator[tuple[Ints, Ints]]:
-        row_bytes = max(self.columns[name].row_bytes for name in self.root.fields)
+        steps = max(self.root.end.steps - self.root.first.steps, 1)
+        encoded = [(end - first) / steps for first, end in self.root.byte_extents.values()]
+        row_bytes = max([self.columns[name].row_bytes for name in self.root.fields] + encoded)
         for numbers, rows in self._valid_rows():
             sizes = (rows[:, records.STEPS] + 1) * float(row_bytes) + rows[:, records.BYTES]
             for low, high in _group_by_size(sizes, _TASK_BYTES):
@@ -266,9 +288,29 @@ def _check_runs(column: StoredColumn, runs: Runs, is_json: bool) -> tuple[NDArra
                 faults.add(error.key, error.fault)
                 continue
             shards = range(0) if good[k] else column.layout.shards(start, start + count)
-            caveat = ", unless the fault is in another file of that episode" if len(shards) > 1 else ""
+            caveat = _ELSEWHERE if len(shards) > 1 else ""
             for shard in shards:
                 faults.add(column.layout.key(shard), f"does not match the checksum of episode {episode}{caveat}")
+    return good, faults
+
+
+def _check_encoded(column: EncodedColumn, runs: Runs) -> tuple[NDArray[np.bool_], Faults]:
+    """`_check_runs` for an encoded field. Checksums cover the stored bytes, so nothing is decoded."""
+    good = np.zeros(len(runs.ids), bool)
+    faults = Faults()
+    for k, (episode, start, count, checksum) in enumerate(np.transpose(runs).tolist()):
+        with faults.catching():
+            rows = column.read_encoded(start, start + count)
+            good[k] = stream_episode([rows])[1] == checksum
+            if not good[k]:
+                low, high = (
+                    int(rows.index[:, records.START].min()),
+                    int((rows.index[:, records.START] + rows.index[:, records.SIZE]).max()),
+                )
+                for array, span in ((column.index, (start, start + count)), (column.data, (low, high))):
+                    for shard in array.layout.shards(*span):
+                        fault = f"does not match the checksum of episode {episode}{_ELSEWHERE}"
+                        faults.add(array.layout.key(shard), fault)
     return good, faults
 
 

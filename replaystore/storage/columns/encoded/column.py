@@ -1,0 +1,141 @@
+"""Reading an encoded field."""
+
+import bisect
+
+import numpy as np
+
+from replaystore._arrays import Array, Bytes, Ints
+from replaystore.schema import MAX_ROW_BYTES, MAX_TEXT_BYTES, is_text
+from replaystore.storage.columns.base import Column, run_rows
+from replaystore.storage.columns.encoding import open_column
+from replaystore.storage.columns.stored import StoredColumn
+from replaystore.storage.format import records
+from replaystore.storage.format.damage import DamagedFileError
+from replaystore.storage.format.records import CHECK, FRAME, SIZE, START
+from replaystore.storage.format.root import EPISODES, Root, bytes_array
+from replaystore.storage.media.rows import EncodedRows
+from replaystore.storage.sources.base import ByteSource, Extent
+from replaystore.storage.system import buffers
+from replaystore.storage.system.memory import address_of, will_need
+
+
+class EncodedColumn(Column):
+    """Decodes the rows of a video, picture or text field. `size` is a (height, width) to scale pictures to."""
+
+    def __init__(
+        self, root: Root, name: str, index: StoredColumn, data: StoredColumn, size: tuple[int, ...] = ()
+    ) -> None:
+        self._field = field = root.fields[name]
+        super().__init__(field.dtype, size + field.shape[len(size) :])
+        self._root = root
+        self.index = index
+        self.data = data
+        self._files = _StoredFiles(root, name, data)
+
+    def resized(self, size: tuple[int, int]) -> "EncodedColumn":
+        return EncodedColumn(self._root, self._field.name, self.index, self.data, size)
+
+    def take(self, rows: Ints) -> Array:
+        flat = rows.ravel()
+        places = np.flatnonzero(flat != -1)
+        out = self._empty(len(flat))
+        out[flat == -1] = np.zeros((), self.dtype)
+        self.encoded(flat[places], self.index.take(flat[places])).decode_into(out, places)
+        return out.reshape(rows.shape + self.shape)
+
+    def read(self, start: int, stop: int) -> Array:
+        out = self._empty(stop - start)
+        self.read_encoded(start, stop).decode_into(out, np.arange(stop - start))
+        return out
+
+    def read_runs(self, starts: Ints, counts: Ints) -> Array:
+        return self.take(run_rows(starts, counts))  # decoding the rows between the runs would cost more than it saves
+
+    def read_encoded(self, start: int, stop: int) -> EncodedRows:
+        """Rows [start, stop), not decoded."""
+        return self.encoded(np.arange(start, stop), self.index.read(start, stop))
+
+    def encoded(self, rows: Ints, stored: Ints) -> EncodedRows:
+        """These rows, given their rows of the stored index. All that they point to is checked to be in the array."""
+        index = stored.copy()
+        index[:, CHECK] -= records.row_checks(stored, rows)
+        starts, sizes = index[:, START], index[:, SIZE]
+        max_size = MAX_TEXT_BYTES if is_text(self._field) else 2 * MAX_ROW_BYTES
+        good = (
+            (starts >= self.data.first) & (starts <= self.data.end) & (sizes >= 0) & (sizes <= self.data.end - starts)
+        )
+        good &= np.where(index[:, FRAME] == records.NOT_A_CLIP, sizes <= max_size, index[:, FRAME] >= 0)
+        if is_text(self._field):
+            good &= index[:, FRAME] == records.NOT_A_CLIP
+        if not good.all():
+            row = int(rows[good.argmin()])
+            key = self.index.layout.key(row // self.index.layout.shard_rows)
+            episode = _episode_of(self._root, self._field.name, self.index, row)
+            raise self.index.source.damaged(key, f"points outside the field's bytes, in episode {episode}")
+        return EncodedRows(self._field.compression, self._field.shape, self.dtype, self._files, index, rows)
+
+    def prefetch(self, rows: Ints) -> None:
+        self.index.prefetch(rows)  # `take` requests the files itself
+
+    def prefetch_runs(self, starts: Ints, stops: Ints) -> None:
+        self.index.prefetch_runs(starts, stops)
+
+    def prepare(self) -> None:
+        self.index.prepare()
+        self.data.prepare()
+
+    def _empty(self, count: int) -> Array:
+        return np.empty(count, self.dtype) if is_text(self._field) else buffers.empty((count, *self.shape), self.dtype)
+
+
+def open_field(source: ByteSource, root: Root, name: str) -> EncodedColumn:
+    return EncodedColumn(root, name, open_column(source, root, name), open_column(source, root, bytes_array(name)))
+
+
+class _StoredFiles:
+    """An encoded field's array of bytes, as `FileBytes`."""
+
+    def __init__(self, root: Root, name: str, data: StoredColumn) -> None:
+        self._root = root
+        self._name = name
+        self._data = data
+
+    def read(self, start: int, stop: int) -> Bytes:
+        return self._data.read(start, stop)
+
+    def view(self, start: int, stop: int) -> Bytes:
+        if self._data.source.remote:  # a page would fetch far more than these bytes
+            return self._data.read(start, stop)
+        parts = self._data.mapped_bytes([(start, stop)])
+        return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.uint8), *parts])
+
+    def prefetch(self, ranges: list[tuple[int, int]]) -> None:
+        data, layout = self._data, self._data.layout
+        if not data.source.remote:
+            for part in data.mapped_bytes(ranges):
+                will_need(address_of(part), len(part))
+            return
+        extents = []
+        for start, stop in ranges:
+            for shard in layout.shards(start, stop):
+                base = shard * layout.shard_rows
+                low, high = max(start, base), min(stop, base + layout.shard_rows)
+                extents.append(Extent(layout.key(shard), layout.index_bytes + low - base, high - low))
+        data.source.prefetch(extents)
+
+    def error(self, row: int, start: int, reason: str) -> DamagedFileError:
+        key = self._data.layout.key(start // self._data.layout.shard_rows)
+        episode = _episode_of(self._root, self._name, self._data, row)
+        return self._data.source.damaged(key, f"holds a file of episode {episode} that cannot be read: {reason}")
+
+
+def _episode_of(root: Root, name: str, column: StoredColumn, row: int) -> int:
+    """The id of the episode that has this row of a field. It reads the table again, since only errors need it."""
+    table = open_column(column.source, root, EPISODES)
+    is_state = root.fields[name].kind == "state"
+
+    def first_row(number: int) -> int:
+        return int(table.read(number, number + 1)[0, records.FIRST_STEP]) + is_state * number
+
+    number = max(bisect.bisect(range(table.end), row, table.first, key=first_row) - 1, table.first)
+    return int(table.read(number, number + 1)[0, records.ID])

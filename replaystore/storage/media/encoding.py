@@ -1,0 +1,67 @@
+"""Which fields each encoding can hold, and encoding their rows."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from fractions import Fraction
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from replaystore._arrays import Array
+from replaystore._extras import require
+from replaystore.errors import InvalidValueError
+from replaystore.schema import MAX_TEXT_BYTES, Field
+from replaystore.storage.format.lossy import Jpeg, Video
+from replaystore.storage.media import pictures
+from replaystore.storage.media.rows import EncodedRows
+from replaystore.storage.media.video_encoder import VideoEncoder
+from replaystore.storage.system.threads import on_all_cores
+
+_MAX_CLIP_BYTES = 512 << 20  # a clip is built in memory, so a longer episode continues in another
+
+
+def encode(
+    field: Field, blocks: Iterable[Array | EncodedRows], settings: Video | Jpeg | None, fps: Fraction
+) -> Iterator[EncodedRows]:
+    """One episode's rows of an encoded field. Encoded blocks are kept. Without `settings`, arrays lose nothing."""
+    for is_encoded, group in itertools.groupby(blocks, key=lambda block: isinstance(block, EncodedRows)):
+        run: Iterable[Any] = group
+        if is_encoded:
+            yield from (rows.without_unused_frames(fps) for rows in run)
+        elif field.compression == "text":
+            yield _encode_text(field, run)
+        elif isinstance(settings, Video) or (field.compression == "video" and settings is None):
+            yield from _encode_video(field, run, settings, fps)
+        else:
+            for block in run:
+                files = on_all_cores(partial(pictures.encode, settings=settings), list(block))
+                yield EncodedRows.from_files(field.compression, files, field.shape, field.dtype, field.name)
+
+
+def _encode_text(field: Field, blocks: Iterable[Array]) -> EncodedRows:
+    texts = [text for block in blocks for text in block.tolist()]
+    files = {text: text.encode() for text in set(texts)}
+    if (size := max(map(len, files.values()), default=0)) > MAX_TEXT_BYTES:
+        raise InvalidValueError(f"A text may take 1 MiB as UTF-8, but one in {field.name!r} takes {size:,} bytes.")
+    return EncodedRows.from_files("text", [files[text] for text in texts], (), field.dtype, field.name)
+
+
+def _encode_video(
+    field: Field, blocks: Iterable[Array], settings: Video | None, fps: Fraction
+) -> Iterator[EncodedRows]:
+    height, width = field.shape[:2]
+    frames = itertools.chain.from_iterable(blocks)
+    for first in frames:
+        try:
+            encoder = VideoEncoder(settings, height, width, fps)
+            for frame in itertools.chain([first], frames):
+                encoder.add(np.broadcast_to(frame.reshape(height, width, -1), (height, width, 3)).copy())
+                if encoder.size > _MAX_CLIP_BYTES:
+                    break
+            clip = encoder.finish()
+        except require("av", "video").FFmpegError as error:
+            raise InvalidValueError(
+                f"FFmpeg could not encode {field.name!r}, with frames of {height} x {width}: {error.strerror}."
+            ) from error
+        yield EncodedRows.from_clip(clip, np.arange(len(clip.times)), field.shape, field.name)

@@ -1,0 +1,119 @@
+"""`EncodedRows`: rows that travel as the files that hold them, so that moving them decodes nothing."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from replaystore._arrays import Array, Ints
+from replaystore._extras import require
+from replaystore.errors import ReplayStoreError
+from replaystore.storage.format import records
+from replaystore.storage.format.records import FRAME, INDEX_COLUMNS, NOT_A_CLIP, SIZE, START
+from replaystore.storage.media import clips
+from replaystore.storage.media.decoding import Decoding, load_table
+from replaystore.storage.media.index import File, FileBytes, MemoryBytes
+
+_DECODED_BLOCK_BYTES = 16 << 20
+_MIN_USED_FRACTION = 0.9  # of a clip's frames. Below it, the rest is cut off before the clip is stored again
+
+
+@dataclass(frozen=True, eq=False)
+class EncodedRows:
+    """A lazy array. Slicing it gives encoded rows again, and `np.asarray` decodes it.
+
+    Attributes:
+        encoding: the `compression` of a new field that is made for these rows.
+        numbers: the number of each row where it came from, for errors.
+        verify: set if these are exactly one stored episode. It takes the checksum of what was copied, and raises if
+            that is not the episode's.
+    """
+
+    encoding: str
+    row_shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    data: FileBytes
+    index: Ints
+    numbers: Ints
+    verify: Callable[[int], None] | None = None
+
+    @classmethod
+    def from_files(
+        cls, encoding: str, files: Sequence[bytes], row_shape: tuple[int, ...], dtype: np.dtype[Any], name: str
+    ) -> "EncodedRows":
+        """A row for each picture or text. Equal files are kept once. `name` says in errors where they came from."""
+        entries: dict[bytes, tuple[int, ...]] = {}
+        end = 0
+        for file in files:
+            if file not in entries:
+                entries[file] = (records.checksum([file]), end, len(file), NOT_A_CLIP)
+                end += len(file)
+        index = np.array([entries[file] for file in files], np.int64).reshape(-1, INDEX_COLUMNS)
+        return cls(encoding, row_shape, dtype, MemoryBytes(b"".join(entries), name), index, np.arange(len(files)))
+
+    @classmethod
+    def from_clip(cls, clip: clips.Clip, frames: Ints, row_shape: tuple[int, ...], name: str) -> "EncodedRows":
+        """A row for each of these frames of a clip."""
+        index = np.empty((len(frames), INDEX_COLUMNS), np.int64)
+        index[:, :FRAME] = records.checksum([clip.data[-clip.table_bytes :]]), 0, len(clip.data)
+        index[:, FRAME] = frames
+        return cls("video", row_shape, np.dtype(np.uint8), MemoryBytes(clip.data, name), index, np.arange(len(frames)))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self), *self.row_shape)
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, rows: slice | Ints) -> "EncodedRows":
+        return replace(self, index=self.index[rows], numbers=self.numbers[rows], verify=None)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        out = np.empty(self.shape, self.dtype)
+        self.decode_into(out, np.arange(len(self)))
+        return out if dtype is None else out.astype(dtype, copy=False)
+
+    def decode_into(self, out: Array, places: Ints) -> None:
+        """Put row i in `out[places[i]]`. Pictures are resized to fit."""
+        Decoding(self.data, self.row_shape, self.index, self.numbers, places, out).run()
+
+    def decoded_blocks(self) -> Iterator[Array]:
+        """The decoded rows, in pieces of bounded size."""
+        size = max(_DECODED_BLOCK_BYTES // (int(np.prod(self.row_shape)) * self.dtype.itemsize), 1)
+        return (np.asarray(self[at : at + size]) for at in range(0, len(self), size))
+
+    def by_file(self) -> Iterator["EncodedRows"]:
+        """The runs of consecutive rows that lie in one file."""
+        changes = np.flatnonzero(np.diff(self.index[:, :FRAME], axis=0).any(axis=1)) + 1
+        edges = [0, *changes.tolist(), len(self)] if len(self) else []
+        return (self[low:high] for low, high in itertools.pairwise(edges))
+
+    def file(self, row: int) -> bytes:
+        """The file that holds a row, unchecked."""
+        start, size = self.index[row, [START, SIZE]].tolist()
+        return self.data.read(start, start + size).tobytes()
+
+    def without_unused_frames(self, fps: Fraction) -> "EncodedRows":
+        """If these rows are a small part of one clip: the same rows, in a shorter clip. Nothing is decoded."""
+        frames = self.index[:, FRAME]
+        if self.verify is not None or not len(self) or frames.min() < 0 or np.ptp(self.index[:, START]):
+            return self
+        try:
+            return self._cut(frames, fps)
+        except ReplayStoreError:
+            raise
+        except (ValueError, LookupError, require("av", "video").FFmpegError) as error:
+            raise self.data.error(int(self.numbers[0]), int(self.index[0, START]), str(error)) from error
+
+    def _cut(self, frames: Ints, fps: Fraction) -> "EncodedRows":
+        table = load_table(self.data, File(*self.index[0, :FRAME].tolist()))
+        first = int(table.start_of[frames.min()])
+        stop = int(table.packet_of[frames].max()) + 1
+        if stop - first >= _MIN_USED_FRACTION * len(table.packets):
+            return self
+        clip = clips.shorten(self.file(0), table, first, stop, fps)
+        return EncodedRows.from_clip(clip, np.searchsorted(clip.times, frames), self.row_shape, "a clip")

@@ -1,0 +1,68 @@
+"""Encoding frames as a clip."""
+
+import io
+import os
+from fractions import Fraction
+from typing import Any
+
+from replaystore._arrays import Array
+from replaystore._extras import require
+from replaystore.storage.format.lossy import Video
+from replaystore.storage.media import clips
+
+_THREADS = 4  # fixed, since the encoded bytes depend on it
+_BT601, _LIMITED_RANGE = 6, 1  # FFmpeg's codes for what its default conversion from RGB gives
+
+
+class VideoEncoder:
+    """Takes uint8 frames of shape [height, width, 3]. Without `settings`, the clip is lossless."""
+
+    def __init__(self, settings: Video | None, height: int, width: int, fps: Fraction) -> None:
+        os.environ.setdefault("SVT_LOG", "1")  # otherwise the AV1 encoder prints its settings for each clip
+        self._av = require("av", "video")
+        self._fps = fps
+        self._file = io.BytesIO()
+        self._container = self._av.open(self._file, "w", format="mp4")
+        name, pixel_format, options = _encoder_for(settings, is_even=height % 2 == width % 2 == 0)
+        self._stream = self._container.add_stream(name, rate=fps, options=options)
+        codec = self._stream.codec_context
+        codec.width, codec.height = width, height
+        codec.pix_fmt = pixel_format
+        codec.gop_size = (settings or Video()).keyframe_every
+        codec.thread_type = "FRAME"
+        codec.thread_count = _THREADS
+        if settings is not None:
+            codec.colorspace, codec.color_range = _BT601, _LIMITED_RANGE
+        self._reformatter = self._av.video.reformatter.VideoReformatter()
+        self.frames = 0
+
+    @property
+    def size(self) -> int:
+        """About how many bytes the clip has so far."""
+        return self._file.tell()
+
+    def add(self, pixels: Array) -> None:
+        frame = self._av.VideoFrame.from_ndarray(pixels, format="rgb24")
+        frame = self._reformatter.reformat(frame, format=self._stream.codec_context.pix_fmt)
+        frame.pts = self.frames
+        self._container.mux(self._stream.encode(frame))
+        self.frames += 1
+
+    def finish(self) -> clips.Clip:
+        self._container.mux(self._stream.encode(None))
+        self._container.close()
+        with clips.open_stream(self._file.getvalue()) as stream:
+            clip = clips.remux(stream, [packet for packet in stream.container.demux() if packet.size], self._fps)
+        if len(clip.times) != self.frames:
+            raise ValueError(f"the encoder returned {len(clip.times):,} of {self.frames:,} frames")
+        return clip
+
+
+def _encoder_for(settings: Video | None, is_even: bool) -> tuple[str, str, dict[str, Any]]:
+    """FFmpeg's name of the encoder, its pixel format and its options. 4:2:0 needs an even width and height."""
+    fast_to_decode = {"preset": "veryfast", "tune": "fastdecode", "bf": "0"}
+    if settings is None:
+        return "libx264rgb", "rgb24", fast_to_decode | {"qp": "0"}
+    if settings.codec == "h264":
+        return "libx264", "yuv420p" if is_even else "yuv444p", fast_to_decode | {"crf": str(settings.crf)}
+    return "libsvtav1", "yuv420p", {"preset": "12", "crf": str(settings.crf)}
