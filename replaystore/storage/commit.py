@@ -18,7 +18,7 @@ from replaystore.storage.format import records
 from replaystore.storage.format import root as roots
 from replaystore.storage.format.root import DELETED, EPISODES, METADATA, STATISTICS, Counts, Root, bytes_array
 from replaystore.storage.media.clips import frame_rate
-from replaystore.storage.media.encoding import encode
+from replaystore.storage.media.encoding import encode, encode_repeating_last
 from replaystore.storage.media.rows import EncodedRows
 from replaystore.storage.ring import evict
 from replaystore.storage.sources.folder import Folder
@@ -70,7 +70,7 @@ class Commit:
         code = self.root.splits.index(split)
         row = [0, episode_id, self._steps, episode.steps, episode.flags, code, self.root.commit + 1, self._bytes, size]
         row.append(records.checksum([episode.metadata]))
-        row += [self._append(field, episode.blocks[name]) for name, field in self.root.fields.items()]
+        row += [self._append(field, episode) for field in self.root.fields.values()]
         if size:
             self._appender(METADATA).add(np.frombuffer(episode.metadata, np.uint8))
         self._episodes.append(row)
@@ -78,12 +78,15 @@ class Commit:
         self._bytes += size
         self.next_id = max(self.next_id, episode_id + 1)
 
-    def _append(self, field: Field, blocks: Iterable[Array | EncodedRows]) -> int:
+    def _append(self, field: Field, episode: StoredEpisode) -> int:
         """Append an episode's rows of one field, and return their checksum."""
         appender = self._appender(field.name)
+        blocks = episode.blocks[field.name]
         if is_encoded(field):
             fps = frame_rate(self.root.attrs.get("fps"))
-            encoded = encode(field, blocks, self.root.options.lossy_settings(field), fps)
+            has_copy = field.kind == "state" and episode.flags & records.NO_LAST_OBSERVATION
+            coder = encode_repeating_last if has_copy else encode
+            encoded = coder(field, blocks, self.root.options.lossy_settings(field), fps)
             return append_episode(encoded, appender, self._appender(bytes_array(field.name)))
         hasher = xxhash.xxh3_64()
         for block in blocks:

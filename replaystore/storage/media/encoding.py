@@ -39,6 +39,29 @@ def encode(
                 yield EncodedRows.from_files(field.compression, files, field.shape, field.dtype, field.name)
 
 
+def encode_repeating_last(
+    field: Field, blocks: Iterable[Array | EncodedRows], settings: Video | Jpeg | None, fps: Fraction
+) -> Iterator[EncodedRows]:
+    """`encode` for rows whose last is a copy of the one before. Both get the same frame, so loss cannot part them."""
+    has_copy = True
+
+    def without_copy() -> Iterator[Array | EncodedRows]:
+        nonlocal has_copy
+        for block, is_last in _marking_last(blocks):
+            if is_last and not isinstance(block, EncodedRows):
+                has_copy = False
+                block = block[:-1]
+            if len(block):
+                yield block
+
+    for rows, is_last in _marking_last(encode(field, without_copy(), settings, fps)):
+        yield rows[np.append(np.arange(len(rows)), len(rows) - 1)] if is_last and not has_copy else rows
+
+
+def _marking_last(blocks: Iterable[Any]) -> Iterator[tuple[Any, bool]]:
+    return ((block, after is None) for block, after in itertools.pairwise(itertools.chain(blocks, [None])))
+
+
 def _encode_text(field: Field, blocks: Iterable[Array]) -> EncodedRows:
     texts = [text for block in blocks for text in block.tolist()]
     files = {text: text.encode() for text in set(texts)}
