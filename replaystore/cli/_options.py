@@ -1,7 +1,7 @@
 """Options that several commands share."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,45 @@ def store_folder(context: click.Context, parameter: click.Parameter, text: str |
     from replaystore.storage.sources.locations import writable_path
 
     return None if text is None else Path(writable_path(text))
+
+
+def compression(choices: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Add `--compression`. The command gets what `compression=` takes, or None. `choices` ends the option's help."""
+    return click.option(
+        "--compression",
+        metavar="[FIELD=]VALUE",
+        multiple=True,
+        callback=_parse_compression,
+        help="How to store all fields, or one field or group: raw, zstd, png or auto, which are lossless; or video or "
+        f"jpeg, which are lossy and take settings, as in observations/top=video:crf=18. {choices}",
+    )
+
+
+def _parse_compression(
+    context: click.Context, parameter: click.Parameter, items: Sequence[str]
+) -> str | dict[str, str] | None:
+    return by_field(items, lambda item: "=" not in item or item.startswith(("video:", "jpeg:")))
+
+
+def by_field(items: Sequence[str], is_value: Callable[[str], bool]) -> str | dict[str, str] | None:
+    """The items of a repeatable option: one VALUE for all fields, or any number of FIELD=VALUE."""
+    if not items:
+        return None
+    if any(map(is_value, items)):
+        if len(items) > 1:
+            raise click.BadParameter(
+                "give one VALUE, or FIELD=VALUE each time. FIELD may be a group, such as observations, and a field's "
+                "own value wins over its group's."
+            )
+        return items[0]
+    values: dict[str, str] = {}
+    for item in items:
+        name, _, value = item.partition("=")
+        if not (name and value):
+            raise click.BadParameter(f"expected VALUE or FIELD=VALUE, not {item!r}.")
+        if values.setdefault(name, value) != value:
+            raise click.BadParameter(f"{name!r} is given twice. Give it once.")
+    return values
 
 
 def scheduler(command: Callable[..., Any]) -> Callable[..., Any]:

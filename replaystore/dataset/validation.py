@@ -74,10 +74,16 @@ class FieldInput:
         except OSError as error:  # raised without an errno, so that the writer does not take it for a failed write
             raise StorageError(f"Could not read from row {start} of the given {self._name!r}: {error}") from error
 
-    def blocks(self, field: Field, rounding: bool, repeat_last: bool) -> Iterator[Array | EncodedRows]:
-        if self.encoded is not None and is_encoded(field) and field.dtype == self.dtype:
-            yield self.encoded[np.append(np.arange(self.count), self.count - 1)] if repeat_last else self.encoded
-            return
+    def blocks(self, field: Field, options: StoreOptions, repeat_last: bool) -> Iterable[Array | EncodedRows]:
+        """A list, or for large values an iterator, which can be read only once."""
+        rows = self.encoded
+        if rows is not None and _takes_files(field, rows, options):
+            return [rows[np.append(np.arange(self.count), self.count - 1)] if repeat_last else rows]
+        rounding = field.name == "rewards" or options.declared_dtype(field.name) is not None
+        arrays = self._arrays(field, rounding, repeat_last)
+        return arrays if self.large else list(arrays)
+
+    def _arrays(self, field: Field, rounding: bool, repeat_last: bool) -> Iterator[Array]:
         size = max(BLOCK_BYTES * self.count // self.nbytes, 1) if self.large else self.count
         for start in range(0, self.count, size):
             count = min(size, self.count - start)
@@ -90,6 +96,12 @@ class FieldInput:
             yield block
         if repeat_last:
             yield block[-1:]
+
+
+def _takes_files(field: Field, rows: EncodedRows, options: StoreOptions) -> bool:
+    """Whether the field keeps the files of these rows. One that was made to be video does not take pictures."""
+    is_other_kind = rows.encoding != field.compression and options.lossy_settings(field) is not None
+    return is_encoded(field) and field.dtype == rows.dtype and not is_other_kind
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -220,12 +232,7 @@ class EpisodeInput:
                     f"Rows of {name!r} have shape {field.shape} in this store, not {rows[name].shape}."
                 )
         steps, lacks_last = _episode_length({name: value.count for name, value in rows.items()}, fields)
-        blocks: dict[str, Iterable[Array | EncodedRows]] = {}
-        for name, field in fields.items():
-            rounding = name == "rewards" or options.declared_dtype(name) is not None
-            blocks[name] = rows[name].blocks(field, rounding, lacks_last and field.kind == "state")
-            if not rows[name].large:
-                blocks[name] = list(blocks[name])
+        blocks = {name: rows[name].blocks(f, options, lacks_last and f.kind == "state") for name, f in fields.items()}
         return StoredEpisode(blocks, steps, self._flags | records.NO_LAST_OBSERVATION * lacks_last, self._metadata)
 
 

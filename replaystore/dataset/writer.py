@@ -12,6 +12,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from replaystore.dataset.dataset import Dataset, from_snapshot, view_of
+from replaystore.dataset.moving import load_small, undecoded_episodes
 from replaystore.dataset.runs import OpenRuns, Receipt, choose_split
 from replaystore.dataset.validation import EpisodeInput
 from replaystore.errors import (
@@ -193,6 +194,7 @@ class Writer:
         """Add dicts of `add_episode`'s arguments, many to a commit, and return their ids.
 
         If one is refused, or the iterable raises, the episodes before it are committed and the rest are not.
+        Given a dataset, this moves the bytes of its video and pictures, and does not decode them.
         """
         if isinstance(episodes, Mapping) or not isinstance(episodes, Iterable):
             raise InvalidTypeError("add_episodes takes a list of episodes. For one, use add_episode(**episode).")
@@ -206,17 +208,17 @@ class Writer:
         size = 0
         try:
             try:
-                for episode in episodes:
+                for episode in undecoded_episodes(view_of(episodes)) if isinstance(episodes, Dataset) else episodes:
                     given = EpisodeInput(episode, copy=True)  # a generator may reuse its buffers
                     fields = fields or given.fields(options, core.declared)
-                    pair = given, given.conform(fields, core.options())
+                    stored = given.conform(fields, core.options())
                     receipts.append(given.receipt)
-                    if any(rows.large for rows in given.rows.values()):  # its source may close at the next episode
+                    if (small := load_small(stored)) is None:  # its source may close at the next episode
                         core.drain(group, fields)
-                        core.commit_group([pair], fields)
+                        core.commit_group([(given, stored)], fields)
                         continue
-                    group.append(pair)
-                    size += sum(rows.nbytes for rows in given.rows.values())
+                    group.append((given, small[0]))
+                    size += small[1]
                     if size >= _GROUP_BYTES or len(group) >= _GROUP_EPISODES:
                         core.drain(group, fields)
                         size = 0

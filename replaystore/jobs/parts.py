@@ -17,16 +17,16 @@ from replaystore.dataset import Dataset, open, view_of
 from replaystore.dataset.runs import OpenRuns, choose_split
 from replaystore.dataset.validation import EpisodeInput
 from replaystore.errors import InvalidValueError, NotFoundError, StorageError
-from replaystore.schema import Field, row_bytes
+from replaystore.schema import Field, is_encoded
 from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.format.root import Root
 from replaystore.storage.sources.folder import Folder
 from replaystore.storage.store import Store
-from replaystore.transfer.copying import add_stored, add_to_commit, without_ring
+from replaystore.transfer.copying import add_stored, add_to_commit, moved_row_bytes, without_ring
 from replaystore.views.splits import split_of
 from replaystore.views.view import EpisodeEntry
 
-_PART_BYTES = 256 << 20  # before compression
+_PART_BYTES = 256 << 20  # before zstd
 _PART_EPISODES = 1 << 16
 _UNDECIDED = "decided by the final id"  # the split of an episode in a part, if none was given
 
@@ -78,7 +78,8 @@ class Job:
         path = os.path.join(self.scratch, uuid.uuid4().hex)
         os.mkdir(path)  # the first part becomes the store, so it must not be private, as a temporary folder is
         options = self.options if first else without_ring(self.options)
-        store = Store(Folder(path), False, Root(options, self.attrs if first else {}), exist_ok=False)
+        attrs = {key: value for key, value in self.attrs.items() if first or key == "fps"}  # clips play at that rate
+        store = Store(Folder(path), False, Root(options, attrs), exist_ok=False)
         fields = dict(fields)
         results: list[Any] = []
         links: list[Link] = []
@@ -109,8 +110,8 @@ class Job:
                     raise type(error)(f"In what was made of episode {episode_id}: {error}") from None
                 raise
             # The part may reuse a large buffer while its last rows still wait to be written.
-            large = [name for name, rows in episode_input.rows.items() if rows.large]
-            copies = {name: (block.copy() for block in episode.blocks[name]) for name in large}
+            large = [name for name, rows in episode_input.rows.items() if rows.large and rows.encoded is None]
+            copies = {name: (np.array(block) for block in episode.blocks[name]) for name in large}
             episode = episode._replace(blocks={**episode.blocks, **copies})
             start = episode_input.observation_hash(fields, last=False) if episode_input.resumed else None
             run = runs.find(start)
@@ -127,7 +128,8 @@ class Job:
             new, old = fields[name], self.like[name]
             if old.kind == "state" and episode_input.rows[name].count == states:  # also without a last observation
                 new = replace(new, kind="state")
-            if self.options.compression == "auto" and (old.shape, old.dtype) == (new.shape, new.dtype):
+            is_inherited = self.options.compression == "auto" or (is_encoded(old) and not self.options.chooses_for(new))
+            if is_inherited and (old.shape, old.dtype) == (new.shape, new.dtype):
                 new = replace(new, compression=old.compression)
             fields[name] = new
         return fields
@@ -150,7 +152,7 @@ def split_into_parts(data: Dataset, at_least: int = 1) -> list[Dataset]:
     """Consecutive, non-empty selections of about equal size, one per task: `at_least` if the episodes allow."""
     if not len(data):
         return []
-    sizes = (data.lengths + 1.0) * sum(map(row_bytes, data.fields.values()))
+    sizes = (data.lengths + 1.0) * moved_row_bytes(view_of(data))
     sizes = np.maximum(sizes, _PART_BYTES / _PART_EPISODES)
     size = min(_PART_BYTES, sizes.sum() / at_least)
     edges = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // size)) + 1

@@ -8,6 +8,8 @@ from typing import Any
 from replaystore import _progress
 from replaystore._interrupts import contextmanager
 from replaystore.schema import Field
+from replaystore.storage.columns.base import Column
+from replaystore.storage.columns.encoded.column import EncodedColumn
 from replaystore.storage.commit import Commit
 from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.format.root import Root
@@ -54,6 +56,18 @@ def copy_view(view: View, store: Store, parts: list[Spans]) -> None:
         for part in parts:
             add_stored(store, view.fields.values(), entries(part))
     finish_copy(store, view.next_id, view.statistics_names, view.snapshot.saved_statistics)
+
+
+def moved_row_bytes(view: View) -> float:
+    """About how many bytes a copy handles for each step. An encoded field counts with its files, not its pixels."""
+
+    def size(column: Column) -> float:
+        if isinstance(column, EncodedColumn):
+            files = (column.data.end - column.data.first) / max(column.index.end - column.index.first, 1)
+            return files + column.index.row_bytes
+        return column.row_bytes
+
+    return sum(size(view.column(name)) for name in view.fields)
 
 
 def without_ring(options: StoreOptions) -> StoreOptions:

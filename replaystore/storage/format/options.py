@@ -56,6 +56,10 @@ class StoreOptions:
             return choice
         return kept or ("text" if dtype == TEXT else "zstd" if _is_worth_compressing(shape, dtype) else "raw")
 
+    def chooses_for(self, field: Field) -> bool:
+        """Whether `compression` names an encoding for this field, and does not leave it to "auto"."""
+        return self._choice(field.name, field.shape, field.dtype) != "auto"
+
     def lossy_settings(self, field: Field) -> Video | Jpeg | None:
         """None unless the user asked for this field to be coded with loss."""
         return lossy.from_text(self._choice(field.name, field.shape, field.dtype))
