@@ -64,11 +64,14 @@ def _show_health(health: "Health") -> None:
     screen.print()
     for name, reason in health.not_checked.items():
         screen.print(text(f"Not checked: {CHECKS[name].lower()}, since {reason}.", "dim"))
+    for name, share in health.sampled.items():
+        screen.print(text(f"Sampled: {100 * share:.3g}% of the frames of {name} were decoded and checked.", "dim"))
     screen.print(text(health.verdict + ".", "bold green" if health.ok else "bold red"))
 
 
 def _show_overview(facts: "Overview") -> None:
-    from replaystore.views.overview import column_names, episode_shape
+    from replaystore.schema import dtype_name
+    from replaystore.views.overview import column_names, episode_shape, storage_label
 
     summary = Table.grid("", "", padding=(0, 2))
     summary.columns[1].overflow = "fold"
@@ -79,9 +82,11 @@ def _show_overview(facts: "Overview") -> None:
     for name, field in facts.view.fields.items():
         count = facts.nonfinite[name]
         nonfinite = text("-" if count is None else f"{count:,}", "bold red" if count else "")
-        stored_bytes = facts.field_bytes(name)
-        size = "-" if stored_bytes is None else decimal(stored_bytes)
-        fields.append((name, f"[{episode_shape(field)}]", field.dtype.name, field.compression, size, nonfinite))
+        sizes = [
+            "-" if size is None else decimal(size) for size in (facts.field_bytes(name), facts.decoded_bytes(name))
+        ]
+        storage = storage_label(facts.view, field)
+        fields.append((name, f"[{episode_shape(field)}]", dtype_name(field.dtype), storage, *sizes, nonfinite))
         if names := column_names(facts.view.attrs, field):
             columns.append((name, _truncate(", ".join(names))))
 
@@ -90,7 +95,7 @@ def _show_overview(facts: "Overview") -> None:
     screen.print(summary)
     if fields:
         screen.print("", table(["split"], ["episodes", "steps", "mean return"], splits))
-        screen.print("", table(["field", "shape", "dtype", "storage"], ["size", "non-finite"], fields))
+        screen.print("", table(["field", "shape", "dtype", "storage"], ["stored", "decoded", "non-finite"], fields))
     if columns:
         screen.print("", table(["field", "columns"], [], columns))
     if None in facts.nonfinite.values():

@@ -1,4 +1,4 @@
-"""Read fields for display, in bounded memory: in blocks or as a sample, with names for features, and as frames."""
+"""Read fields for display, in bounded memory: in blocks or as a sample, with feature names, as frames or as text."""
 
 import math
 from collections.abc import Iterator
@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from replaystore._arrays import Array, Ints
-from replaystore.schema import Field, has_channels_last, is_image
+from replaystore.schema import Field, has_channels_last, is_encoded, is_image
+from replaystore.storage.columns.encoded.column import EncodedColumn
+from replaystore.storage.format.records import FRAME
 from replaystore.views.overview import column_names
 from replaystore.views.spans import RowIndex, Spans
 from replaystore.views.view import View
@@ -16,6 +18,7 @@ from replaystore.views.view import View
 BLOCK_BYTES = 2 << 20
 _SAMPLE_ROWS = 50_000
 _SAMPLE_VALUES = 2 << 20
+_TEXTS_AT_ONCE = 16  # each may take 1 MiB
 
 
 class Block(NamedTuple):
@@ -32,15 +35,21 @@ class Block(NamedTuple):
 
 
 class FieldReader:
-    """Reads one field of a view, or of some of its `spans`. Rows are numbered from 0, one span after another."""
+    """Reads one field of a view, or of some of its `spans`. Rows are numbered from 0, one span after another.
 
-    def __init__(self, view: View, field: Field, spans: Spans | None = None) -> None:
+    With `max_side`, larger encoded pictures are scaled down to that while they are decoded.
+    """
+
+    def __init__(self, view: View, field: Field, spans: Spans | None = None, max_side: float = math.inf) -> None:
         self.field = field
         self.spans = view.spans if spans is None else spans
         self.rows = RowIndex(self.spans, field.kind)
-        self.size = math.prod(field.shape)  # features in a row
         self.is_image = is_image_field(field)
         self.column = view.column(field.name)
+        if self.is_image and is_encoded(field) and (scale := max_side / max(field.shape[:2])) < 1:
+            height, width = (max(round(side * scale), 1) for side in field.shape[:2])
+            self.column = self.column.resized((height, width))
+        self.size = math.prod(self.column.shape)  # features in a row
         self._names = column_names(view.attrs, field)
 
     def blocks(self, overlap: int = 0) -> Iterator[Block]:
@@ -87,6 +96,28 @@ def sample_spans(spans: Spans, max_rows: float) -> Spans:
         return spans[np.sort(order[:count])]
     span = spans[order[:1]]
     return Spans(span.table, span.rows, np.stack([span.first_t, span.steps.clip(max=max(int(max_rows), 1))], axis=1))
+
+
+def text_changes(view: View, field: Field) -> Iterator[tuple[int, str]]:
+    """The first row of a text field in the only episode of `view`, and each row that differs from the one before."""
+    reader = FieldReader(view, field)
+    column = reader.column
+    start = int(view.spans.starts(field.kind)[0])
+    stop = start + reader.rows.total
+    if isinstance(column, EncodedColumn):  # equal texts share a file, so repeats need no decoding
+        keys = column.read_encoded(start, stop).index[:, :FRAME]
+    else:
+        keys = column.read(start, stop)[:, None]
+    numbers = np.flatnonzero(np.append(True, (keys[1:] != keys[:-1]).any(axis=1)))
+    for at in range(0, len(numbers), _TEXTS_AT_ONCE):
+        part = numbers[at : at + _TEXTS_AT_ONCE]
+        yield from zip(part.tolist(), reader.read(part).tolist(), strict=True)
+
+
+def instruction(metadata: dict[str, Any]) -> str | None:
+    """What the episode was meant to do, if its metadata says so in words."""
+    task = metadata.get("task")
+    return task if isinstance(task, str) and task else None
 
 
 def episode_facts(view: View) -> dict[str, Any]:

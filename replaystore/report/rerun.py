@@ -11,8 +11,17 @@ from replaystore._arrays import Array
 from replaystore._extras import require
 from replaystore.dataset import Dataset, view_of
 from replaystore.errors import StorageError
-from replaystore.report.reading import FieldReader, display_order, episode_facts, is_image_field, to_frames, to_pixels
-from replaystore.schema import Field
+from replaystore.report.reading import (
+    FieldReader,
+    display_order,
+    episode_facts,
+    instruction,
+    is_image_field,
+    text_changes,
+    to_frames,
+    to_pixels,
+)
+from replaystore.schema import Field, is_text
 from replaystore.views.overview import Overview
 from replaystore.views.view import View
 
@@ -34,12 +43,19 @@ def play(data: Dataset, episode_id: int, save: str | None = None) -> None:
             advice = "Choose another path." if save else "Write the recording with --save, and open it elsewhere."
             raise StorageError(f"Rerun could not start: {error} {advice}") from error
         recording.send_recording_name(f"Episode {episode_id}")
-        recording.send_blueprint(_layout(rr, view))
-        facts = json.dumps(episode_facts(view), indent=2)
-        recording.log("metadata", rr.TextDocument(facts, media_type="text/plain"), static=True)
+        facts = episode_facts(view)
+        task = instruction(facts["metadata"])
+        recording.send_blueprint(_layout(rr, view, has_task=task is not None))
+        recording.log("metadata", _plain_text(rr, json.dumps(facts, indent=2)), static=True)
+        if task is not None:
+            recording.log("metadata/task", _plain_text(rr, task), static=True)
+        fps = Overview(view).fps
         with _progress.task("Sending fields", len(view.fields)) as advance:
             for field in view.fields.values():
-                _send(rr, recording, FieldReader(view, field), Overview(view).fps)
+                if is_text(field):
+                    _send_text(rr, recording, view, field, fps)
+                else:
+                    _send(rr, recording, FieldReader(view, field), fps)
                 advance(1)
         recording.flush()
         recording.disconnect()
@@ -51,17 +67,20 @@ def _entity_path(rr: Any, field: Field) -> str:
     return str(rr.new_entity_path([f"field {part}" if part.startswith("__") else part for part in parts]))
 
 
-def _layout(rr: Any, view: View) -> Any:
+def _layout(rr: Any, view: View, has_task: bool) -> Any:
     views = rr.blueprint
     cameras, plots = [], []
+    texts = [views.TextDocumentView(origin="metadata/task", name="instruction")] if has_task else []
     for field in display_order(view.fields):
         source = {"origin": _entity_path(rr, field), "name": field.name}
         if is_image_field(field):
             cameras.append(views.Spatial2DView(**source))
+        elif is_text(field):
+            texts.append(views.TextDocumentView(**source))
         else:
             view_class = views.TimeSeriesView if math.prod(field.shape) <= _MAX_SERIES else views.TensorView
             plots.append(view_class(**source))
-    side = views.Grid(*cameras, views.TextDocumentView(origin="metadata", name="episode"))
+    side = views.Grid(*cameras, *texts, views.TextDocumentView(origin="metadata", contents="$origin", name="episode"))
     columns = [side, views.Vertical(*plots[:_MAX_PLOTS])] if plots else [side]
     shares = [3 if cameras else 1, 3][: len(columns)]
     return views.Blueprint(views.Horizontal(*columns, column_shares=shares), views.TimePanel(timeline="step"))
@@ -84,10 +103,26 @@ def _send(rr: Any, recording: Any, reader: FieldReader, fps: float | None) -> No
         rows = block.values.reshape(-1, *reader.field.shape)
         rows = to_frames(rows) if reader.is_image else rows + np.uint8(0)  # a Tensor takes no bools
         for step, row in zip(steps.tolist(), rows, strict=True):
-            recording.set_time("step", sequence=step)
-            if fps:
-                recording.set_time("time", duration=step / fps)
+            _set_time(recording, step, fps)
             recording.log(path, _image(rr, row) if reader.is_image else rr.Tensor(row))
+
+
+def _send_text(rr: Any, recording: Any, view: View, field: Field, fps: float | None) -> None:
+    """The viewer shows the latest text at its playhead, so only changes are sent."""
+    for row, text in text_changes(view, field):
+        _set_time(recording, int(view.spans.first_t[0]) + row, fps)
+        recording.log(_entity_path(rr, field), _plain_text(rr, text))
+
+
+def _set_time(recording: Any, step: int, fps: float | None) -> None:
+    recording.set_time("step", sequence=step)
+    if fps:
+        recording.set_time("time", duration=step / fps)
+
+
+def _plain_text(rr: Any, text: str) -> Any:
+    """Text that is never read as Markdown. Metadata may hold lone surrogates, which Rerun refuses."""
+    return rr.TextDocument(text.encode(errors="replace").decode(), media_type="text/plain")
 
 
 def _image(rr: Any, frame: Array) -> Any:

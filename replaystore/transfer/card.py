@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable, Sequence
 
 from replaystore._progress import printable
-from replaystore.views.overview import Overview, Spread, episode_shape
+from replaystore.schema import dtype_name
+from replaystore.views.overview import Overview, Spread, episode_shape, storage_label
 from replaystore.views.view import View
 
 # The Hub refuses a card whose licence is not on its list. Other licences are "other" in the header.
@@ -19,8 +20,6 @@ _LICENSES = (
 
 def card(view: View, location: str, stored_bytes: int | None) -> str:
     """The card of these episodes, for readers who find them at `location`."""
-    from rich.filesize import decimal
-
     facts = Overview(view)
     licence = (facts.license or "").strip()
     citation = (facts.citation or "").strip()
@@ -31,7 +30,7 @@ def card(view: View, location: str, stored_bytes: int | None) -> str:
         "Steps": f"{facts.steps:,}",
         "Episode length": _format_spread(facts.lengths),
         "Return": _format_spread(facts.returns),
-        "Size": "" if stored_bytes is None else decimal(stored_bytes),
+        "Size": _format_size(stored_bytes),
         "Fingerprint": view.fingerprint,
     }
     splits = [
@@ -39,7 +38,17 @@ def card(view: View, location: str, stored_bytes: int | None) -> str:
         for name, split in facts.splits.items()
         if split.episodes
     ]
-    fields = [(f.name, episode_shape(f, " x "), f.dtype.name, f.compression) for f in view.fields.values()]
+    fields = [
+        (
+            name,
+            episode_shape(field, " x "),
+            dtype_name(field.dtype),
+            storage_label(view, field),
+            _format_size(facts.field_bytes(name)),
+            _format_size(facts.decoded_bytes(name)),
+        )
+        for name, field in view.fields.items()
+    ]
     selection = '.split("train")' if facts.splits["train"].episodes else ""
     loading = (
         f"import replaystore as rs\n\ndata = rs.open({json.dumps(location, ensure_ascii=False)})\n"
@@ -53,7 +62,7 @@ def card(view: View, location: str, stored_bytes: int | None) -> str:
         "## Loading\n\nThis is a Zarr store of episodes, written by replaystore.",
         _code_block("python", loading),
         "## Fields\n\nAn episode of T steps has T actions and T+1 observations.",
-        _table(("Field", "Shape", "Type", "Storage"), fields),
+        _table(("Field", "Shape", "Type", "Storage", "Stored", "Decoded"), fields),
         "## Splits",
         _table(("Split", "Episodes", "Steps", "Return"), splits),
         citation and "## Citation\n\n" + _code_block("bibtex" if citation.startswith("@") else "text", citation),
@@ -68,6 +77,12 @@ def _header(licence: str) -> str:
         name = "-".join(licence.lower().split())
         lines.insert(0, f"license: {name if name in _LICENSES else 'other'}")
     return "\n".join(["---", *lines, "---"])
+
+
+def _format_size(size: int | None) -> str:
+    from rich.filesize import decimal
+
+    return "" if size is None else decimal(size)
 
 
 def _format_spread(spread: Spread | None) -> str:

@@ -3,7 +3,8 @@
 from html import escape
 
 from replaystore._messages import counted
-from replaystore.views.overview import episode_shape
+from replaystore.schema import dtype_name
+from replaystore.views.overview import episode_shape, storage_label
 from replaystore.views.view import View
 
 
@@ -17,8 +18,8 @@ def _rows(view: View) -> list[tuple[str, ...]]:
         (
             name if name.isprintable() else ascii(name),
             f"[{episode_shape(field)}]",
-            field.dtype.name,
-            "assigned" if name in view.assigned else field.compression,
+            dtype_name(field.dtype),
+            storage_label(view, field),
         )
         for name, field in view.fields.items()
     ]

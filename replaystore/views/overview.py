@@ -10,10 +10,15 @@ from typing import Any
 import numpy as np
 
 from replaystore._arrays import Array
-from replaystore.schema import Field
+from replaystore.schema import Field, dtype_name, is_text, row_bytes
+from replaystore.storage.columns.encoded.column import EncodedColumn
+from replaystore.storage.format import lossy, records
+from replaystore.views.spans import RowIndex
 from replaystore.views.statistics import tally
 from replaystore.views.train_statistics import train_statistics
 from replaystore.views.view import View
+
+_INDEX_BLOCK_ROWS = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -41,8 +46,8 @@ class SplitOverview:
 class Overview:
     """A fact that needs more than the episode table is computed on first use. None means unknown.
 
-    Text comes from the store unchanged, so escape it wherever it is shown. `scan` says whether `nonfinite` may read
-    the data; by default it does for a local store only.
+    Text comes from the store unchanged, so escape it wherever it is shown. `scan` says whether a fact may take a pass
+    over a field; by default it may for a local store only. No video, picture or text is ever decoded.
     """
 
     def __init__(self, view: View, *, scan: bool | None = None) -> None:
@@ -98,8 +103,32 @@ class Overview:
 
     def field_bytes(self, name: str) -> int | None:
         """The size of one field in the whole store."""
-        is_stored = name in self.view.stored_fields
-        return self._folder_bytes.get(self.view.snapshot.root.layouts[name].name) if is_stored else None
+        if name not in self.view.stored_fields:
+            return None
+        column = self.view.column(name)
+        if isinstance(column, EncodedColumn):  # its arrays are raw, so this holds for a zip or a URL too
+            return sum((array.end - array.first) * array.row_bytes for array in (column.index, column.data))
+        return self._folder_bytes.get(self.view.snapshot.root.layouts[name].name)
+
+    def decoded_bytes(self, name: str) -> int | None:
+        """The size of one field in the whole store once it is decoded. Text is counted as UTF-8."""
+        if name not in self.view.stored_fields:
+            return None
+        field, column = self.view.fields[name], self.view.column(name)
+        rows = self._store_rows[field.kind]
+        if not (is_text(field) and isinstance(column, EncodedColumn)):
+            return rows.total * row_bytes(field)
+        if not self._scan:
+            return None
+        runs = (
+            rows.runs(at, min(at + _INDEX_BLOCK_ROWS, rows.total)) for at in range(0, rows.total, _INDEX_BLOCK_ROWS)
+        )
+        return sum(int(column.index.read_runs(*run)[:, records.SIZE].sum()) for run in runs)
+
+    @cached_property
+    def _store_rows(self) -> dict[str, RowIndex]:
+        spans = self.view.whole_store().spans
+        return {kind: RowIndex(spans, kind) for kind in ("state", "step")}
 
     def to_dict(self) -> dict[str, Any]:
         """Return every fact, as strict JSON."""
@@ -118,10 +147,12 @@ class Overview:
             name: {
                 "kind": field.kind,
                 "shape": list(field.shape),
-                "dtype": field.dtype.name,
+                "dtype": dtype_name(field.dtype),
                 "compression": field.compression,
+                "lossy": lossy_settings(view, field),
                 "column_names": column_names(view.attrs, field),
                 "bytes_on_disk": self.field_bytes(name),
+                "bytes_decoded": self.decoded_bytes(name),
                 "nonfinite": self.nonfinite[name],
             }
             for name, field in view.fields.items()
@@ -132,6 +163,19 @@ class Overview:
 def episode_shape(field: Field, separator: str = ", ") -> str:
     """The shape of a field in an episode of T steps, such as "T+1, 3"."""
     return separator.join(["T+1" if field.kind == "state" else "T", *map(str, field.shape)])
+
+
+def lossy_settings(view: View, field: Field) -> str | None:
+    """The lossy coding that the user asked for, as `compression=` spells it. None for bytes kept from a source."""
+    settings = None if field.name in view.assigned else view.options.lossy_settings(field)
+    return None if settings is None else lossy.to_text(settings)
+
+
+def storage_label(view: View, field: Field) -> str:
+    """How a field is stored, such as "zstd" or "video (lossy)"."""
+    if field.name in view.assigned:
+        return "assigned"
+    return f"{field.compression} (lossy)" if lossy_settings(view, field) else field.compression
 
 
 def column_names(attrs: dict[str, Any], field: Field) -> list[str] | None:

@@ -58,7 +58,9 @@ def test_info_as_json(store):
         "shape": [32, 32, 3],
         "dtype": "uint8",
         "compression": "zstd",
+        "lossy": None,
         "column_names": None,
+        "bytes_decoded": 4 * 32 * 32 * 3,
         "bytes_on_disk": sum(file.stat().st_size for file in (store / "observations.camera").iterdir()),
         "nonfinite": 0,
     }

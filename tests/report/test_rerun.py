@@ -57,3 +57,17 @@ def test_refusals_leave_no_file(data, tmp_path, monkeypatch):
     missing = CliRunner().invoke(main, ["view", "store", "--save", "first.rrd"])
     assert missing.exit_code == 1 and '".[view]"' in missing.output
     assert [path.name for path in tmp_path.iterdir()] == ["store"]
+
+
+@pytest.mark.filterwarnings("error::rerun.error_utils.RerunWarning")
+def test_video_is_logged_as_frames_and_text_as_text(tmp_path):
+    episode = filmed(0, 4) | {"subtask": ["# reach", "# reach", "", "抓"], "metadata": {"task": "**倒**"}}
+    data = stored([episode], tmp_path / "store", compression="video")
+    path = str(tmp_path / "a.rrd")
+    result = CliRunner().invoke(main, ["view", str(tmp_path / "store"), "--save", path])
+    assert result.exit_code == 0, result.output
+    frames = logged(path, "/observations/camera", "Image:buffer", "step")
+    assert [bytes(frame) for [frame] in frames.values()] == [f.tobytes() for f in data[0]["observations"]["camera"]]
+    assert logged(path, "/subtask", "TextDocument:text", "step") == {0: ["# reach"], 2: [""], 3: ["抓"]}
+    assert logged(path, "/subtask", "TextDocument:media_type") == {0: ["text/plain"]}
+    assert logged(path, "/metadata/task", "TextDocument:text") == {0: ["**倒**"]}

@@ -11,16 +11,23 @@ from replaystore._nesting import is_under
 from replaystore.dataset import Dataset, view_of
 from replaystore.report.health import actions, endings, repeats, values
 from replaystore.report.health.findings import CHECKS, SEVERITIES, Finding, Health
+from replaystore.report.health.frames import ComparingReader
 from replaystore.report.reading import FieldReader, is_image_field, sample_spans
-from replaystore.schema import Field, row_bytes
+from replaystore.schema import Field, is_encoded, is_text, row_bytes
 from replaystore.views.spans import Spans
 from replaystore.views.view import View
 
 __all__ = ["CHECKS", "Finding", "Health", "check"]
 
+_MAX_DECODED_BYTES = 4 << 30  # of all encoded cameras together
+_MIN_FRAME_COST = 128 << 10  # a smaller frame takes about as long to decode as one of this many bytes
+
 
 def check(data: Dataset, *, max_bytes: float = math.inf) -> Health:
-    """Run every check that applies. To read only about `max_bytes`, large fields are checked in random episodes."""
+    """Run every check that applies. To read only about `max_bytes`, large fields are checked in random episodes.
+
+    So are large fields of video or encoded pictures, whatever `max_bytes` is. Text counts only for duplicates.
+    """
     view = view_of(data)
     if not len(data):
         return Health([], dict.fromkeys(CHECKS, "there are no episodes"), {})
@@ -36,10 +43,12 @@ def check(data: Dataset, *, max_bytes: float = math.inf) -> Health:
     ):
         findings = [*repeats.duplicates(view, discrete=not continuous), *endings.time_limit(view)]
         for name, field in view.fields.items():
+            if is_text(field):
+                continue
             reader = FieldReader(view, field, checked[name])
             findings += values.check(reader)
             if reader.is_image:
-                findings += repeats.frozen_frames(reader)
+                findings += repeats.frozen_frames(ComparingReader(view, field, checked[name]))
             if name in bounds:
                 findings += actions.check(replace(view, spans=checked[name]), field, *bounds[name])
             advance(1)
@@ -68,9 +77,14 @@ def _spans_within_budget(view: View, max_bytes: float) -> dict[str, Spans]:
         """Integer images are cheap to check, since their frames are only compared for equality."""
         return row_bytes(field) / (4 if is_image_field(field) and field.dtype.kind != "f" else 1)
 
+    fields = [field for field in view.fields.values() if not is_text(field)]
+    cameras = sum(map(is_encoded, fields))
     chosen = {}
-    for done, field in enumerate(sorted(view.fields.values(), key=cost)):
-        spans = sample_spans(view.spans, max_bytes / (len(view.fields) - done) / cost(field))
+    for done, field in enumerate(sorted(fields, key=cost)):
+        max_rows = max_bytes / (len(fields) - done) / cost(field)
+        if is_encoded(field):
+            max_rows = min(max_rows, _MAX_DECODED_BYTES / cameras / max(row_bytes(field), _MIN_FRAME_COST))
+        spans = sample_spans(view.spans, max_rows)
         chosen[field.name] = spans
         max_bytes = max(max_bytes - int(spans.steps.sum()) * cost(field), 0)
     return chosen

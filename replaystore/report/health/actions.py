@@ -10,7 +10,7 @@ from replaystore._messages import counted
 from replaystore._nesting import is_under
 from replaystore.report.health.findings import Finding, join_first
 from replaystore.report.reading import FieldReader
-from replaystore.schema import Field
+from replaystore.schema import Field, is_text
 from replaystore.views.view import View
 
 _STUCK_SHARE = 0.95  # of an episode's steps at one bound
@@ -22,7 +22,7 @@ def action_bounds(view: View) -> dict[str, tuple[Array, Array]]:
     """The (low, high) of each action field that `attrs["env"]` describes. A malformed description is skipped."""
     bounds = {}
     for name, field in view.fields.items():
-        if is_under(name, "actions"):
+        if is_under(name, "actions") and not is_text(field):
             try:
                 space = view.attrs["env"]["action_space"]
                 for key in name.split("/")[1:]:

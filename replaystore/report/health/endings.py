@@ -7,6 +7,7 @@ import numpy as np
 from replaystore._arrays import Array
 from replaystore._messages import counted
 from replaystore.report.health.findings import Finding, Severity
+from replaystore.report.health.frames import ComparingReader
 from replaystore.report.reading import BLOCK_BYTES, FieldReader, is_image_field
 from replaystore.schema import Field
 from replaystore.views.spans import Spans
@@ -39,7 +40,7 @@ def last_step_jump(view: View, spans: Spans, fields: list[Field]) -> Iterator[Fi
     A crash also jumps, but not to a start state. If many last observations both jump and equal the next episode's
     first observation, then every episode with that equality is reported, even without a jump.
     """
-    by_field = [_classify_last_observations(FieldReader(view, field, spans)) for field in fields]
+    by_field = [_classify_last_observations(ComparingReader(view, field, spans)) for field in fields]
     jumps, at_start, equals_next = zip(*by_field, strict=True)
     found = np.any(jumps, axis=0) & np.all(at_start, axis=0)
     continued = np.all(equals_next, axis=0)
@@ -58,8 +59,13 @@ def last_step_jump(view: View, spans: Spans, fields: list[Field]) -> Iterator[Fi
         yield Finding("last_step_jump", "warning", name, message, advice, spans.ids[found].tolist())
 
 
-def _classify_last_observations(reader: FieldReader) -> tuple[Array, Array, Array]:
+def _classify_last_observations(reader: ComparingReader) -> tuple[Array, Array, Array]:
     """For each span: whether its last observation jumps, resembles a first one, and equals the next span's first."""
+
+    def distance(one: Array, other: Array) -> Array:
+        beyond_noise: Array = (np.abs(one - other) - reader.noise).clip(min=0)
+        return beyond_noise
+
     rows = reader.rows
     firsts, lasts = rows.offsets[:-1], rows.offsets[1:] - 1
     usual, low, high = (0.0, 0.0, 0.0) if reader.is_image else _usual_steps_and_starts(reader)
@@ -70,12 +76,12 @@ def _classify_last_observations(reader: FieldReader) -> tuple[Array, Array, Arra
         last = reader.table(lasts[part])
         previous = reader.table(np.maximum(lasts[part] - 1, firsts[part]))
         following = reader.table((lasts[part] + 1).clip(max=rows.total - 1))
-        step = np.abs(last - previous)
+        step = distance(last, previous)
         equals_next[part] = (last == following).all(axis=1) & followed[part]
         if reader.is_image:
-            at_start[part] = 4 * np.abs(last - reader.table(firsts[part])).sum(axis=1) < step.sum(axis=1)
-            earlier_step = previous - reader.table(np.maximum(lasts[part] - 2, firsts[part]))
-            jumps[part] = at_start[part] | (step.sum(axis=1) > _JUMP_FACTOR * np.abs(earlier_step).sum(axis=1))
+            at_start[part] = 4 * distance(last, reader.table(firsts[part])).sum(axis=1) < step.sum(axis=1)
+            earlier_step = distance(previous, reader.table(np.maximum(lasts[part] - 2, firsts[part])))
+            jumps[part] = at_start[part] | (step.sum(axis=1) > _JUMP_FACTOR * earlier_step.sum(axis=1))
         else:
             jumps[part] = (step > _JUMP_FACTOR * usual).any(axis=1)
             at_start[part] = ~((last < low) | (last > high)).any(axis=1)

@@ -66,7 +66,8 @@ class Health:
         return ", ".join(["No problems found", *parts] if self.ok else parts)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"ok": self.ok, "findings": [vars(f) for f in self.findings], "not_checked": self.not_checked}
+        findings = [vars(finding) for finding in self.findings]
+        return {"ok": self.ok, "findings": findings, "not_checked": self.not_checked, "sampled": self.sampled}
 
 
 def join_first(items: Sequence[object], limit: int = 8) -> str:

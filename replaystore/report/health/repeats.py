@@ -7,6 +7,7 @@ import numpy as np
 from replaystore._arrays import Ints
 from replaystore.jobs.duplicates import first_copies
 from replaystore.report.health.findings import Finding
+from replaystore.report.health.frames import ComparingReader
 from replaystore.report.reading import FieldReader
 from replaystore.views.view import View
 
@@ -42,21 +43,44 @@ def duplicates(view: View, discrete: bool) -> Iterator[Finding]:
         yield Finding("duplicates", "note" if discrete else "warning", None, message, advice, ids[copies].tolist())
 
 
-def frozen_frames(reader: FieldReader) -> Iterator[Finding]:
-    """Report long runs of equal frames. Where repeats are normal, as in games, a run must be far longer to count."""
-    longest = longest_repeats(reader)
+def frozen_frames(reader: ComparingReader) -> Iterator[Finding]:
+    """Report long runs of equal frames. Where repeats are normal, as in games, a run must be far longer to count.
+
+    They are normal in video too, which cannot tell a pause in the scene from a stalled camera.
+    """
+    longest = longest_stills(reader) if reader.noise else longest_repeats(reader)
     usual = np.median(longest)
     steps = reader.spans.steps
-    repeats_are_rare = len(longest) >= 3 and usual <= 2
+    repeats_are_rare = not reader.noise and len(longest) >= 3 and usual <= 2
     dominates = (2 * longest >= steps) & ((longest >= 4 * usual) | (longest >= 30) | (longest >= 0.9 * (steps - 1)))
     frozen = (longest >= _MIN_FROZEN_STEPS) & (repeats_are_rare | dominates)
     if frozen.any():
-        message = f"The picture stays exactly the same for up to {longest[frozen].max():,} steps in a row."
+        same = "the same, apart from the codec's noise," if reader.noise else "exactly the same"
+        message = f"The picture stays {same} for up to {longest[frozen].max():,} steps in a row."
         advice = (
             "The camera stalled, or its buffer was not renewed. Delete these episodes; "
             "or, if this camera was never connected, drop the field with rs.transform."
         )
         yield Finding("frozen_frames", "warning", reader.field.name, message, advice, reader.spans.ids[frozen].tolist())
+
+
+def longest_stills(reader: ComparingReader) -> Ints:
+    """As `longest_repeats`, within the noise. Rows are compared with the first of their run, so slow motion ends it."""
+    longest = np.zeros(len(reader.spans), np.int64)
+    spans = reader.rows.spans_of(np.arange(reader.rows.total)).tolist()
+    frames = (frame for block in reader.blocks() for frame in block.values.astype(np.int16))
+    first = np.zeros(reader.size, np.int16)
+    run_span = -1
+    run = 0
+    for span, frame in zip(spans, frames, strict=True):
+        if span == run_span and np.abs(frame - first).max() <= reader.noise:
+            run += 1
+            longest[span] = max(longest[span], run)
+        else:
+            first = frame
+            run_span = span
+            run = 0
+    return longest
 
 
 def longest_repeats(reader: FieldReader) -> Ints:

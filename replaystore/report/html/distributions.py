@@ -8,7 +8,7 @@ import numpy as np
 from replaystore._arrays import Array
 from replaystore.report.html import charts
 from replaystore.report.reading import FieldReader, display_order, is_image_field, to_frames
-from replaystore.schema import Field
+from replaystore.schema import Field, is_text
 from replaystore.views.view import View
 
 _MAX_HISTOGRAMS, _MAX_FIELDS, _MAX_SPLITS = 96, 32, 4
@@ -51,7 +51,7 @@ def episode_charts(view: View, returns: Array) -> dict[str, str]:
 
 def feature_histograms(view: View) -> list[FieldHistograms]:
     """Fields with few features get all their histograms, and the others share what room is left."""
-    fields = display_order(view.fields)[:_MAX_FIELDS]
+    fields = [field for field in display_order(view.fields) if not is_text(field)][:_MAX_FIELDS]
     room = _MAX_HISTOGRAMS
     sizes = {field: 3 if is_image_field(field) else math.prod(field.shape) for field in fields}
     counts = {}

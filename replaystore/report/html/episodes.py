@@ -1,8 +1,9 @@
-"""Choose the episodes that a report shows, and draw their plots and frames."""
+"""Choose the episodes that a report shows, and draw their plots, frames and texts."""
 
 import base64
 import io
 import itertools
+import json
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,13 +15,24 @@ from replaystore._extras import require
 from replaystore.dataset import Dataset, view_of
 from replaystore.errors import InvalidValueError
 from replaystore.report.html import charts
-from replaystore.report.reading import FieldReader, display_order, episode_facts, is_image_field, to_frames, to_pixels
-from replaystore.schema import Field
+from replaystore.report.reading import (
+    FieldReader,
+    display_order,
+    episode_facts,
+    instruction,
+    is_image_field,
+    text_changes,
+    to_frames,
+    to_pixels,
+)
+from replaystore.schema import Field, is_encoded, is_text, row_bytes
 from replaystore.views.view import View
 
 MAX_EPISODES = 12
-_MAX_PANELS, _MAX_CAMERAS = 8, 4  # of one episode
+_MAX_PANELS, _MAX_CAMERAS, _MAX_TEXTS = 8, 4, 4  # of one episode
 _PAGE_PANELS, _PAGE_POINTS, _PAGE_FRAME_BYTES = 48, 90_000, 4_500_000  # of all episodes together
+_PAGE_TEXT_BYTES = 600_000  # of all episodes together
+_MAX_CHARACTERS = 500  # of one text
 _FULL_WIDTH, _HALF_WIDTH, _WIDTH_BESIDE_CAMERAS = 1110, 545, 810  # of a panel
 _HEATMAP_ROWS = 96  # at most; one for each feature
 _MAX_FRAMES, _MAX_SIDE = 400, 320  # of a clip
@@ -41,14 +53,24 @@ class Clip(NamedTuple):
     frames: list[str]  # JPEG, as data URLs
 
 
+class Caption(NamedTuple):
+    """A text field. Each text holds from its time until the next. None stands for all that the page has no room for."""
+
+    name: str
+    times: list[int]  # in steps from the first
+    texts: list[str | None]
+
+
 class ShownEpisode(NamedTuple):
     label: str
     facts: dict[str, Any]  # see `episode_facts`
+    instruction: str | None
     first_t: int
     episode_return: float
     panel_width: int
     panels: list[Panel]
     clips: list[Clip]
+    captions: list[Caption]
     left_out: list[str]
 
 
@@ -76,8 +98,9 @@ def draw(label: str, episode: Dataset, among: int) -> ShownEpisode:
     view = view_of(episode)
     fields = display_order(episode.fields)
     cameras = [field for field in fields if is_image_field(field)][:_MAX_CAMERAS]
+    texts = [field for field in fields if is_text(field)][:_MAX_TEXTS]
     goals = {field.name: goal for field in fields if (goal := _desired_goal(view, field))}
-    plotted = [field for field in fields if not is_image_field(field) and field not in goals.values()]
+    plotted = [field for field in fields if not (is_image_field(field) or is_text(field) or field in goals.values())]
     plotted = _fields_to_plot(view, plotted, min(_MAX_PANELS, _PAGE_PANELS // among))
     drawn = [*plotted, *(goals[field.name] for field in plotted if field.name in goals)]
     lines = sum(min(math.prod(field.shape), len(charts.COLORS)) for field in drawn)
@@ -86,15 +109,18 @@ def draw(label: str, episode: Dataset, among: int) -> ShownEpisode:
     if cameras:
         width = _WIDTH_BESIDE_CAMERAS
     clip_bytes = _PAGE_FRAME_BYTES / among / max(len(cameras), 1)
+    facts = episode_facts(view)
     return ShownEpisode(
         label=label,
-        facts=episode_facts(view),
+        facts=facts,
+        instruction=instruction(facts["metadata"]),
         first_t=int(view.spans.first_t[0]),
         episode_return=float(view.returns()[0]),
         panel_width=width,
         panels=[_panel(view, field, goals.get(field.name), points, width) for field in plotted],
-        clips=[_clip(FieldReader(view, field), clip_bytes) for field in cameras],
-        left_out=[field.name for field in fields if field not in cameras + drawn],
+        clips=[_clip(FieldReader(view, field, max_side=_MAX_SIDE), clip_bytes) for field in cameras],
+        captions=[_caption(view, field, _PAGE_TEXT_BYTES / among / len(texts)) for field in texts],
+        left_out=[field.name for field in fields if field not in cameras + texts + drawn],
     )
 
 
@@ -115,7 +141,11 @@ def _fields_to_plot(view: View, fields: list[Field], room: int) -> list[Field]:
 def _desired_goal(view: View, field: Field) -> Field | None:
     """The field to draw with this one, if it is an achieved goal of few features."""
     goal = view.fields.get("observations/desired_goal") if field.name == "observations/achieved_goal" else None
-    return goal if goal and goal.shape == field.shape and math.prod(goal.shape) <= len(charts.COLORS) else None
+    return (
+        goal
+        if goal and not is_text(goal) and goal.shape == field.shape and math.prod(goal.shape) <= len(charts.COLORS)
+        else None
+    )
 
 
 def _panel(view: View, field: Field, goal: Field | None, points: int, width: int) -> Panel:
@@ -155,15 +185,31 @@ def _evenly_spaced(total: int, count: float) -> Array:
     return np.linspace(0, total - 1, int(np.clip(count, 1, total))).round().astype(np.int64)
 
 
+def _caption(view: View, field: Field, max_bytes: float) -> Caption:
+    """The texts of one episode, from its start until they fill `max_bytes`."""
+    caption = Caption(field.name, [], [])
+    for t, text in text_changes(view, field):
+        shown = text if len(text) <= _MAX_CHARACTERS else text[:_MAX_CHARACTERS] + "..."
+        escaped = 5 * sum(map(shown.count, "<>&'"))  # the page spells each of these in six characters
+        max_bytes -= len(json.dumps([t, shown])) + escaped
+        caption.times.append(t)
+        caption.texts.append(shown if max_bytes >= 0 else None)
+        if max_bytes < 0:
+            break
+    return caption
+
+
 def _clip(reader: FieldReader, max_bytes: float) -> Clip:
     """Encode the frames of one episode. If they exceed `max_bytes`, keep an evenly spaced subset."""
     rows = reader.rows.total
 
     def read(times: Array) -> Array:
+        if is_encoded(reader.field):  # the reader shrinks each frame as it decodes it
+            return to_pixels(to_frames(reader.read(times)))
         return to_pixels(np.stack([_shrink(to_frames(reader.read(t))[0]) for t in times[:, None]]))
 
     frame_bytes = np.mean([len(_jpeg_url(frame)) for frame in read(_evenly_spaced(rows, 4))])
-    count = min(_MAX_FRAMES, max_bytes / frame_bytes, _MAX_CLIP_READ_BYTES / reader.column.row_bytes)
+    count = min(_MAX_FRAMES, max_bytes / frame_bytes, _MAX_CLIP_READ_BYTES / row_bytes(reader.field))
     times = _evenly_spaced(rows, count)
     frames = [_jpeg_url(frame) for frame in read(times)]
     while (size := sum(map(len, frames))) > max_bytes and len(frames) > 1:

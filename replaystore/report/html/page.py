@@ -16,7 +16,8 @@ from replaystore._messages import counted
 from replaystore.dataset import Dataset, view_of
 from replaystore.report import health
 from replaystore.report.html import charts, distributions, episodes
-from replaystore.views.overview import Overview, episode_shape
+from replaystore.schema import dtype_name
+from replaystore.views.overview import Overview, episode_shape, storage_label
 
 _MAX_CHECKED_BYTES = 500 << 20
 _DEFAULT_FPS = 20  # for a dataset without an fps attribute
@@ -44,7 +45,13 @@ def page(data: Dataset, episode_ids: Sequence[int] | None = None) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"number": _number, "counted": counted, "episode_shape": episode_shape}
+    templates.filters |= {
+        "number": _number,
+        "counted": counted,
+        "episode_shape": episode_shape,
+        "dtype_name": dtype_name,
+    }
+    templates.filters["storage"] = lambda field: storage_label(view, field)
     templates.filters["bytes"] = lambda size: "" if size is None else decimal(size)
     templates.filters["as_text"] = lambda item: item if isinstance(item, str) else json.dumps(item, ensure_ascii=False)
     script = resources.files(__package__).joinpath("templates/player.js").read_text()

@@ -185,3 +185,16 @@ def test_a_goal_dataset_has_its_plots_and_fits_a_phone(visit):
     expect(episode.locator("output")).to_have_text("t = 25")
     tab.set_viewport_size({"width": 390, "height": 800})
     assert tab.evaluate("document.documentElement.scrollWidth") == 390
+
+
+@pytest.mark.browser
+def test_text_follows_the_slider_beside_a_video_and_stays_text(visit):
+    words = [MARKUP, MARKUP, "", "抓\n<!--<script>", "抓\n<!--<script>"]
+    tab = visit(stored([filmed(0, 5) | {"subtask": words, "metadata": {"task": MARKUP}}], compression="video"))
+    assert tab.locator(".instruction span").text_content() == MARKUP and tab.locator(".episode code").count() == 0
+    for t in (3, 2, 1, 5):
+        tab.locator(".episode input").fill(str(t))
+        assert tab.locator(".caption p").text_content() == words[min(t, 4)]
+        assert tab.locator("#planted, img:not(.camera img)").count() == 0
+    assert tab.locator(".camera img").evaluate("async (image) => (await image.decode(), image.naturalWidth)") == 32
+    assert "video (lossy)" in tab.locator("#card").inner_text()

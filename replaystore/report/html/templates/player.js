@@ -1,10 +1,14 @@
-// Each episode has one time. The slider, the plots and the play button set it; the frames and the playhead show it.
+// Each episode has one time. The slider, the plots and the play button set it; frames, texts and the playhead show it.
 for (const episode of document.querySelectorAll(".episode")) {
   const slider = episode.querySelector("input"), button = episode.querySelector("button");
   const steps = Number(slider.max), firstT = Number(episode.dataset.firstT), fps = Number(episode.dataset.fps);
   const clips = [...episode.querySelectorAll(".camera")].map((camera) => ({
     image: camera.querySelector("img"),
     ...JSON.parse(camera.querySelector("script").textContent),
+  }));
+  const captions = [...episode.querySelectorAll(".caption")].map((caption) => ({
+    line: caption.querySelector("p"),
+    ...JSON.parse(caption.querySelector("script").textContent),
   }));
   let time = 0, playing = false, visible = false, before = performance.now();
 
@@ -17,6 +21,10 @@ for (const episode of document.querySelectorAll(".episode")) {
     for (const clip of clips) {
       const frame = clip.times.findLastIndex((t) => t <= step);
       if (frame !== clip.shown) clip.image.src = clip.frames[(clip.shown = frame)];
+    }
+    for (const caption of captions) {
+      const text = caption.times.findLastIndex((t) => t <= step);
+      if (text !== caption.shown) caption.line.textContent = caption.texts[(caption.shown = text)];
     }
   }
 
