@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from replaystore._arrays import Array
-from replaystore.schema import Field, dtype_name, is_text, row_bytes
+from replaystore.schema import Field, dtype_name, is_encoded, is_text, row_bytes
 from replaystore.storage.columns.encoded.column import EncodedColumn
 from replaystore.storage.format import lossy, records
+from replaystore.storage.format.root import bytes_array
 from replaystore.views.spans import RowIndex
 from replaystore.views.statistics import tally
 from replaystore.views.train_statistics import train_statistics
@@ -105,10 +106,10 @@ class Overview:
         """The size of one field in the whole store."""
         if name not in self.view.stored_fields:
             return None
-        column = self.view.column(name)
-        if isinstance(column, EncodedColumn):  # its arrays are raw, so this holds for a zip or a URL too
-            return sum((array.end - array.first) * array.row_bytes for array in (column.index, column.data))
-        return self._folder_bytes.get(self.view.snapshot.root.layouts[name].name)
+        arrays = [name, bytes_array(name)] if is_encoded(self.view.fields[name]) else [name]
+        folders = [self.view.snapshot.root.layouts[array].name for array in arrays]
+        sizes = [self._folder_bytes[folder] for folder in folders if folder in self._folder_bytes]
+        return sum(sizes) if sizes else None
 
     def decoded_bytes(self, name: str) -> int | None:
         """The size of one field in the whole store once it is decoded. Text is counted as UTF-8."""

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,6 +18,8 @@ from replaystore.report import health
 from replaystore.report.html import episodes as shown_episodes
 from replaystore.report.html.page import page
 from replaystore.report.reading import text_changes
+from replaystore.schema import TEXT, Field
+from replaystore.storage.columns.base import MemoryColumn
 from replaystore.storage.media import decoding
 from tests.report.recordings import stored
 from tests.storage.media import videos
@@ -66,7 +69,7 @@ def test_encodings_and_sizes_are_shown_without_decoding(store, monkeypatch):
     camera, words = fields[CAMERA], fields["subtask"]
     assert (camera["lossy"], camera["bytes_decoded"]) == ("video:codec=h264,crf=20,keyframe_every=2", 21 * 64 * 80 * 3)
     on_disk = sum(file.stat().st_size for file in store.glob("observations.camera=*/**/*") if file.is_file())
-    assert on_disk - 4000 < camera["bytes_on_disk"] <= on_disk  # the rest is Zarr's metadata
+    assert camera["bytes_on_disk"] == on_disk
     assert (words["dtype"], words["lossy"], words["bytes_decoded"]) == (
         "string",
         None,
@@ -75,9 +78,7 @@ def test_encodings_and_sizes_are_shown_without_decoding(store, monkeypatch):
     assert re.search(r"uint8 +video \(lossy\) +[\d.]+ kB +322.6 kB", run("info", store))
     assert re.search(r"uint8 \| video \(lossy\) \| [\d.]+ kB \| 322.6 kB", run("info", store, "--card"))
     assert re.search(r"video \(lossy\)\n +subtask +\[T\] +string +text", repr(rs.open(store)))
-
-    rs.open(store).save(store.with_suffix(".zip"))
-    assert json.loads(run("info", store.with_suffix(".zip"), "--json"))["fields"] == fields
+    assert json.loads(run("info", store, "--json", "--no-scan"))["fields"]["subtask"]["bytes_decoded"] is None
 
 
 def test_pictures_that_lose_nothing_are_not_called_lossy():
@@ -131,8 +132,9 @@ def test_text_changes_of_pieces_and_assigned_fields(store):
     assert list(text_changes(view_of(data), data.fields["subtask"])) == expected
     late = data.partition({"early": 0.5, "late": 0.5}, along="time")["late"]
     assert list(text_changes(view_of(late), late.fields["subtask"])) == [(0, "抓" * 100), (2, "reach")]
-    assigned = data.assign(copy=np.array(WORDS, np.dtypes.StringDType()))
-    assert list(text_changes(view_of(assigned), assigned.fields["copy"])) == expected
+    field = Field("copy", "step", (), TEXT, "text")
+    column = MemoryColumn(np.array(WORDS, TEXT), view_of(data).spans.starts("step"), np.array([0]))
+    assert list(text_changes(replace(view_of(data), assigned={"copy": (field, column)}), field)) == expected
 
 
 @pytest.mark.parametrize("compression", ["video", "jpeg", "png"])
