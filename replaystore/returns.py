@@ -18,6 +18,7 @@ from replaystore._jit import kernel
 from replaystore._nesting import expand, nest
 from replaystore.dataset import Dataset, view_of
 from replaystore.errors import InvalidTypeError, InvalidValueError, UnknownNameError
+from replaystore.schema import is_text
 from replaystore.stats import Moments
 from replaystore.stats.features import as_numeric_array
 from replaystore.storage.columns.base import BLOCK_BYTES
@@ -51,7 +52,7 @@ def gae(
         lam: a number, or one per step as in `lambda_returns`.
         rewards: a step field's name, or an array [N]. For a cost stream, call again with its name, gamma and lam.
         values: a field's name, an array with a value per step [N] or per observation [N + E], or a function from a
-            batch of B raw observations to [B] values.
+            batch of B raw observations, with any text among them, to [B] values.
         last_values: V[T] of the truncated episodes, where `values` does not give it: an array [E], one number for all
             episodes, or a function as for `values`.
         scale: "standardize" or "center" the advantages, over the finite ones of the whole dataset. Returns stay as is.
@@ -180,11 +181,13 @@ def _field_or_array(view: View, argument: str, given: Any) -> Floats:
     if not isinstance(given, str):
         return _as_vector(argument, given)
     if given not in view.fields:
-        usable = [name for name, field in view.fields.items() if field.shape in ((), (1,))]
+        usable = [name for name, field in view.fields.items() if field.shape in ((), (1,)) and not is_text(field)]
         raise UnknownNameError(
             f"There is no field {given!r} for {argument}=. Pass an array, or one of: {', '.join(usable) or '(none)'}."
         )
     field = view.fields[given]
+    if is_text(field):
+        raise InvalidValueError(f"{argument} needs one number per row, but {given!r} is text.")
     if field.shape not in ((), (1,)):
         raise InvalidValueError(f"{argument} needs one number per row, but {given!r} has rows of shape {field.shape}.")
     rows = view.column(given).read_runs(view.spans.starts(field.kind), view.spans.counts(field.kind))

@@ -45,7 +45,7 @@ def loader(
     """An iterable of the sampler's batches as tensors: its `batches`, or with `epoch=True` a new epoch for each loop.
 
     The batches are the same for any `num_workers`, and the position is the sampler's own, so `sampler.state_dict()`
-    resumes exactly. Under `torch.distributed` each rank gets its own share.
+    resumes exactly. Under `torch.distributed` each rank gets its own share. Text comes as lists of strings.
 
     Args:
         device: where the tensors go. On the CPU they share memory with the batch, and nothing is copied. On a device
@@ -109,6 +109,8 @@ class _ToTensors:
     def __call__(self, value: Any) -> Any:
         if isinstance(value, dict):
             return {key: self(item) for key, item in value.items()}
+        if isinstance(value, np.ndarray) and value.dtype.kind in "TO":  # text, from a thread or from a worker
+            return value.tolist()
         tensor = self._from_numpy(value) if isinstance(value, np.ndarray) else value
         if tensor.dtype is self._unsupported_dtype:
             tensor = tensor.float()
@@ -172,7 +174,14 @@ class _BatchGroups:
     def __getitem__(self, start: int) -> Batch:
         source: BatchSource = pickle.loads(self._source) if isinstance(self._source, bytes) else self._source
         self._source = source
-        return source.concatenated(start, min(start + self._step, self._stop), self._size)
+        return _text_as_objects(source.concatenated(start, min(start + self._step, self._stop), self._size))
+
+
+def _text_as_objects(value: Any) -> Any:
+    """A worker turns every array into a tensor in shared memory, but pickles an array of objects."""
+    if isinstance(value, dict):
+        return {key: _text_as_objects(item) for key, item in value.items()}
+    return value.astype(object) if value.dtype.kind == "T" else value
 
 
 def _run_in_workers(

@@ -406,3 +406,23 @@ def test_a_device_without_float64_gets_float32(data):
     assert dtypes() == [torch.float64, torch.float16, torch.int64]
     with LikeMps():
         assert dtypes() == [torch.float32, torch.float16, torch.int64]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_text_comes_as_lists_beside_resized_video(workers):
+    frames = np.random.default_rng(0).integers(256, size=(7, 16, 16, 3), dtype=np.uint8)
+    episodes = [
+        {
+            "observations": frames,
+            "note": [f"step {t} of episode {k}" for t in range(6)],
+            "metadata": {"task": task, "k": k},
+        }
+        for k, task in enumerate(["push the block", "抓"])
+    ]
+    data = dataset_of(episodes, compression="video")
+    options = {"steps": 2, "fields": ["observations", "note"], "metadata": ["task", "k"], "resize": (8, 8), "seed": 0}
+    loader = rs.torch.loader(rs.Windows(data, **options), 3, epoch=True, num_workers=workers)
+    for found, expected in zip(loader, rs.Windows(data, **options).epoch(3), strict=True):
+        assert found.pop("note") == expected.pop("note").tolist()
+        assert found["metadata"].pop("task") == expected["metadata"].pop("task").tolist()
+        assert_equal([found], [expected])

@@ -35,7 +35,8 @@ def command(
 ) -> None:
     """Show the mean, spread and range of each feature.
 
-    Images are summarised by channel. NaN and infinite values are counted and left out.
+    Images are summarised by channel; video, JPEG and PNG from a sample of 1,000 frames. Text is skipped. NaN and
+    infinite values are counted and left out.
 
     \b
     Examples:
@@ -74,10 +75,12 @@ def _to_json(field: "FieldStats", levels: Sequence[float]) -> dict[str, Any]:
         return np.where(np.isfinite(values), values.astype(object), np.array(None)).tolist()
 
     entries = {name: to_list(getattr(field, name)) for name in ("count", "nonfinite", "mean", "std", "min", "max")}
-    return entries | {"quantiles": {str(q): to_list(field.quantile(q)) for q in levels}}
+    return entries | {"quantiles": {str(q): to_list(field.quantile(q)) for q in levels}, "sampled": field.sampled}
 
 
 def _show(data: "rs.Dataset", stats: "rs.Stats", levels: Sequence[float], split: str | None, show_all: bool) -> None:
+    from replaystore.views.statistics import SAMPLE_FRAMES
+
     any_nonfinite = any(field.nonfinite.any() for field in stats.values())
     headings = ["mean", "std", "min", *(f"{100 * q:g}%" for q in levels), "max"]
     if any_nonfinite:
@@ -97,6 +100,8 @@ def _show(data: "rs.Dataset", stats: "rs.Stats", levels: Sequence[float], split:
     scope = "All splits" if split is None else f"Split {split}"
     screen.print(text(f"{scope}: {counted(len(data), 'episode')}, {counted(data.num_steps, 'step')}", "bold"))
     screen.print("", table(["field", "feature"], headings, rows))
+    if sampled := [name for name, field in stats.items() if field.sampled]:
+        screen.print(text(f"\nEstimated from a sample of {SAMPLE_FRAMES:,} frames: {', '.join(sampled)}."))
     if truncated:
         screen.print("\n--field NAME shows every feature of a field.")
 

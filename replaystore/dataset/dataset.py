@@ -10,10 +10,10 @@ import numpy as np
 
 from replaystore import _arguments as check
 from replaystore._arrays import Ints
-from replaystore._nesting import expand, flatten
+from replaystore._nesting import flatten
 from replaystore.dataset import validation
 from replaystore.errors import InvalidValueError, UnknownNameError
-from replaystore.schema import Field, check_field, check_names, storable_dtype
+from replaystore.schema import TEXT, Field, check_field, check_names, storable_dtype
 from replaystore.stats import Stats
 from replaystore.storage.columns.base import MemoryColumn
 from replaystore.storage.format.documents import parse_object
@@ -23,7 +23,7 @@ from replaystore.transfer import saving
 from replaystore.views import display, selections, splits
 from replaystore.views.selections import InSplit, Latest, LiveSelection, Rule
 from replaystore.views.spans import Spans
-from replaystore.views.statistics import summarize
+from replaystore.views.statistics import numeric_paths, summarize
 from replaystore.views.train_statistics import train_statistics
 from replaystore.views.view import View
 
@@ -155,8 +155,10 @@ class Dataset:
             values = validation.as_array(name, value)
             if values.shape[:1] != (self.num_steps,):
                 raise InvalidValueError(f"{name!r} needs a row for each of {self.num_steps} steps, not {values.shape}.")
+            if name == "rewards" and values.dtype == TEXT:
+                raise InvalidValueError("rewards must be numbers, not text.")
             values = values.astype(np.float64 if name == "rewards" else storable_dtype(name, values.dtype), order="C")
-            field = Field(name, "step", values.shape[1:], values.dtype, "raw")
+            field = Field(name, "step", values.shape[1:], values.dtype, "text" if values.dtype == TEXT else "raw")
             check_field(field)
             assigned[name] = field, MemoryColumn(values, view.spans.starts("step"), np.cumsum(steps) - steps)
         return Dataset(replace(view, assigned=assigned), None, self._derivations | {"assigned fields"})
@@ -185,15 +187,14 @@ class Dataset:
         return pd.DataFrame({**columns, "split": names, "metadata": metadata, "resumed": spans.resumed})
 
     def stats(self, fields: str | Iterable[str] | None = None, *, quantiles: Iterable[float] = ()) -> Stats:
-        """Statistics of exactly these episodes."""
-        known = self._view.fields
-        return summarize(self._view, known if fields is None else expand(fields, known), quantiles)
+        """Statistics of exactly these episodes. Text has none, and of video and pictures 1,000 frames are sampled."""
+        return summarize(self._view, numeric_paths(fields, self._view.fields), quantiles)
 
     def stored_stats(self, name: str = "train") -> Stats:
         """The statistics of the store's whole train split, whatever is selected, or those saved under `name`."""
         snapshot = self._view.snapshot
         if name == "train":
-            return train_statistics(self._view, snapshot.root.fields)
+            return train_statistics(self._view, numeric_paths(None, snapshot.root.fields))
         if not isinstance(name, str) or name not in snapshot.root.statistics:
             known = ", ".join(["train", *snapshot.root.statistics])
             raise UnknownNameError(f"The store has no statistics named {name!r}. Choose from: {known}.")

@@ -21,12 +21,20 @@ REFUSED = {
         "a key of a batch has one dtype. Normalised fields are float32, so give every sampler one normalizer that "
         "covers these fields"
     ),
+    ("Mix", "different types"): (
+        "a key of a batch has one dtype. Leave it out or, to make whole numbers in metadata floats, give the key a "
+        "default that is a float"
+    ),
     ("Mix", "samplers that normalise different fields"): (
         "raw and normalised rows would share a batch. Give every sampler the same normalizer"
     ),
     ("Mix", "normalize=True on different stores"): (
         "each store would scale its rows in its own way. Give every sampler the same "
         "normalize=a.stored_stats() + b.stored_stats()"
+    ),
+    ("resize", "statistics for each pixel"): (
+        "they describe another size. Leave the field out of normalize=, or give it a value for each channel with "
+        "rs.Normalizer.from_values"
     ),
     ("hindsight", "frameskip"): _CONTIGUOUS + "leave frameskip at 1",
     ("hindsight", "pad"): _CONTIGUOUS + "leave pad at (0, 0)",

@@ -19,8 +19,10 @@ from replaystore.sampling.batch.builder import BatchBuilder
 from replaystore.sampling.conflicts import refusal
 from replaystore.sampling.iteration.batch_sources import BatchSource, IterationSpec
 from replaystore.sampling.iteration.iterators import Cursor, MixState
+from replaystore.sampling.normalizing import default_stats
 from replaystore.sampling.prioritized import Prioritized
 from replaystore.sampling.sampler import Sampler
+from replaystore.schema import TEXT, dtype_name, is_encoded
 from replaystore.stats import Normalizer, Stats
 
 _SHARE_SCALE = 1 << 24  # a share is an integer fraction with this denominator
@@ -101,12 +103,15 @@ class Mix(BaseSampler, TransitionSettings):
 
     def stats(self, *, quantiles: Iterable[float] = ()) -> Stats:
         """The train statistics of the samplers' stores, pooled. Quantiles carry over only from a single store."""
+        return self._pooled(lambda sampler: sampler.stats(quantiles=quantiles))
+
+    def _pooled(self, stats_of: Callable[[Sampler], Stats]) -> Stats:
         stores: dict[str, Sampler] = {}
         for sampler in self._samplers:  # for each store, keep the sampler with the newest snapshot
             store_id = view_of(sampler.data).store_id
             if store_id not in stores or sampler.data.version >= stores[store_id].data.version:
                 stores[store_id] = sampler
-        first, *others = (sampler.stats(quantiles=quantiles) for sampler in stores.values())
+        first, *others = map(stats_of, stores.values())
         return sum(others, first)
 
     def refresh(self, renormalize: bool = False) -> None:
@@ -121,7 +126,7 @@ class Mix(BaseSampler, TransitionSettings):
             if k not in fixed:
                 sampler.refresh()
         if normalizer is not None:
-            self._replace_normalizers(before, normalizer._refit(self.stats(quantiles=normalizer._quantiles_needed)))
+            self._replace_normalizers(before, normalizer._refit(self._pooled(partial(_stats_to_refit, normalizer))))
         self._warn_if_stale(fixed)
 
     def _replace_normalizers(self, before: list[Normalizer | None], refitted: Normalizer) -> None:
@@ -203,6 +208,13 @@ class Mix(BaseSampler, TransitionSettings):
         return f"<Mix of {', '.join(parts)}>"
 
 
+def _stats_to_refit(normalizer: Normalizer, sampler: Sampler) -> Stats:
+    """`sampler.stats()`, without the fields that would be decoded for nothing."""
+    fields = sampler.data.fields
+    paths = [path for path in fields if path in normalizer._affines or not is_encoded(fields[path])]
+    return default_stats(sampler.data, sampler._builder.config.hindsight, paths, normalizer._quantiles_needed)
+
+
 def _shares(weights: Sequence[float]) -> list[int]:
     return [round(_SHARE_SCALE * weight / sum(weights[k:])) if weight else 0 for k, weight in enumerate(weights)]
 
@@ -231,10 +243,14 @@ def _check_compatible(batches: Sequence[dict[str, Array]], key_paths: Mapping[st
             if ours != theirs:
                 raise refusal("Mix", "unlike batches", f" ({key} is {ours} in one and {theirs} in another)")
     if keys := [key for key in first if any(other[key].dtype != first[key].dtype for other in others)]:
-        dtypes = " and ".join(sorted({batch[keys[0]].dtype.name for batch in batches}))
+        uncastable = [key for key in keys if key not in key_paths or any(b[key].dtype == TEXT for b in batches)]
+        key = (uncastable or keys)[0]
+        dtypes = " and ".join(sorted({dtype_name(batch[key].dtype) for batch in batches}))
+        if uncastable:
+            raise refusal("Mix", "different types", f" ({key} is {dtypes})")
         unscaled = {key_paths[key]: (0, 1) for key in keys}
         advice = f" To cast them to float32 without scaling, use normalize=rs.Normalizer.from_values({unscaled})"
-        raise refusal("Mix", "different dtypes", f" ({keys[0]} is {dtypes})", advice)
+        raise refusal("Mix", "different dtypes", f" ({key} is {dtypes})", advice)
 
 
 class _MixBatchSource(BatchSource):
@@ -243,6 +259,7 @@ class _MixBatchSource(BatchSource):
     def __init__(self, sources: list[BatchSource], mixing: MixState, key_paths: Mapping[str, str]) -> None:
         self._sources, self._key_paths = sources, key_paths
         self.one_batch_at_a_time = self.runs_user_code = any(source.runs_user_code for source in sources)
+        self.read_bytes = max(source.read_bytes for source in sources)
         self._shares, self._offsets = _shares(mixing.weights), mixing.offsets
 
     def rows(self, start: int, count: int) -> dict[str, Array]:

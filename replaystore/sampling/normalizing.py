@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from replaystore._caller import warn
-from replaystore._nesting import expand, is_under
+from replaystore._nesting import is_under
 from replaystore.dataset import Dataset, is_partition, view_of
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.sampling.batch.hindsight import Hindsight
+from replaystore.schema import is_encoded
 from replaystore.stats import Normalizer, Stats
 from replaystore.stats.mixture import MIXING_LEVELS
 from replaystore.views.selections import InSplit
-from replaystore.views.statistics import summarize
+from replaystore.views.statistics import numeric_paths, summarize
 from replaystore.views.train_statistics import train_statistics
 
 
@@ -31,15 +32,19 @@ def default_stats(
             'Pass those of its own train part: normalize=parts["train"].stats().'
         )
     view, quantiles = view_of(data), tuple(quantiles)
-    paths = {*paths, *((hindsight._achieved, hindsight._desired) if hindsight else ())}
+    goals = {hindsight._achieved, hindsight._desired} if hindsight else set()
+    paths = set(paths)
+    if paths.isdisjoint(goals) and any(is_encoded(view.fields[path]) for path in goals):
+        hindsight = None  # nothing is decoded unless it is asked for
+    else:
+        paths |= goals
     stored, assigned = sorted(paths - view.assigned.keys()), sorted(paths & view.assigned.keys())
     if quantiles:
         whole = view.whole_store()
         store_train = replace(whole, spans=InSplit(0)(whole.spans))
         found = dict(summarize(store_train, stored, quantiles))
         if hindsight:
-            goal_paths = sorted({hindsight._achieved, hindsight._desired})
-            found |= summarize(store_train, goal_paths, quantiles + MIXING_LEVELS)
+            found |= summarize(store_train, sorted(goals), quantiles + MIXING_LEVELS)
     else:
         found = dict(train_statistics(view, stored))
     if assigned and len(train := data.split("train")):
@@ -62,9 +67,11 @@ def normalizer_for(normalize: Any, data: Dataset, hindsight: Hindsight | None) -
     if normalize is True:
         observed = [path for path in fields if is_under(path, "observations")]
         floats = [path for path in observed if fields[path].dtype.kind == "f"]
+        if not floats and any(is_encoded(fields[path]) for path in observed):
+            return Normalizer(Stats({}), fields=[])  # it warns that nothing is normalised
         return Normalizer(default_stats(data, hindsight, floats or observed))
     if isinstance(normalize, str | list | tuple | set):
-        paths = expand(normalize, fields)
+        paths = numeric_paths(normalize, fields)
         if not view_of(data).assigned.keys().isdisjoint(paths) and not len(data.split("train")):
             raise InvalidValueError(
                 "Assigned fields have train statistics only where there are train episodes. "

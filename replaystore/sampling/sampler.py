@@ -1,6 +1,6 @@
 """`Sampler`, the base of the samplers over one dataset. Each subclass supplies its kind of `Items`."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from replaystore import _arguments as check
@@ -17,16 +17,20 @@ from replaystore.sampling.batch.builder import NO_EPISODES, BatchBuilder, Sample
 from replaystore.sampling.batch.gather import Gatherer
 from replaystore.sampling.batch.goals import Goals, checked_goals
 from replaystore.sampling.batch.hindsight import Hindsight
+from replaystore.sampling.batch.metadata import Metadata, checked_keys
 from replaystore.sampling.batch.plan import Items, RewardTransform
 from replaystore.sampling.iteration.batch_sources import Batch, BatchSource, ItemBatchSource, IterationSpec
 from replaystore.sampling.iteration.iterators import Cursor, EpochIterator, Runner
 from replaystore.sampling.iteration.read_ahead import DEFAULT_BYTES, thread_runner
-from replaystore.schema import ITEM_KEYS, Field
+from replaystore.schema import ITEM_KEYS, Field, is_text
 from replaystore.stats import Normalizer, Stats
 from replaystore.storage.snapshot import ATTEMPTS
+from replaystore.views.resizing import Size, picture_sizes
 from replaystore.views.selections import checked_positions
+from replaystore.views.statistics import numeric_paths
 
 Normalize = bool | Iterable[str] | Stats | Normalizer | None
+Resize = Sequence[int] | Mapping[str, Any] | None
 
 
 def checked_fields(data: Any) -> dict[str, Field]:
@@ -38,13 +42,40 @@ def checked_fields(data: Any) -> dict[str, Field]:
     return data.fields
 
 
+def stored_name(key: Any) -> Any:
+    """The field or group that a key of a batch is read from."""
+    return key.removeprefix("next_") if isinstance(key, str) and is_under(key, "next_observations") else key
+
+
 def resolve_paths(names: Any, fields: Mapping[str, Field]) -> list[str]:
-    """The stored fields behind the batch keys or groups in `names`. None means all fields."""
+    """The stored fields behind the batch keys or groups in `names`. None means all. Text must be named itself."""
     if names is None:
-        return list(fields)
+        observed = [path for path in fields if is_under(path, "observations")]
+        if observed and all(is_text(fields[path]) for path in observed):
+            warn(f"Batches have no observations, since text is read only if fields= names it: {observed!s:.200}.")
+        return numeric_paths(None, fields)
     listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
-    stored = [n.removeprefix("next_") if isinstance(n, str) and is_under(n, "next_observations") else n for n in listed]
-    return expand([name for name in stored if not (isinstance(name, str) and name in ITEM_KEYS)], fields)
+    stored = [stored_name(name) for name in listed if not (isinstance(name, str) and name in ITEM_KEYS)]
+    paths = [path for path in expand(stored, fields) if path in stored or not is_text(fields[path])]
+    for name in stored:
+        if not any(is_under(path, name) for path in paths):
+            raise InvalidValueError(
+                f"{name!r} holds only text, which is read only if fields= names it: {expand(name, fields)!s:.200}."
+            )
+    return paths
+
+
+def _checked_sizes(
+    resize: Resize, fields: Mapping[str, Field], paths: list[str], goals: Mapping[str, Goals]
+) -> dict[str, Size]:
+    """The new size of each picture field that batches hold."""
+    held = {*paths, *(path for name, goal in goals.items() for path in goal._paths(name, fields, paths).values())}
+    sizes = picture_sizes(fields, resize)
+    if sizes and held.isdisjoint(sizes):
+        raise InvalidValueError(
+            f"resize is for {', '.join(sizes)}, which this sampler does not read. Add it to fields=."
+        )
+    return {path: size for path, size in sizes.items() if path in held}
 
 
 class Sampler(BaseSampler):
@@ -58,6 +89,8 @@ class Sampler(BaseSampler):
         hindsight: Hindsight | None,
         goals: Mapping[str, Goals] | None,
         seed: int | None,
+        resize: Resize = None,
+        metadata: Metadata = None,
     ) -> None:
         super().__init__(seed)
         if not (reward_transform is None or callable(reward_transform)):
@@ -66,7 +99,9 @@ class Sampler(BaseSampler):
             raise InvalidTypeError(f"hindsight must be an rs.Hindsight(reward_fn), not {hindsight!r}.")
         if hindsight is not None:
             hindsight._check(data.fields)
-        config = SamplerConfig(items, paths, reward_transform, hindsight, checked_goals(goals, data.fields), items)
+        goals = checked_goals(goals, data.fields)
+        sizes = _checked_sizes(resize, data.fields, paths, goals)
+        config = SamplerConfig(items, paths, reward_transform, hindsight, goals, sizes, checked_keys(metadata), items)
         builder = BatchBuilder(config, data)
         self._builder = builder.with_normalizer(normalizing.normalizer_for(normalize, data, hindsight))
         self._uses_store_statistics = self.normalizer is not None and not isinstance(normalize, Stats | Normalizer)
@@ -135,7 +170,8 @@ class Sampler(BaseSampler):
 
         With hindsight, achieved and desired goals share the statistics of the mixture of goals that batches hold.
         """
-        return normalizing.default_stats(self.data, self._builder.config.hindsight, self.data.fields, quantiles)
+        paths = numeric_paths(None, self.data.fields)
+        return normalizing.default_stats(self.data, self._builder.config.hindsight, paths, quantiles)
 
     def refresh(self, renormalize: bool = False) -> None:
         """Sample the store's newest version from now on. An epoch that is under way finishes on its own snapshot.
@@ -243,6 +279,8 @@ class Sampler(BaseSampler):
             "hindsight": config.hindsight,
             "goals": config.goals,
             "reward_transform": bool(config.reward_transform),
+            "resize": config.sizes,
+            "metadata": [key.name if key.default is None else {key.name: key.default} for key in config.metadata],
         }
         items = config.items.with_settings(settings)
         return f"{items!r}, fields={config.paths}" + "".join(f", {k}={v!r}" for k, v in extras.items() if v)

@@ -17,8 +17,10 @@ from replaystore.sampling.base import TransitionSettings
 from replaystore.sampling.batch.goals import Goals
 from replaystore.sampling.batch.hindsight import Hindsight
 from replaystore.sampling.batch.index import ItemLocations
+from replaystore.sampling.batch.metadata import Metadata
 from replaystore.sampling.batch.plan import Items, Plan, RewardTransform
-from replaystore.sampling.sampler import Normalize, Sampler, checked_fields, resolve_paths
+from replaystore.sampling.sampler import Normalize, Resize, Sampler, checked_fields, resolve_paths
+from replaystore.schema import is_text
 from replaystore.views.spans import Spans
 
 
@@ -38,12 +40,15 @@ class Transitions(Sampler, TransitionSettings):
     Args:
         history: stacks states t - history + 1 to t, with zeros before the episode's start. The first steps of a
             resumed episode have no true history, so they are skipped.
-        fields: the fields or groups to read; all by default.
+        fields: the fields or groups to read; all by default. Text is read only if its own field is named.
         normalize: True for floating-point observations, or a list of fields, by the store's train statistics; or a
             `Stats` or a `Normalizer`.
         reward_transform: a function of an array of single steps' rewards, applied before they are summed.
         hindsight: see `Hindsight`. It adds `relabeled`.
         goals: see `Goals`.
+        resize: a (height, width) for all pictures, or a dict of those by field or group.
+        metadata: keys of the episodes' metadata, for `batch["metadata"][key]`. An episode that lacks one is refused,
+            unless this is a dict from each key to the value for such episodes.
         seed: the same seed gives the same batches of the same episodes, anywhere.
     """
 
@@ -60,6 +65,8 @@ class Transitions(Sampler, TransitionSettings):
         reward_transform: RewardTransform | None = None,
         hindsight: Hindsight | None = None,
         goals: Mapping[str, Goals] | None = None,
+        resize: Resize = None,
+        metadata: Metadata = None,
         seed: int | None = None,
     ) -> None:
         known = checked_fields(data)
@@ -68,8 +75,11 @@ class Transitions(Sampler, TransitionSettings):
         sums = [path for path in expand(summed, {"rewards": None, **known}) if path != "rewards"]
         if states := [path for path in sums if known[path].kind == "state"]:
             raise InvalidValueError(f"Only step fields can be summed, and {states[0]!r} is a state field.")
+        if texts := [path for path in sums if is_text(known[path])]:
+            raise InvalidValueError(f"{texts[0]!r} is text, which cannot be summed. Leave it out of summed=.")
         items = TransitionItems(n_step, gamma, check.integer("history", history, 1, 1 << 20) - 1, sums)
-        super().__init__(data, items, resolve_paths(fields, known), normalize, reward_transform, hindsight, goals, seed)
+        paths = resolve_paths(fields, known)
+        super().__init__(data, items, paths, normalize, reward_transform, hindsight, goals, seed, resize, metadata)
 
 
 @dataclass

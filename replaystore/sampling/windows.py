@@ -11,14 +11,16 @@ from replaystore import _arguments as check
 from replaystore._arrays import Array, Ints
 from replaystore._caller import warn
 from replaystore._jit import kernel
+from replaystore._nesting import is_under
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidValueError, OutOfRangeError
 from replaystore.sampling.batch.goals import Goals
 from replaystore.sampling.batch.hindsight import Hindsight
 from replaystore.sampling.batch.index import ItemLocations
+from replaystore.sampling.batch.metadata import Metadata
 from replaystore.sampling.batch.plan import Items, Plan, RewardTransform
 from replaystore.sampling.conflicts import refusal
-from replaystore.sampling.sampler import Normalize, Sampler, checked_fields, resolve_paths
+from replaystore.sampling.sampler import Normalize, Resize, Sampler, checked_fields, resolve_paths, stored_name
 from replaystore.schema import Field
 from replaystore.views.selections import checked_positions
 from replaystore.views.spans import Spans
@@ -60,6 +62,8 @@ class Windows(Sampler):
         reward_transform: RewardTransform | None = None,
         hindsight: Hindsight | None = None,
         goals: Mapping[str, Goals] | None = None,
+        resize: Resize = None,
+        metadata: Metadata = None,
         seed: int | None = None,
     ) -> None:
         known = checked_fields(data)
@@ -80,14 +84,16 @@ class Windows(Sampler):
         for feature, is_used in conflicts.items():
             if hindsight is not None and is_used:
                 raise refusal("hindsight", feature)
-        super().__init__(data, items, resolve_paths(fields, known), normalize, reward_transform, hindsight, goals, seed)
+        paths = resolve_paths(fields, known)
+        super().__init__(data, items, paths, normalize, reward_transform, hindsight, goals, seed, resize, metadata)
 
 
 def _positions(fields: Mapping[str, Any], known: Mapping[str, Field], steps: int) -> dict[str, list[int]]:
     """The wanted window positions of each stored field. A field's own entry overrides its group's."""
     positions: dict[str, list[int]] = {}
+    paths = resolve_paths(fields, known)
     for name in sorted(fields, key=lambda name: len(str(name))):
-        for path in resolve_paths(name, known):
+        for path in (path for path in paths if is_under(path, stored_name(name))):
             positions.pop(path, None)
             if fields[name] is not None:
                 count = steps + (known[path].kind == "state")

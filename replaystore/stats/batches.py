@@ -4,10 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from replaystore import _arguments, _nesting
 from replaystore._arrays import Array
 from replaystore.errors import InvalidValueError
-from replaystore.schema import BATCH_KEYS, EPISODE_KEYS
+from replaystore.schema import BATCH_KEYS, EPISODE_KEYS, TEXT
 from replaystore.stats.features import as_numeric_array
 
 _MASK_OF_GROUP = {"observations": "valid_states", "actions": "valid", "rewards": "valid"}
@@ -32,6 +34,8 @@ def rows_in(batch: Any, leading: int | Mapping[str, int] | None) -> dict[str, Ar
     rows = {}
     goal_paths = _nesting.expand(goals, fields)  # a window has one goal, which is never padding
     for path, value in fields.items():
+        if isinstance(value, np.ndarray) and value.dtype == TEXT:
+            continue
         array, axes = as_numeric_array(repr(path), value), leading_axes[path]
         if array.ndim < axes:
             raise InvalidValueError(

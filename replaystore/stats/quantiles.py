@@ -13,6 +13,7 @@ from replaystore.stats.features import feature_table
 from replaystore.stats.moments import Moments
 
 # In a sample of n rows, a quantile's rank has a standard error of at most 0.5 / sqrt(n). Here 0.1% is 5.8 such errors.
+# Images need as many rows as anything else, since the pixels of a frame may all be alike.
 _SAMPLE_ROWS = 1 << 23
 _MEMORY_BYTES = 1 << 28  # of values or histograms; more features than fit take further passes
 _BLOCK_BYTES = 1 << 23  # read at a time
@@ -20,12 +21,8 @@ _BLOCK_BYTES = 1 << 23  # read at a time
 Read = Callable[[Ints], Array]
 
 
-def _sample_blocks(total: int, row_shape: Sequence[int], dtype: np.dtype[Any]) -> Iterator[Ints]:
-    """Yield the row numbers to read, in blocks: all, or a stratified sample, which periodic data cannot bias.
-
-    Images need as many rows as anything else, since the pixels of a frame may all be alike.
-    """
-    size = min(total, _SAMPLE_ROWS)
+def sample_blocks(total: int, size: int, row_shape: Sequence[int], dtype: np.dtype[Any]) -> Iterator[Ints]:
+    """Yield `size` of `total` row numbers, in blocks: all, or a stratified sample, which periodic data cannot bias."""
     step = max(1, _BLOCK_BYTES // max(8, math.prod(row_shape) * dtype.itemsize))
     bits = np.random.PCG64(0)  # unlike a Generator's methods, its raw stream is the same in every NumPy
     for start in range(0, size, step):
@@ -63,7 +60,7 @@ def quantiles_of(
         with _progress.task("Quantiles", size * math.ceil(features / width)) as advance:
 
             def tables(columns: slice) -> Iterator[Array]:
-                for rows in _sample_blocks(total_rows, row_shape, dtype):
+                for rows in sample_blocks(total_rows, size, row_shape, dtype):
                     yield feature_table(np.asarray(read(rows), dtype))[:, columns]
                     advance(len(rows))
 

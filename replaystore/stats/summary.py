@@ -24,13 +24,20 @@ class FieldStats(Guarded):
     Non-finite values are left out. A feature without a finite value has NaN for all but its counts.
     """
 
-    def __init__(self, moments: Moments, dtype: DTypeLike, quantiles: Mapping[float, ArrayLike] | None = None) -> None:
+    def __init__(
+        self,
+        moments: Moments,
+        dtype: DTypeLike,
+        quantiles: Mapping[float, ArrayLike] | None = None,
+        sampled: bool = False,
+    ) -> None:
         self._moments = moments
+        self._sampled = sampled
         self._dtype = np.dtype(np.dtype(dtype).name)
         self._quantiles = {float(q): _json.read_only_copy(values) for q, values in sorted((quantiles or {}).items())}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FieldStats, (self._moments, self._dtype, self._quantiles)
+        return FieldStats, (self._moments, self._dtype, self._quantiles, self._sampled)
 
     def _nan_if_empty(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
         return _json.read_only_copy(np.where(self.count > 0, values, np.nan))
@@ -44,6 +51,11 @@ class FieldStats(Guarded):
     def nonfinite(self) -> NDArray[np.int64]:
         """How many values were NaN or infinite."""
         return self._moments.nonfinite
+
+    @property
+    def sampled(self) -> bool:
+        """Whether these are estimates from a sample of the frames of a video or picture field. `count` is of all."""
+        return self._sampled
 
     @property
     def mean(self) -> NDArray[np.float64]:
@@ -76,7 +88,8 @@ class FieldStats(Guarded):
     def __add__(self, other: "FieldStats") -> "FieldStats":
         if not isinstance(other, FieldStats):
             return NotImplemented
-        return FieldStats(self._moments + other._moments, np.result_type(self._dtype, other._dtype))
+        dtype = np.result_type(self._dtype, other._dtype)
+        return FieldStats(self._moments + other._moments, dtype, sampled=self._sampled or other._sampled)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, FieldStats):
@@ -85,7 +98,8 @@ class FieldStats(Guarded):
 
     def _to_dict(self) -> dict[str, Any]:
         quantiles = [{"q": q, "values": _json.to_list(values)} for q, values in self._quantiles.items()]
-        return {"dtype": self._dtype.name, **self._moments.to_dict(), "quantiles": quantiles}
+        plain = {"dtype": self._dtype.name, **self._moments.to_dict(), "quantiles": quantiles}
+        return plain | ({"sampled": True} if self._sampled else {})
 
     @classmethod
     def _from_dict(cls, plain: Any) -> "FieldStats":
@@ -99,13 +113,14 @@ class FieldStats(Guarded):
             if not 0 <= q <= 1:
                 raise _json.malformed_error("q", "a number between 0 and 1", q)
             quantiles[q] = _json.read_floats(quantile, "values", moments.shape, np.nan)
-        return cls(moments, dtype, quantiles)
+        return cls(moments, dtype, quantiles, "sampled" in plain and _json.read_entry(plain, "sampled", bool))
 
     def _cells(self) -> dict[str, str]:
         """Format each statistic as a short table cell."""
         cells = {"shape": str(self._moments.shape), "count": _format_range(self.count)}
         cells |= {name: _format_range(getattr(self, name)) for name in ("mean", "std", "min", "max")}
         cells |= {f"q{q:g}": _format_range(values) for q, values in self._quantiles.items()}
+        cells |= {"sampled": "yes"} if self._sampled else {}
         return cells | ({"nonfinite": str(self.nonfinite.sum())} if self.nonfinite.any() else {})
 
     def __repr__(self) -> str:
@@ -140,9 +155,9 @@ class Stats(Guarded, Mapping[str, Any]):
 
         The first axis counts rows. In a batch of windows the first two do, and padding is left out. `leading` gives
         another number of such axes, for all fields or by name: `{"observations": 2}` for a batch with history, 0 for
-        a single row. Flags, ids, discounts, weights and metadata are skipped. A padded batch is refused if a field has
-        only some positions of the window, since the batch does not say which. That is detected by the field's length,
-        so it is missed if the length is unchanged, or if a custom field gets the length of the other mask.
+        a single row. Flags, ids, discounts, weights, metadata and text are skipped. A padded batch is refused if a
+        field has only some positions of the window, since the batch does not say which. That is detected by the field's
+        length, so it is missed if the length is unchanged, or if a custom field gets the length of the other mask.
         """
         return cls({path: FieldStats(Moments.of(rows), rows.dtype) for path, rows in rows_in(batch, leading).items()})
 
@@ -163,8 +178,9 @@ class Stats(Guarded, Mapping[str, Any]):
             return NotImplemented
         pooled: dict[str, FieldStats] = {}
         for path, field in (*self._fields.items(), *other._fields.items()):
+            without_quantiles = FieldStats(field._moments, field._dtype, sampled=field._sampled)
             try:
-                pooled[path] = pooled[path] + field if path in pooled else FieldStats(field._moments, field._dtype)
+                pooled[path] = pooled[path] + field if path in pooled else without_quantiles
             except InvalidValueError as error:
                 raise InvalidValueError(f"{path!r}: {error} For batches, see leading= in Stats.of.") from None
         return Stats(pooled)
@@ -187,8 +203,9 @@ class Stats(Guarded, Mapping[str, Any]):
             curves = [np.stack([field.min, *map(field.quantile, levels), field.max]) for field in (first, second)]
             quantiles = mixed_quantiles(levels, curves[0], curves[1], weight_of_b)
             quantiles = {q: values for q, values in quantiles.items() if keep is None or q in keep}
-            fields[path] = FieldStats(moments, first._dtype, quantiles)
-            fields[partner] = FieldStats(moments, second._dtype, quantiles)
+            sampled = first._sampled or second._sampled
+            fields[path] = FieldStats(moments, first._dtype, quantiles, sampled)
+            fields[partner] = FieldStats(moments, second._dtype, quantiles, sampled)
         return Stats(fields)
 
     def to_dict(self) -> dict[str, Any]:

@@ -6,7 +6,8 @@ any chunks or compression, and whether it was computed at once or brought up to 
 """
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -15,8 +16,11 @@ import numpy as np
 from replaystore import _arguments as check
 from replaystore import _progress
 from replaystore._arrays import Array, Ints
+from replaystore._nesting import expand
 from replaystore.errors import InvalidValueError
+from replaystore.schema import Field, is_encoded, is_text
 from replaystore.stats import FieldStats, Moments, Stats, quantiles_of
+from replaystore.stats.quantiles import sample_blocks
 from replaystore.storage.columns.base import Column
 from replaystore.storage.tasks import run_tasks
 from replaystore.views.spans import RowIndex
@@ -24,6 +28,7 @@ from replaystore.views.view import View
 
 PIECE_BYTES = 2 << 20
 GROUP_PIECES = 16
+SAMPLE_FRAMES = 1000  # of a video or picture field, which is too slow to decode whole
 _DASK_FROM_GROUPS = 3
 
 
@@ -73,6 +78,19 @@ def _fold(column: Column, moments: Moments, pieces: list[tuple[Ints, Ints]]) -> 
     return moments
 
 
+def numeric_paths(names: str | Iterable[str] | None, fields: Mapping[str, Field]) -> list[str]:
+    """The fields that `names` select, or all, without text. A name that selects only text is refused."""
+    if names is None:
+        return [path for path, field in fields.items() if not is_text(field)]
+    listed = [names] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
+    for name in listed:
+        if all(is_text(fields[path]) for path in expand([name], fields)):
+            raise InvalidValueError(
+                f"{name!r} is text, which has no statistics and cannot be normalised. Leave it out."
+            )
+    return [path for path in expand(listed, fields) if not is_text(fields[path])]
+
+
 def summarize(view: View, names: Iterable[str], quantiles: Iterable[float] | float) -> Stats:
     given = quantiles if isinstance(quantiles, Iterable) else [quantiles]
     levels = [check.real("A quantile", level, 0, 1) for level in given]
@@ -84,10 +102,26 @@ def summarize(view: View, names: Iterable[str], quantiles: Iterable[float] | flo
 def _field_stats(view: View, name: str, levels: list[float]) -> FieldStats:
     column = view.column(name)
     rows = RowIndex(view.spans, view.fields[name].kind)
-    moments = tally(view, name).total
 
     def read(numbers: Ints) -> Array:
         return column.read_runs(rows.stored_rows(numbers), np.ones_like(numbers))
 
+    if is_encoded(view.fields[name]) and rows.total > SAMPLE_FRAMES:
+        return _sampled_stats(view.fields[name], read, rows.total, levels)
+    moments = tally(view, name).total
     quantiles = quantiles_of(read, rows.total, column.shape, column.dtype, levels, moments)
     return FieldStats(moments, column.dtype, quantiles)
+
+
+def _sampled_stats(field: Field, read: Callable[[Ints], Array], total: int, levels: list[float]) -> FieldStats:
+    """Estimates from `SAMPLE_FRAMES` of `total` frames. The counts are of all, so that pooling weighs them rightly."""
+    blocks = list(sample_blocks(total, SAMPLE_FRAMES, field.shape, field.dtype))
+    moments = Moments.of(np.empty((0, *field.shape), field.dtype))
+    with _progress.task(f"Statistics of {field.name}", SAMPLE_FRAMES) as advance:
+        for numbers in blocks:
+            moments += Moments.of(read(numbers))
+            advance(len(numbers))
+    sample = np.concatenate(blocks)
+    quantiles = quantiles_of(lambda part: read(sample[part]), len(sample), field.shape, field.dtype, levels, moments)
+    scaled = replace(moments, count=moments.count // len(sample) * total, m2=moments.m2 * (total / len(sample)))
+    return FieldStats(scaled, field.dtype, quantiles, sampled=True)

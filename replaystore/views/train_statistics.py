@@ -1,4 +1,7 @@
-"""The statistics of a store's train split. The store caches them, and a missing or outdated cache is recomputed."""
+"""The statistics of a store's train split. The store caches them, and a missing or outdated cache is recomputed.
+
+Those of video and pictures need decoding, so they are not in the store's cache, and are taken when they are asked for.
+"""
 
 import weakref
 from collections.abc import Iterable
@@ -16,7 +19,7 @@ from replaystore.storage.snapshot import Snapshot
 from replaystore.storage.sources.base import ByteSource
 from replaystore.storage.store import Store
 from replaystore.views.selections import InSplit, LiveSelection
-from replaystore.views.statistics import Tally, tally
+from replaystore.views.statistics import Tally, summarize, tally
 from replaystore.views.view import View
 
 
@@ -36,19 +39,39 @@ class _Entry(NamedTuple):
 
 
 _entries_by_source: weakref.WeakKeyDictionary[ByteSource, dict[str, _Entry]] = weakref.WeakKeyDictionary()
+_decoded_by_snapshot: weakref.WeakKeyDictionary[Snapshot, dict[str, FieldStats]] = weakref.WeakKeyDictionary()
 
 
 def train_statistics(view: View, names: Iterable[str]) -> Stats:
     """The statistics of the whole snapshot's train split, whatever `view` selects."""
     snapshot = view.snapshot
-    entries = _current_entries(snapshot, list(names))
+    fields = {name: view.stored_fields[name] for name in names}
+    entries = _current_entries(snapshot, [name for name, field in fields.items() if not is_encoded(field)])
     if entries is None:
-        raise InvalidValueError(
-            f"{snapshot.source.location} has no episodes in its train split, and so no train statistics. "
-            "Use data.stats() for those of the episodes at hand."
-        )
-    fields = view.stored_fields
-    return Stats({name: FieldStats(entry.tally.total, fields[name].dtype) for name, entry in entries.items()})
+        raise _no_train_episodes(snapshot)
+    found = {name: FieldStats(entry.tally.total, fields[name].dtype) for name, entry in entries.items()}
+    return Stats({name: found[name] if name in found else _decoded_statistics(snapshot, name) for name in fields})
+
+
+def _decoded_statistics(snapshot: Snapshot, name: str) -> FieldStats:
+    known = _decoded_by_snapshot.setdefault(snapshot, {})
+    if name not in known:
+        train = _train_view(snapshot)
+        if not len(train.spans):
+            raise _no_train_episodes(snapshot)
+        known[name] = summarize(train, [name], ())[name]
+    return known[name]
+
+
+def _train_view(snapshot: Snapshot) -> View:
+    return View(snapshot, LiveSelection(snapshot, (InSplit(0),)).spans)
+
+
+def _no_train_episodes(snapshot: Snapshot) -> InvalidValueError:
+    return InvalidValueError(
+        f"{snapshot.source.location} has no episodes in its train split, and so no train statistics. "
+        "Use data.stats() for those of the episodes at hand."
+    )
 
 
 def update_cache(store: Store, snapshot: Snapshot) -> None:
@@ -77,7 +100,7 @@ def _current_entries(snapshot: Snapshot, names: list[str]) -> dict[str, _Entry] 
     result, train = {}, None
     for name, entry in entries.items():
         if entry is None or valid_until(entry) < root.end.episodes:
-            train = train or View(snapshot, LiveSelection(snapshot, (InSplit(0),)).spans)
+            train = train or _train_view(snapshot)
             if not len(train.spans):
                 return None
             new = tally(train, name, entry.tally if entry is not None and entry.is_prefix_of(root) else None)

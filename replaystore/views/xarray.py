@@ -11,13 +11,14 @@ from xarray.backends import BackendArray
 from xarray.core import indexing
 
 from replaystore._arrays import Ints
-from replaystore.schema import array_name
+from replaystore.schema import TEXT, array_name
 from replaystore.storage.columns.base import Column
 from replaystore.views.overview import column_names
 from replaystore.views.spans import RowIndex
 from replaystore.views.view import View
 
 _CHUNK_BYTES = 64 << 20
+_CHUNK_TEXTS = 1 << 16  # their size is not known until they are read
 
 
 class _Coordinate(BackendArray):
@@ -57,7 +58,7 @@ def to_xarray(view: View) -> xr.Dataset:
 
 
 def _dask_array(column: Column, rows: RowIndex) -> Any:
-    size = max(_CHUNK_BYTES // column.row_bytes, 1)
+    size = _CHUNK_TEXTS if column.dtype == TEXT else max(_CHUNK_BYTES // column.row_bytes, 1)
     chunks = []
     for start in range(0, max(rows.total, 1), size):
         stop = min(start + size, rows.total)

@@ -41,6 +41,10 @@ PAIRS = {
     ("Mix", "samplers that normalise different fields"): lambda d: rs.Mix(
         [rs.Transitions(d, fields=["rewards"], normalize=named) for named in (["rewards"], False)], [1, 1]
     ),
+    ("Mix", "different types"): lambda d: rs.Mix([rs.Transitions(d, metadata={"x": x}) for x in (0, "")], [1, 1]),
+    ("resize", "statistics for each pixel"): lambda d: rs.Transitions(
+        dataset_of([{"observations": np.zeros((2, 16, 16, 3))}]), normalize=True, resize=(8, 8)
+    ),
     ("hindsight", "frameskip"): lambda d: rs.Windows(d, steps=2, frameskip=2, hindsight=HINDSIGHT),
     ("hindsight", "pad"): lambda d: rs.Windows(d, steps=2, pad=(0, 1), hindsight=HINDSIGHT),
     ("hindsight", "positions in fields"): lambda d: rs.Windows(

@@ -62,7 +62,9 @@ def test_a_huge_periodic_field_is_within_a_thousandth_in_rank():
 
 
 def sample_rows(total, row_shape, dtype):
-    return np.concatenate(list(quantiles._sample_blocks(total, row_shape, np.dtype(dtype))))
+    return np.concatenate(
+        list(quantiles.sample_blocks(total, min(total, quantiles._SAMPLE_ROWS), row_shape, np.dtype(dtype)))
+    )
 
 
 def test_the_sample_is_sorted_distinct_and_independent_of_block_size(monkeypatch):

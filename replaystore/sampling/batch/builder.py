@@ -14,11 +14,16 @@ from replaystore.sampling import rng
 from replaystore.sampling.batch import goals
 from replaystore.sampling.batch.gather import ColumnRead, Gatherer
 from replaystore.sampling.batch.goals import Goals
-from replaystore.sampling.batch.hindsight import Hindsight
+from replaystore.sampling.batch.hindsight import Hindsight, Relabelled
 from replaystore.sampling.batch.index import ItemIndex, ItemLocations
+from replaystore.sampling.batch.metadata import EpisodeMetadata, MetadataKey
 from replaystore.sampling.batch.plan import Items, RewardTransform
 from replaystore.sampling.batch.rewards import PendingSums
+from replaystore.sampling.conflicts import refusal
+from replaystore.schema import is_encoded, is_text
 from replaystore.stats import Affine, Normalizer
+from replaystore.storage.columns.base import Column
+from replaystore.views.resizing import Size
 from replaystore.views.spans import Spans
 
 NO_EPISODES = (
@@ -36,6 +41,8 @@ class SamplerConfig:
     reward_transform: RewardTransform | None
     hindsight: Hindsight | None
     goals: Mapping[str, Goals]
+    sizes: Mapping[str, Size]  # of the fields that are resized
+    metadata: tuple[MetadataKey, ...]
     initial_items: Items  # `items` as they were before any setting was changed
 
     @property
@@ -49,6 +56,7 @@ class BatchBuilder:
         """`older` is a builder on an earlier snapshot of the same selection. Its item counts are reused."""
         self.config, self.data, self.view = config, data, view_of(data)
         fields, spans = self.view.fields, self.view.spans
+        older_metadata = older._metadata if older is not None else None
         if older is not None and older.view.totals.deleted != self.view.totals.deleted:
             older = None
         self.item_index: ItemIndex = _index(spans, config.items.counts, older.item_index if older else None)
@@ -61,15 +69,22 @@ class BatchBuilder:
         goal_makers: list[Goals | Hindsight | None] = [*config.goals.values(), config.hindsight]
         if any(maker and "random" in maker._strategy.weights for maker in goal_makers):
             self._state_index = _index(spans, lambda part: part.counts("state"), older._state_index if older else None)
-        self.goal_paths = {name: goal._paths(name, fields) for name, goal in config.goals.items()}
+        self.goal_paths = {name: goal._paths(name, fields, config.paths) for name, goal in config.goals.items()}
         self._goal_streams = {name: rng.stream("goals", name) for name in config.goals}
-        self.paths_read = {*config.paths, *(path for paths in self.goal_paths.values() for path in paths.values())}
-        self.paths_read |= set(config.hindsight._paths(fields) if config.hindsight else ())
+        goal_fields = [path for paths in self.goal_paths.values() for path in paths.values()]
+        self.paths_read = {*config.paths, *goal_fields, *(config.hindsight._paths(fields) if config.hindsight else ())}
+        self.read_bytes = sum(self.view.column(path).row_bytes for path in self.paths_read)
         for path in self.paths_read:
             self.view.column(path).prepare()
         if self.view.options.is_ring:
             self.view.map_episode_table()
-        self._outputs = [(path, self.view.column(path), self._role(path)) for path in config.paths]
+        self._columns = {path: self._column(path, config.sizes.get(path)) for path in self.paths_read}
+        self._outputs = [(path, self._columns[path], self._role(path)) for path in config.paths]
+        self._shared_columns = {self._columns[path] for path in goal_fields if is_encoded(fields[path])}
+        self._metadata: EpisodeMetadata | None = None
+        if config.metadata:
+            self._metadata = EpisodeMetadata(config.metadata, self.view, older_metadata)
+            self.config = replace(config, metadata=self._metadata.keys)
         self.normalizer: Normalizer | None = None
         self._affines: Mapping[str, Affine] = {}
 
@@ -85,6 +100,10 @@ class BatchBuilder:
 
     def __len__(self) -> int:
         return len(self.item_index)
+
+    def _column(self, path: str, size: Size | None) -> Column:
+        column = self.view.column(path)
+        return column if size is None else column.resized(size)
 
     def _role(self, path: str) -> str:
         """Which rows of a `Plan` the field reads: "summed", "observed" (with a next_ key), "state" or "step"."""
@@ -124,12 +143,23 @@ class BatchBuilder:
                 f"The normalizer is for {', '.join(new._affines)}, but the data has {', '.join(fields)}."
             )
         for path, affine in new._affines.items():
-            if path in fields and not affine.broadcasts_to(fields[path].shape):
-                raise InvalidValueError(
-                    f"The normalizer has values of shape {affine.shift.shape} for {path!r}, whose rows have shape "
-                    f"{fields[path].shape}. Use statistics of data like this."
-                )
+            if path in fields:
+                self._check_affine(path, affine)
         return new
+
+    def _check_affine(self, path: str, affine: Affine) -> None:
+        field = self.view.fields[path]
+        if is_text(field):
+            raise InvalidValueError(f"{path!r} is text, which cannot be normalised. Leave it out of the normalizer.")
+        shape = self._columns[path].shape if path in self._columns else field.shape
+        if affine.broadcasts_to(shape):
+            return
+        if affine.broadcasts_to(field.shape):
+            raise refusal("resize", "statistics for each pixel", f" (of {path!r})")
+        raise InvalidValueError(
+            f"The normalizer has values of shape {affine.shift.shape} for {path!r}, whose rows have shape "
+            f"{shape}. Use statistics of data like this."
+        )
 
     def locate(self, indices: Ints) -> ItemLocations:
         locs = self.item_index.locate(indices)
@@ -159,7 +189,15 @@ class BatchBuilder:
             affine = None if role == "summed" else affines.get(path)  # `PendingSums` normalises those
             reads.append(ColumnRead(column, items.select_positions(path, rows[role]), affine))
         batch: dict[str, Array] = {}
-        for (path, _, role), read, values in zip(self._outputs, reads, gatherer.gather(reads), strict=True):
+        goal_rows = {}
+        for name, goal in config.goals.items():
+            chosen = goal_rows[name] = goal._strategy.choose(self._goal_streams[name], keys, locs, self._state_index)
+            reads += [
+                ColumnRead(self._columns[p], chosen[None], affines.get(p)) for p in self.goal_paths[name].values()
+            ]
+        shared = self._shared_columns
+        gathered = iter(gatherer.gather_once(reads, shared) if shared else gatherer.gather(reads))
+        for (path, _, role), read, values in zip(self._outputs, reads, gathered, strict=False):  # goals are left
             if role == "summed":
                 sums = PendingSums(values[0], read.rows[0], plan.weights, affines.get(path))
                 if path == "rewards" and config.runs_user_code:
@@ -168,20 +206,27 @@ class BatchBuilder:
                     batch[path] = sums.compute(0, len(indices))
                 continue
             if relabelled is not None and hindsight is not None and path == hindsight._desired:
-                relabelled.write_goals(values, read.rows, self.view.fields[path].dtype, read.affine)
+                written = self._with_resized_goals(relabelled, hindsight)
+                written.write_goals(values, read.rows, self.view.fields[path].dtype, read.affine)
             batch[path] = values[0]
             if len(values) > 1:
                 batch["next_" + path] = values[1]
         batch |= plan.flags | {"index": indices, "episode_id": locs.episode_id.copy(), "t": locs.first_t + locs.t}
         if relabelled is not None:
             batch["relabeled"] = relabelled.mask
-        for name, goal in config.goals.items():
-            goal_rows = goal._strategy.choose(self._goal_streams[name], keys, locs, self._state_index)
-            paths = self.goal_paths[name]
-            reads = [ColumnRead(self.view.column(path), goal_rows[None], affines.get(path)) for path in paths.values()]
-            batch |= {key: values[0] for key, values in zip(paths, gatherer.gather(reads), strict=True)}
-            batch[name + "_offset"] = goals.offsets(goal_rows, locs)
+        for name, chosen in goal_rows.items():
+            batch |= {key: next(gathered)[0] for key in self.goal_paths[name]}
+            batch[name + "_offset"] = goals.offsets(chosen, locs)
+        if self._metadata is not None:
+            batch |= self._metadata.of(locs)
         return batch, pending_rewards
+
+    def _with_resized_goals(self, relabelled: Relabelled, hindsight: Hindsight) -> Relabelled:
+        """The new goals are read again at the desired goal's size, so that they are scaled as stored ones are."""
+        size = self.config.sizes.get(hindsight._desired)
+        if size is None:
+            return relabelled
+        return relabelled._replace(goals=self._column(hindsight._achieved, size).take(relabelled.goal_rows))
 
 
 def _index(spans: Spans, counts: Callable[[Spans], Ints], older: ItemIndex | None) -> ItemIndex:

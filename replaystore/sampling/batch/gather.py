@@ -1,7 +1,9 @@
 """Gathering the planned rows into arrays, with prefetching while the data is not in the page cache."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from replaystore._arrays import Array, Ints
 from replaystore.storage.columns.base import Affine, Column
@@ -40,3 +42,20 @@ class Gatherer:
             if self._cold:
                 column.prefetch(rows)
         return [column.gather(rows, affine) for column, rows, affine in reads]
+
+    def gather_once(self, reads: Sequence[ColumnRead], shared: Collection[Column]) -> list[Array]:
+        """As `gather`, but all reads of a `shared` column are made as one, so that it decodes no row twice."""
+        joined = []
+        for column in shared:
+            own = [read for read in reads if read.column is column]
+            joined.append(own[0]._replace(rows=np.concatenate([read.rows.ravel() for read in own])[None]))
+        unused = {read.column: values[0] for read, values in zip(joined, self.gather(joined), strict=True)}
+        others = iter(self.gather([read for read in reads if read.column not in unused]))
+        results = []
+        for column, rows, _ in reads:
+            if column in unused:
+                values, unused[column] = np.split(unused[column], [rows.size])
+                results.append(values.reshape(rows.shape + column.shape))
+            else:
+                results.append(next(others))
+        return results

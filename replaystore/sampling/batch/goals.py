@@ -12,7 +12,7 @@ from replaystore._nesting import expand
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.sampling import rng
 from replaystore.sampling.batch.index import ItemIndex, ItemLocations
-from replaystore.schema import RESERVED, Field
+from replaystore.schema import RESERVED, Field, is_text
 
 
 class Strategy:
@@ -72,9 +72,11 @@ class Goals(Guarded):
             raise InvalidTypeError(f"field must be the name of a field or a group, not {field!r}.")
         self._strategy, self._field = Strategy(strategy, rng.STRATEGIES, float(discount)), field
 
-    def _paths(self, name: str, fields: Mapping[str, Field]) -> dict[str, str]:
-        """The stored field behind each batch key that this goal adds."""
-        paths = expand(self._field, fields)
+    def _paths(self, name: str, fields: Mapping[str, Field], named: Collection[str]) -> dict[str, str]:
+        """The stored field behind each batch key that this goal adds. Of a group's text, only what is `named`."""
+        paths = [p for p in expand(self._field, fields) if not is_text(fields[p]) or p == self._field or p in named]
+        if not paths:
+            raise InvalidValueError(f"{self._field!r} holds only text. Name a text field itself, in field= or fields=.")
         if any(fields[path].kind != "state" for path in paths):
             raise InvalidValueError(f"Goals are states, but {self._field!r} has a row per step. Name a state field.")
         return {name + path[len(self._field) :]: path for path in paths}

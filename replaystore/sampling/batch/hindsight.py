@@ -17,7 +17,7 @@ from replaystore.sampling import rng
 from replaystore.sampling.batch.gather import ColumnRead, Gatherer
 from replaystore.sampling.batch.goals import Strategy
 from replaystore.sampling.batch.index import ItemIndex, ItemLocations
-from replaystore.schema import Field
+from replaystore.schema import TEXT, Field, is_text
 from replaystore.storage.columns.base import Affine
 from replaystore.views.view import View
 
@@ -34,10 +34,14 @@ class Relabelled(NamedTuple):
     achieved: Array
     goals: Array
     infos: dict[str, Array]
+    goal_rows: Ints  # the state row of each of `goals`
 
     def write_goals(self, desired: Array, rows: Ints, dtype: np.dtype[Any], affine: Affine | None) -> None:
         """Put the new goals into `desired`, which was gathered from `rows`. Row -1 stays zero."""
-        if len(self.goals):
+        if dtype == TEXT:  # which no kernel takes
+            for row in np.flatnonzero(self.mask):
+                desired[:, row][rows[:, row] >= 0] = self.goals[self.first_steps[row]]
+        elif len(self.goals):
             rows = rows.reshape(*rows.shape[:2], -1)
             new = self.goals.astype(dtype, copy=False)
             new = (new if affine is None else affine(new)).reshape(len(new), -1)
@@ -99,7 +103,7 @@ class Hindsight(Guarded):
                 )
         achieved, desired = fields[self._achieved], fields[self._desired]
         castable = desired.dtype.kind == "f" or np.can_cast(achieved.dtype, desired.dtype)
-        if achieved.shape != desired.shape or not castable:
+        if achieved.shape != desired.shape or not castable or is_text(achieved) != is_text(desired):
             raise InvalidValueError(f"An achieved goal must fit in a desired goal: {achieved} does not in {desired}.")
         if "rewards" not in fields:
             raise InvalidValueError(
@@ -124,7 +128,7 @@ class Hindsight(Guarded):
             at_end = np.flatnonzero(chosen & (locs.t + horizon >= locs.end))
             self._clear_goal_terminations(view, gatherer, locs, at_end)
             _terminate_early(done, batch_rows, first_steps, locs.t, locs.end, locs.terminated)
-        return Relabelled(self._reward_fn, chosen, first_steps, achieved, goals, infos)
+        return Relabelled(self._reward_fn, chosen, first_steps, achieved, goals, infos, rows[1])
 
     def _clear_goal_terminations(self, view: View, gatherer: Gatherer, locs: ItemLocations, at_end: Ints) -> None:
         """Clear the terminations that came from reaching the stored goal. Others, such as a fall, stay."""

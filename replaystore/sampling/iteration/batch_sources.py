@@ -48,6 +48,7 @@ class BatchSource(ABC):
     runs_user_code: bool
     one_batch_at_a_time: bool  # whether the user's code prevents groups, and must stay in one thread
     batch_bytes = 0  # of the first batch made
+    read_bytes = 0  # the least that an item decodes, which can be far more than it adds to a batch
 
     @abstractmethod
     def rows(self, start: int, count: int) -> dict[str, Array]:
@@ -58,7 +59,10 @@ class BatchSource(ABC):
 
     def group_size(self, batch_size: int) -> int:
         """How many batches to make as one group."""
-        return max(min(_GROUP_BYTES // self.batch_bytes, _GROUP_ROWS // batch_size), 1) if self.batch_bytes else 1
+        if not self.batch_bytes:
+            return 1
+        size = max(self.batch_bytes, batch_size * self.read_bytes)
+        return max(min(_GROUP_BYTES // size, _GROUP_ROWS // batch_size), 1)
 
     def batches(self, start: int, stop: int, batch_size: int) -> Iterator[Batch]:
         """The batches of positions [start, stop), all read now. Those of a group are slices of the same arrays."""
@@ -70,7 +74,7 @@ class BatchSource(ABC):
         rest = []
         for at in range(start, stop, batch_size):
             flat = self.rows(at, min(batch_size, stop - at))
-            self.batch_bytes = self.batch_bytes or sum(values.nbytes for values in flat.values())
+            self.batch_bytes = self.batch_bytes or sum(map(_size, flat.values()))
             rest.append(nest(flat))
         return itertools.chain(group, rest)
 
@@ -80,6 +84,11 @@ class BatchSource(ABC):
             return nest(self.rows(start, stop - start))
         parts = [self.rows(at, min(batch_size, stop - at)) for at in range(start, stop, batch_size)]
         return nest({key: np.concatenate([part[key] for part in parts]) for key in parts[0]})
+
+
+def _size(values: Array) -> int:
+    """The bytes of an array. NumPy keeps the characters of text outside it."""
+    return values.nbytes + (int(np.strings.str_len(values).sum()) if values.dtype.kind == "T" else 0)
 
 
 def _split(tree: Batch, count: int) -> Iterator[Batch]:
@@ -95,6 +104,7 @@ class ItemBatchSource(BatchSource):
         _keep_freed_memory()
         self._builder, self._gatherer = builder, gatherer
         self.runs_user_code = builder.config.runs_user_code
+        self.read_bytes = builder.read_bytes
         hindsight = builder.config.hindsight  # its `terminated_fn` decides which rows are read
         self.one_batch_at_a_time = hindsight is not None and hindsight._terminated_fn is not None
         self._order: orders.Order

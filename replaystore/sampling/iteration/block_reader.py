@@ -1,6 +1,7 @@
 """The I/O of `shuffle="blocks"`: the default sizes of blocks and pools, and prefetching each pool.
 
-The system's page cache is the shuffle buffer, so a pool takes none of the process's own memory.
+The system's page cache is the shuffle buffer, so a pool takes none of the process's own memory. Nothing is decoded
+until a batch needs it.
 """
 
 import os
@@ -14,17 +15,24 @@ import numpy as np
 from replaystore.errors import ReplayStoreError
 from replaystore.sampling.batch.builder import BatchBuilder
 from replaystore.sampling.iteration.orders import Blocks
+from replaystore.schema import Field, row_bytes
 from replaystore.storage.system.threads import Pool, Task, raise_if_abandoned
 
 _BLOCK_BYTES = 1 << 20
 _POOL_BYTES = 256 << 20
 _MAX_REQUESTS = 4
 _GAP_BYTES = 64 << 10  # reading across a gap this small is cheaper than another request
+_NOMINAL_RATIOS = {"video": 32, "jpeg": 8}  # fixed, since an order must not change with what else the store holds
+
+
+def _width(field: Field) -> int:
+    """The bytes that a row counts for: its decoded size or, if it is lossy, a generous guess at its stored size."""
+    return -(-row_bytes(field) // _NOMINAL_RATIOS.get(field.compression, 1))
 
 
 def default_sizes(builder: BatchBuilder, block_items: int | None, pool_blocks: int | None) -> tuple[int, int]:
-    """Blocks of about 1 MiB in the widest field, and pools of about 256 MiB, both before any compression."""
-    widths = [builder.view.column(path).row_bytes for path in builder.paths_read] or [1]
+    """Blocks of about 1 MiB in the widest field, and pools of about 256 MiB."""
+    widths = [_width(builder.view.fields[path]) for path in builder.paths_read] or [1]
     steps_per_item = max(builder.data.num_steps / len(builder), 1)
     item_steps = builder.config.items.horizon + builder.config.items.lookback
     block_items = block_items or max(int(max(_BLOCK_BYTES / max(widths), 4 * item_steps) / steps_per_item), 1)
@@ -104,12 +112,13 @@ def _request_runs(builder: BatchBuilder, runs: list[tuple[int, int]]) -> None:
     hindsight = builder.config.hindsight
     for path in builder.paths_read:
         column = view.column(path)
+        width = _width(view.fields[path])
         is_state = view.fields[path].kind == "state"
         base = first.state if is_state else first.step
         starts, stops = base + begin, base + end + is_state
         if hindsight is not None and path == hindsight._achieved:  # goals lie further on in the episode
-            stops = np.minimum(base + last.end + 1, stops + _BLOCK_BYTES // column.row_bytes)
+            stops = np.minimum(base + last.end + 1, stops + _BLOCK_BYTES // width)
         order = np.argsort(starts)
         starts, stops = starts[order], np.maximum.accumulate(stops[order])
-        gaps = np.flatnonzero((starts[1:] - stops[:-1]) * column.row_bytes > _GAP_BYTES)
+        gaps = np.flatnonzero((starts[1:] - stops[:-1]) * width > _GAP_BYTES)
         column.prefetch_runs(starts[np.append(0, gaps + 1)], stops[np.append(gaps, -1)])

@@ -11,7 +11,7 @@ import numpy as np
 from replaystore._arrays import Array, Ints
 from replaystore.schema import has_channels_last
 from replaystore.storage.media.resizing import resize
-from replaystore.storage.system.threads import on_all_cores
+from replaystore.storage.system.threads import core_count, on_all_cores
 
 BLOCK_BYTES = 8 << 20  # how much of a column is in memory at a time when it is streamed
 
@@ -132,7 +132,13 @@ class ResizedColumn(Column):
         self._size = size
 
     def take(self, rows: Ints) -> Array:
-        return self._resize(self._column.take(rows))
+        """Each row is scaled once, and only a block of rows is in memory at its stored size."""
+        distinct, places = np.unique(rows.ravel(), return_inverse=True)
+        resized = np.empty((len(distinct), *self.shape), self.dtype)
+        step = max(BLOCK_BYTES // self._column.row_bytes, core_count())
+        for at in range(0, len(distinct), step):
+            resized[at : at + step] = self._resize(self._column.take(distinct[at : at + step]))
+        return resized.take(places.reshape(rows.shape), axis=0)
 
     def read(self, start: int, stop: int) -> Array:
         return np.concatenate(

@@ -43,16 +43,20 @@ class Decoding:
             self._places[file][frame].append(place)
             self._row_of[file] = row
 
-    def run(self) -> None:
+    def request(self) -> list[Callable[[], None]]:
+        """Start fetching the bytes that the rows need, and return the jobs that decode them."""
         is_text = not self._shape
         singles = [file for file, frames in self._places.items() if is_text or NOT_A_CLIP in frames]
         clips = sorted(self._places.keys() - singles, key=lambda file: file.start)
         self._data.prefetch([(file.start, file.start + file.size) for file in singles])
         jobs: list[Callable[[], None]] = [partial(self._decode_single, file) for file in singles]
-        if is_text:
+        return jobs + self._clip_jobs(clips) if clips else jobs
+
+    def run(self) -> None:
+        jobs = self.request()
+        if not self._shape:  # text is too little work for other threads
             _run_all(jobs)
             return
-        jobs += self._clip_jobs(clips)
         size = -(-len(jobs) // (_TASKS_PER_CORE * core_count()))
         on_all_cores(_run_all, [jobs[at : at + size] for at in range(0, len(jobs), max(size, 1))])
 

@@ -81,6 +81,12 @@ class EncodedRows:
         """Put row i in `out[places[i]]`. Pictures are resized to fit."""
         Decoding(self.data, self.row_shape, self.index, self.numbers, places, out).run()
 
+    def prefetch(self) -> None:
+        """Start fetching the bytes that decoding these rows will need."""
+        rows = self[np.flatnonzero(np.diff(self.index, axis=0, prepend=-1).any(axis=1))]  # text repeats for many rows
+        out = np.empty((0, *self.row_shape), self.dtype)
+        Decoding(self.data, self.row_shape, rows.index, rows.numbers, np.arange(len(rows)), out).request()
+
     def decoded_blocks(self) -> Iterator[Array]:
         """The decoded rows, in pieces of bounded size."""
         size = max(_DECODED_BLOCK_BYTES // (int(np.prod(self.row_shape)) * self.dtype.itemsize), 1)

@@ -79,6 +79,8 @@ class EncodedColumn(Column):
 
     def prefetch_runs(self, starts: Ints, stops: Ints) -> None:
         self.index.prefetch_runs(starts, stops)
+        rows = run_rows(starts, stops - starts)
+        self.encoded(rows, self.index.take(rows)).prefetch()
 
     def prepare(self) -> None:
         self.index.prepare()
