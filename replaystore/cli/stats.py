@@ -75,7 +75,8 @@ def _to_json(field: "FieldStats", levels: Sequence[float]) -> dict[str, Any]:
         return np.where(np.isfinite(values), values.astype(object), np.array(None)).tolist()
 
     entries = {name: to_list(getattr(field, name)) for name in ("count", "nonfinite", "mean", "std", "min", "max")}
-    return entries | {"quantiles": {str(q): to_list(field.quantile(q)) for q in levels}, "sampled": field.sampled}
+    entries["quantiles"] = {str(q): to_list(field.quantile(q)) for q in levels}
+    return entries | ({"sampled": True} if field.sampled else {})
 
 
 def _show(data: "rs.Dataset", stats: "rs.Stats", levels: Sequence[float], split: str | None, show_all: bool) -> None:

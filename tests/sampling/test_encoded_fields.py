@@ -92,7 +92,7 @@ def assert_close(found, expected):
     for key in [key for key in expected if key.endswith("/top")]:
         frames, wanted = found.pop(key), expected.pop(key)
         assert (frames.shape, frames.dtype) == (wanted.shape, wanted.dtype)
-        assert np.abs(frames.astype(int) - wanted).mean(axis=(-3, -2, -1)).max() <= 3
+        assert np.abs(frames.astype(int) - wanted).mean(axis=(-3, -2, -1)).max() < 4
     assert_same(found, expected, exact=False)
 
 

@@ -82,5 +82,5 @@ def test_the_command_says_what_is_sampled(data, tmp_path):
     path = str(tmp_path / "a.zarr")
     assert f"Estimated from a sample of 20 frames: {CAMERA}." in CliRunner().invoke(command, [path]).output
     fields = json.loads(CliRunner().invoke(command, [path, "--json", "--save", "v1"]).output)["fields"]
-    assert {name: field["sampled"] for name, field in fields.items()} == {"actions": False, CAMERA: True}
+    assert {name: field.get("sampled") for name, field in fields.items()} == {"actions": None, CAMERA: True}
     assert rs.open(path).stored_stats("v1") == data.stats()
