@@ -24,7 +24,7 @@ from replaystore.errors import (
 )
 from replaystore.schema import Field, is_text
 from replaystore.stats import Stats
-from replaystore.storage.commit import StoredEpisode
+from replaystore.storage.commit import StoredEpisode, encoded_ahead
 from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.format.root import check_label
 from replaystore.storage.snapshot import Snapshot
@@ -107,11 +107,18 @@ class WriterCore:
         if not group:
             return
         try:
-            self._commit_all(group, fields)
+            self._commit_all([(given, self._encoded(given, episode, fields)) for given, episode in group], fields)
         except _REFUSALS:
             before = list(itertools.takewhile(lambda given: not given.receipt.refused, [given for given, _ in group]))
             if len(before) < len(group):  # convert them again: the blocks of a large array can be read only once
                 self.commit_group([(given, given.conform(fields, self.options())) for given in before], fields)
+            raise
+
+    def _encoded(self, given: EpisodeInput, episode: StoredEpisode, fields: dict[str, Field]) -> StoredEpisode:
+        try:
+            return encoded_ahead(episode, fields, self.store.root)
+        except _REFUSALS:
+            given.receipt.refused = True
             raise
 
     def _commit_all(self, group: Group, fields: dict[str, Field]) -> None:

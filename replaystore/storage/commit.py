@@ -1,6 +1,7 @@
 """One change to a store, made under the writers' lock: rows first, then the root that points to them."""
 
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -24,6 +25,8 @@ from replaystore.storage.ring import evict
 from replaystore.storage.sources.folder import Folder
 from replaystore.storage.system import disk
 
+_MAX_AHEAD_BYTES = 256 << 20
+
 
 class StoredEpisode(NamedTuple):
     """An episode as it is stored: each field as contiguous blocks in its dtype, `steps + 1` rows of a state field.
@@ -35,6 +38,29 @@ class StoredEpisode(NamedTuple):
     steps: int
     flags: int
     metadata: bytes
+
+
+def encoded_ahead(episode: StoredEpisode, fields: Mapping[str, Field], root: Root) -> StoredEpisode:
+    """The same episode with its encoded fields encoded, so that other writers need not wait for that.
+
+    The files are held in memory. So past a limit, the rest is left for `Commit.add` to encode, under the lock.
+    """
+    blocks = dict(episode.blocks)
+    room = _MAX_AHEAD_BYTES
+    for field in filter(is_encoded, fields.values()):
+        done = []
+        rest = _encode(root, field, episode)
+        while room > 0 and (rows := next(rest, None)) is not None:
+            done.append(rows)
+            room -= rows.stored_size()
+        blocks[field.name] = itertools.chain(done, rest)
+    return episode._replace(blocks=blocks)
+
+
+def _encode(root: Root, field: Field, episode: StoredEpisode) -> Iterator[EncodedRows]:
+    has_copy = field.kind == "state" and episode.flags & records.NO_LAST_OBSERVATION
+    coder = encode_repeating_last if has_copy else encode
+    return coder(field, episode.blocks[field.name], root.options.lossy_settings(field), frame_rate(root.attrs.get("fps")))
 
 
 class Commit:
@@ -81,15 +107,10 @@ class Commit:
     def _append(self, field: Field, episode: StoredEpisode) -> int:
         """Append an episode's rows of one field, and return their checksum."""
         appender = self._appender(field.name)
-        blocks = episode.blocks[field.name]
         if is_encoded(field):
-            fps = frame_rate(self.root.attrs.get("fps"))
-            has_copy = field.kind == "state" and episode.flags & records.NO_LAST_OBSERVATION
-            coder = encode_repeating_last if has_copy else encode
-            encoded = coder(field, blocks, self.root.options.lossy_settings(field), fps)
-            return append_episode(encoded, appender, self._appender(bytes_array(field.name)))
+            return append_episode(_encode(self.root, field, episode), appender, self._appender(bytes_array(field.name)))
         hasher = xxhash.xxh3_64()
-        for block in blocks:
+        for block in episode.blocks[field.name]:
             for rows in block.decoded_blocks() if isinstance(block, EncodedRows) else (block,):
                 hasher.update(rows.data)
                 appender.add(rows)

@@ -179,7 +179,7 @@ class Snapshot:
         if not isinstance(column, EncodedColumn):
             return records.checksum([array.read(start, array.end)])
         rows = column.read_encoded(start, array.end)
-        if column.data.end - rows.index[0, records.START] > _MAX_CHECKED_BYTES:
+        if rows.stored_size() > _MAX_CHECKED_BYTES:
             column.data.read(column.data.end - 1, column.data.end)
             return None
         return stream_episode([rows])[1]

@@ -17,7 +17,7 @@ from replaystore.errors import ReplayStoreError
 from replaystore.schema import Field, dtype_name, is_encoded
 from replaystore.storage.columns.base import BLOCK_BYTES, Column, run_rows
 from replaystore.storage.columns.encoded.column import EncodedColumn
-from replaystore.storage.columns.encoded.episode import stream_episode
+from replaystore.storage.columns.encoded.episode import ReadBudget, stream_episode
 from replaystore.storage.commit import StoredEpisode
 from replaystore.storage.format import records
 from replaystore.storage.format.documents import encode_user_json, parse_object
@@ -170,6 +170,7 @@ class View:
         uncut episode are all read, they are compared with the stored checksum.
         """
         stored_names = list(self.stored_fields)
+        budgets: dict[str, ReadBudget] = {}
         for group in self.groups(self.row_bytes):
             rows = self.snapshot.records(group.rows)
             ids = group.ids.tolist()
@@ -181,8 +182,11 @@ class View:
                 if name in self.assigned:
                     blocks[name] = _blocks(column, starts, counts)
                     continue
-                read = _encoded_blocks if isinstance(column, EncodedColumn) else _blocks
-                blocks[name] = read(column, starts, counts)
+                if isinstance(column, EncodedColumn):
+                    budget = budgets.setdefault(name, ReadBudget(column.data))
+                    blocks[name] = _encoded_blocks(column, starts, counts, ids, budget)
+                else:
+                    blocks[name] = _blocks(column, starts, counts)
                 checksums = rows[:, records.FIELD_CHECKSUMS + stored_names.index(name)].tolist()
                 for k in uncut:
                     check = partial(self._compare_checksum, checksums[k], name, int(starts[k]), ids[k])
@@ -275,11 +279,19 @@ def _blocks(column: Column, starts: Ints, counts: Ints) -> list[Iterator[Array]]
     return [iter([rows]) for rows in np.split(column.read_runs(starts, counts), np.cumsum(counts)[:-1])]
 
 
-def _encoded_blocks(column: Any, starts: Ints, counts: Ints) -> list[Iterator[Any]]:
+def _encoded_blocks(
+    column: EncodedColumn, starts: Ints, counts: Ints, ids: list[int], budget: ReadBudget
+) -> list[Iterator[Any]]:
     """As `_blocks`, for an `EncodedColumn`. Each range is one block of `EncodedRows`, which reads its files lazily."""
     rows = column.encoded(run_rows(starts, counts), column.index.read_runs(starts, counts))
     stops = np.cumsum(counts).tolist()
-    return [iter([rows[start:stop]]) for start, stop in itertools.pairwise([0, *stops])]
+
+    def block(episode: int, start: int, stop: int) -> Iterator[EncodedRows]:
+        own = rows[start:stop]
+        budget.charge(episode, own.stored_size())
+        yield own
+
+    return [block(episode, *edges) for episode, edges in zip(ids, itertools.pairwise([0, *stops]), strict=True)]
 
 
 def verified(blocks: Iterable[Any], check: Callable[[int], None]) -> Iterator[Any]:

@@ -154,7 +154,7 @@ class StoredColumn(Column):
             return mapped
         with self._detecting_staleness():
             if self.source.remote:
-                self._fetch_indexes(missing)
+                self.fetch_indexes(page * self.page_rows // self.layout.shard_rows for page in missing)
             loaded = dict(zip(missing, self._load(missing), strict=True))
             self.source.confirm(self._root.id)
         older = self._resident  # another thread may have replaced it meanwhile
@@ -169,10 +169,10 @@ class StoredColumn(Column):
                 del pages[page]
         return self._set_pages(pages, older)
 
-    def _fetch_indexes(self, pages: list[int]) -> None:
-        """Fetch the shard indexes of these pages in parallel, before `_load` reads them one by one."""
+    def fetch_indexes(self, wanted: Iterable[int]) -> None:
+        """Fetch the indexes of these shards in parallel, before they are read one by one."""
         layout = self.layout
-        shards = {page * self.page_rows // layout.shard_rows for page in pages} - self._fetched_indexes
+        shards = set(wanted) - self._fetched_indexes
         self.source.prefetch([Extent(layout.key(n), 0, layout.chunks_in(n, self.end) * ENTRY_BYTES) for n in shards])
         self._fetched_indexes |= shards
 

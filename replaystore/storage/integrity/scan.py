@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -15,7 +15,7 @@ from replaystore._arrays import Array, Ints
 from replaystore.errors import InvalidValueError
 from replaystore.storage.columns.base import BLOCK_BYTES
 from replaystore.storage.columns.encoded.column import EncodedColumn
-from replaystore.storage.columns.encoded.episode import stream_episode
+from replaystore.storage.columns.encoded.episode import ReadBudget, stream_episode
 from replaystore.storage.columns.encoding import open_column
 from replaystore.storage.columns.stored import StoredColumn
 from replaystore.storage.episode_table import EpisodeTable, rows_in_bounds
@@ -33,6 +33,7 @@ from replaystore.storage.format.root import (
 )
 from replaystore.storage.integrity.lost_root import LOSSES, Rootless, rebuilt_root
 from replaystore.storage.integrity.salvage import Faults, SalvageColumn, intact_rows
+from replaystore.storage.media.index import stored_size
 from replaystore.storage.sources.base import ByteSource
 from replaystore.storage.sources.folder import Folder
 from replaystore.storage.sources.locations import read_root
@@ -55,6 +56,14 @@ class Runs(NamedTuple):
 
     def part(self, low: int, high: int) -> "Runs":
         return Runs(*(values[low:high] for values in self))
+
+
+class Findings(NamedTuple):
+    """What one task found in one array."""
+
+    good: NDArray[np.bool_]  # which episodes match their checksums
+    faults: Faults
+    claims: Sequence[tuple[int, int]] = ()  # in an encoded field: each episode's id, and the bytes read for it
 
 
 class IntegrityScan:
@@ -101,7 +110,7 @@ class IntegrityScan:
         arrays = [*self.root.fields, METADATA]
         waiting: deque[tuple[Ints, Ints]] = deque()  # groups whose tasks have been handed out
 
-        def tasks() -> Iterator[partial[tuple[NDArray[np.bool_], Faults]]]:
+        def tasks() -> Iterator[partial[Findings]]:
             for group in self._groups():
                 waiting.append(group)
                 for array in arrays:
@@ -111,13 +120,16 @@ class IntegrityScan:
                     else:
                         yield partial(_check_runs, self.columns[array], runs, array == METADATA)
 
+        budgets = {name: ReadBudget(self.columns[bytes_array(name)]) for name in self.root.byte_extents}
         results = run_tasks(tasks())
         with _progress.task("Checking episodes", self.root.end.steps - self.root.first.steps) as advance:
             while found := list(itertools.islice(results, len(arrays))):
                 numbers, rows = waiting.popleft()
-                for _, faults in found:
-                    self._add_faults(faults)
-                good = np.logical_and.reduce([good for good, _ in found])
+                for array, findings in zip(arrays, found, strict=True):
+                    self._add_faults(findings.faults)
+                    for episode, size in findings.claims:
+                        budgets[array].charge(episode, size)
+                good = np.logical_and.reduce([findings.good for findings in found])
                 live = ~np.isin(numbers, self._deleted)
                 self.damaged += rows[live & ~good, records.ID].tolist()
                 self.sound += int(np.count_nonzero(live & good))
@@ -264,7 +276,7 @@ def _check_shards(column: StoredColumn, shards: range) -> Faults:
     return faults
 
 
-def _check_runs(column: StoredColumn, runs: Runs, is_json: bool) -> tuple[NDArray[np.bool_], Faults]:
+def _check_runs(column: StoredColumn, runs: Runs, is_json: bool) -> Findings:
     """Return which episodes match their checksums in this array, and the faults found in the others."""
     good = np.zeros(len(runs.ids), bool)
     faults = Faults()
@@ -291,27 +303,30 @@ def _check_runs(column: StoredColumn, runs: Runs, is_json: bool) -> tuple[NDArra
             caveat = _ELSEWHERE if len(shards) > 1 else ""
             for shard in shards:
                 faults.add(column.layout.key(shard), f"does not match the checksum of episode {episode}{caveat}")
-    return good, faults
+    return Findings(good, faults)
 
 
-def _check_encoded(column: EncodedColumn, runs: Runs) -> tuple[NDArray[np.bool_], Faults]:
+def _check_encoded(column: EncodedColumn, runs: Runs) -> Findings:
     """`_check_runs` for an encoded field. Checksums cover the stored bytes, so nothing is decoded."""
     good = np.zeros(len(runs.ids), bool)
     faults = Faults()
+    budget = ReadBudget(column.data)
+    claims = []
     for k, (episode, start, count, checksum) in enumerate(np.transpose(runs).tolist()):
         with faults.catching():
             rows = column.read_encoded(start, start + count)
-            good[k] = stream_episode([rows])[1] == checksum
+            if (size := stored_size(rows.index)) is not None:
+                budget.charge(episode, size)
+                claims.append((episode, size))
+                good[k] = stream_episode([rows])[1] == checksum
             if not good[k]:
-                low, high = (
-                    int(rows.index[:, records.START].min()),
-                    int((rows.index[:, records.START] + rows.index[:, records.SIZE]).max()),
-                )
-                for array, span in ((column.index, (start, start + count)), (column.data, (low, high))):
+                starts, sizes = rows.index[:, records.START], rows.index[:, records.SIZE]
+                files = (0, 0) if size is None else (int(starts.min()), int((starts + sizes).max()))
+                for array, span in ((column.index, (start, start + count)), (column.data, files)):
                     for shard in array.layout.shards(*span):
                         fault = f"does not match the checksum of episode {episode}{_ELSEWHERE}"
                         faults.add(array.layout.key(shard), fault)
-    return good, faults
+    return Findings(good, faults, claims)
 
 
 def _is_metadata(text: bytes) -> bool:

@@ -1,7 +1,7 @@
 """Decoding rows of an index: each file and each packet once, on all cores."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -16,13 +16,14 @@ from replaystore.storage.media.index import File, FileBytes
 from replaystore.storage.media.packet_table import BOX_SIZE, PacketTable
 from replaystore.storage.media.resizing import resize
 from replaystore.storage.media.video_decoder import decode_frames
-from replaystore.storage.system.threads import core_count, on_all_cores
+from replaystore.storage.system.threads import core_count, on_all_cores, raise_if_abandoned
 
-MAX_CACHED_FRAMES = 2_000_000  # in the cache of packet tables, at 37 bytes each
-_TABLE_OVERHEAD = 40  # a table's Python objects, counted in frames
+MAX_CACHED_BYTES = 64 << 20  # of packet tables
+_FRAME_BYTES = 37  # in a table
+_TABLE_BYTES = 1500  # of a table's Python objects
 _TASKS_PER_CORE = 8
-_tables: dict[int, PacketTable] = {}  # by digest, so every store and snapshot shares them
-_cached_frames = 0
+_tables: dict[tuple[Hashable, File], PacketTable] = {}  # by owner and clip, so a store's snapshots share them
+_cached_bytes = 0
 
 
 class Decoding:
@@ -73,7 +74,7 @@ class Decoding:
 
     def _clip_jobs(self, clips: list[File]) -> list[Callable[[], None]]:
         """A job for each group of frames that share a keyframe. The packets that they need are requested here."""
-        self._data.prefetch([_last_bytes(file) for file in clips if file.digest not in _tables])
+        self._prefetch_tables([file for file in clips if (self._data.owner, file) not in _tables])
         jobs: list[Callable[[], None]] = []
         ranges = []
         for file in clips:
@@ -85,11 +86,16 @@ class Decoding:
             for frame in frames:
                 by_keyframe[int(table.start_of[frame])].append(frame)
             for first, group in by_keyframe.items():
-                stop = min(int(table.packet_of[group].max()) + 1 + table.delay, len(table.packets))
+                stop = min(group[-1] + 1 + table.delay, len(table.packets))
                 ranges.append((file.start + int(table.offsets[first]), file.start + int(table.offsets[stop])))
                 jobs.append(partial(self._decode_clip, file, table, group))
         self._data.prefetch(ranges)
         return jobs
+
+    def _prefetch_tables(self, clips: list[File]) -> None:
+        """The last bytes of a clip say how large its table is, so this takes two rounds."""
+        self._data.prefetch([_last_bytes(file, BOX_SIZE.size) for file in clips])
+        self._data.prefetch([_table_range(self._data, file) for file in clips])
 
     def _check_clip(self, table: PacketTable, frames: list[int]) -> None:
         size = (table.format.height, table.format.width)
@@ -103,7 +109,8 @@ class Decoding:
             return self._data.view(file.start + start, file.start + stop)
 
         with self._blaming(file):
-            for pixels, frame in zip(decode_frames(table, read, frames, self._size), frames, strict=True):
+            decoded = decode_frames(self._data.owner, table, read, frames, self._size)
+            for pixels, frame in zip(decoded, frames, strict=True):
                 if self._shape[2:] != (3,):  # grey is coded as three equal channels
                     pixels = pixels[..., 1].reshape(self._out.shape[1:])
                 for place in self._places[file][frame]:
@@ -122,23 +129,19 @@ class Decoding:
 
 def load_table(data: FileBytes, clip: File) -> PacketTable:
     """A clip's packet table. Raises `ValueError` with the reason if it is invalid."""
-    global _cached_frames
-    table = _tables.get(clip.digest)
-    if table is not None and table.offsets[-1] < clip.size:
+    global _cached_bytes
+    if (table := _tables.get((data.owner, clip))) is not None:
         return table
-    if clip.size < BOX_SIZE.size:
-        raise ValueError("it is too short to be a clip")
-    end = clip.start + clip.size
-    (size,) = BOX_SIZE.unpack(data.view(*_last_bytes(clip)).tobytes())
-    box = data.view(end - size, end).tobytes() if size <= min(clip.size, packet_table.MAX_BOX_BYTES) else b""
+    box = data.view(*_table_range(data, clip)).tobytes()
     if records.checksum([box]) != clip.digest:
         raise ValueError("its packet table does not match its checksum")
     table = packet_table.decode(box, clip.size)
-    _cached_frames += len(table.packets) + _TABLE_OVERHEAD
-    if _cached_frames > MAX_CACHED_FRAMES:  # draws are random, so starting again is as good as any eviction order
+    size = _TABLE_BYTES + 2 * len(table.format.config) + _FRAME_BYTES * len(table.packets)
+    if _cached_bytes + size > MAX_CACHED_BYTES:  # draws are random, so starting again is as good as any eviction order
         _tables.clear()
-        _cached_frames = len(table.packets)
-    _tables[clip.digest] = table
+        _cached_bytes = 0
+    _cached_bytes += size
+    _tables[data.owner, clip] = table
     return table
 
 
@@ -151,11 +154,18 @@ def check_digest(data: FileBytes, row: Ints) -> None:
         raise ValueError("it does not match its checksum")
 
 
-def _last_bytes(clip: File) -> tuple[int, int]:
+def _table_range(data: FileBytes, clip: File) -> tuple[int, int]:
+    """Where a clip says that its table is. The range is empty if no table can be that large."""
+    size = int.from_bytes(data.view(*_last_bytes(clip, BOX_SIZE.size)).tobytes())
+    return _last_bytes(clip, size if size <= packet_table.MAX_BOX_BYTES else 0)
+
+
+def _last_bytes(clip: File, count: int) -> tuple[int, int]:
     end = clip.start + clip.size
-    return max(end - BOX_SIZE.size, clip.start), end
+    return max(end - count, clip.start), end
 
 
 def _run_all(jobs: list[Callable[[], None]]) -> None:
     for job in jobs:
+        raise_if_abandoned()
         job()

@@ -11,7 +11,7 @@ import numpy as np
 from replaystore._arrays import Array
 from replaystore._extras import require
 from replaystore.errors import InvalidValueError
-from replaystore.schema import MAX_TEXT_BYTES, Field
+from replaystore.schema import MAX_TEXT_BYTES, Field, can_encode
 from replaystore.storage.format.lossy import Jpeg, Video
 from replaystore.storage.media import pictures
 from replaystore.storage.media.rows import EncodedRows
@@ -31,6 +31,8 @@ def encode(
             yield from (rows.without_unused_frames(fps) for rows in run)
         elif field.compression == "text":
             yield _encode_text(field, run)
+        elif settings is not None and not can_encode("video", field.shape, field.dtype):
+            raise InvalidValueError(f"The store's options ask for lossy coding, which {field!r} cannot have.")
         elif isinstance(settings, Video) or (field.compression == "video" and settings is None):
             yield from _encode_video(field, run, settings, fps)
         else:

@@ -4,13 +4,14 @@ In memory, a row of the index is (digest, START, SIZE, FRAME). The digest is the
 a clip's packet table. On disk, the row's own check is added to it.
 """
 
+from collections.abc import Hashable
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from replaystore._arrays import Bytes, Ints
 from replaystore.errors import InvalidValueError
-from replaystore.storage.format.records import SIZE, START
+from replaystore.storage.format.records import FRAME, SIZE, START
 
 
 class File(NamedTuple):
@@ -23,6 +24,8 @@ class File(NamedTuple):
 
 class FileBytes(Protocol):
     """The bytes that an index points into."""
+
+    owner: Hashable  # only bytes with the same owner share cached tables and decoders, since a checksum can be forged
 
     def read(self, start: int, stop: int) -> Bytes:
         """For streaming: nothing stays mapped."""
@@ -43,6 +46,7 @@ class MemoryBytes:
     def __init__(self, data: bytes, name: str) -> None:
         self._data = np.frombuffer(data, np.uint8)
         self._name = name
+        self.owner: Hashable = object()
 
     def read(self, start: int, stop: int) -> Bytes:
         return self._data[start:stop]
@@ -54,6 +58,18 @@ class MemoryBytes:
 
     def error(self, row: int, start: int, reason: str) -> Exception:
         return InvalidValueError(f"Row {row} of {self._name} cannot be read: {reason}.")
+
+
+def stored_size(index: Ints) -> int | None:
+    """The bytes of the distinct files of `index`. None if two of them overlap, which no writer's files do.
+
+    >>> [stored_size(np.array([[7, 50, 10, 0], [7, 50, 10, 1], [8, start, 5, 0]])) for start in (60, 59)]
+    [15, None]
+    """
+    files = index[np.lexsort((index[:, SIZE], index[:, START])), :FRAME]
+    files = np.concatenate([files[:1], files[1:][(files[1:] != files[:-1]).any(axis=1)]])
+    starts, sizes = files[:, START], files[:, SIZE]
+    return None if (starts[1:] < (starts + sizes)[:-1]).any() else int(sizes.sum())
 
 
 def pack(index: Ints) -> tuple[Ints, list[tuple[int, int]]]:

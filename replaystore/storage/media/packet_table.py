@@ -14,6 +14,7 @@ from replaystore._arrays import Array, Ints
 
 DECODERS = {b"avc1": "h264", b"hvc1": "hevc", b"av01": "libdav1d"}  # the only ones that ever see a stored clip
 MAX_PACKETS = 1 << 24
+MAX_PACKET_BYTES = 512 << 20
 MAX_CONFIG_BYTES = 1 << 16
 PACKET = np.dtype([("size", "<u4"), ("frame", "<u4"), ("checksum", "<u4"), ("is_key", "u1")])
 BOX_SIZE = struct.Struct(">I")
@@ -72,6 +73,8 @@ def decode(box: bytes, clip_bytes: int) -> PacketTable:
     offsets = np.concatenate([[0], np.cumsum(packets["size"], dtype=np.int64)]) + first_offset
     if offsets[-1] > clip_bytes - len(box) or not packets["size"].all():
         raise ValueError("its packets do not fit in it")
+    if packets["size"].max() > MAX_PACKET_BYTES:
+        raise ValueError("it has a packet of more than 512 MiB")
     packet_of = np.argsort(packets["frame"], kind="stable")
     in_display_order = packets[packet_of]
     if not (np.array_equal(in_display_order["frame"], np.arange(count)) and packets["is_key"][0] and not packet_of[0]):

@@ -48,7 +48,7 @@ def _open(data: bytes) -> Any:
     pillow = require("PIL.Image", "video")
     try:
         return pillow.open(io.BytesIO(data), formats=("JPEG", "PNG"))
-    except (OSError, pillow.DecompressionBombError) as error:
+    except (OSError, pillow.DecompressionBombError, pillow.DecompressionBombWarning) as error:
         raise ValueError("it is not a JPEG or PNG file") from error
 
 

@@ -11,11 +11,12 @@ import numpy as np
 from replaystore._arrays import Array, Ints
 from replaystore._extras import require
 from replaystore.errors import ReplayStoreError
+from replaystore.schema import TEXT
 from replaystore.storage.format import records
 from replaystore.storage.format.records import FRAME, INDEX_COLUMNS, NOT_A_CLIP, SIZE, START
 from replaystore.storage.media import clips
 from replaystore.storage.media.decoding import Decoding, load_table
-from replaystore.storage.media.index import File, FileBytes, MemoryBytes
+from replaystore.storage.media.index import File, FileBytes, MemoryBytes, stored_size
 
 _DECODED_BLOCK_BYTES = 16 << 20
 _MIN_USED_FRACTION = 0.9  # of a clip's frames. Below it, the rest is cut off before the clip is stored again
@@ -89,8 +90,18 @@ class EncodedRows:
 
     def decoded_blocks(self) -> Iterator[Array]:
         """The decoded rows, in pieces of bounded size."""
-        size = max(_DECODED_BLOCK_BYTES // (int(np.prod(self.row_shape)) * self.dtype.itemsize), 1)
+        row_bytes = int(np.prod(self.row_shape)) * self.dtype.itemsize
+        if self.dtype == TEXT:
+            row_bytes += int(self.index[:, SIZE].max(initial=0))
+        size = max(_DECODED_BLOCK_BYTES // row_bytes, 1)
         return (np.asarray(self[at : at + size]) for at in range(0, len(self), size))
+
+    def stored_size(self) -> int:
+        """The bytes of the files that hold these rows. Raises if the rows disagree about where those lie."""
+        size = stored_size(self.index)
+        if size is None:
+            raise self._error("the index has it overlap another file")
+        return size
 
     def by_file(self) -> Iterator["EncodedRows"]:
         """The runs of consecutive rows that lie in one file."""
@@ -108,12 +119,16 @@ class EncodedRows:
         frames = self.index[:, FRAME]
         if self.verify is not None or not len(self) or frames.min() < 0 or np.ptp(self.index[:, START]):
             return self
+        self.stored_size()  # a damaged row must not get a valid check in the new clip
         try:
             return self._cut(frames, fps)
         except ReplayStoreError:
             raise
         except (ValueError, LookupError, require("av", "video").FFmpegError) as error:
-            raise self.data.error(int(self.numbers[0]), int(self.index[0, START]), str(error)) from error
+            raise self._error(str(error)) from error
+
+    def _error(self, reason: str) -> Exception:
+        return self.data.error(int(self.numbers[0]), int(self.index[0, START]), reason)
 
     def _cut(self, frames: Ints, fps: Fraction) -> "EncodedRows":
         table = load_table(self.data, File(*self.index[0, :FRAME].tolist()))

@@ -1,7 +1,7 @@
 """Decoding chosen frames of stored clips, with a bounded pool of decoders that stay open."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -20,13 +20,15 @@ _idle: deque["_Decoder"] = deque(maxlen=MAX_IDLE_DECODERS)
 ReadClip = Callable[[int, int], Bytes]  # bytes [start, stop) of one clip
 
 
-def decode_frames(table: PacketTable, read: ReadClip, frames: Sequence[int], size: tuple[int, int]) -> Iterator[Array]:
+def decode_frames(
+    owner: Hashable, table: PacketTable, read: ReadClip, frames: Sequence[int], size: tuple[int, int]
+) -> Iterator[Array]:
     """Yield each of the increasing `frames` as RGB, scaled to `size`, which is (height, width).
 
     Raises `ValueError` with the reason if the clip is damaged. It never yields another frame in a frame's place.
     """
     try:
-        decoder = _take_decoder(table, frames[0])
+        decoder = _take_decoder(owner, table, frames[0])
         for frame in frames:
             yield decoder.pixels(decoder.decode(table, read, frame), size)
     except _av().FFmpegError as error:
@@ -39,21 +41,25 @@ def _av() -> Any:
     return require("av", "video")
 
 
-def _take_decoder(table: PacketTable, frame: int) -> "_Decoder":
-    """An idle decoder for this format, or a new one. One that can go on to `frame` without seeking is preferred."""
-    usable = [decoder for decoder in tuple(_idle)[::-1] if decoder.format == table.format]
+def _take_decoder(owner: Hashable, table: PacketTable, frame: int) -> "_Decoder":
+    """An idle decoder for this format, or a new one. One that can go on to `frame` without seeking is preferred.
+
+    A decoder remembers parameter sets that it met in packets, so it serves only one owner's clips.
+    """
+    usable = [decoder for decoder in tuple(_idle)[::-1] if decoder.format == table.format and decoder.owner == owner]
     for decoder in sorted(usable, key=lambda decoder: not decoder.can_reach(table, frame)):
         with suppress(ValueError):  # another thread took it
             _idle.remove(decoder)
             return decoder
-    return _Decoder(table.format)
+    return _Decoder(owner, table.format)
 
 
 class _Decoder:
     """It starts no thread of its own, so it still works in a forked child."""
 
-    def __init__(self, stream: StreamFormat) -> None:
+    def __init__(self, owner: Hashable, stream: StreamFormat) -> None:
         av = _av()
+        self.owner = owner
         self.format = stream
         self._codec = codec = av.CodecContext.create(DECODERS[stream.tag], "r")
         codec.extradata = stream.config or None

@@ -185,7 +185,7 @@ def test_a_forked_child_decodes_after_its_parent_did(tmp_path, codec):
 
 
 def test_open_decoders_and_cached_tables_are_bounded(monkeypatch):
-    monkeypatch.setattr(decoding, "MAX_CACHED_FRAMES", 200)
+    monkeypatch.setattr(decoding, "MAX_CACHED_BYTES", 10_000)
     cameras = {f"camera{k}": videos.frames(2, 16, 16 + 2 * k) for k in range(video_decoder.MAX_IDLE_DECODERS + 4)}
     with rs.create(None, compression="video") as writer:
         writer.add_episode(observations=cameras)

@@ -3,7 +3,7 @@ import os
 import pytest
 
 import replaystore as rs
-from tests.storage.durability.episodes import OPTIONS, episode, shrink_shards
+from tests.storage.durability.episodes import ENCODED_OPTIONS, OPTIONS, encoded_episode, episode, shrink_shards
 
 
 @pytest.fixture
@@ -19,6 +19,15 @@ def store(tmp_path, small_shards):
             writer.add_episode(**episode(tag), split="test" if tag == 4 else None)
         writer.delete(2)
         writer.save_stats("rewards", writer.dataset().stats("rewards"))
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def encoded_store(tmp_path, small_shards):
+    """Episodes 0 to 4 with video, pictures and text, in several shards. Episode 2 is deleted."""
+    with rs.create(tmp_path / "store", sync=False, **ENCODED_OPTIONS) as writer:
+        writer.add_episodes(map(encoded_episode, range(5)))
+        writer.delete(2)
     return tmp_path / "store"
 
 

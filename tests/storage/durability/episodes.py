@@ -1,14 +1,18 @@
 """Episodes whose every byte follows from a tag, and what a store of them must read as."""
 
+import io
 from dataclasses import replace
 
 import numpy as np
 import zarr
+from PIL import Image
 
 import replaystore as rs
 from replaystore.storage.format import root
 
 OPTIONS = {"compression": {"observations/image": "zstd"}}
+ENCODED_OPTIONS = {"compression": {"observations/image": "png", "observations/camera": rs.Video(crf=1)}}
+_FILE_BYTES = {"observations.camera=bytes": 256, "observations.image=bytes": 64, "words=bytes": 2}  # by row, roughly
 
 
 def shrink_shards(monkeypatch):
@@ -16,7 +20,7 @@ def shrink_shards(monkeypatch):
     choose = root.choose_layout
 
     def small(name, *arguments):
-        scale = {root.METADATA: 4, root.STATISTICS: 64}.get("/" + name, 1)
+        scale = {root.METADATA: 4, root.STATISTICS: 64}.get("/" + name, _FILE_BYTES.get(name, 1))
         chunk, shard = (2, 4) if "/" + name in (root.EPISODES, root.DELETED) else (4 * scale, 16 * scale)
         return replace(choose(name, *arguments), chunk_rows=chunk, shard_rows=shard)
 
@@ -36,6 +40,27 @@ def episode(tag, steps=None):
     }
 
 
+def encoded_episode(tag, steps=None):
+    """For ENCODED_OPTIONS: with a video of flat frames, and text that repeats or is empty."""
+    plain = episode(tag, steps)
+    t = np.arange(len(plain["rewards"]) + 1)
+    camera = np.broadcast_to(_brightness(tag, t).astype(np.uint8)[:, None, None, None], (len(t), 16, 16, 3))
+    plain["observations"]["camera"] = camera
+    return plain | {"words": _words(np.full_like(t, tag), t)[:-1]}
+
+
+def _brightness(tag, t):
+    return 16 + (tag * 5 + t) % 29 * 8
+
+
+def _words(tags, times):
+    return [f"抓 {tag}.{t // 2}" if (tag + t) % 5 else "" for tag, t in zip(tags.tolist(), times.tolist(), strict=True)]
+
+
+def _check_camera(frames, tag, t):
+    assert np.abs(frames - _brightness(tag, t)[:, None, None, None]).max() < 4
+
+
 def tag_of(found):
     """The tag of an episode that was read, having checked all of it."""
     tag = found["metadata"]["tag"]
@@ -44,6 +69,9 @@ def tag_of(found):
         assert np.array_equal(found["observations"][name], expected["observations"][name]), (tag, name)
     assert np.array_equal(found["rewards"], expected["rewards"])
     assert found["terminated"] == expected["terminated"]
+    if "words" in found:
+        assert found["words"].tolist() == encoded_episode(tag, len(found["rewards"]))["words"]
+        _check_camera(found["observations"]["camera"], tag, np.arange(len(found["rewards"]) + 1))
     return tag
 
 
@@ -60,7 +88,20 @@ def check_batch(batch, tags):
         assert np.array_equal(batch[key]["state"], np.stack([tag + 1, at + 1], axis=1))
         image = 1 + (tag[:, None] * 31 + at[:, None] * 7 + np.arange(24)) % 255
         assert np.array_equal(batch[key]["image"].reshape(-1, 24), image)
+        if "words" in batch:
+            assert batch["words"].tolist() == _words(tag, t)
+            _check_camera(batch[key]["camera"], tag, at)
     assert np.array_equal(batch["rewards"], (tag + 1 + t / 64).astype("f4"))
+
+
+class _Pictures:
+    """The encoded field of images, read with zarr-python and Pillow."""
+
+    def __init__(self, group):
+        self.index, self.data = (group[f"observations.image={part}"][:] for part in ("index", "bytes"))
+
+    def __getitem__(self, rows):
+        return [np.asarray(Image.open(io.BytesIO(self.data[at : at + size]))) for _, at, size, _ in self.index[rows]]
 
 
 def check_with_zarr(path, tags):
@@ -68,8 +109,8 @@ def check_with_zarr(path, tags):
     group = zarr.open_group(path, mode="r")
     if not tags:
         return
-    names = ("_episodes", "observations.image", "observations.state", "rewards")
-    table, image, state, rewards = (group[name][:] for name in names)
+    table, state, rewards = (group[name][:] for name in ("_episodes", "observations.state", "rewards"))
+    image = group["observations.image"][:] if "observations.image" in group else _Pictures(group)
     listed = {row[1]: (number, row[2], row[3]) for number, row in enumerate(table.tolist()) if row[3]}
     assert len(rewards) == table[-1, 2] + table[-1, 3]
     for episode_id, tag in tags.items():

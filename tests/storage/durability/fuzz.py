@@ -1,6 +1,6 @@
 """Forge stores at random, and use each in every way, in a process whose memory is capped.
 
-    python -m tests.storage.durability.fuzz FIRST_SEED CASES
+    python -m tests.storage.durability.fuzz FIRST_SEED CASES [encoded]
 
 A case may work or raise a `ReplayStoreError`. Another exception, a crash or a hang is a fault.
 """
@@ -24,11 +24,12 @@ import pytest
 import replaystore as rs
 from replaystore.storage.format import records
 from replaystore.storage.format.root import Root
+from replaystore.storage.media import pictures
 from replaystore.storage.sources.folder import Folder
 from replaystore.storage.store import Store
 from replaystore.transfer.rescue import rescue
 from tests.storage.durability import forging
-from tests.storage.durability.episodes import OPTIONS, episode, shrink_shards
+from tests.storage.durability.episodes import ENCODED_OPTIONS, OPTIONS, encoded_episode, episode, shrink_shards
 
 MEMORY = 3 << 30
 SECONDS_A_CASE = 120
@@ -36,6 +37,7 @@ NUMBERS = [0, 1, 2, 3, 7, 16, 255, -1, -2, 2**16, 2**20, 2**24, 2**28, 2**31, 2*
 NUMBERS += [-(2**63)]
 TEXTS = ["", "..", "../../x", "/etc", "a\0b", "\ud800", "x" * 300, "rewards", "observations", "actions", "_episodes"]
 TEXTS += ["state", "step", "raw", "zstd", "bool", "float16", "uint64", "object", "train", "(2,)f8", "S999999999999"]
+TEXTS += ["string", "text", "png", "jpeg", "video", "video:codec=av1", "video:crf=²", "jpeg:quality=0", "uint16"]
 OTHERS = [
     None,
     True,
@@ -158,12 +160,72 @@ def forge_without_root(rng, store):
         file = rng.choice(sorted(store.glob("*/zarr.json")))
         document = json.loads(file.read_bytes())
         attributes = document.pop("attributes")
-        mutate(rng, document)
+        mutate(rng, attributes["field"] if "field" in attributes and rng.random() < 0.5 else document)
         file.write_text(json.dumps({"attributes": attributes, **document}))
         forging.edit_document(file, lambda attributes: None)
     (store / "zarr.json").unlink()
 
 
+def forge_encoded_root(rng, store):
+    forging.edit_root(
+        store, lambda state: mutate(rng, state[rng.choice(["bytes", "bytes", "fields", "options", "rows"])])
+    )
+
+
+def some_rows(rng, store, name=None):
+    """An encoded field, an episode's row in the table, and its rows in that field."""
+    root = forging.root_of(store)
+    name = name or rng.choice(sorted(root.byte_extents))
+    episode_row = rng.randrange(root.first.episodes, root.end.episodes)
+    return name, episode_row, forging.rows_of(store, name, episode_row)
+
+
+def forge_file_index(rng, store):
+    name, episode_row, rows = some_rows(rng, store)
+    column = rng.randrange(1, records.INDEX_COLUMNS)
+    value = number_near(rng, int(forging.read_index(store, name, rows[0])[column]))
+    for row in rng.choice([rows, [rng.choice(rows)]]):
+        values = forging.read_index(store, name, row)
+        values[column] = value
+        forging.write_index(store, name, row, values)
+    if rng.random() < 0.3:  # an array that is said to be long enough
+        forging.edit_root(store, lambda state: state["bytes"].update({name: [0, 2 ** rng.choice([20, 28, 33])]}))
+    elif 0 <= value < 2**20:
+        with contextlib.suppress(rs.ReplayStoreError):
+            forging.reseal(store, name, episode_row)
+
+
+def scrambled(rng, data, start, stop):
+    data = bytearray(data)
+    for _ in range(rng.choice([1, 1, 2, 8]) if stop > start else 0):
+        data[rng.randrange(start, stop)] = rng.choice([0, 1, 127, 255, rng.randrange(256)])
+    return bytes(data)
+
+
+def forge_file(rng, store):
+    """A picture or a text, with changed bytes or cut short."""
+    name, episode_row, rows = some_rows(rng, store, rng.choice(["observations/image"] * 3 + ["words"]))
+    data = forging.read_file(store, name, rows[0])
+    if name != "words" and rng.random() < 0.5:
+        data = pictures.encode(episode(0)["observations"]["image"][0], rs.Jpeg())
+    data = scrambled(rng, data, 0, len(data)) if rng.random() < 0.8 else data[: rng.randrange(len(data) + 1)]
+    forging.replace_files(store, name, episode_row, data)
+
+
+def forge_clip(rng, store):
+    """Changed bytes in the packet table, in its header, in the packets, or in the mp4 boxes around them."""
+    name, episode_row, rows = some_rows(rng, store, "observations/camera")
+    clip = forging.read_file(store, name, rows[0])
+    table = len(clip) - int.from_bytes(clip[-4:])
+    boxes = clip.index(b"moov")
+    start, stop = rng.choice([(table, len(clip)), (table + 8, table + 40), (boxes - 100, boxes), (boxes, table)])
+    clip = scrambled(rng, clip, start, stop)
+    if stop <= table:
+        clip = forging.with_table(clip, lambda stream, packets: None)
+    forging.replace_files(store, name, episode_row, clip, range(len(rows)))
+
+
+ENCODED_FORGERIES = [forge_encoded_root, forge_file_index, forge_clip] * 3 + [forge_file] * 2 + [forge_without_root]
 FORGERIES = [forge_root] * 8 + [forge_record] * 4 + [forge_index] * 3
 FORGERIES += [forge_cache, forge_statistics, forge_metadata, forge_length, forge_without_root]
 READINGS = [
@@ -179,55 +241,64 @@ READINGS = [
     lambda data: [rs.Windows(data, steps=2, pad=(1, 1), seed=0).sample(64)],
     lambda data: rs.Prioritized(rs.Transitions(data, seed=0)).sample(8),
     lambda data: rs.returns_to_go(data),
+    lambda data: data.partition({"a": 0.6, "b": 0.4}, along="time")["b"].fingerprint,
 ]
 
 
-def exercise(store, rng):
+def exercise(store, rng, make):
     def attempt(action, *arguments):
         with contextlib.suppress(rs.ReplayStoreError):
             return action(*arguments)
 
+    def count(path):
+        """`verify` decodes no file, so it passes one that was invalid when it got its checksum."""
+        return len(list(rs.open(path)) if make is episode else rs.open(path))
+
     found, data = attempt(rs.verify, store), attempt(rs.open, store)
     if found:
-        assert len(list(rs.open(store))) == found.sound_episodes
+        assert count(store) == found.sound_episodes
+    if data is not None and make is encoded_episode:
+        attempt(lambda: data.partition({"a": 0.6, "b": 0.4}, along="time")["b"].save(store.with_name("pieces")))
     for reading in READINGS if data is not None else ():
         attempt(reading, data)
     attempt(lambda: list(rs.open(store, version=rng.randrange(8))))
     if rng.random() < 0.3 and (rescued := attempt(rescue, store, store.with_name("rescued"))) is not None:
-        assert len(list(rs.open(store.with_name("rescued")))) == rescued.sound_episodes
+        assert count(store.with_name("rescued")) == rescued.sound_episodes
     if (writer := attempt(lambda: rs.append(store, sync=False))) is not None:
-        if (new := attempt(lambda: writer.add_episode(**episode(99)))) is not None:
+        if (new := attempt(lambda: writer.add_episode(**make(99)))) is not None:
             assert rs.open(store).select([new])[0]["metadata"] == {"tag": 99}
         attempt(writer.close)
 
 
-def originals(folder):
+def originals(folder, compression, make):
     with pytest.MonkeyPatch.context() as patch:
         shrink_shards(patch)
         for name, options in {"plain": {}, "ring": {"keep_episodes": 4}}.items():
-            with rs.create(folder / name, sync=False, **OPTIONS, **options) as writer:
+            with rs.create(folder / name, sync=False, **compression, **options) as writer:
                 for tag in range(7):
-                    writer.add_episode(**episode(tag))
+                    writer.add_episode(**make(tag))
                 writer.delete(4)
                 writer.save_stats("saved", writer.dataset().stats("observations/state", quantiles=[0.5]))
             yield folder / name
 
 
-def main(first, cases):
+def main(first, cases, is_encoded):
+    compression, make = (ENCODED_OPTIONS, encoded_episode) if is_encoded else (OPTIONS, episode)
+    forgeries = ENCODED_FORGERIES if is_encoded else FORGERIES
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
     faulthandler.enable()
     failures = 0
     with tempfile.TemporaryDirectory() as name:
-        stores, case = list(originals(Path(name))), Path(name) / "case"
+        stores, case = list(originals(Path(name), compression, make)), Path(name) / "case"
         for seed in range(first, first + cases):
             rng = random.Random(seed)
-            store, forge = shutil.copytree(rng.choice(stores), case / "store"), FORGERIES[seed % len(FORGERIES)]
+            store, forge = shutil.copytree(rng.choice(stores), case / "store"), forgeries[seed % len(forgeries)]
             print("case", seed, forge.__name__, flush=True)
             faulthandler.dump_traceback_later(SECONDS_A_CASE, exit=True)
             forge(rng, store)
             try:
-                exercise(store, rng)
-                assert {entry.name for entry in case.iterdir()} <= {"store", "rescued"}
+                exercise(store, rng, make)
+                assert {entry.name for entry in case.iterdir()} <= {"store", "rescued", "pieces"}
             except Exception:
                 failures += 1
                 print(f"FAULT in case {seed}", traceback.format_exc(limit=-4), sep="\n", flush=True)
@@ -237,4 +308,4 @@ def main(first, cases):
 
 
 if __name__ == "__main__":
-    sys.exit(min(main(*map(int, sys.argv[1:])), 1))
+    sys.exit(min(main(*map(int, sys.argv[1:3]), sys.argv[3:] == ["encoded"]), 1))

@@ -6,6 +6,7 @@ lands in the cleanup after the first. A hang ends the process with the stacks of
 
 import faulthandler
 import fcntl
+import itertools
 import os
 import random
 import resource
@@ -20,8 +21,10 @@ import numpy as np
 
 import replaystore as rs
 from replaystore._interrupts import deferred
+from replaystore.dataset import view_of
 from replaystore.storage.system.threads import Pool, raise_if_abandoned
 from replaystore.storage.tasks import run_tasks
+from tests.storage.media import videos
 
 
 def is_locked(path):
@@ -194,6 +197,27 @@ def sampler(storm, folder):
         next(stream)
 
 
+def decoding(storm, folder):
+    """Another thread shares the decoders. One frame is decoded in the caller's thread, and several in the pool."""
+    writer = rs.create(None, compression=rs.Video(keyframe_every=4))
+    writer.add_episodes({"observations": videos.frames(9, 16, 32, start=9 * k)} for k in range(3))
+    column = view_of(writer.dataset()).column("observations")
+    expected = column.read(0, 27)
+    rng = np.random.default_rng(0)
+
+    def read_alongside():
+        for row in itertools.takewhile(lambda _: storm.left > 0, itertools.cycle(range(27))):
+            assert np.array_equal(column.read(row, row + 1)[0], expected[row])
+
+    other = Pool("storm", 1)
+    task = other.submit(read_alongside)
+    while storm.left > 0:
+        rows = rng.integers(27, size=rng.choice([1, 6]))
+        returned, frames = storm.hit(partial(column.take, rows))
+        assert np.array_equal(frames if returned else column.take(rows), expected[rows])
+    task.result()
+
+
 def deferring(storm, folder):
     counts = [0, 0]
 
@@ -214,7 +238,7 @@ def deferring(storm, folder):
         storm.left += 1
 
 
-SCENARIOS = {run.__name__: run for run in (writer, recorder, pool, tasks, sampler, deferring)}
+SCENARIOS = {run.__name__: run for run in (writer, recorder, pool, tasks, sampler, decoding, deferring)}
 SCENARIOS["synced_writer"] = partial(writer, sync=True)
 
 if __name__ == "__main__":

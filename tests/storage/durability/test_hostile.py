@@ -21,9 +21,10 @@ from tests.storage.durability.disk_model import read_tree
 from tests.storage.durability.episodes import contents, episode
 
 
-def test_fuzzing_under_a_memory_cap(thorough):
+@pytest.mark.parametrize(("kind", "cases"), [("plain", "40"), ("encoded", "24")])
+def test_fuzzing_under_a_memory_cap(kind, cases, thorough):
     result = subprocess.run(
-        [sys.executable, "-m", "tests.storage.durability.fuzz", "0", "3000" if thorough else "40"],
+        [sys.executable, "-m", "tests.storage.durability.fuzz", "0", "3000" if thorough else cases, kind],
         cwd=Path(__file__).parents[3],
         env=os.environ | {"MALLOC_ARENA_MAX": "2", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
         capture_output=True,

@@ -148,6 +148,7 @@ def test_a_signal_handler_that_calls_the_writer_is_refused_rather_than_hanging(t
         "pool": 12000,
         "tasks": 150,
         "sampler": 800,
+        "decoding": 400,
         "deferring": 3000,
     }.items(),
 )

@@ -6,7 +6,14 @@ import pytest
 
 import replaystore as rs
 from tests.storage.durability.disk_model import Disk, Killed, write_tree
-from tests.storage.durability.episodes import OPTIONS, check_with_zarr, contents, episode
+from tests.storage.durability.episodes import (
+    ENCODED_OPTIONS,
+    OPTIONS,
+    check_with_zarr,
+    contents,
+    encoded_episode,
+    episode,
+)
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 NO_STORE = None
@@ -48,6 +55,18 @@ def recovering(path, disk):
     yield {0: 0}
     writer.add_episode(**episode(1, steps=3))
     yield {0: 0, 1: 1}
+
+
+def encoded_ring(path, disk):
+    """Video, pictures and text, over what a killed writer left."""
+    writer = rs.create(path, keep_episodes=2, **ENCODED_OPTIONS)
+    writer.add_episodes([encoded_episode(tag, steps=3) for tag in range(4)])
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        patch.setattr("os.rename", lambda *_: (_ for _ in ()).throw(Killed()))
+        writer.add_episode(**encoded_episode(9, steps=2))
+    yield {2: 2, 3: 3}
+    writer.add_episodes([encoded_episode(tag, steps=3) for tag in (4, 5)])  # frees a shard of each encoded array
+    yield {4: 4, 5: 5}
 
 
 def after_an_unsynced_writer(path, disk):
@@ -95,14 +114,15 @@ def check(store, allowed, path, thoroughly):
         check_with_zarr(path, held)
         assert rs.verify(path).damaged_files == {}
     if thoroughly:
-        writer = rs.append(path, sync=False, **OPTIONS)
-        new = writer.add_episode(**episode(7, steps=2))
+        is_encoded = (path / "words=index").exists()
+        writer = rs.append(path, sync=False, **(ENCODED_OPTIONS if is_encoded else OPTIONS))
+        new = writer.add_episode(**(encoded_episode if is_encoded else episode)(7, steps=2))
         kept = {} if held is NO_STORE else dict(list(held.items())[-1:]) if writer._store.root.options.is_ring else held
         assert contents(path) == kept | {new: 7}
     shutil.rmtree(path, ignore_errors=True)
 
 
-@pytest.mark.parametrize("history", [plain, ring, recovering, after_an_unsynced_writer, saving])
+@pytest.mark.parametrize("history", [plain, ring, recovering, encoded_ring, after_an_unsynced_writer, saving])
 def test_a_power_cut_leaves_the_old_version_or_the_new(history, tmp_path, thorough):
     for k, (store, allowed) in enumerate(cuts(history, tmp_path / "live")):
         check(store, allowed, tmp_path / "cut", thoroughly=thorough or k % 16 == 0)
@@ -125,6 +145,7 @@ def before_an_index_entry(node, disk):
         pytest.param(plain, lambda node, disk: node.name == "store", id="folder of the root"),
         pytest.param(plain, lambda node, disk: node.name == "live", id="parent of the store"),
         pytest.param(after_an_unsynced_writer, lambda node, disk: node.name == "c.0", id="unsynced writer's shard"),
+        pytest.param(encoded_ring, lambda node, disk: node.name == "c.1", id="shard of files"),
         pytest.param(saving, lambda node, disk: node.name == "rewards", id="folder of a copy"),
     ],
 )

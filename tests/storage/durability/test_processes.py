@@ -6,6 +6,7 @@ import pickle
 import resource
 import signal
 import threading
+import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
@@ -14,8 +15,10 @@ import pytest
 import replaystore as rs
 from benchmarks import soak
 from replaystore.errors import StaleSnapshotError
+from replaystore.storage import commit
+from replaystore.storage.media.video_encoder import VideoEncoder
 from replaystore.storage.system import disk
-from tests.storage.durability.episodes import OPTIONS, check_batch, contents, episode
+from tests.storage.durability.episodes import ENCODED_OPTIONS, OPTIONS, check_batch, contents, encoded_episode, episode
 from tests.storage.durability.test_interruptions import is_locked
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*")  # forking a process with threads is the subject here
@@ -46,6 +49,39 @@ def test_a_short_soak(keep_episodes, tmp_path):
     result = soak.run(tmp_path, kills=12, writer_count=4, reader_count=2, keep_episodes=keep_episodes, seed=0)
     assert not any(result["faults"].values()), result
     assert min(result["acknowledged episodes"], result["batches"]) > 1
+
+
+def test_killed_writers_of_video_pictures_and_text_lose_nothing_that_they_acknowledged(tmp_path, small_shards):
+    path = tmp_path / "ring"
+    rs.create(path, keep_episodes=4, **ENCODED_OPTIONS).close()
+
+    def write(pipe):
+        writer = rs.append(path, sync=False)
+        for tag in range(max(writer.dataset().ids, default=-1) + 1, 10_000):
+            pipe.send(writer.add_episode(**encoded_episode(int(tag))))
+
+    for delay in (0, 0.002, 0.005, 0.009, 0.014):
+        ours, theirs = FORK.Pipe()
+        child = started(write, theirs)
+        assert ours.poll(60)
+        time.sleep(delay)
+        child.kill()
+        child.join()
+        while ours.poll():
+            acknowledged = ours.recv()
+        held = contents(path)
+        assert held[acknowledged] == acknowledged >= max(held) - 1
+        assert rs.verify(path).ok
+
+
+@pytest.mark.parametrize("room", [1 << 20, 0])
+def test_a_writer_encodes_before_it_takes_the_lock_if_the_files_fit_in_memory(room, encoded_store, monkeypatch):
+    add_frame, locked = VideoEncoder.add, set()
+    monkeypatch.setattr(VideoEncoder, "add", lambda *both: locked.add(is_locked(encoded_store)) or add_frame(*both))
+    monkeypatch.setattr(commit, "_MAX_AHEAD_BYTES", room)
+    rs.append(encoded_store, sync=False).add_episode(**encoded_episode(5))
+    assert locked == {not room}
+    assert contents(encoded_store)[5] == 5
 
 
 def test_processes_that_create_one_store_at_once_share_it(tmp_path, small_shards):

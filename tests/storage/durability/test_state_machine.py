@@ -18,22 +18,31 @@ from hypothesis.stateful import (
 import replaystore as rs
 from replaystore.errors import StaleSnapshotError
 from tests.storage.durability.disk_model import Disk, Killed, write_tree
-from tests.storage.durability.episodes import OPTIONS, check_batch, check_with_zarr, contents, episode
+from tests.storage.durability.episodes import (
+    ENCODED_OPTIONS,
+    OPTIONS,
+    check_batch,
+    check_with_zarr,
+    contents,
+    encoded_episode,
+    episode,
+)
 
 who = st.integers(0, 1)
 lengths = st.lists(st.integers(1, 9), min_size=1, max_size=3)
 
 
 class Life(RuleBasedStateMachine):
-    def __init__(self, folder):
+    def __init__(self, folder, options, episode):
         super().__init__()
+        self.options, self.episode = options, episode
         self.folder, self.path, self.stack = folder, folder / "store", ExitStack()
         self.added, self.deleted, self.tags = [], set(), 0  # added[id] is (tag, steps)
 
     @initialize(ring=st.sampled_from([{}, {}, {"keep_episodes": 3}, {"keep_steps": 15}]))
     def create(self, ring):
         self.ring = ring
-        rs.create(self.path, **OPTIONS, **ring)
+        rs.create(self.path, **self.options, **ring)
         self.boot()
 
     def boot(self):
@@ -61,7 +70,7 @@ class Life(RuleBasedStateMachine):
     @rule(k=who, steps=lengths)
     def append(self, k, steps):
         new = self.new(steps)
-        ids = self.writers[k].add_episodes(episode(*item) for item in new)
+        ids = self.writers[k].add_episodes(self.episode(*item) for item in new)
         assert ids == list(range(len(self.added), len(self.added) + len(new)))
         self.added += new
 
@@ -82,9 +91,9 @@ class Life(RuleBasedStateMachine):
     def crash(self, k, steps, how, after, power_cut):
         """The other writer goes on without having recovered, unless the power fails too."""
         new, returned = self.new(steps), False
-        self.disk.fail(how, after)
+        self.disk.fail(how, after * (2 if self.episode is encoded_episode else 1))  # twice the arrays
         try:
-            self.writers[k].add_episodes(episode(*item) for item in new)
+            self.writers[k].add_episodes(self.episode(*item) for item in new)
             returned = True
         except (Killed, OSError):
             pass
@@ -147,6 +156,11 @@ class Life(RuleBasedStateMachine):
 
 
 @pytest.mark.usefixtures("small_shards")
-def test_a_store_is_a_list_of_episodes(tmp_path, thorough):
-    chosen = settings(max_examples=300 if thorough else 12, stateful_step_count=20)
-    run_state_machine_as_test(lambda: Life(tmp_path), settings=chosen)
+@pytest.mark.parametrize(
+    ("options", "make", "examples"),
+    [(OPTIONS, episode, 12), (ENCODED_OPTIONS, encoded_episode, 5)],
+    ids=["plain", "encoded"],
+)
+def test_a_store_is_a_list_of_episodes(options, make, examples, tmp_path, thorough):
+    chosen = settings(max_examples=300 if thorough else examples, stateful_step_count=20)
+    run_state_machine_as_test(lambda: Life(tmp_path, options, make), settings=chosen)

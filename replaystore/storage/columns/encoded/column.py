@@ -1,6 +1,7 @@
 """Reading an encoded field."""
 
 import bisect
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from replaystore.storage.media.rows import EncodedRows
 from replaystore.storage.sources.base import ByteSource, Extent
 from replaystore.storage.system import buffers
 from replaystore.storage.system.memory import address_of, will_need
+
+_MAX_UNCHECKED_SHARDS = 1024  # that one range of bytes may cross
 
 
 class EncodedColumn(Column):
@@ -101,6 +104,7 @@ class _StoredFiles:
         self._root = root
         self._name = name
         self._data = data
+        self.owner: Hashable = (data.source.location, root.id)
 
     def read(self, start: int, stop: int) -> Bytes:
         return self._data.read(start, stop)
@@ -108,15 +112,19 @@ class _StoredFiles:
     def view(self, start: int, stop: int) -> Bytes:
         if self._data.source.remote:  # a page would fetch far more than these bytes
             return self._data.read(start, stop)
+        self._check_long_range(start, stop)
         parts = self._data.mapped_bytes([(start, stop)])
         return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.uint8), *parts])
 
     def prefetch(self, ranges: list[tuple[int, int]]) -> None:
         data, layout = self._data, self._data.layout
+        for start, stop in ranges:
+            self._check_long_range(start, stop)
         if not data.source.remote:
             for part in data.mapped_bytes(ranges):
                 will_need(address_of(part), len(part))
             return
+        data.fetch_indexes(shard for start, stop in ranges for shard in layout.shards(start, stop))
         extents = []
         for start, stop in ranges:
             for shard in layout.shards(start, stop):
@@ -124,6 +132,12 @@ class _StoredFiles:
                 low, high = max(start, base), min(stop, base + layout.shard_rows)
                 extents.append(Extent(layout.key(shard), layout.index_bytes + low - base, high - low))
         data.source.prefetch(extents)
+
+    def _check_long_range(self, start: int, stop: int) -> None:
+        """A forged index could have millions of shards listed before the first is found missing."""
+        if stop - start > _MAX_UNCHECKED_SHARDS * self._data.layout.shard_rows:
+            for shard in self._data.layout.shards(start, stop):
+                self._data.check_shard(shard)
 
     def error(self, row: int, start: int, reason: str) -> DamagedFileError:
         key = self._data.layout.key(start // self._data.layout.shard_rows)

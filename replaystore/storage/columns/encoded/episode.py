@@ -6,11 +6,33 @@ import numpy as np
 import xxhash
 
 from replaystore._arrays import Bytes, Ints
+from replaystore.errors import DamagedStoreError
 from replaystore.storage.columns.appender import Appender
 from replaystore.storage.columns.base import BLOCK_BYTES
+from replaystore.storage.columns.stored import StoredColumn
 from replaystore.storage.format import records
 from replaystore.storage.media.index import pack
 from replaystore.storage.media.rows import EncodedRows
+
+
+class ReadBudget:
+    """Stops a pass over an encoded field whose episodes claim the same bytes. It could otherwise read terabytes."""
+
+    def __init__(self, data: StoredColumn) -> None:
+        self._data = data
+        self._left = 4 * (data.end - data.first)  # with room for a few sizes that were damaged by accident
+        self._charged: dict[int, int] = {}
+
+    def charge(self, episode: int, size: int) -> None:
+        """Count the bytes of an episode's files. Pieces of an episode may share a clip, so only the largest counts."""
+        more = max(size - self._charged.get(episode, 0), 0)
+        self._charged[episode] = self._charged.get(episode, 0) + more
+        self._left -= more
+        if self._left < 0:
+            raise DamagedStoreError(
+                f"The episodes of {self._data.source.location}, up to episode {episode}, claim far more bytes than "
+                f"{self._data.layout.name} holds. No writer makes such a store."
+            )
 
 
 def append_episode(blocks: Iterable[EncodedRows], index: Appender, data: Appender) -> int:
@@ -34,6 +56,7 @@ def stream_episode(blocks: Iterable[EncodedRows], write: Callable[[Bytes], objec
     checks = []
     written = 0
     for block in filter(len, blocks):
+        block.stored_size()  # raises if files overlap, which would have the same bytes read again and again
         packed, ranges = pack(block.index)
         packed[:, records.START] += written
         parts.append(packed)
