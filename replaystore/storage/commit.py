@@ -60,7 +60,9 @@ def encoded_ahead(episode: StoredEpisode, fields: Mapping[str, Field], root: Roo
 def _encode(root: Root, field: Field, episode: StoredEpisode) -> Iterator[EncodedRows]:
     has_copy = field.kind == "state" and episode.flags & records.NO_LAST_OBSERVATION
     coder = encode_repeating_last if has_copy else encode
-    return coder(field, episode.blocks[field.name], root.options.lossy_settings(field), frame_rate(root.attrs.get("fps")))
+    return coder(
+        field, episode.blocks[field.name], root.options.lossy_settings(field), frame_rate(root.attrs.get("fps"))
+    )
 
 
 class Commit:

@@ -100,6 +100,8 @@ def _is_entry_point(packet: Any) -> bool:
 
 def stored_packets(stream: Any, table: PacketTable) -> list[Any]:
     """The PyAV packets of a stored clip, with frame numbers for pts. Raises `ValueError` if any is damaged."""
+    if stream.codec_context is None:
+        raise ValueError("its codec is unknown")
     packets = [packet for packet in stream.container.demux(stream) if packet.size]
     checksums = [packet_table.packet_checksum(packet) for packet in packets]
     if checksums != table.packets["checksum"].tolist() or _format_of(stream) != table.format:

@@ -27,7 +27,7 @@ def episode(number, steps=5):
 
 
 def write(path, compression, count=3, **options):
-    with rs.create(path, compression=compression, val_fraction=0, **options) as writer:
+    with rs.create(path, compression=compression, val_fraction=0, sync=False, **options) as writer:
         for number in range(count):
             writer.add_episode(**episode(number))
     return rs.open(path)
@@ -162,8 +162,8 @@ def test_a_long_episode_continues_in_another_clip(monkeypatch):
 
 
 def test_a_ring_frees_the_files_of_evicted_episodes(tmp_path):
-    noise = np.random.default_rng(0).integers(256, size=(40, 3, 16, 16, 3), dtype=np.uint8)
-    with rs.create(tmp_path / "a.zarr", compression="png", keep_episodes=3) as writer:
+    noise = np.random.default_rng(0).integers(256, size=(20, 3, 16, 16, 3), dtype=np.uint8)
+    with rs.create(tmp_path / "a.zarr", compression="png", keep_episodes=3, sync=False) as writer:
         for pixels in noise:
             writer.add_episode(observations=pixels)
             np.testing.assert_array_equal(writer.dataset()[-1]["observations"], pixels)

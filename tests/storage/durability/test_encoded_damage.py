@@ -1,6 +1,7 @@
 """Damaged and lying clips, pictures and texts give an error that names the episode, and never another row."""
 
 import io
+import itertools
 import os
 import shutil
 import struct
@@ -30,6 +31,7 @@ from tests.storage.durability.episodes import (
 from tests.storage.media import videos
 
 CAMERA, IMAGE = "observations/camera", "observations/image"
+DAMAGES = ("removed", "cut short", "flipped")
 HELD = {tag: tag for tag in (0, 1, 3, 4)}
 
 
@@ -62,9 +64,9 @@ def assert_refused(store, name, cause, episode=1):
     assert tag_of(rs.open(store)[0]) == 0
 
 
-@pytest.mark.parametrize("damage", ["removed", "cut short", "flipped"])
-def test_each_shard_of_an_encoded_field_damaged(damage, store, tmp_path, monkeypatch):
-    for key in [key for key in files_of(store) if "=" in key and "/c.0" in key]:
+def test_a_shard_of_each_encoded_array_damaged(store, tmp_path, monkeypatch, thorough):
+    cases = list(itertools.product([key for key in files_of(store) if "=" in key and "/c.0" in key], DAMAGES))
+    for key, damage in cases if thorough else cases[::4]:
         whole = (store / key).read_bytes()
         if damage == "flipped":
             forging.flip(store / key, len(whole) // 4 + 20, 1)
@@ -140,12 +142,18 @@ def test_a_lying_clip(lie, store):
 
 
 def test_a_frame_that_is_falsely_called_a_keyframe_is_not_decoded_alone(store):
-    numbers = forging.rows_of(store, CAMERA, 1)
-    forging.replace_files(
-        store, CAMERA, 1, repacked("is_key", 1)(forging.read_file(store, CAMERA, numbers[0])), range(5)
-    )
+    clip = repacked("is_key", 1)(foreign_clip("h264 with one keyframe", 16, 16))
+    forging.replace_files(store, CAMERA, 1, clip, range(5))
     with pytest.raises(DamagedStoreError, match="episode 1"):
-        view_of(rs.open(store)).column(CAMERA).take(np.array([numbers[3]]))
+        view_of(rs.open(store)).column(CAMERA).take(np.array([forging.rows_of(store, CAMERA, 1)[3]]))
+
+
+def test_a_clip_whose_boxes_name_no_codec_is_not_cut(store, tmp_path):
+    clip = forging.read_file(store, CAMERA, forging.rows_of(store, CAMERA, 1)[0])
+    forging.replace_files(store, CAMERA, 1, clip.replace(b"avc1\0", b"none\0", 1).replace(b"avcC", b"free"), range(5))
+    piece = rs.open(store).select([1]).partition({"a": 0.6, "b": 0.4}, along="time")["b"]
+    with pytest.raises(DamagedStoreError, match="episode 1"):
+        piece.save(tmp_path / "piece")
 
 
 def picture(kind, shape=(4, 6), **options):

@@ -16,7 +16,7 @@ EDGES = [0, 7, 8, 19, 31, 45]  # episodes that start on and between keyframes
 def kept(request, tmp_path_factory):
     data = videos.foreign_video(request.param, videos.frames(EDGES[-1]))
     path = tmp_path_factory.mktemp("kept") / "a.zarr"
-    with rs.create(path) as writer:
+    with rs.create(path, sync=False) as writer:
         for start, stop in itertools.pairwise(EDGES):
             writer.add_episode(observations=videos.cut(data, start, stop), actions=np.arange(start, stop))
     return rs.open(path), videos.decode_from_start(data)

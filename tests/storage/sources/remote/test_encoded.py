@@ -84,7 +84,6 @@ def test_one_frame_costs_its_packets_and_two_blocks(name, served, cameras, round
         served.reset()
         rounds.clear()
         np.testing.assert_array_equal(column.take(np.array([row]))[0], cameras[1][frame])
-        print("MEASURE", name, frame, needed, served.sent(), len(served.log), rounds, rows.index[0, 2])
         assert served.sent() < needed + 2 * BLOCK + 4096 < rows.index[0, 2] / 2  # a round also checks the version
         assert len(rounds) <= 1
 
@@ -97,6 +96,5 @@ def test_the_requests_of_a_batch_go_out_together(name, served, cameras, rounds):
     rounds.clear()
     served.reset()
     np.testing.assert_array_equal(column.take(rows), cameras[1][rows % FRAMES])
-    print("MEASURE batch", name, served.sent(), len(served.log), rounds)
     assert len(rounds) <= 4  # the shards' indexes, the ends of the clips, the rest of their tables, and the packets
     assert rounds[-1] >= EPISODES
