@@ -13,13 +13,12 @@ from replaystore._caller import warn
 from replaystore._interrupts import deferred
 from replaystore.dataset import can_refresh, view_of
 from replaystore.errors import InvalidTypeError, InvalidValueError
-from replaystore.sampling import rng
+from replaystore.sampling import normalizing, rng
 from replaystore.sampling.base import BaseSampler, Settings, TransitionSettings
 from replaystore.sampling.batch.builder import BatchBuilder
 from replaystore.sampling.conflicts import refusal
 from replaystore.sampling.iteration.batch_sources import BatchSource, IterationSpec
 from replaystore.sampling.iteration.iterators import Cursor, MixState
-from replaystore.sampling.normalizing import default_stats
 from replaystore.sampling.prioritized import Prioritized
 from replaystore.sampling.sampler import Sampler
 from replaystore.schema import TEXT, dtype_name, is_encoded
@@ -212,7 +211,8 @@ def _stats_to_refit(normalizer: Normalizer, sampler: Sampler) -> Stats:
     """`sampler.stats()`, without the fields that would be decoded for nothing."""
     fields = sampler.data.fields
     paths = [path for path in fields if path in normalizer._affines or not is_encoded(fields[path])]
-    return default_stats(sampler.data, sampler._builder.config.hindsight, paths, normalizer._quantiles_needed)
+    hindsight = sampler._builder.config.hindsight
+    return normalizing.default_stats(sampler.data, hindsight, paths, normalizer._quantiles_needed)
 
 
 def _shares(weights: Sequence[float]) -> list[int]:
