@@ -81,6 +81,11 @@ def contents(data):
     return dict(zip(data.ids.tolist(), map(tag_of, data), strict=True))
 
 
+def transitions(data):
+    """A sampler of every field, which reads text only if it is named."""
+    return rs.Transitions(data, fields=list(data.fields), seed=0)
+
+
 def check_batch(batch, tags):
     """A batch of one-step transitions holds just what the episodes `tags`, by id, hold."""
     tag, t = np.array([tags[i] for i in batch["episode_id"].tolist()]), batch["t"]
@@ -88,7 +93,7 @@ def check_batch(batch, tags):
         assert np.array_equal(batch[key]["state"], np.stack([tag + 1, at + 1], axis=1))
         image = 1 + (tag[:, None] * 31 + at[:, None] * 7 + np.arange(24)) % 255
         assert np.array_equal(batch[key]["image"].reshape(-1, 24), image)
-        if "words" in batch:
+        if "camera" in batch[key]:
             assert batch["words"].tolist() == _words(tag, t)
             _check_camera(batch[key]["camera"], tag, at)
     assert np.array_equal(batch["rewards"], (tag + 1 + t / 64).astype("f4"))

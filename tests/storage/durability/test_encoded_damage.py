@@ -27,6 +27,7 @@ from tests.storage.durability.episodes import (
     encoded_episode,
     files_of,
     tag_of,
+    transitions,
 )
 from tests.storage.media import videos
 
@@ -47,7 +48,7 @@ def read_or_refuse(store):
         for position, tag in enumerate(HELD):
             with suppress(DamagedStoreError):
                 assert tag_of(data[position]) == tag
-        sampler = rs.Transitions(data)
+        sampler = transitions(data)
         check_batch(sampler.take(range(len(sampler))), HELD)
 
 
@@ -255,7 +256,7 @@ def test_a_rescue_without_the_root_decodes_nothing(keep_episodes, tmp_path, smal
 
 def test_versions_refresh_and_delete(store):
     old = rs.open(store)
-    sampler = rs.Transitions(old, seed=0)
+    sampler = transitions(old)
     check_batch(sampler.sample(8), HELD)
     with rs.append(store, sync=False) as writer:
         writer.add_episode(**encoded_episode(5))

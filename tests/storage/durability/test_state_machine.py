@@ -26,6 +26,7 @@ from tests.storage.durability.episodes import (
     contents,
     encoded_episode,
     episode,
+    transitions,
 )
 
 who = st.integers(0, 1)
@@ -128,7 +129,7 @@ class Life(RuleBasedStateMachine):
     @rule()
     def refresh(self):
         if self.sampler is None:
-            self.sampler = rs.Transitions(rs.open(self.path), seed=0)
+            self.sampler = transitions(rs.open(self.path))
         self.sampler.refresh()
         self.seen = self.held(self.added, self.deleted)
 

@@ -53,7 +53,7 @@ def rounds(monkeypatch):
 
 
 def check_batch(address, frames):
-    batch = rs.Transitions(rs.open(address), seed=0).sample(8)
+    batch = rs.Transitions(rs.open(address), fields=["observations/camera", "observations/words"], seed=0).sample(8)
     np.testing.assert_array_equal(batch["observations"]["camera"], frames[batch["t"]])
     assert batch["observations"]["words"].tolist() == [
         f"{k} {t}" for k, t in zip(batch["episode_id"], batch["t"], strict=True)
