@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from replaystore._progress import printable
-from replaystore.cli._options import scheduler
+from replaystore.cli._options import compression, scheduler
 from replaystore.errors import InvalidValueError
 
 if TYPE_CHECKING:
@@ -74,6 +74,7 @@ class FormatOption(click.Option):
 @click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark of a CSV file.  [default: detected]")
 @click.option("--header", type=click.IntRange(0), metavar="LINE", help="Where a CSV file's header is; 0 for none.")
 @click.option("--encoding", metavar="NAME", help="Of a CSV file.  [default: utf-8]")
+@compression("keep stores the source's video and pictures as they are, and auto decodes them.  [default: keep]")
 @click.option("--dtype", "dtypes", metavar="FIELD=TYPE", multiple=True, help="Store a field as, say, float32.")
 @click.option(
     "--val-fraction", type=float, metavar="F", help="The share for val, if SOURCE has no splits.  [default: 0]"
@@ -118,6 +119,8 @@ def _parse_pairs(flag: str, items: Sequence[str]) -> dict[str, str]:
 
 
 def _summary(store: str, data: "Dataset") -> dict[str, Any]:
+    from replaystore.schema import dtype_name
+
     table = data.table()
     source = data.attrs["source"]
     total = float(table["return"].sum()) if "rewards" in data.fields else None
@@ -131,7 +134,9 @@ def _summary(store: str, data: "Dataset") -> dict[str, Any]:
         "terminated": int(table["terminated"].sum()),
         "reward": total if total is not None and abs(total) < float("inf") else None,
         "splits": dict(Counter(table["split"])),
-        "fields": {path: {"kind": f.kind, "dtype": f.dtype.name, "shape": f.shape} for path, f in data.fields.items()},
+        "fields": {
+            path: {"kind": f.kind, "dtype": dtype_name(f.dtype), "shape": f.shape} for path, f in data.fields.items()
+        },
         **{kind: source[kind] for kind in ("rows", "keys", *_HEADINGS)},
     }
 

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from replaystore._nesting import flatten
+from replaystore._nesting import flatten, nest
 from replaystore.dataset import Dataset, Writer, staged_writer
 from replaystore.dataset import open as open_store
 from replaystore.errors import InvalidTypeError, InvalidValueError, NotFoundError
@@ -17,12 +17,15 @@ from replaystore.formats.builtin import tables
 from replaystore.formats.builtin.shared import flat
 from replaystore.formats.containers import files, lost_interrupts
 from replaystore.formats.detection import detect, unread_files
+from replaystore.formats.keeping import Keeping
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.registry import Format, find_format
+from replaystore.formats.segmenting import facts
 from replaystore.formats.segmenting.episodes import episodes
 from replaystore.formats.segmenting.sanity_checks import check_end_causes, check_file_ends
 from replaystore.formats.segmenting.successors import FalseSuccessors
+from replaystore.formats.segmenting.texts import ChangingText
 from replaystore.formats.source import PartReader, SourceDataset
 from replaystore.jobs import build
 from replaystore.storage.sources.locations import Location, as_text, is_url, writable_path
@@ -53,7 +56,9 @@ def convert(source: Any, path: Location, *, format: str | None = None, **options
         fill_chunks: read a Zarr array's missing chunks as its fill value.
         separator, decimal, header, encoding: of a CSV file. `header` is a line's number, or 0 for none.
         val_fraction, split_seed: for a source without splits, which is otherwise all train.
-        dtypes, compression: as for `rs.create`.
+        compression: "keep", the default, stores the source's video, JPEG and PNG as they are, without decoding them.
+            "auto" decodes them. Anything else is as for `rs.create`, and the fields that it does not cover are kept.
+        dtypes: as for `rs.create`.
     """
     store_options: dict[str, Any] = {"val_fraction": 0.0}
     store_options |= {name: options.pop(name) for name in _STORE_OPTIONS if name in options}
@@ -62,17 +67,21 @@ def convert(source: Any, path: Location, *, format: str | None = None, **options
         choices = ", ".join([*known, *_STORE_OPTIONS])
         raise InvalidTypeError(f"There is no option {unknown[0]!r}. Choose from: {choices}.")
     read_options = ReadOptions(**options)
+    keeping = Keeping(store_options.get("compression", "keep"), store_options.get("dtypes"))
+    store_options["compression"] = keeping.store_compression
     refuse_occupied(writable_path(path))
     chosen = None if format is None else find_format(format)
-    while True:  # start again whenever a `next_x` key turns out not to be `x` one step later
+    while True:  # start again whenever an episode shows that the store needs other fields
         try:
             with lost_interrupts.watched():
-                _write(source, path, chosen, read_options, store_options)
+                _write(source, path, chosen, read_options, keeping, store_options)
             break
         except FalseSuccessors as error:
             if read_options.false_successors.issuperset(error.args):
                 raise
             read_options.false_successors |= set(error.args)
+        except ChangingText as error:
+            read_options.changing_texts |= set(error.args)
     data = open_store(path)
     for warning in data.attrs["source"]["warnings"]:
         warnings.warn(warning, stacklevel=2)
@@ -80,7 +89,12 @@ def convert(source: Any, path: Location, *, format: str | None = None, **options
 
 
 def _write(
-    source: Any, path: Location, chosen: Format | None, read_options: ReadOptions, store_options: dict[str, Any]
+    source: Any,
+    path: Location,
+    chosen: Format | None,
+    read_options: ReadOptions,
+    keeping: Keeping,
+    store_options: dict[str, Any],
 ) -> None:
     log = ConversionLog()
     format, name, dataset = _open(source, chosen, read_options, log)
@@ -99,18 +113,29 @@ def _write(
         check_file_ends(log)
         if store_options["val_fraction"] and not log.unsplit:
             log.warn("--val-fraction changed nothing, since the source's own splits are kept")
+        rate = _frame_rate(dataset, log)
         summary = {"format": format, "name": name, **totals, **log.to_json(), "details": dataset.details}
         names = {"column_names": log.column_names} if log.column_names else {}
-        writer.update_attrs(dataset.attrs | names | {"source": summary})
+        writer.update_attrs(dataset.attrs | rate | names | {"source": summary})
 
     store_options["state_fields"] = dataset.state_fields
+    store_options["attrs"] = _frame_rate(dataset, ConversionLog())  # new clips play at this rate
     if name is None:  # a source in this process's memory is not sent to a cluster
         with staged_writer(path, **store_options) as writer:
-            writer.add_episodes(_episodes(dataset.parts[0], read_options, "The source", log))
+            writer.add_episodes(_episodes(dataset.parts[0], read_options, keeping, "The source", log))
             finish(writer, [])
     else:
-        parts = [partial(_part, read, read_options, name) for read in dataset.parts]
+        parts = [partial(_part, read, read_options, keeping, name) for read in dataset.parts]
         build(path, parts, description="Converting", finish=finish, **store_options)
+
+
+def _frame_rate(dataset: SourceDataset, log: ConversionLog) -> dict[str, Any]:
+    """The attribute "fps", if the source states one rate: for the whole dataset, or else in its episodes."""
+    rate = dataset.attrs.get("fps") or facts.frame_rate({"attrs": dataset.attrs, "details": dataset.details})
+    rates = [rate] if rate else sorted(log.frame_rates)
+    if len(rates) > 1:
+        log.warn(f"Episodes have different frame rates, from {rates[0]:g} to {rates[-1]:g}, so the store has no 'fps'")
+    return {"fps": rates[0]} if len(rates) == 1 else {}
 
 
 def _open(
@@ -140,14 +165,18 @@ def _open(
         return format.name, given.name, format.read(place, options, log)
 
 
-def _part(read: PartReader, options: ReadOptions, name: str) -> Generator[dict[str, Any], None, ConversionLog]:
+def _part(
+    read: PartReader, options: ReadOptions, keeping: Keeping, name: str
+) -> Generator[dict[str, Any], None, ConversionLog]:
     """Yield the episodes of one part, and return the part's log."""
     log = ConversionLog()
-    yield from _episodes(read, options, name, log)
+    yield from _episodes(read, options, keeping, name, log)
     return log
 
 
-def _episodes(read: PartReader, options: ReadOptions, name: str, log: ConversionLog) -> Iterator[dict[str, Any]]:
+def _episodes(
+    read: PartReader, options: ReadOptions, keeping: Keeping, name: str, log: ConversionLog
+) -> Iterator[dict[str, Any]]:
     """Cut one part's rows into episodes, and check that all have the same fields and shapes."""
     first_shapes = None
     with files.reading(name):
@@ -163,4 +192,5 @@ def _episodes(read: PartReader, options: ReadOptions, name: str, log: Conversion
                         "Leave a field or a group out with an empty --column NAME="
                     )
                 log.unsplit |= episode["split"] is None
-                yield episode
+                values = {path: keeping.rows(path, value, log) for path, value in arrays.items()}
+                yield nest(values) | {"metadata": episode["metadata"]}

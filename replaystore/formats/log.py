@@ -53,6 +53,7 @@ class ConversionLog:
         self.assumed_terminated: Counter[int] = Counter()  # the lengths of episodes assumed to be terminated
         self.assumed_truncated: Counter[int] = Counter()  # the same for truncated episodes with rewards
         self.file_ids: list[tuple[Any, Any]] = []  # each file's first episode id, and its last if that has no end
+        self.frame_rates: set[float] = set()  # those that the source's episodes or files state
         self.unsplit = False  # whether the source gives no split for some episode
 
     @property
@@ -100,6 +101,7 @@ class ConversionLog:
         self.assumed_terminated += other.assumed_terminated
         self.assumed_truncated += other.assumed_truncated
         self.file_ids += other.file_ids
+        self.frame_rates |= other.frame_rates
         self.unsplit |= other.unsplit
 
     def to_json(self) -> dict[str, Any]:

@@ -28,6 +28,7 @@ class ReadOptions:
     header: int | None = None
     encoding: str = "utf-8-sig"
     false_successors: frozenset[str] = field(default=frozenset(), init=False)  # `next_x` keys that are not `x` later
+    changing_texts: frozenset[str] = field(default=frozenset(), init=False)  # keys whose text changes in an episode
 
     def __post_init__(self) -> None:
         if not isinstance(self.columns, Mapping):

@@ -34,6 +34,8 @@ class SourceRows:
     complaints: key -> why it cannot be a field. This is shown if the user asks for that key.
     names:      key -> a name for each of its features.
     stored_as:  field -> its name in the store, where `meaning` would take that name for a role.
+    is_export:  True for one of our own exports. Its columns of text are fields, and its metadata is complete.
+    attributes: what else the source says about these rows. The instruction and the frame rate are taken from it.
     """
 
     arrays: dict[str, ArrayLike]
@@ -50,6 +52,8 @@ class SourceRows:
     complaints: dict[str, str] = field(default_factory=dict)
     names: dict[str, list[str]] = field(default_factory=dict)
     stored_as: dict[str, str] = field(default_factory=dict)
+    is_export: bool = False
+    attributes: dict[str, Any] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
     split: str | None = None
     resumed: bool = False

@@ -8,10 +8,12 @@ from replaystore.dataset import Dataset
 from replaystore.formats.builtin.shared import flat, hdf5_writer
 from replaystore.formats.builtin.shared.probe import Probe
 from replaystore.formats.builtin.shared.writing import ExportTarget, in_blocks
-from replaystore.formats.containers import hdf5, media
+from replaystore.formats.containers import hdf5
 from replaystore.formats.containers.lazy import ArrayLike, LazyArray
+from replaystore.formats.containers.pictures import Pictures, holds_encoded_pictures
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
+from replaystore.formats.segmenting import facts
 from replaystore.formats.source import SourceRows
 
 
@@ -24,28 +26,33 @@ def read_file(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator[
         arrays = hdf5.arrays(file, log)
         if policy_keys := [key for key in arrays if is_under(key, "metadata")]:
             log.left_out("'metadata', which describes the policy and not the steps", keys=policy_keys, quiet=True)
-        if len(file.attrs):
-            log.left_out(f"The file's attributes {listed(file.attrs)}, which describe no step", quiet=True)
+        attributes = hdf5.attributes(file, lambda name: facts.is_instruction(name) or facts.is_rate(name))
+        if others := [name for name in file.attrs if name not in attributes]:
+            log.left_out(f"The file's attributes {listed(others)}, which describe no step", quiet=True)
         arrays = {key: array for key, array in arrays.items() if key not in policy_keys}
         is_aloha = "compress" in file.attrs or "compress_len" in arrays
-        if "compress_len" in arrays and any(map(media.holds_encoded_pictures, arrays.values())):
+        if "compress_len" in arrays and any(map(holds_encoded_pictures, arrays.values())):
             log.left_out("'compress_len', which only gives the pictures' sizes", keys=["compress_len"], quiet=True)
             del arrays["compress_len"]
         if options.videos:
-            encoded = [key for key, array in arrays.items() if media.holds_encoded_pictures(array)]
-            arrays |= {key: _decode_pictures(path, key, arrays[key], is_aloha, log) for key in encoded}
-        yield from flat.read_arrays(arrays, options, log)
+            encoded = [key for key, array in arrays.items() if holds_encoded_pictures(array)]
+            arrays |= {key: _pictures(path, key, arrays[key], is_aloha, log) for key in encoded}
+        for rows in flat.read_arrays(arrays, options, log):
+            rows.metadata |= attributes
+            yield rows
 
 
-def _decode_pictures(path: Path, key: str, encoded: ArrayLike, is_aloha: bool, log: ConversionLog) -> ArrayLike:
+def _pictures(path: Path, key: str, encoded: ArrayLike, is_aloha: bool, log: ConversionLog) -> ArrayLike:
     """ALOHA passes RGB frames to `cv2.imencode`, which expects BGR, so red and blue are swapped in the JPEG files.
 
-    ACT's loader gets RGB back from `cv2.imdecode`. Pillow returns what the file says, so the channels are reversed.
+    ACT's loader gets RGB back from `cv2.imdecode`. Every other reader returns what the file says, so those files cannot
+    be kept: they are decoded, and the channels are reversed.
     """
-    pictures = media.pictures(path, encoded)
-    log.found(f"{key!r:.80} was stored as JPEG or PNG, and is decoded")
+    pictures = Pictures.of(path, encoded)
     if not (is_aloha and pictures.shape[3:] == (3,)):
         return pictures
+    text = f"{key!r:.80} has red and blue swapped in its files, so they are decoded and not kept"
+    log.found(text, "--compression jpeg or --compression video gives a smaller store, with some loss.")
     text = "As in ALOHA, the pictures were encoded with OpenCV, and have the channel order that cv2.imdecode gives"
     log.assumed(text, "If red and blue look swapped, reverse the last axis with rs.transform.")
     return LazyArray(pictures.shape, pictures.dtype, lambda start, stop: pictures[start:stop][..., ::-1])

@@ -68,12 +68,14 @@ def _read_rows(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator
             log.left_out(f"{listed(other)}, which is outside 'data'", keys=other)
 
         meaning = {target: key for target, key in usual_meaning(arrays).items() if "observations" not in target}
-        meaning = group.document(f"{root}.zattrs").get(FIELDS, meaning)
+        attributes = group.document(f"{root}.zattrs") or group.document(f"{root}zarr.json").get("attributes", {})
+        meaning = attributes.pop(FIELDS, meaning)
         meaning = {target: key for target, key in meaning.items() if key in arrays}
         episodes = _complete_episodes(path, group, list(keys.values()), ends, options, log)
         for bounds in _join_adjacent(episodes):
             rows = {name: lazy.slice_rows(array, bounds[0], bounds[-1]) for name, array in arrays.items()}
-            yield SourceRows(rows, meaning, others="observations", ends=[end - bounds[0] for end in bounds[1:]])
+            stops = [end - bounds[0] for end in bounds[1:]]
+            yield SourceRows(rows, meaning, others="observations", ends=stops, attributes=attributes)
 
 
 def _read_ends(path: Path, group: zarr_arrays.Group, key: str) -> list[int]:

@@ -18,6 +18,7 @@ from replaystore.formats.containers import files, hdf5, lazy
 from replaystore.formats.json_values import plain
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
+from replaystore.formats.segmenting import facts
 from replaystore.formats.segmenting.names import usual_meaning
 from replaystore.formats.source import SourceDataset, SourceRows, naturally, split_into_parts, with_progress
 
@@ -51,7 +52,9 @@ def read(path: Path, options: ReadOptions, log: ConversionLog) -> SourceDataset:
     is_libero = "problem_info" in details or "bddl_file_name" in details
     if details.get("macros_image_convention") == "opengl":
         log.found("Pictures follow OpenGL's convention, with the bottom row first, and are stored that way")
-    parts = split_into_parts(partial(_read_demos, path, is_libero), demos, path.stat().st_size)
+    parts = split_into_parts(
+        partial(_read_demos, path, is_libero, facts.instruction(details)), demos, path.stat().st_size
+    )
     return SourceDataset(parts, details=details)
 
 
@@ -73,7 +76,12 @@ def _split_of(name: str, masks: dict[str, set[str]], log: ConversionLog) -> str 
 
 
 def _read_demos(
-    path: Path, is_libero: bool, demos: Sequence[_Demo], options: ReadOptions, log: ConversionLog
+    path: Path,
+    is_libero: bool,
+    instruction: str | None,
+    demos: Sequence[_Demo],
+    options: ReadOptions,
+    log: ConversionLog,
 ) -> Iterator[SourceRows]:
     with hdf5.opened(path) as file:
         data = hdf5.member(file, "data")
@@ -96,6 +104,7 @@ def _read_demos(
                 raise files.damaged_error(path, f"{name!r:.80} has {steps} of {declared!r:.20} actions")
             log.read(rows=steps)
             rows = _demo_rows(arrays, metadata, split, log)
+            rows.attributes["instruction"] = instruction
             if is_libero and any(is_under(key, "obs") for key in arrays):
                 _align_libero(rows, options, log)
             yield rows

@@ -3,7 +3,7 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -91,8 +91,8 @@ def array(dataset: Any, log: ConversionLog) -> ArrayLike:
     return lazy.read_ahead(values, rows) if lazy.block_rows(values) < rows else values
 
 
-def attributes(node: Any) -> dict[str, Any]:
-    return {name: plain(value) for name, value in node.attrs.items()}
+def attributes(node: Any, is_wanted: Callable[[str], bool] = bool) -> dict[str, Any]:
+    return {name: plain(node.attrs[name]) for name in node.attrs if is_wanted(name)}
 
 
 def _count_unwritten(dataset: Any, log: ConversionLog, problem: str) -> None:

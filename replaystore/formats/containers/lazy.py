@@ -1,6 +1,7 @@
 """Arrays that are read on demand, some rows at a time, so that a source of any size needs little memory."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from replaystore.errors import InvalidValueError
+from replaystore.storage.media.rows import EncodedRows
 
 BLOCK_BYTES = 4 << 20
 
@@ -47,8 +49,18 @@ class LazyArray:
         return np.asarray(self[:], dtype)
 
 
+class DerivedArray(LazyArray, ABC):
+    """Each row is computed from the same row of `source`. So selecting or joining rows need not compute any."""
+
+    source: ArrayLike
+
+    @abstractmethod
+    def rearranged(self, arrange: Callable[[ArrayLike], ArrayLike]) -> "DerivedArray":
+        """The same kind of array, with `arrange(source)` for its source."""
+
+
 def is_text(array: ArrayLike) -> bool:
-    return array.dtype.kind in "OSU"
+    return array.dtype.kind in "OSUT"
 
 
 def is_numeric(array: ArrayLike) -> bool:
@@ -98,7 +110,11 @@ def gather(array: ArrayLike, positions: NDArray[np.int64]) -> NDArray[Any]:
 
 
 def slice_rows(array: ArrayLike, start: int, stop: int) -> ArrayLike:
-    """Rows `start` to `stop`: in memory if they are few, otherwise on demand."""
+    """Rows `start` to `stop`: in memory if they are few, otherwise on demand. Encoded rows stay encoded."""
+    if isinstance(array, EncodedRows):
+        return array[start:stop]
+    if isinstance(array, DerivedArray):
+        return array.rearranged(lambda source: slice_rows(source, start, stop))
     if (stop - start) * row_bytes(array) <= BLOCK_BYTES:
         return np.asarray(array[start:stop])
     return LazyArray((stop - start, *array.shape[1:]), array.dtype, lambda a, b: array[start + a : start + b])
@@ -107,12 +123,26 @@ def slice_rows(array: ArrayLike, start: int, stop: int) -> ArrayLike:
 def concatenate(first: ArrayLike, second: ArrayLike) -> ArrayLike:
     """The rows of `first`, then those of `second`."""
     count = first.shape[0]
+    if isinstance(first, DerivedArray) and isinstance(second, DerivedArray):
+        return first.rearranged(lambda source: concatenate(_as_files(source), _as_files(second.source)))
 
     def read(start: int, stop: int) -> NDArray[Any]:
         return np.concatenate([first[min(start, count) : stop], second[max(start - count, 0) : max(stop - count, 0)]])
 
     joined = LazyArray((count + second.shape[0], *first.shape[1:]), np.result_type(first.dtype, second.dtype), read)
     return slice_rows(joined, 0, len(joined))
+
+
+def _as_files(array: ArrayLike) -> ArrayLike:
+    """Each row as one object, so that arrays whose files are padded to different lengths can be joined."""
+    return LazyArray(array.shape[:1], object, lambda start, stop: np.fromiter(array[start:stop], object, stop - start))
+
+
+def in_order(array: ArrayLike, order: NDArray[np.int64]) -> ArrayLike:
+    """A lazy `array[order]`."""
+    if isinstance(array, DerivedArray):
+        return array.rearranged(lambda source: in_order(source, order))
+    return LazyArray(array.shape, array.dtype, lambda start, stop: gather(array, order[start:stop]))
 
 
 def column_stack(arrays: Sequence[ArrayLike]) -> ArrayLike:
@@ -167,7 +197,11 @@ def squeeze(array: ArrayLike, dtype: DTypeLike | None = None) -> ArrayLike:
 
 def read_ahead(array: ArrayLike, size: int | None = None) -> ArrayLike:
     """`array`, fetched in blocks of `size` rows. Reads that move forward never fetch a row twice."""
-    size = size or block_rows(array)
+    if isinstance(array, EncodedRows):
+        return array
+    size = size or block_rows(array)  # of decoded rows, since those bound the size of their files
+    if isinstance(array, DerivedArray):
+        return array.rearranged(lambda source: read_ahead(source, size))
     buffer = np.empty((0, *array.shape[1:]), array.dtype)
     buffer_start = 0
 

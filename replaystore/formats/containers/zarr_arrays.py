@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from replaystore.errors import InvalidValueError
-from replaystore.formats.containers import files, lazy, media
+from replaystore.formats.containers import files, lazy, pictures
 from replaystore.formats.containers.lazy import ArrayLike
 
 _SAFE_CODECS = {  # the allowed codecs, which only turn bytes into numbers: "pickle" could run any code
@@ -83,7 +83,7 @@ class Group:
             suffix = (metadata.get("dimension_separator", ".") + "0") * (len(chunks) - 1)
 
             def decode(start: int, stop: int) -> Any:
-                return np.stack([media.picture(self._read(f"{key}/{row}{suffix}")) for row in range(start, stop)])
+                return np.stack([pictures.picture(self._read(f"{key}/{row}{suffix}")) for row in range(start, stop)])
 
             return files.on_demand(place, metadata["shape"], dtype, decode)
         version: Any = 2 if "dtype" in metadata else 3

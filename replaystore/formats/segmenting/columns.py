@@ -11,14 +11,17 @@ import numpy as np
 from replaystore._arrays import Ints
 from replaystore._nesting import is_under
 from replaystore.errors import InvalidValueError
-from replaystore.formats.containers import lazy, media
+from replaystore.formats.containers import lazy
 from replaystore.formats.containers.lazy import ArrayLike
+from replaystore.formats.containers.pictures import Pictures, holds_encoded_pictures
+from replaystore.formats.json_values import plain
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
-from replaystore.formats.segmenting import meaning, names
+from replaystore.formats.segmenting import facts, meaning, names
 from replaystore.formats.segmenting.clocks import is_clock
 from replaystore.formats.segmenting.meaning import FLAGS, LABELS, ROLES, Meaning
 from replaystore.formats.segmenting.names import USUAL_NAMES, as_list
+from replaystore.formats.segmenting.texts import TextColumn, has_numbers
 from replaystore.formats.source import SourceRows
 from replaystore.schema import RESERVED, is_image
 
@@ -34,19 +37,27 @@ class Columns:
     count: int
     fields: dict[str, ArrayLike] = field(default_factory=dict)
     successors: dict[str, ArrayLike] = field(default_factory=dict)  # field -> its values one step later
-    texts: dict[str, ArrayLike] = field(default_factory=dict)  # for the episodes' metadata
+    texts: dict[str, ArrayLike] = field(default_factory=dict)  # by their names in the episodes' metadata
+    text_successors: dict[str, ArrayLike] = field(default_factory=dict)
     flags: dict[str, ArrayLike] = field(default_factory=dict)
     labels: dict[str, dict[str, ArrayLike]] = field(default_factory=dict)  # role -> key -> array
     blanks: dict[str, Ints] = field(default_factory=dict)  # field -> the rows in which it has no value
     keys: dict[str, list[str]] = field(default_factory=dict)  # field or role -> the keys it came from
     successor_keys: dict[str, list[str]] = field(default_factory=dict)  # likewise, for `successors`
-    text_keys: dict[str, str] = field(default_factory=dict)  # likewise, for `texts`
+    text_columns: dict[str, TextColumn] = field(default_factory=dict)  # for each of `texts`
     successor_blanks: dict[str, Ints] = field(default_factory=dict)
     stated_successors: set[str] = field(default_factory=set)  # fields whose successor the user or the format names
     cuts: list[int] = field(default_factory=list)  # the rows at which an episode id or a file starts a new episode
 
     def wrap_arrays(self, wrap: Callable[[ArrayLike], ArrayLike]) -> None:
-        for arrays in (self.fields, self.successors, self.texts, self.flags, *self.labels.values()):
+        for arrays in (
+            self.fields,
+            self.successors,
+            self.texts,
+            self.text_successors,
+            self.flags,
+            *self.labels.values(),
+        ):
             arrays.update({name: wrap(array) for name, array in arrays.items()})
 
 
@@ -69,7 +80,10 @@ def resolve(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Colum
 
     used = meaning.keys_of(targets, successors)
     replaced = meaning.keys_named(list(options.columns), rows, {}, by_key=False)
-    _handle_unused_keys([key for key in rows.arrays if key not in used], unwanted | replaced, columns, rows, log)
+    unused = [key for key in rows.arrays if key not in used]
+    texts = _handle_unused_keys(unused, unwanted | replaced, columns, rows, log)
+    for key in texts:
+        _add_text(columns, key, key, key in options.changing_texts, [key], targets, rows)
     columns.labels["clock"] = {key: rows.arrays[key] for key in rows.arrays if is_clock(key, rows, columns.count)}
 
     for target, keys in targets.items():
@@ -81,10 +95,18 @@ def resolve(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Colum
             flag = _one_per_row(target, _numeric_array(target, keys, rows, log), columns.count)
             columns.flags[target] = lazy.with_nan(flag, _blank_rows(keys, rows))
             columns.keys[target] = as_list(keys)
-        elif isinstance(keys, str) and media.holds_encoded_pictures(rows.arrays[keys]):
-            text = f"{keys!r:.80}, which holds JPEG or PNG files, and those are not decoded in this format"
-            advice = "--no-videos leaves them out without a warning. To keep them, decode them and convert a dict."
-            log.left_out(text, advice if options.videos else "", keys=[keys, *later], quiet=not options.videos)
+        elif isinstance(keys, str) and holds_encoded_pictures(rows.arrays[keys]):
+            if options.videos:
+                rows.arrays |= {key: Pictures.of(f"The key {key!r:.80}", rows.arrays[key]) for key in (keys, *later)}
+                _add_field(columns, target, targets, successors, rows, log)
+            else:
+                log.left_out(f"The pictures in {listed([keys, *later])}, as asked", keys=[keys, *later], quiet=True)
+        elif isinstance(keys, str) and _is_text_column(target, keys, target in asked, rows, columns.count):
+            is_field = target in asked or keys in options.changing_texts or rows.is_export
+            name = re.sub("^(observations|infos)/", "", target)
+            _add_text(columns, name, target, is_field, [keys, *later], targets, rows)
+            if later and not is_field:
+                log.left_out(f"{listed(later)}, since {keys!r:.80} is not a field", keys=later)
         elif target not in asked and isinstance(keys, str) and not _can_be_field(target, keys, rows, columns.count):
             _handle_non_field(columns, target, keys, later, rows, log)
         elif not options.videos and isinstance(keys, str) and _holds_pictures(target, rows.arrays[keys]):
@@ -110,16 +132,18 @@ def drop_options(keys: Iterable[str]) -> str:
 
 def _handle_unused_keys(
     unused: list[str], unwanted: set[str], columns: Columns, rows: SourceRows, log: ConversionLog
-) -> None:
-    """Of the keys that belong to no target, keep text for the metadata, and log the others as left out."""
-    as_asked, counters, lost = [], [], []
+) -> list[str]:
+    """Of the keys that belong to no target, return those of text, and log the others as left out."""
+    as_asked, texts, counters, lost = [], [], [], []
     for key in unused:
         if key in unwanted:
             as_asked.append(key)
         elif len(rows.blanks.get(key, ())) == columns.count:  # from a separator at the end of each line
             log.left_out(f"{key!r:.80}, which is blank in every row", keys=[key], quiet=True)
+        elif holds_encoded_pictures(rows.arrays[key]):
+            lost.append(key)
         elif lazy.is_text(rows.arrays[key]) and rows.arrays[key].shape == (columns.count,):
-            _add_text(columns, key, key, rows)
+            texts.append(key)
         elif _is_row_counter(key, rows.arrays[key]):
             counters.append(key)
         else:
@@ -131,13 +155,38 @@ def _handle_unused_keys(
     if lost:
         advice = "--column NAME=KEY keeps a key as a field, and --column KEY= leaves it out without a warning."
         log.left_out(listed(lost), advice, keys=lost)
+    return texts
 
 
-def _add_text(columns: Columns, name: str, key: str, rows: SourceRows) -> None:
+def _is_text_column(target: str, key: str, is_asked: bool, rows: SourceRows, count: int) -> bool:
+    """Whether a key has a text in each row. A faulty column of numbers has too, and raises an error later."""
+    array = rows.arrays[key]
+    if not (lazy.is_text(array) and array.shape in ((count,), (count + 1,))) or target in _MAIN_FIELDS:
+        return False
+    return not (is_asked and key in rows.complaints and has_numbers(array))
+
+
+def _add_text(
+    columns: Columns, name: str, target: str, is_field: bool, keys: list[str], targets: Meaning, rows: SourceRows
+) -> None:
+    """`name` is for the metadata, and `target` for the field. `keys` are the text's, and its successor's if any."""
+    key, *later = keys
     while name in columns.texts:
         name = f"source_{name}"
+    path = rows.stored_as.get(target, "/".join(filter(None, target.split("/"))) or "text")
+    taken = [other for other, some in targets.items() if some != key and other not in ROLES]
+    taken += [column.path for column in columns.text_columns.values() if column.path]
+    while path.partition("/")[0] in RESERVED or any(_overlap(path, other) for other in taken):
+        path = f"source_{path}"
     columns.texts[name] = rows.arrays[key]
-    columns.text_keys[name] = key
+    columns.text_columns[name] = TextColumn(key, path if is_field else None, *later)
+    if later and is_field:
+        columns.text_successors[name] = rows.arrays[later[0]]
+
+
+def _overlap(path: str, other: str) -> bool:
+    """Whether a store cannot have both fields."""
+    return is_under(path.lower(), other.lower()) or is_under(other.lower(), path.lower())
 
 
 def _is_row_counter(key: str, array: ArrayLike) -> bool:
@@ -181,11 +230,13 @@ def _has_row_per_step(array: ArrayLike, count: int) -> bool:
 def _handle_non_field(
     columns: Columns, target: str, key: str, successor_keys: list[str], rows: SourceRows, log: ConversionLog
 ) -> None:
-    """Keep a column of text for the metadata, and log anything else as left out."""
+    """Keep a single value that is an instruction or a frame rate, and log anything else as left out."""
     array = rows.arrays[key]
     has_rows = _has_row_per_step(array, columns.count)
-    if has_rows and lazy.is_text(array) and len(array.shape) == 1 and key not in rows.complaints:
-        _add_text(columns, re.sub("^(observations|infos)/", "", target), key, rows)
+    is_fact = facts.is_instruction(key) if lazy.is_text(array) else facts.is_rate(key) and lazy.is_numeric(array)
+    if is_fact and array.shape in ((), (1,)):
+        rows.metadata[key] = plain(np.asarray(array).item())
+        log.used([key])
     else:
         reason = "holds no array of numbers" if has_rows else "does not have a row per step"
         advice = f"{drop_options([target])} leaves it out without a warning."

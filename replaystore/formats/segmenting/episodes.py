@@ -17,7 +17,7 @@ from replaystore.formats.containers.lazy import ArrayLike
 from replaystore.formats.json_values import plain
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
-from replaystore.formats.segmenting import boundaries, successors
+from replaystore.formats.segmenting import boundaries, facts, successors, texts
 from replaystore.formats.segmenting.alignment import Alignment, state_fields
 from replaystore.formats.segmenting.columns import Columns, describe_mapping, drop_options, resolve
 from replaystore.formats.segmenting.interleaving import group_by_episode
@@ -103,7 +103,12 @@ class _Segmenter:
         self.log.ledger.observation_rows += has_observation_row
         self._warn_of_blank_flags(start + self.alignment.skips_first("rewards"), steps)
         fields = {path: self._field(path, start, stop, extra_row, has_successor) for path in columns.fields}
-        if next(array for path, array in fields.items() if is_under(path, "observations")).shape[0] == steps:
+        states = next(array for path, array in fields.items() if is_under(path, "observations")).shape[0]
+        cells = self._text_cells(start, stop, has_successor)
+        for name, column in columns.text_columns.items():
+            if column.path is not None:
+                fields[column.path] = self._text_field(name, cells[name], steps, states)
+        if states == steps:
             text = "No observation after an episode's last action, which samplers allow for"
             self.log.found(text, episodes=1)
         self.log.lengths[steps] += 1
@@ -112,7 +117,7 @@ class _Segmenter:
             "terminated": self._terminated(start, stop, steps),
             "resumed": self.rows.resumed or start in self.boundaries.flagged.get("resumed", ()),
             "split": self._split(start),
-            "metadata": self._metadata(start, stop),
+            "metadata": self._metadata(start, cells),
         }
 
     def record_ids(self) -> None:
@@ -216,7 +221,7 @@ class _Segmenter:
     def _field(self, path: str, start: int, stop: int, extra_row: bool, has_successor: bool) -> ArrayLike:
         array = self.columns.fields[path]
         if has_successor and (later := self.columns.successors.get(path)) is not None:
-            return lazy.concatenate(lazy.slice_rows(array, start, stop), np.asarray(later[stop - 1 : stop]))
+            return lazy.concatenate(lazy.slice_rows(array, start, stop), lazy.slice_rows(later, stop - 1, stop))
         if array.shape[0] > self.columns.count:
             return lazy.slice_rows(array, start, stop + 1)
         if path in self.states or not extra_row:
@@ -230,6 +235,36 @@ class _Segmenter:
                 self.log.warn(text, "If it belongs to the action before, use --alignment late-rewards.", episodes=1)
             return rewards[:-1]
         return lazy.slice_rows(array, start, stop - 1)
+
+    def _text_cells(self, start: int, stop: int, has_successor: bool) -> dict[str, texts.Cells]:
+        """Each column of text in these rows, and after them if the source has that. Text that changes needs a field."""
+        columns = self.columns
+        cells = {}
+        for name, array in columns.texts.items():
+            cells[name] = texts.read_cells(array, start, stop + (array.shape[0] > columns.count))
+            if has_successor and name in columns.text_successors:
+                cells[name] += texts.read_cells(columns.text_successors[name], stop - 1, stop)
+        lacking = [name for name, column in columns.text_columns.items() if column.path is None]
+        if keys := [columns.text_columns[name].key for name in lacking if texts.changes(cells[name])]:
+            raise texts.ChangingText(*keys)
+        return cells
+
+    def _text_field(self, name: str, cells: texts.Cells, steps: int, states: int) -> ArrayLike:
+        key, path, successor_key = self.columns.text_columns[name]
+        assert path is not None
+        self.log.ledger.keys_of_fields.setdefault(path, set()).update(filter(None, (key, successor_key)))
+        self.log.found(f"The text in {key!r:.80} is the field {path!r:.80}")
+        is_longer = self.columns.texts[name].shape[0] > self.columns.count
+        has_extra = is_longer or not self.has_steps or (self.extra_rows.all() and not self.rows.step_fields)
+        is_state = is_under(path, "observations") or (has_extra and not is_step_field(path))
+        first = int(not is_state and len(cells) > steps and self.alignment.skips_first(path))
+        count = states if is_state else steps
+        kept = cells[first : first + count]
+        if set(cells) - {"", *kept}:
+            self.log.left_out(f"The text in {key!r:.80} beside an observation that has no action", episodes=1)
+        if len(kept) < count:
+            self.log.found(f"{path!r:.80} has no text after an episode's last action, so that is ''", episodes=1)
+        return texts.encoded(kept + [""] * (count - len(kept)), key, self.log)
 
     def _terminated(self, start: int, stop: int, steps: int) -> bool:
         """Whether the task ended. A flag counts on the last step, and on the row of the last observation.
@@ -269,7 +304,7 @@ class _Segmenter:
                 return split_name(str(name))
         return self.rows.split
 
-    def _metadata(self, start: int, stop: int) -> dict[str, Any]:
+    def _metadata(self, start: int, cells: dict[str, texts.Cells]) -> dict[str, Any]:
         metadata: dict[str, Any] = plain(self.rows.metadata)
         labels = self.columns.labels
         if self.file_names:
@@ -279,21 +314,33 @@ class _Segmenter:
         if list(labels.get("metadata", ())) != ["metadata"]:  # an export's "metadata" column is complete
             ids = [_json_value(array, start) for array in labels.get("episode", {}).values()]
             metadata |= {"episode": ids[0] if len(ids) == 1 else ids} if ids else {}
-        for key, array in self.columns.texts.items():
-            source_keys = [self.columns.text_keys[key]]
-            if (text := _constant_text(lazy.slice_rows(array, start, stop))) is None:
-                advice = f"{drop_options(source_keys)} leaves it out without a warning."
-                what = f"{key!r:.80}, where it is not one text for the whole episode"
-                self.log.left_out(what, advice, keys=source_keys)
-                continue
-            self.log.used(source_keys)
-            if text:
-                self.log.found(f"The text in {key!r:.80} is in each episode's metadata")
-                metadata[key] = text
+        first_texts = {}
+        for name, (key, path, _) in self.columns.text_columns.items():
+            first_texts[name] = next(filter(None, cells[name]), "")
+            text = texts.constant_text(cells[name])
+            if text is None and path is None:
+                advice = f"{drop_options([key])} leaves it out without a warning."
+                self.log.left_out(f"{name!r:.80}, where it holds something other than text", advice, keys=[key])
+                del first_texts[name]
+            elif not self.rows.is_export:
+                self.log.used([key])
+                if text:
+                    self.log.found(f"The text in {name!r:.80} is in each episode's metadata")
+                    metadata[name] = text
+        if not self.rows.is_export:
+            self._add_facts(metadata, first_texts | metadata)
         for key in [key for key, value in metadata.items() if len(json.dumps(value)) > _MAX_METADATA_BYTES]:
             self.log.left_out(f"The metadata {key!r:.80}, where it is over {_MAX_METADATA_BYTES >> 10} KiB", episodes=1)
             del metadata[key]
         return metadata
+
+    def _add_facts(self, metadata: dict[str, Any], known: dict[str, Any]) -> None:
+        """Put the episode's instruction under "task" too, and note its frame rate."""
+        known = self.rows.attributes | known
+        if "task" not in metadata and (instruction := facts.instruction(known)):
+            metadata["task"] = instruction
+        if rate := facts.frame_rate(known):
+            self.log.frame_rates.add(rate)
 
 
 def _reject_successors(columns: Columns, paths: Iterable[str]) -> None:
@@ -303,20 +350,6 @@ def _reject_successors(columns: Columns, paths: Iterable[str]) -> None:
 
 def _json_value(array: ArrayLike, row: int) -> Any:
     return plain(np.asarray(array[row : row + 1])[0])
-
-
-def _constant_text(array: ArrayLike) -> str | None:
-    """The one text in all rows that are not blank. None if rows differ, or hold something other than text."""
-    found = ""
-    for _, block in lazy.blocks(array):
-        for cell in block.tolist():
-            if not isinstance(cell, str | bytes | None):
-                return None
-            text = cell.decode(errors="replace") if isinstance(cell, bytes) else cell or found
-            if (found and text and text != found) or "\0" in text:
-                return None
-            found = found or text
-    return found
 
 
 def _metadata_entries(key: str, value: Any) -> dict[str, Any]:

@@ -53,7 +53,7 @@ def group_by_episode(rows: SourceRows, columns: Columns, log: ConversionLog) -> 
     else:
         log.warn(text, advice)
     order = np.argsort(episode_of_row, kind="stable")
-    columns.wrap_arrays(lambda array: lazy.read_ahead(_in_order(array, order)))
+    columns.wrap_arrays(lambda array: lazy.read_ahead(lazy.in_order(array, order)))
     for blanks in (columns.blanks, columns.successor_blanks):
         blanks.update({path: np.flatnonzero(np.isin(order, blank)) for path, blank in blanks.items()})
 
@@ -110,7 +110,3 @@ def _data_continues(columns: Columns, last_row: int, first_row: int) -> bool | N
             if clock.dtype.kind in "iu" and first == last + 1:
                 return True
     return None
-
-
-def _in_order(array: ArrayLike, order: Ints) -> ArrayLike:
-    return LazyArray(array.shape, array.dtype, lambda start, stop: lazy.gather(array, order[start:stop]))

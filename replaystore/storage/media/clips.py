@@ -13,10 +13,10 @@ from replaystore._arrays import Ints
 from replaystore._extras import require
 from replaystore.storage.media import packet_table
 from replaystore.storage.media.packet_table import PacketTable, StreamFormat
+from replaystore.storage.media.units import H264_IDR
 
 DEFAULT_FPS = 30
 COLOR_ATTRIBUTES = ("color_range", "color_primaries", "color_trc", "colorspace")
-_IDR = 5  # a type of NAL unit
 _IDR_AFTER_START_CODE = re.compile(rb"\x00\x00\x01[\x25\x45\x65]")
 _TAGS = {"h264": b"avc1", "hevc": b"hvc1", "av1": b"av01"}
 
@@ -24,7 +24,7 @@ _TAGS = {"h264": b"avc1", "hevc": b"hvc1", "av1": b"av01"}
 class Clip(NamedTuple):
     """An mp4 file with one video track, which starts at a keyframe and ends with a packet table."""
 
-    data: bytes
+    data: bytes | bytearray
     table_bytes: int
     times: Ints  # of each frame, as its pts in the video that it came from
 
@@ -72,6 +72,8 @@ def _needed_packets(packets: Iterable[Any], first: int, last: int) -> list[Any]:
             continue
         if packet.dts is not None and packet.dts > last:  # no frame is shown before it is decoded
             break
+        if packet.is_corrupt and packet.pts <= last:
+            raise ValueError("it ends before the packets that it lists")
         if _is_entry_point(packet) and (packet.pts <= first or not kept):
             kept = [packet]
         elif kept and packet.pts > kept[0].pts:  # a frame shown before the keyframe depends on earlier packets
@@ -93,7 +95,7 @@ def _is_entry_point(packet: Any) -> bool:
         return _IDR_AFTER_START_CODE.search(data) is not None
     prefix = (config[4] & 3) + 1  # otherwise each follows its length
     at = 0
-    while at + prefix < len(data) and data[at + prefix] & 31 != _IDR:
+    while at + prefix < len(data) and data[at + prefix] & 31 != H264_IDR:
         at += prefix + int.from_bytes(data[at : at + prefix])
     return at + prefix < len(data)
 
@@ -104,7 +106,7 @@ def stored_packets(stream: Any, table: PacketTable) -> list[Any]:
         raise ValueError("its codec is unknown")
     packets = [packet for packet in stream.container.demux(stream) if packet.size]
     checksums = [packet_table.packet_checksum(packet) for packet in packets]
-    if checksums != table.packets["checksum"].tolist() or _format_of(stream) != table.format:
+    if checksums != table.packets["checksum"].tolist() or format_of(stream) != table.format:
         raise ValueError("it does not match its packet table")
     for packet, (_, frame, _, is_key) in zip(packets, table.packets.tolist(), strict=True):
         packet.pts = frame
@@ -135,7 +137,7 @@ def remux(stream: Any, packets: list[Any], fps: Fraction) -> Clip:
         with open_stream(data) as converted:  # the muxer rewrote the packets in mp4's form, as it does with Annex B
             clip = remux(converted, [packet for packet in converted.container.demux() if packet.size], fps)
         return clip._replace(times=np.sort(pts))
-    box = packet_table.encode(_format_of(stream), offset, entries)
+    box = packet_table.encode(format_of(stream), offset, entries)
     return Clip(data + box, len(box), np.sort(pts))
 
 
@@ -156,7 +158,7 @@ def _mux(template: Any, packets: list[Any], frames: Ints, fps: Fraction) -> byte
     return file.getvalue()
 
 
-def _format_of(stream: Any) -> StreamFormat:
+def format_of(stream: Any) -> StreamFormat:
     codec = stream.codec_context
     color = tuple(int(getattr(codec, name)) for name in COLOR_ATTRIBUTES)
     return StreamFormat(_TAGS[codec.codec.canonical_name], color, codec.width, codec.height, codec.extradata or b"")

@@ -48,7 +48,7 @@ def packet_checksum(data: Any) -> int:
     return xxhash.xxh3_64_intdigest(data) & 0xFFFFFFFF
 
 
-def encode(stream: StreamFormat, first_offset: int, packets: Sequence[tuple[int, int, int, bool]]) -> bytes:
+def encode(stream: StreamFormat, first_offset: int, packets: Sequence[tuple[int, int, int, bool]] | Array) -> bytes:
     """The box for packets that lie end to end from `first_offset`, each given as the fields of PACKET."""
     header = _HEADER.pack(
         stream.tag, *stream.color, stream.width, stream.height, len(packets), len(stream.config), first_offset

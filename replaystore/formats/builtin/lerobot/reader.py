@@ -5,8 +5,9 @@ episode has files of its own; in version 3 episodes share them.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -19,9 +20,10 @@ from replaystore._nesting import is_under
 from replaystore.errors import InvalidValueError, NotFoundError
 from replaystore.formats.builtin.lerobot.index import IndexEntry, read_index
 from replaystore.formats.builtin.lerobot.video import Camera, FrameCountError
-from replaystore.formats.containers import arrow, files, media
-from replaystore.formats.containers.arrow import pa, pc
+from replaystore.formats.containers import arrow, files
+from replaystore.formats.containers.arrow import pa
 from replaystore.formats.containers.lazy import ArrayLike
+from replaystore.formats.containers.pictures import Pictures
 from replaystore.formats.json_values import plain
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
@@ -129,29 +131,48 @@ def _complete_episodes(
 def _read_episodes(
     layout: _Layout, episodes: Sequence[IndexEntry], options: ReadOptions, log: ConversionLog
 ) -> Iterator[SourceRows]:
-    for names, run in groupby(with_progress(episodes), lambda episode: episode.tables):
-        path = layout.folder / names[0]
-        indices = [episode.index for episode in episodes if episode.tables == names]
-        with files.reading(path):
-            table = pa.concat_tables(arrow.parquet(layout.folder / name, ("episode_index", indices)) for name in names)
-            for episode in run:
-                first = pc.index(table["episode_index"], episode.index).as_py()
-                episode_table = table.slice(max(first, 0), episode.length)
-                count = pc.sum(pc.equal(table["episode_index"], episode.index), min_count=0).as_py()
-                if count != episode.length or len(episode_table["episode_index"].unique()) > 1:
-                    problem = f"it should be {episode.length:,} consecutive rows in {names[0]}, but has {count:,} there"
-                    _refuse_or_skip(layout, episode, problem, "", options, log)
+    with ExitStack() as stack:
+        cameras = {
+            key: stack.enter_context(closing(Camera(layout.folder, key, layout.features[key], layout.fps)))
+            for key in (episodes[0].clips if episodes else ())
+        }
+        for episode, table in _episode_tables(layout, episodes, options, log):
+            path = layout.folder / episode.tables[0]
+            with files.reading(path):
+                found = arrow.arrays(table.drop_columns([k for k in layout.unwanted if k in table.column_names]), log)
+                times = np.ravel(found.arrays["timestamp"][:]).astype(np.float64) if cameras else np.empty(0)
+                try:
+                    frames = {
+                        key: cameras[key].frames(episode.index, episode.clips[key], times, log) for key in cameras
+                    }
+                except (FrameCountError, InvalidValueError) as error:
+                    problem = str(error).rstrip(".")
+                    _refuse_or_skip(layout, episode, problem, " --no-videos keeps its rows.", options, log)
                     continue
-                if not count:
-                    log.left_out("Episodes without a step", quiet=True, episodes=1)
-                    continue
-                with ExitStack() as videos:
-                    try:
-                        rows = _table_rows(path, episode_table, episode, layout, videos, log)
-                    except FrameCountError as error:
-                        _refuse_or_skip(layout, episode, str(error), " --no-videos keeps its rows.", options, log)
-                    else:
-                        yield rows
+                yield _source_rows(path, table.column_names, found, frames, episode, layout, options, log)
+
+
+def _episode_tables(
+    layout: _Layout, episodes: Sequence[IndexEntry], options: ReadOptions, log: ConversionLog
+) -> Iterator[tuple[IndexEntry, Any]]:
+    """Each episode that has its rows, and those rows."""
+    indices = defaultdict(list)
+    for episode in episodes:
+        indices[tuple(episode.tables)].append(episode.index)
+    for names, run in groupby(with_progress(episodes), lambda episode: tuple(episode.tables)):
+        with files.reading(layout.folder / names[0]):
+            where = ("episode_index", indices[names])
+            table = pa.concat_tables(arrow.parquet(layout.folder / name, where) for name in names)
+            owners = table["episode_index"].to_numpy()
+        for episode in run:
+            rows = np.flatnonzero(owners == episode.index)
+            if len(rows) != episode.length or (np.diff(rows) != 1).any():
+                problem = f"it should be {episode.length:,} consecutive rows in {names[0]}, but has {len(rows):,} there"
+                _refuse_or_skip(layout, episode, problem, "", options, log)
+            elif not episode.length:
+                log.left_out("Episodes without a step", quiet=True, episodes=1)
+            else:
+                yield episode, table.slice(rows[0], episode.length)
 
 
 def _refuse_or_skip(
@@ -164,25 +185,34 @@ def _refuse_or_skip(
     log.left_out(f"The episode {episode.index}, since {problem}", advice.strip(), rows=episode.length)
 
 
-def _table_rows(
-    path: Path, table: Any, episode: IndexEntry, layout: _Layout, videos: ExitStack, log: ConversionLog
+def _source_rows(
+    path: Path,
+    columns: list[str],
+    found: arrow.Arrays,
+    frames: dict[str, ArrayLike],
+    episode: IndexEntry,
+    layout: _Layout,
+    options: ReadOptions,
+    log: ConversionLog,
 ) -> SourceRows:
-    found = arrow.arrays(table.drop_columns([key for key in layout.unwanted if key in table.column_names]), log)
     arrays = {key: array for key, array in found.arrays.items() if key not in _COUNTERS}
     log.used(_COUNTERS)
     if "frame_index" in found.arrays and (np.diff(np.ravel(found.arrays["frame_index"][:])) != 1).any():
         log.warn("'frame_index' does not count up by 1, so rows are missing or out of order", episodes=1)
     wanted = {key: feature for key, feature in layout.features.items() if key not in layout.unwanted}
-    if lacking := [key for key in wanted if key not in (*table.column_names, *episode.clips, *_COUNTERS)]:
+    if lacking := [key for key in wanted if key not in (*columns, *episode.clips, *_COUNTERS)]:
         log.left_out(f"{listed(lacking)}, which meta/info.json declares but the tables lack", keys=lacking)
-    log.used(key for key in table.column_names if key not in found.arrays and key in wanted)  # stored as groups
+    log.used(key for key in columns if key not in found.arrays and key in wanted)  # stored as groups
     image_keys = [key for key, feature in wanted.items() if feature["dtype"] == "image" and key not in lacking]
     for key in image_keys:
         arrays.pop(f"{key}/path", None)
-        arrays[key] = media.pictures(path, arrays.pop(f"{key}/bytes"))
-    for key, clip in episode.clips.items():
-        times = np.ravel(arrays["timestamp"][:]).astype(np.float64)
-        arrays[key] = Camera(layout.folder, key, wanted[key], layout.fps).frames(clip, times, videos, log)
+        arrays[key] = Pictures.of(f"{path} (episode {episode.index})", arrays.pop(f"{key}/bytes"))
+    arrays |= frames
+    metadata = _metadata(arrays.get("task_index"), episode, layout, log)
+    if "task_index" in arrays and "task" not in arrays and ("tasks" in metadata or "task" in options.changing_texts):
+        arrays["task"] = np.array(
+            [layout.tasks.get(index, "") for index in np.ravel(arrays["task_index"][:]).tolist()], object
+        )
     meaning = {_field_name(key, key in image_keys or key in episode.clips): key for key in arrays}
     if any(key.startswith("action.") for key in arrays) and "actions" in meaning:
         meaning = {re.sub("^actions/", "action_parts/", field): key for field, key in meaning.items()}
@@ -192,7 +222,7 @@ def _table_rows(
         ends=[episode.length],
         complaints=found.complaints,
         names={key: _feature_names(feature.get("names")) for key, feature in layout.features.items()},
-        metadata=_metadata(arrays.get("task_index"), episode, layout, log),
+        metadata=metadata,
         split=episode.split,
     )
 

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaystore.formats.containers import files, media
+from replaystore.formats.containers import files, video
 from replaystore.formats.containers.lazy import ArrayLike
+from replaystore.formats.containers.pictures import unsupported_error
 from replaystore.formats.log import ConversionLog
 
 _DEPTH_BITS = 12
@@ -32,30 +33,44 @@ class FrameCountError(Exception):
 
 
 class Camera:
-    """One video feature of a dataset."""
+    """One video feature of a dataset. It keeps its latest file open until `close`, since episodes may share that."""
 
     def __init__(self, folder: Path, key: str, feature: dict[str, Any], fps: float) -> None:
         self._folder = folder
         self._key = key
         self._fps = fps
         self._info = (feature.get("video_info") or {}) | (feature.get("info") or {})
+        self._formats: video.Formats = {}
+        self._videos: dict[str, video.Video] = {}  # the open one, by its file
+        self._stack = ExitStack()
 
-    def frames(self, clip: Clip, times: NDArray[np.float64], opened: ExitStack, log: ConversionLog) -> ArrayLike:
-        """The frame for each of an episode's `times`. The file stays open until `opened` is closed."""
+    def close(self) -> None:
+        self._videos.clear()
+        self._stack.close()
+
+    def frames(self, episode: int, clip: Clip, times: NDArray[np.float64], log: ConversionLog) -> ArrayLike:
+        """The frame for each of an episode's `times`. Use them before asking for those of another episode."""
         path = self._folder / clip.file
-        video = opened.enter_context(media.video(path, self._fps))
-        self._check_count(clip, video.end, times, log)
+        if clip.file not in self._videos:
+            self.close()
+            self._videos[clip.file] = self._stack.enter_context(video.opened(path, self._fps, self._formats))
+        source = self._videos[clip.file]
+        name = f"{path} (episode {episode})"
+        self._check_count(clip, source.end, times, log)
         is_depth = self._info.get("is_depth_map") or self._info.get("video.is_depth_map")
-        if is_depth and video.bits == _DEPTH_BITS:
-            codes = video.frames(clip.start + times, luma_only=True)
+        if is_depth and source.bits == _DEPTH_BITS:
+            codes = source.decoded(clip.start + times, name, luma_only=True)
             depths = self._depths(path, log)
-            return files.on_demand(path, codes.shape, np.float32, lambda start, stop: depths[codes[start:stop]])
+            return files.on_demand(name, codes.shape, np.float32, lambda start, stop: depths[codes[start:stop]])
         if is_depth:
-            text = f"{self._key!r:.80} is marked as depth, but is {video.pixel_format} and not LeRobot's 12-bit codes"
+            text = f"{self._key!r:.80} is marked as depth, but is {source.coding} and not LeRobot's 12-bit codes"
             log.warn(text, "Its pixels are stored as they are, and have no unit.")
-        elif video.bits > 8:
-            log.warn(f"{self._key!r:.80} has {video.bits} bits a channel, so it is stored as uint16 and not uint8")
-        return video.frames(clip.start + times)
+        elif source.bits > 8:
+            log.warn(f"{self._key!r:.80} has {source.bits} bits a channel, so it is stored as uint16 and not uint8")
+        if source.format is not None:
+            return source.encoded(clip.start + times, name)
+        log.found(f"{self._key!r:.80} is {source.coding}, which a store cannot keep. It is decoded, without loss")
+        return source.decoded(clip.start + times, name)
 
     def _check_count(self, clip: Clip, file_end: float | None, times: NDArray[np.float64], log: ConversionLog) -> None:
         if not (np.isfinite(times).all() and times.min() > -0.5 / self._fps):
@@ -84,12 +99,10 @@ class Camera:
         low, high, shift = (float(info[f"video.{name}"]) for name in ("depth_min", "depth_max", "shift"))
         unit = self._info.get("depth_unit") or "mm"
         if unit not in _PER_METRE or not low < high < math.inf or (info["video.use_log"] and not low + shift > 0):
-            raise media.unsupported_error(
-                path, f"depth with the unit {unit!r:.20}, range {low} to {high} and shift {shift}"
-            )
+            raise unsupported_error(path, f"depth with the unit {unit!r:.20}, range {low} to {high} and shift {shift}")
         if info["video.use_log"]:
             metres = np.geomspace(low + shift, high + shift, 1 << _DEPTH_BITS) - shift
         else:
             metres = np.linspace(low, high, 1 << _DEPTH_BITS)
-        log.found(f"{self._key!r:.80} is depth, and is stored as float32 in {unit}")
+        log.found(f"{self._key!r:.80} is depth, and is decoded without loss to float32 in {unit}")
         return (metres * _PER_METRE[unit]).astype(np.float32)

@@ -15,8 +15,9 @@ from typing import Any
 
 from replaystore._nesting import nest
 from replaystore.formats.builtin.minari import spaces
-from replaystore.formats.containers import arrow, files, hdf5, lazy, media
+from replaystore.formats.containers import arrow, files, hdf5, lazy
 from replaystore.formats.containers.lazy import ArrayLike
+from replaystore.formats.containers.pictures import Pictures
 from replaystore.formats.json_values import plain
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
@@ -114,8 +115,7 @@ def _episode_rows(
         if array.dtype.kind != "O" and math.prod(array.shape[1:]) == math.prod(shape):
             arrays[key] = lazy.reshape_rows(array, shape)
         elif len(shape) > 1:
-            log.found(f"{key!r:.80} was stored as JPEG, and is decoded")
-            arrays[key] = media.pictures(path, array, shape)
+            arrays[key] = Pictures.of(path, array, shape)
     steps = arrays["rewards"].shape[0]
     if (declared := attributes.get("total_steps", steps)) != steps:
         raise files.damaged_error(path, f"episode {attributes.get('id')!r:.20} has {steps:,} of {declared!r:.20} steps")
@@ -129,9 +129,16 @@ def _episode_rows(
         state_rows = steps + export_info.get("has_last_observation", True)
         arrays = _restore_fields(arrays, layout.export_info["fields"], state_rows, log)
     meaning = usual_meaning([key for key in arrays if key.partition("/")[0] in ("observations", *_STEP_KEYS)])
-    split = export_info.get("split")
-    resumed = export_info.get("resumed", False)
-    return SourceRows(arrays, meaning, ends=[steps], sure=True, metadata=metadata, split=split, resumed=resumed)
+    return SourceRows(
+        arrays,
+        meaning,
+        ends=[steps],
+        sure=True,
+        is_export="fields" in layout.export_info,
+        metadata=metadata,
+        split=export_info.get("split"),
+        resumed=export_info.get("resumed", False),
+    )
 
 
 def _restore_fields(

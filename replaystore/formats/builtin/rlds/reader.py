@@ -21,8 +21,9 @@ from replaystore._nesting import is_under, nest
 from replaystore.errors import InvalidValueError
 from replaystore.formats.builtin.rlds import endings
 from replaystore.formats.builtin.rlds.endings import Ending, SampledEpisode
-from replaystore.formats.containers import files, lazy, media, tfrecord
+from replaystore.formats.containers import files, lazy, tfrecord
 from replaystore.formats.containers.lazy import ArrayLike
+from replaystore.formats.containers.pictures import Pictures, unsupported_error
 from replaystore.formats.json_values import plain
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
@@ -277,12 +278,12 @@ def _decode(path: Path, values: Any, feature: _Feature) -> ArrayLike:
     if feature.kind == "text":
         return encoded
     if feature.kind == "image" and feature.dtype == "float32":  # a PNG whose four channels are a float's bytes
-        pictures = media.pictures(path, encoded)
+        pictures = Pictures.of(path, encoded)
         return lazy.LazyArray((*pictures.shape[:3], 1), np.float32, lambda a, b: pictures[a:b].view("<f4"))
     if feature.kind == "image":
-        pictures = media.pictures(path, encoded, feature.shape if min(feature.shape, default=0) > 0 else None)
+        pictures = Pictures.of(path, encoded, feature.shape if min(feature.shape, default=0) > 0 else None)
         if pictures.dtype != feature.dtype:
-            raise media.unsupported_error(path, f"{pictures.dtype} pictures that are declared as {feature.dtype:.20}")
+            raise unsupported_error(path, f"{pictures.dtype} pictures that are declared as {feature.dtype:.20}")
         return pictures
     size = math.prod(feature.shape) * np.dtype(feature.dtype).itemsize
 

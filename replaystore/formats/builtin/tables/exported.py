@@ -31,6 +31,7 @@ def restore_fields(rows: SourceRows, whole_fields: bool, log: ConversionLog) -> 
     if not whole_fields:
         fields = _join_columns(rows, fields, log)
     rows.meaning = {"episode": "episode"} | {ALIASES.get(key, key): key for key in (*fields, *TRAILING)}
+    rows.is_export = True
     rows.stored_as = {alias: name for name, alias in ALIASES.items()}
     _keep_nan_as_values(rows, fields, log)
     rows.successors = dict.fromkeys(fields, "")  # a field named "next_x" is not "x" a step later

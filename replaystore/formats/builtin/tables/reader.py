@@ -21,6 +21,7 @@ from replaystore.formats.builtin.tables import exported
 from replaystore.formats.builtin.tables.exported import COLUMN_NAMES_KEY, keep_integers_exact
 from replaystore.formats.containers import arrow, cells, delimited, files, lazy
 from replaystore.formats.containers.arrow import pa
+from replaystore.formats.containers.pictures import holds_encoded_pictures
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting import names
@@ -126,6 +127,11 @@ def _table_arrays(table: Any, options: ReadOptions, log: ConversionLog) -> arrow
         if column.name in labels and (pa.types.is_decimal(column.type) or has_blank_numbers):
             table = table.set_column(position, column.name, table.column(position).cast(pa.string()))
     found = arrow.arrays(table, log, blank_rows=True)
+    for name in [key.removesuffix("/bytes") for key in found.arrays if key.endswith("/bytes")]:
+        if f"{name}/path" in found.arrays and holds_encoded_pictures(found.arrays[f"{name}/bytes"]):
+            found.arrays[name] = found.arrays.pop(f"{name}/bytes")  # as Hugging Face's datasets store a picture
+            del found.arrays[f"{name}/path"]
+            log.left_out(f"The file names of the pictures in {name!r:.80}", quiet=True)
     for key in labels.intersection(found.arrays):
         if lazy.is_text(found.arrays[key]) and len(table):
             empty = [start + np.flatnonzero(~block.astype(bool)) for start, block in lazy.blocks(found.arrays[key])]
