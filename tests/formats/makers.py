@@ -64,11 +64,11 @@ def video(path, levels, fps=10):
     """A grey frame for each level, with a key frame only now and then."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w") as container:
-        stream = container.add_stream("mpeg4", fps, options={"g": "4", "bf": "1", "qmax": "2"})
+        stream = container.add_stream("libx264", fps, options={"g": "4", "bf": "1", "qmax": "2", "threads": "1"})
         codec = stream.codec_context
         codec.width, codec.height, codec.pix_fmt = 48, 32, "yuv420p"
         for level in levels:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((32, 48, 3), level, np.uint8))))
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((32, 48, 3), level % 256, np.uint8))))
         container.mux(stream.encode())
 
 

@@ -74,7 +74,10 @@ def minari_04(path, episodes=2):
 
 def test_minari_04_with_text(tmp_path, convert):
     data = convert(minari_04(tmp_path))
-    assert (column(data, "observations/image")[0], data[0]["metadata"]) == ([[0], [1], [2]], {"mission": "go"})
+    assert (column(data, "observations/image")[0], data[0]["metadata"]) == (
+        [[0], [1], [2]],
+        {"mission": "go", "task": "go"},
+    )
 
 
 def test_minari_with_missing_episodes(tmp_path, convert, refused):

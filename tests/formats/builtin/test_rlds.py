@@ -48,7 +48,10 @@ def test_rlds(tmp_path, convert):
     seen = data[0]["observations"]
     assert (seen["state"][:, 0].tolist(), seen["packed"][:, 1].tolist()) == ([0.5, 1.5, 2.5], [0, -1, -2])
     assert (seen["rgb"][:, 0, 0, 0].tolist(), seen["depth"][1].tolist()) == ([0, 1, 2], depth.tolist())
-    assert (column(data, "actions/move")[0], data[0]["metadata"]) == ([-1, 2, 0], {"path": "a/b", "instruction": "go"})
+    assert (column(data, "actions/move")[0], data[0]["metadata"]) == (
+        [-1, 2, 0],
+        {"path": "a/b", "instruction": "go", "task": "go"},
+    )
     assert "has an action or a reward" in said(data, "assumed")
     assert "points" in said(data, "left_out")
 

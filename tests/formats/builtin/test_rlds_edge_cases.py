@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import replaystore as rs
-from replaystore.formats.containers import media
+from replaystore.formats.containers.pictures import picture
 from tests.formats import makers
 from tests.formats.makers import column, ends, tensor
 
@@ -84,8 +84,8 @@ def test_pictures_of_another_depth_than_declared_or_than_the_first(tmp_path, ref
 def test_pictures_keep_transparency_and_frames_are_not_dropped():
     buffer = io.BytesIO()
     Image.new("P", (4, 4)).save(buffer, "PNG", transparency=0)
-    assert media.picture(buffer.getvalue())[0, 0].tolist() == [0, 0, 0, 0]
+    assert picture(buffer.getvalue())[0, 0].tolist() == [0, 0, 0, 0]
     buffer = io.BytesIO()
     Image.new("L", (4, 4)).save(buffer, "TIFF", save_all=True, append_images=[Image.new("L", (4, 4), 9)])
     with pytest.raises(rs.ReplayStoreError, match="several frames"):
-        media.picture(buffer.getvalue())
+        picture(buffer.getvalue())

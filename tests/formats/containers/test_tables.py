@@ -70,7 +70,6 @@ def test_ways_of_saving(saved, convert, name):
     check_clean(convert(saved(SAME[name])))
 
 
-@pytest.mark.filterwarnings("ignore:.*not one text")
 def test_frames_and_parquet(tmp_path, convert):
     frame = pd.read_csv(io.StringIO(CLEAN)).astype({"operator": "category"})
     frame["when"] = pd.date_range("2024-01-01", periods=4)

@@ -121,7 +121,7 @@ def test_one_episode_with_its_last_observation(convert, refused):
 
 
 @pytest.mark.filterwarnings(
-    "ignore:.*does not have a row per step", "ignore:.*Nothing marks an episode's end", "ignore:.*not one text"
+    "ignore:.*does not have a row per step", "ignore:.*Nothing marks an episode's end", "ignore:.*other than text"
 )
 def test_further_keys(convert):
     more = {"infos": {"goal": np.eye(2)}, "costs": [[1], [2]], "index": [5, 6], "task": ["a", "a"], "note": ["a", "b"]}

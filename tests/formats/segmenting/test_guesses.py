@@ -39,7 +39,7 @@ def command(source, store, flags=""):
         ({"episode": [0, 0, 1, 1, 1, 1]}, "does not say why they end", "--terminals truncated"),
         ({"done": [0, 0, 1, 0, 0, 1]}, "looks like a time limit", "--episode-steps 3"),
         (CLEAN | {"gains": [1, 2]}, "'gains', which does not have a row per step", "--column gains="),
-        (CLEAN | {"a note": list("abcdef")}, "not one text", "--column 'a note='"),
+        (CLEAN | {"a note": [b"\0\1"] * 6}, "other than text", "--column 'a note='"),
         (CLEAN | {"next_obs": np.full(6, 9.0)}, "next observation differs", "--column next_observations="),
         (CLEAN | {"split": list("aaabbb")}, "'split' changes within episodes", "--column split="),
     ],
@@ -237,9 +237,12 @@ def test_padded_jpeg_bytes_are_no_vector(tmp_path, convert):
     aloha = makers.hdf5(tmp_path / "episode_1.hdf5", arrays | {"compress_len": np.full((1, 4), file.tell())})
     with pytest.warns(UserWarning, match="cv2.imdecode"):
         np.testing.assert_equal(convert(aloha)[0]["observations"]["images"]["top"], frames[..., ::-1])
-    with pytest.warns(UserWarning, match="'observations/images/top', which holds JPEG.*--no-videos"):
-        data = convert(arrays)
-    assert set(data.fields) == set(convert(aloha, videos=False).fields) == {"observations/qpos", "actions"}
+    np.testing.assert_equal(convert(arrays)[0]["observations"]["images"]["top"], frames)
+    assert (
+        set(convert(arrays, videos=False).fields)
+        == set(convert(aloha, videos=False).fields)
+        == {"observations/qpos", "actions"}
+    )
 
 
 def test_no_videos_leaves_out_every_kind_of_frame(convert):
