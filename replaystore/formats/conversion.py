@@ -68,6 +68,7 @@ def convert(source: Any, path: Location, *, format: str | None = None, **options
         raise InvalidTypeError(f"There is no option {unknown[0]!r}. Choose from: {choices}.")
     read_options = ReadOptions(**options)
     keeping = Keeping(store_options.get("compression", "keep"), store_options.get("dtypes"))
+    read_options.keeps_files = keeping.keeps_all
     store_options["compression"] = keeping.store_compression
     refuse_occupied(writable_path(path))
     chosen = None if format is None else find_format(format)

@@ -26,6 +26,7 @@ class Keeping:
         self.store_compression = _substitute(compression, {"keep": "auto"})
         recoding = _substitute(compression, {"keep": "auto", "auto": "raw"})  # so that "auto" means only "keep"
         self._options = StoreOptions.checked({"compression": recoding, "dtypes": dtypes})
+        self.keeps_all = self._options.compression == "auto"
 
     def rows(self, path: str, array: Any, log: ConversionLog) -> Any:
         """An episode's rows of one field: `EncodedRows` if their files are kept, and otherwise plain values."""

@@ -27,6 +27,7 @@ class ReadOptions:
     decimal: str | None = None
     header: int | None = None
     encoding: str = "utf-8-sig"
+    keeps_files: bool = field(default=True, init=False)  # whether `compression` is "keep" for every field
     false_successors: frozenset[str] = field(default=frozenset(), init=False)  # `next_x` keys that are not `x` later
     changing_texts: frozenset[str] = field(default=frozenset(), init=False)  # keys whose text changes in an episode
 

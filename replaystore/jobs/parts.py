@@ -7,7 +7,8 @@ a single commit.
 import itertools
 import os
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -84,13 +85,14 @@ class Job:
         results: list[Any] = []
         links: list[Link] = []
 
-        def episodes() -> Iterator[Any]:
+        def episodes() -> Generator[Any, None, None]:
             source: Any = part()
             results.append((yield from source))
 
-        entries = self._entries(episodes(), fields, first, links)
-        head = list(itertools.islice(entries, 1))  # fills `fields`, if it is empty
-        add_stored(store, fields.values(), itertools.chain(head, entries))
+        with closing(episodes()) as given:  # so that an error leaves none of the part's files open
+            entries = self._entries(given, fields, first, links)
+            head = list(itertools.islice(entries, 1))  # fills `fields`, if it is empty
+            add_stored(store, fields.values(), itertools.chain(head, entries))
         return WrittenPart(path, fields, store.root.end.episodes, store.root.end.steps, links, results[0])
 
     def _entries(

@@ -71,7 +71,8 @@ def test_episodes_that_share_a_video(tmp_path, convert, kind, suffix):
 def test_frames_follow_the_timestamps(tmp_path, convert):
     folder = makers.lerobot(tmp_path / "robot", "v2.1")
     table = folder / "data/chunk-000/episode_000001.parquet"
-    pq.write_table(pa.table(pq.read_table(table).to_pydict() | {"timestamp": [0, 0.14, 0.06, 0.4, 0.3]}), table)
+    rows = pq.read_table(table).drop_columns("timestamp")
+    pq.write_table(rows.append_column("timestamp", [np.float32([0, 0.14, 0.06, 0.4, 0.3])]), table)
     video = folder / "videos/chunk-000/observation.images.top/episode_000001.mp4"
     with pytest.warns(UserWarning, match="skipped or repeated"):
         found = frames(convert(folder)[1:2], TOP)

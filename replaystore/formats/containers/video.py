@@ -1,7 +1,9 @@
 """Finds the frames of a video file by their times. They stay encoded if a store can keep the file's packets."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -22,17 +24,22 @@ from replaystore.storage.media.rows import EncodedRows
 
 _DEMUXERS = {".mp4": "mp4", ".mov": "mp4", ".mkv": "matroska", ".webm": "matroska", ".avi": "avi"}
 
-Formats = dict[bytes, StreamFormat | None]  # by an mp4 file's sample description. None if its packets cannot be kept
+
+@dataclass
+class Known:
+    """What decoding has shown about earlier videos, so that it need not be repeated for each of their kind."""
+
+    formats: dict[bytes, StreamFormat | None] = field(default_factory=dict)  # by an mp4 file's sample description
+    parameters: defaultdict[StreamFormat, set[bytes]] = field(default_factory=lambda: defaultdict(set))  # that fit it
 
 
 @contextmanager
-def opened(path: Path, fps: float, formats: Formats) -> Iterator["Video"]:
-    """Videos that share `formats` ask FFmpeg once about each kind of stream, since it decodes a frame to answer."""
+def opened(path: Path, fps: float, known: Known) -> Iterator["Video"]:
     if path.suffix.lower() not in _DEMUXERS:
         raise InvalidValueError(f"{path} is not a video of a known kind: {', '.join(_DEMUXERS)}. See --no-videos.")
     with ExitStack() as stack:
         with files.reading(path):
-            video = Video(path, stack.enter_context(path.open("rb")), fps, formats, stack)
+            video = Video(path, stack.enter_context(path.open("rb")), fps, known, stack)
         yield video
 
 
@@ -44,10 +51,11 @@ class Video:
         end: the time at which it ends, in seconds, if the file says so.
     """
 
-    def __init__(self, path: Path, file: BinaryIO, fps: float, formats: Formats, stack: ExitStack) -> None:
+    def __init__(self, path: Path, file: BinaryIO, fps: float, known: Known, stack: ExitStack) -> None:
         self._path = path
         self._file = file
         self._stack = stack
+        self._known = known
         self._rate = clips.frame_rate(fps)
         self._tolerance = 0.5 / fps
         self._frames: Iterator[Any] = iter(())
@@ -60,9 +68,9 @@ class Video:
             ticks = (stream.start_time or 0) + stream.duration if stream.duration else None
             self.end = None if ticks is None else float(ticks * stream.time_base)
         else:
-            if track.description not in formats:
-                formats[track.description] = self._kept_format()
-            self.format = formats[track.description]
+            if track.description not in known.formats:
+                known.formats[track.description] = self._kept_format()
+            self.format = known.formats[track.description]
             self.end = track.duration / track.timescale
 
     @cached_property
@@ -100,8 +108,10 @@ class Video:
             frames = self._match(clip.times * tick, times)
             rows = EncodedRows.from_clip(clip, frames, (self.format.height, self.format.width, 3), name)
             table = packet_table.decode(bytes(clip.data[-clip.table_bytes :]), len(clip.data))
-            for frame in units.unusual_frames(clip.data, table).tolist():  # decoding raises if the clip is at fault
-                np.asarray(EncodedRows.from_clip(clip, np.array([frame]), rows.row_shape, name))
+            unusual, parameters = units.unusual_frames(clip.data, table, self._known.parameters[self.format])
+            for _ in EncodedRows.from_clip(clip, unusual, rows.row_shape, name).decoded_blocks():
+                pass  # decoding raises if the clip is at fault
+            self._known.parameters[self.format] |= parameters
         return rows
 
     def _cut(self, stream_format: StreamFormat, times: NDArray[np.float64]) -> tuple[clips.Clip, float]:

@@ -126,11 +126,11 @@ def cut(file: BinaryIO, track: Track, stream: StreamFormat, first: int, last: in
 
     None if the keyframe before them is not a clean start. Raises `ValueError` if the file lacks their packets.
     """
-    needed = track.packet_of[np.searchsorted(track.times, first) : np.searchsorted(track.times, last, "right")]
-    start = int(needed.min())
+    shown = track.packet_of[: np.searchsorted(track.times, last, "right")]
+    start = int(shown[np.searchsorted(track.times, first) :].min())
     while start > 0 and not (track.is_key[start] and track.pts[start] <= first):
         start -= 1
-    packets = slice(start, int(needed.max()) + 1)
+    packets = slice(start, int(shown.max()) + 1)
     pts = track.pts[packets]
     sizes = track.sizes[packets]
     if (track.offsets[packets] + sizes).max() > (file_size := os.fstat(file.fileno()).st_size):

@@ -4,6 +4,7 @@ Their lengths must add up to the packet's, which shows most damage without decod
 together, one unit at a time.
 """
 
+from collections.abc import Container
 from typing import NamedTuple
 
 import numpy as np
@@ -50,14 +51,17 @@ def split(data: bytes | bytearray, offsets: Ints, stream: StreamFormat) -> Units
     return Units(packet_of, types, starts, stops, np.concatenate([*malformed, packets]))
 
 
-def unusual_frames(data: bytes | bytearray, table: PacketTable) -> Ints:
-    """The frames that only decoding can vouch for: of malformed packets, and of each new set of parameters."""
+def unusual_frames(data: bytes | bytearray, table: PacketTable, trusted: Container[bytes]) -> tuple[Ints, set[bytes]]:
+    """The frames that only decoding can vouch for, and the clip's sets of parameters, which give its size.
+
+    Those are the frames of malformed packets, and one frame for each set of parameters that is not `trusted`.
+    """
     units = split(data, table.offsets, table.format)
     is_parameters = units.types == _PARAMETER_SET[table.format.tag]
     columns = (column[is_parameters].tolist() for column in (units.packets, units.starts, units.stops))
     packet_of = {bytes(data[start:stop]): packet for packet, start, stop in zip(*columns, strict=True)}
-    unknown = [packet for parameters, packet in packet_of.items() if parameters not in table.format.config]
-    return np.unique(table.packets["frame"][[*unknown, *units.malformed.tolist()]]).astype(np.int64)
+    unknown = [packet for parameters, packet in packet_of.items() if parameters not in trusted]
+    return np.unique(table.packets["frame"][[*unknown, *units.malformed.tolist()]]).astype(np.int64), set(packet_of)
 
 
 def _nal_units(array: Bytes, at: Ints, stream: StreamFormat) -> tuple[Ints, Ints, Ints]:

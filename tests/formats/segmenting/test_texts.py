@@ -54,10 +54,10 @@ def test_a_word_among_numbers_is_no_text_field(tmp_path, refused):
     refused(tmp_path / "a.csv", "must be numbers.*line 3", columns={"speed": "speed"})
 
 
-@pytest.mark.parametrize("key", ["valid", "Actions", "a//b", "observations/x"])
+@pytest.mark.parametrize("key", ["valid", "Speed", "a//b", "speed/x"])
 def test_names_that_a_field_cannot_have(convert, key):
-    data = convert(pd.DataFrame(FLAT | {key: WORDS}), columns={"observations": "observations", "actions": "actions"})
-    [name] = data.fields.keys() - FLAT.keys()
+    data = convert(pd.DataFrame(FLAT | {key: WORDS, "v": N}), columns={"speed": "v"})
+    [name] = data.fields.keys() - {*FLAT, "speed"}
     assert column(data, name) == [WORDS[:3], WORDS[3:]]
 
 

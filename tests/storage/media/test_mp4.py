@@ -52,9 +52,8 @@ def test_the_same_packets_as_pyav_cuts(tmp_path, kind):
                 continue
             slow = clips.cut(stream, *span, FPS)
             table = table_of(fast)
-            if kind != "hevc":  # PyAV's way omits the frames that lead a later keyframe only if they lead the first
-                assert table.packets.tolist() == table_of(slow).packets.tolist()
-            assert not len(units.unusual_frames(fast.data, table))
+            assert table.packets.tolist() == table_of(slow).packets.tolist()
+            assert not len(units.split(fast.data, table.offsets, table.format).malformed)
             shown = expected[np.searchsorted(track.times, fast.times)]
             np.testing.assert_array_equal(videos.decode_from_start(fast.data), shown)
             with clips.open_stream(fast.data) as stored:
@@ -70,7 +69,7 @@ def test_a_fragmented_file_is_left_to_pyav(tmp_path):
         assert mp4.read_track(file) is None
 
 
-def test_damaged_tables_give_a_clip_with_a_valid_table_or_none(tmp_path):
+def test_damaged_tables_give_a_valid_clip_or_none_or_a_reason(tmp_path):
     data = videos.foreign_video("h264 with B-frames", videos.frames(14))
     with av.open(io.BytesIO(data)) as container:
         stream_format = clips.format_of(container.streams.video[0])
@@ -84,8 +83,8 @@ def test_damaged_tables_give_a_clip_with_a_valid_table_or_none(tmp_path):
             track = mp4.read_track(file)
             try:
                 clip = track and mp4.cut(file, track, stream_format, int(track.times[1]), int(track.times[-1]), FPS)
+                outcomes.add(clip and len(table_of(clip).packets) == len(clip.times))
             except ValueError as error:
                 outcomes.add(str(error))
-            else:
-                outcomes.add(clip and len(table_of(clip).packets) == len(clip.times))
-    assert outcomes == {None, True, "it ends before the packets that it lists"}
+    errors = {"it ends before the packets that it lists", "it has a frame that is decoded before its keyframe"}
+    assert outcomes - errors == {None, True}

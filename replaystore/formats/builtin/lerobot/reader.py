@@ -19,7 +19,7 @@ import numpy as np
 from replaystore._nesting import is_under
 from replaystore.errors import InvalidValueError, NotFoundError
 from replaystore.formats.builtin.lerobot.index import IndexEntry, read_index
-from replaystore.formats.builtin.lerobot.video import Camera, FrameCountError
+from replaystore.formats.builtin.lerobot.video import Camera, FrameCountError, seems_keepable
 from replaystore.formats.containers import arrow, files
 from replaystore.formats.containers.arrow import pa
 from replaystore.formats.containers.lazy import ArrayLike
@@ -42,7 +42,7 @@ _MEANINGS = {
     "state": "observations/state",
 }
 _COUNTERS = ("index", "episode_index", "frame_index")  # not stored, since the order of rows and episodes implies them
-_VIDEO_WEIGHT = 8  # how much more work a byte of video is than a byte of table
+_VIDEO_WEIGHT = 8  # how much more work a byte of video that is decoded is than a byte of table
 
 
 @dataclass
@@ -75,6 +75,9 @@ def read(folder: Path, options: ReadOptions, log: ConversionLog) -> SourceDatase
     complete = _complete_episodes(folder, episodes, sizes, options, log)
 
     size = sum(size * (1 if name.endswith(".parquet") else _VIDEO_WEIGHT) for name, size in sizes.items())
+    kept = [options.keeps_files and seems_keepable(features[key]) for key in cameras if key not in unwanted]
+    if kept and all(kept):
+        size = 0  # one part: the work is mostly copying, which joining parts would do again
     layout = _Layout(folder, features, float(info["fps"]), tasks, unwanted)
     details = {key: info[key] for key in ("codebase_version", "robot_type") if key in info}
     parts = split_into_parts(partial(_read_episodes, layout), complete, size)

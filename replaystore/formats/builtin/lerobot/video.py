@@ -32,6 +32,20 @@ class FrameCountError(Exception):
     """An episode's video does not fit its rows."""
 
 
+def seems_keepable(feature: dict[str, Any]) -> bool:
+    """Whether a store can keep a camera's video, going by what meta/info.json says."""
+    info = _info(feature)
+    return info.get("video.codec", "av1") in ("av1", "h264", "hevc") and not _is_depth(info)
+
+
+def _info(feature: dict[str, Any]) -> dict[str, Any]:
+    return (feature.get("video_info") or {}) | (feature.get("info") or {})
+
+
+def _is_depth(info: dict[str, Any]) -> bool:
+    return bool(info.get("is_depth_map") or info.get("video.is_depth_map"))
+
+
 class Camera:
     """One video feature of a dataset. It keeps its latest file open until `close`, since episodes may share that."""
 
@@ -39,8 +53,8 @@ class Camera:
         self._folder = folder
         self._key = key
         self._fps = fps
-        self._info = (feature.get("video_info") or {}) | (feature.get("info") or {})
-        self._formats: video.Formats = {}
+        self._info = _info(feature)
+        self._known = video.Known()
         self._videos: dict[str, video.Video] = {}  # the open one, by its file
         self._stack = ExitStack()
 
@@ -53,11 +67,11 @@ class Camera:
         path = self._folder / clip.file
         if clip.file not in self._videos:
             self.close()
-            self._videos[clip.file] = self._stack.enter_context(video.opened(path, self._fps, self._formats))
+            self._videos[clip.file] = self._stack.enter_context(video.opened(path, self._fps, self._known))
         source = self._videos[clip.file]
         name = f"{path} (episode {episode})"
         self._check_count(clip, source.end, times, log)
-        is_depth = self._info.get("is_depth_map") or self._info.get("video.is_depth_map")
+        is_depth = _is_depth(self._info)
         if is_depth and source.bits == _DEPTH_BITS:
             codes = source.decoded(clip.start + times, name, luma_only=True)
             depths = self._depths(path, log)
