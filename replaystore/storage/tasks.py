@@ -4,6 +4,7 @@ A task must be picklable, and safe to run twice: a cluster repeats the work of a
 """
 
 import itertools
+import sys
 import uuid
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -37,6 +38,8 @@ def thread_count() -> int:
 
 
 def _client() -> Any:
+    if "distributed" not in sys.modules:  # so that a single task does not wait for dask to be imported
+        return None
     from dask.base import get_scheduler
 
     owner = getattr(get_scheduler(), "__self__", None)
@@ -44,16 +47,20 @@ def _client() -> Any:
 
 
 def _run_locally(tasks: Iterator[Callable[[], T]]) -> Iterator[T]:
-    from dask.base import compute, get_scheduler
-    from dask.delayed import delayed
-
     while wave := list(itertools.islice(tasks, _AHEAD * core_count())):
         if len(wave) == 1:
             yield wave[0]()  # in this thread, so that its progress shows and Ctrl-C reaches it
-        elif get_scheduler():  # the user's choice, which may be to run everything in this thread
-            yield from compute(*(delayed(_call)(_Opaque(task)) for task in wave))
         else:
-            yield from _run_on_threads(wave)
+            yield from _run_wave(wave)
+
+
+def _run_wave(wave: list[Callable[[], T]]) -> tuple[T, ...]:
+    from dask.base import compute, get_scheduler
+    from dask.delayed import delayed
+
+    if get_scheduler():  # the user's choice, which may be to run everything in this thread
+        return tuple(compute(*(delayed(_call)(_Opaque(task)) for task in wave)))
+    return _run_on_threads(wave)
 
 
 def _run_on_threads(wave: list[Callable[[], T]]) -> tuple[T, ...]:

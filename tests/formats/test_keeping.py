@@ -68,6 +68,7 @@ def test_episodes_that_share_a_video(tmp_path, convert, kind, suffix):
     assert ("mpeg4 in yuv420p, which a store cannot keep" in said(data, "found")) == (kind == "mpeg4")
 
 
+@pytest.mark.filterwarnings("ignore:.*goes backwards")
 def test_frames_follow_the_timestamps(tmp_path, convert):
     folder = makers.lerobot(tmp_path / "robot", "v2.1")
     table = folder / "data/chunk-000/episode_000001.parquet"
@@ -77,6 +78,16 @@ def test_frames_follow_the_timestamps(tmp_path, convert):
     with pytest.warns(UserWarning, match="skipped or repeated"):
         found = frames(convert(folder)[1:2], TOP)
     np.testing.assert_array_equal(found, videos.decode_from_start(video.read_bytes())[[0, 1, 1, 4, 3]])
+
+
+def test_timestamps_that_start_a_frame_late(tmp_path, convert, refused):
+    folder = makers.lerobot(tmp_path / "robot", "v2.1")
+    expected = frames(convert(folder), TOP)
+    table = folder / "data/chunk-000/episode_000000.parquet"
+    rows = pq.read_table(table).drop_columns("timestamp")
+    pq.write_table(rows.append_column("timestamp", [np.float32([0.1, 0.2, 0.3])]), table)
+    refused(folder, "episode 0 cannot be read.*no frame at 0.300 s.*--column timestamp=")
+    np.testing.assert_array_equal(frames(convert(folder, columns={"timestamp": None}), TOP), expected)
 
 
 @pytest.mark.parametrize(
@@ -218,7 +229,7 @@ def test_pictures_that_cannot_be_kept_or_read(tmp_path, convert, refused):
 @pytest.mark.parametrize("name", ["made-here-v3", "v20-groot"])
 def test_real_video(sample_files, convert, name):
     folder = sample_files / "lerobot" / name
-    data = convert(folder, partial=True)
+    data = convert(folder, partial=True, columns={"timestamp": None} if name == "v20-groot" else {})
     [camera] = [name for name, field in data.fields.items() if field.compression == "video"]
     sources = sorted(folder.rglob("*.mp4"))
     clips = [block.file(0) for episode, _, _ in view_of(data).stored_episodes() for block in episode.blocks[camera]]

@@ -7,10 +7,9 @@ episode has files of its own; in version 3 episodes share them.
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +28,8 @@ from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting.columns import drop_options
 from replaystore.formats.source import SourceDataset, SourceRows, split_into_parts, with_progress
+from replaystore.storage.media.rows import EncodedRows
+from replaystore.storage.system.threads import Pool, Task
 
 _MEANINGS = {
     "action": "actions",
@@ -134,58 +135,104 @@ def _complete_episodes(
 def _read_episodes(
     layout: _Layout, episodes: Sequence[IndexEntry], options: ReadOptions, log: ConversionLog
 ) -> Iterator[SourceRows]:
-    with ExitStack() as stack:
-        cameras = {
-            key: stack.enter_context(closing(Camera(layout.folder, key, layout.features[key], layout.fps)))
-            for key in (episodes[0].clips if episodes else ())
-        }
-        for episode, table in _episode_tables(layout, episodes, options, log):
-            path = layout.folder / episode.tables[0]
-            with files.reading(path):
-                found = arrow.arrays(table.drop_columns([k for k in layout.unwanted if k in table.column_names]), log)
-                times = np.ravel(found.arrays["timestamp"][:]).astype(np.float64) if cameras else np.empty(0)
-                try:
-                    frames = {
-                        key: cameras[key].frames(episode.index, episode.clips[key], times, log) for key in cameras
-                    }
-                except (FrameCountError, InvalidValueError) as error:
-                    problem = str(error).rstrip(".")
-                    _refuse_or_skip(layout, episode, problem, " --no-videos keeps its rows.", options, log)
+    """While an episode's clips are being written, a thread reads the next episode."""
+    ahead: Task[tuple[SourceRows | None, ConversionLog]] | None = None
+    pool = Pool("read-ahead", 1)
+    with closing(_EpisodeReader(layout, episodes, options)) as reader:
+        try:
+            for number, episode in enumerate(with_progress(episodes), 1):
+                rows, episode_log = reader.read(episode) if ahead is None else ahead.result()
+                log.merge(episode_log)
+                ahead = None
+                if rows is None:
                     continue
-                yield _source_rows(path, table.column_names, found, frames, episode, layout, options, log)
+                # Frames that are decoded on demand need their file, which the next episode may close.
+                is_in_memory = all(isinstance(rows.arrays[key], EncodedRows) for key in episode.clips)
+                if episode.clips and is_in_memory and number < len(episodes):
+                    ahead = pool.submit(reader.read, episodes[number])
+                yield rows
+        finally:
+            if ahead is not None:
+                with suppress(Exception):
+                    ahead.result()  # before its files are closed
 
 
-def _episode_tables(
-    layout: _Layout, episodes: Sequence[IndexEntry], options: ReadOptions, log: ConversionLog
-) -> Iterator[tuple[IndexEntry, Any]]:
-    """Each episode that has its rows, and those rows."""
-    indices = defaultdict(list)
-    for episode in episodes:
-        indices[tuple(episode.tables)].append(episode.index)
-    for names, run in groupby(with_progress(episodes), lambda episode: tuple(episode.tables)):
-        with files.reading(layout.folder / names[0]):
-            where = ("episode_index", indices[names])
-            table = pa.concat_tables(arrow.parquet(layout.folder / name, where) for name in names)
-            owners = table["episode_index"].to_numpy()
-        for episode in run:
-            rows = np.flatnonzero(owners == episode.index)
-            if len(rows) != episode.length or (np.diff(rows) != 1).any():
-                problem = f"it should be {episode.length:,} consecutive rows in {names[0]}, but has {len(rows):,} there"
-                _refuse_or_skip(layout, episode, problem, "", options, log)
-            elif not episode.length:
-                log.left_out("Episodes without a step", quiet=True, episodes=1)
-            else:
-                yield episode, table.slice(rows[0], episode.length)
+class _EpisodeReader:
+    """Reads some episodes, in order. It keeps the latest table and videos, which the next episode may share."""
 
+    def __init__(self, layout: _Layout, episodes: Sequence[IndexEntry], options: ReadOptions) -> None:
+        self._layout = layout
+        self._options = options
+        keys = episodes[0].clips if episodes else ()
+        self._cameras = {key: Camera(layout.folder, key, layout.features[key], layout.fps) for key in keys}
+        self._indices = defaultdict(list)
+        for episode in episodes:
+            self._indices[tuple(episode.tables)].append(episode.index)
+        self._table_names: tuple[str, ...] = ()
+        self._table: Any = None
 
-def _refuse_or_skip(
-    layout: _Layout, episode: IndexEntry, problem: str, advice: str, options: ReadOptions, log: ConversionLog
-) -> None:
-    if not options.partial:
-        raise InvalidValueError(
-            f"In {layout.folder}, episode {episode.index} cannot be read: {problem}. --partial leaves it out.{advice}"
-        )
-    log.left_out(f"The episode {episode.index}, since {problem}", advice.strip(), rows=episode.length)
+    def close(self) -> None:
+        for camera in self._cameras.values():
+            camera.close()
+
+    def read(self, episode: IndexEntry) -> tuple[SourceRows | None, ConversionLog]:
+        """The episode's rows, unless it is left out, and what there is to say about it."""
+        log = ConversionLog()
+        path = self._layout.folder / episode.tables[0]
+        with files.reading(path):
+            table = self._rows_of(episode, log)
+            if table is None:
+                return None, log
+            unwanted = [key for key in self._layout.unwanted if key in table.column_names]
+            found = arrow.arrays(table.drop_columns(unwanted), log)
+            frames = self._frames_of(episode, found.arrays, log)
+            if frames is None:
+                return None, log
+            return _source_rows(path, table.column_names, found, frames, episode, self._layout, self._options, log), log
+
+    def _rows_of(self, episode: IndexEntry, log: ConversionLog) -> Any:
+        if (names := tuple(episode.tables)) != self._table_names:
+            where = ("episode_index", self._indices[names])
+            self._table = pa.concat_tables(arrow.parquet(self._layout.folder / name, where) for name in names)
+            self._table_names = names
+        rows = np.flatnonzero(self._table["episode_index"].to_numpy() == episode.index)
+        if len(rows) != episode.length or (np.diff(rows) != 1).any():
+            problem = f"it should be {episode.length:,} consecutive rows in {names[0]}, but has {len(rows):,} there"
+            self._refuse_or_skip(episode, problem, "", log)
+            return None
+        if not episode.length:
+            log.left_out("Episodes without a step", quiet=True, episodes=1)
+            return None
+        return self._table.slice(rows[0], episode.length)
+
+    def _frames_of(
+        self, episode: IndexEntry, arrays: dict[str, ArrayLike], log: ConversionLog
+    ) -> dict[str, ArrayLike] | None:
+        if not self._cameras:
+            return {}
+        if "timestamp" in self._options.columns and not self._options.columns["timestamp"]:
+            log.found("Frames are matched to rows by their order, since the timestamps are left out")
+            times = np.arange(episode.length) / self._layout.fps
+        else:
+            times = np.ravel(arrays["timestamp"][:]).astype(np.float64)
+        try:
+            return {
+                key: self._cameras[key].frames(episode.index, clip, times, log) for key, clip in episode.clips.items()
+            }
+        except (FrameCountError, InvalidValueError) as error:
+            advice = " --no-videos keeps its rows."
+            if isinstance(error, FrameCountError) and round(times[0] * self._layout.fps, 0) == 1:
+                advice += " Its timestamps start a frame late: --column timestamp= matches frames to rows by order."
+            self._refuse_or_skip(episode, str(error).rstrip("."), advice, log)
+            return None
+
+    def _refuse_or_skip(self, episode: IndexEntry, problem: str, advice: str, log: ConversionLog) -> None:
+        if not self._options.partial:
+            raise InvalidValueError(
+                f"In {self._layout.folder}, episode {episode.index} cannot be read: {problem}. "
+                f"--partial leaves it out.{advice}"
+            )
+        log.left_out(f"The episode {episode.index}, since {problem}", advice.strip(), rows=episode.length)
 
 
 def _source_rows(
