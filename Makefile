@@ -2,9 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 LOWEST ?= build/lowest
+LEROBOT ?= build/lerobot
+LEROBOT21 ?= build/lerobot-v2.1
 WITHOUT := $(if $(shell command -v chromium),,-m "not browser")
 
-.PHONY: demo test test-lowest lint benchmark
+.PHONY: demo test test-lowest test-lerobot lint benchmark
 
 demo: $(VENV)/.has-gym
 	$(BIN)/replaystore demo
@@ -16,6 +18,10 @@ test: $(VENV)/.has-test
 # The same tests, in a second environment that has every user-facing requirement at its lower bound.
 test-lowest: $(LOWEST)/.has-test
 	$(MAKE) test VENV=$(LOWEST)
+
+# LeRobot itself loads our exports. Set LEROBOT and LEROBOT21 to use environments that you already have.
+test-lerobot: $(VENV)/.has-test | $(LEROBOT)/bin/lerobot-train $(LEROBOT21)/bin/lerobot-train
+	LEROBOT=$(abspath $(LEROBOT)) LEROBOT21=$(abspath $(LEROBOT21)) $(BIN)/pytest -q tests/lerobot/check.py $(ARGS)
 
 lint: $(VENV)/.has-test
 	$(BIN)/ruff check .
@@ -34,6 +40,18 @@ $(BIN)/python:
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e ".[$*]"
 	touch $@
+
+# From conda-forge, whose torchcodec comes with FFmpeg, and whose torch needs no CUDA.
+$(LEROBOT)/bin/lerobot-train:
+	micromamba create -q -y -p $(abspath $(LEROBOT)) -c conda-forge \
+		python=3.12 pytorch-cpu 'torchcodec=*=cpu*' 'torchvision=*=cpu*' pip
+	$(LEROBOT)/bin/pip install -q 'lerobot[dataset]==0.7.1'
+
+# The last release that reads v2.1. It borrows torch from the other environment.
+$(LEROBOT21)/bin/lerobot-train: | $(LEROBOT)/bin/lerobot-train
+	$(LEROBOT)/bin/python -m venv --system-site-packages $(LEROBOT21)
+	$(LEROBOT21)/bin/pip install -q datasets==3.6.0 'huggingface_hub<1' jsonlines deepdiff
+	$(LEROBOT21)/bin/pip install -q --no-deps lerobot==0.3.3
 
 # The bounds are overrides, so that no test tool can raise one. torch has no bound, and is left to pip.
 $(LOWEST)/.has-test: pyproject.toml

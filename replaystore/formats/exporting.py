@@ -32,11 +32,15 @@ class Exported:
         return "\n".join([f"Exported {size} to {self.path} as {self.format}.", *lines])
 
 
-def export(data: Dataset | Location, path: Location, *, format: str | None = None) -> Exported:
+def export(
+    data: Dataset | Location, path: Location, *, format: str | None = None, fps: float | None = None
+) -> Exported:
     """Write a dataset, or any selection of one, in another format. The write is atomic, and `path` must not exist.
 
     `replaystore export --help` lists the names for `format`. It may be left out if the ending of `path` implies one,
     as .hdf5 and .csv do. Rows are streamed in blocks, so no episode has to fit in memory.
+
+    `fps` is the number of steps a second, which LeRobot needs. By default it is `data.attrs["fps"]`.
     """
     if is_url(text := as_text(path)):
         raise InvalidValueError("Exports are written to a local path, not to a URL.")
@@ -45,15 +49,17 @@ def export(data: Dataset | Location, path: Location, *, format: str | None = Non
     if format is None:
         choices = ", ".join(format_names(writable=True))
         raise InvalidValueError(f"The name {text} does not tell a format. Give one: {choices}.")
-    write = find_format(format, writable=True).write
-    assert write is not None
+    chosen = find_format(format, writable=True)
+    assert chosen.write is not None
+    if fps is not None and not chosen.needs_fps:
+        raise InvalidValueError(f"The format {format} has no place for fps. Leave it out.")
     data = data if isinstance(data, Dataset) else open_store(data)
     if not len(data):
         raise InvalidValueError("The dataset has no episodes to export.")
     log = ConversionLog()
     with staged(text) as scratch:
         try:
-            write(data, ExportTarget(Path(scratch), Path(os.path.abspath(text))), log)
+            chosen.write(data, ExportTarget(Path(scratch), Path(os.path.abspath(text)), fps), log)
         except OSError as error:
             if isinstance(error, ReplayStoreError):
                 raise

@@ -45,6 +45,7 @@ class Format:
     container:   a key of `folders.SUFFIXES`, if a folder of such files is one dataset.
     own_files:   patterns of files that stand for the dataset folder which holds them.
     is_fallback: whether `detect` accepts a whole kind of file, and so is tried after the other formats and refusals.
+    needs_fps:   whether `write` uses `target.fps`.
     """
 
     name: str
@@ -55,6 +56,7 @@ class Format:
     container: str | None = None
     own_files: tuple[str, ...] = ()
     is_fallback: bool = False
+    needs_fps: bool = False
 
 
 def _file_by_file(name: str, container: str, detect: Callable[[Probe], bool], read: FileReader, **more: Any) -> Format:
@@ -64,7 +66,8 @@ def _file_by_file(name: str, container: str, detect: Callable[[Probe], bool], re
 
 # Where several formats accept a source, the first wins.
 FORMATS = [
-    Format("lerobot", lerobot.detect, lerobot.read, own_files=("meta/info.json",)),
+    Format("lerobot", lerobot.detect, lerobot.read, lerobot.write, own_files=("meta/info.json",), needs_fps=True),
+    Format("lerobot-v2.1", lerobot.detect, lerobot.read, lerobot.write_version_2, needs_fps=True),
     Format("robomimic", robomimic.detect, robomimic.read),
     Format("minari", minari.detect, minari.read, minari.write),
     _file_by_file("d3rlpy", "hdf5", d3rlpy.detect, d3rlpy.read_file),

@@ -7,6 +7,7 @@ from replaystore._nesting import is_under
 from replaystore.dataset import Dataset
 from replaystore.formats.builtin.shared import flat, hdf5_writer
 from replaystore.formats.builtin.shared.probe import Probe
+from replaystore.formats.builtin.shared.text import survey_text
 from replaystore.formats.builtin.shared.writing import ExportTarget, in_blocks
 from replaystore.formats.containers import hdf5
 from replaystore.formats.containers.lazy import ArrayLike, LazyArray
@@ -59,12 +60,14 @@ def _pictures(path: Path, key: str, encoded: ArrayLike, is_aloha: bool, log: Con
 
 
 def write(data: Dataset, target: ExportTarget, log: ConversionLog) -> None:
+    survey_text(data)  # refuses what HDF5 cannot hold
     with hdf5_writer.create(target.path) as file:
         for start, block in in_blocks(flat.export_arrays(data, log)):
             with file.writing() as root:
                 for key, rows in block.items():
                     if not start:
-                        chunk_rows = min(max(1, (256 << 10) // rows[0].nbytes), data.num_steps)
+                        chunk_rows = min(max(1, (256 << 10) // rows[:1].nbytes), data.num_steps)
                         storage = hdf5_writer.compressed(chunk_rows, rows.shape[1:])
-                        root.create_dataset(key, (data.num_steps, *rows.shape[1:]), rows.dtype, **storage)
+                        dtype = hdf5_writer.stored_dtype(rows.dtype)
+                        root.create_dataset(key, (data.num_steps, *rows.shape[1:]), dtype, **storage)
                     root[key][start : start + len(rows)] = rows

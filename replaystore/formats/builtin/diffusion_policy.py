@@ -19,6 +19,7 @@ from replaystore.dataset import Dataset
 from replaystore.errors import InvalidValueError, NotFoundError
 from replaystore.formats.builtin.shared import writing
 from replaystore.formats.builtin.shared.probe import Probe
+from replaystore.formats.builtin.shared.text import with_fixed_width
 from replaystore.formats.containers import files, lazy, zarr_arrays
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
@@ -154,8 +155,8 @@ def write(data: Dataset, target: writing.ExportTarget, log: ConversionLog) -> No
     keys = {path: _export_key(path) for path in data.fields} | {flag: flag for flag in flags}
     writing.check_keys(list(keys.values()))
     writing.log_lost_labels(data, log)
-    if with_last := int((~writing.lacks_last_observation(data)).sum()):
-        log.left_out("The observation after each episode's last action", episodes=with_last)
+    writing.log_lost_last_observations(data, log)
+    writing.log_decoded(data, data.fields, log)
     episodes = (episode.step_rows(keys) | episode.end_flags(*flags) for episode in writing.export_episodes(data, log))
 
     is_zip = target.final.suffix.lower() == ".zip"
@@ -163,7 +164,7 @@ def write(data: Dataset, target: writing.ExportTarget, log: ConversionLog) -> No
     root = zarr.create_group(folder, zarr_format=2, attributes={FIELDS: keys})
     group = root.create_group("data")
     arrays = {}
-    for start, block in writing.in_blocks(episodes):
+    for start, block in writing.in_blocks(with_fixed_width(data, episodes)):
         for key, values in block.items():
             if not start:
                 arrays[key] = _create_array(group, key, (data.num_steps, *values.shape[1:]), values.dtype)

@@ -11,6 +11,7 @@ import numpy as np
 from replaystore.dataset import Dataset
 from replaystore.formats.builtin.shared import flat
 from replaystore.formats.builtin.shared.probe import Probe
+from replaystore.formats.builtin.shared.text import with_fixed_width
 from replaystore.formats.builtin.shared.writing import ExportTarget, in_blocks
 from replaystore.formats.containers import npz
 from replaystore.formats.containers.lazy import BLOCK_BYTES
@@ -32,7 +33,7 @@ def write(data: Dataset, target: ExportTarget, log: ConversionLog) -> None:
     """A zip file is written one member at a time, so each array is first collected in a temporary file."""
     with tempfile.TemporaryDirectory(dir=target.path.parent) as folder:
         paths: dict[str, Path] = {}
-        for start, block in in_blocks(flat.export_arrays(data, log)):
+        for start, block in in_blocks(with_fixed_width(data, flat.export_arrays(data, log))):
             for key, rows in block.items():
                 with paths.setdefault(key, Path(folder, str(len(paths)))).open("ab") as file:
                     if not start:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from replaystore._spaces import packed
+from replaystore.formats.builtin.shared.text import TextRange
 from replaystore.schema import Field
 
 
@@ -48,14 +49,17 @@ def shapes(space: dict[str, Any] | None, path: str) -> dict[str, tuple[int, ...]
     return {k: v for name, part in _subspaces(space).items() for k, v in shapes(part, f"{path}/{name}").items()}
 
 
-def to_minari(fields: Field | dict[str, Any], space: Any) -> dict[str, Any]:
+def to_minari(fields: Field | dict[str, Any], space: Any, texts: dict[str, TextRange]) -> dict[str, Any]:
     """Minari's JSON for a field or a nested dict of fields: `space` where it fits, and otherwise the widest Box."""
     space = space if isinstance(space, dict) else {}
     if isinstance(fields, dict):
-        parts = {name: to_minari(part, _subspaces(space).get(name)) for name, part in fields.items()}
+        parts = {name: to_minari(part, _subspaces(space).get(name), texts) for name, part in fields.items()}
         if space.get("type") != "Dict" and set(parts) == {str(index) for index in range(len(parts))}:
             return {"type": "Tuple", "subspaces": [parts[str(index)] for index in range(len(parts))]}
         return {"type": "Dict", "subspaces": parts}
+    if seen := texts.get(fields.name):
+        charset = "".join(sorted(seen.characters)) or " "
+        return {"type": "Text", "max_length": seen.max_length, "min_length": 0, "charset": charset}
 
     def broadcast(value: Any) -> Any:
         return np.broadcast_to(np.array(value, object).astype(dtype), fields.shape).tolist()

@@ -110,6 +110,7 @@ def _source_rows(arrays: dict[str, ArrayLike], options: ReadOptions, log: Conver
 def export_arrays(data: Dataset, log: ConversionLog) -> Iterator[dict[str, ArrayLike]]:
     """Yield each episode with a row per step, and with `terminals`, `timeouts` and `next_observations`."""
     writing.log_lost_labels(data, log)
+    writing.log_decoded(data, data.fields, log)
     states = [path for path, field in data.fields.items() if field.kind == "state"]
     lacking = writing.lacks_last_observation(data)
     if lacking.any() and not lacking.all():

@@ -49,6 +49,11 @@ def create(path: Path, **options: Any) -> Iterator[Hdf5File]:
             raise stream.error
 
 
+def stored_dtype(dtype: Any) -> Any:
+    """The dtype to give `create_dataset`. Objects are text."""
+    return require("h5py", "convert").string_dtype() if dtype.kind == "O" else dtype
+
+
 def compressed(chunk_rows: int, row_shape: tuple[int, ...]) -> dict[str, Any]:
     """The options of `create_dataset` for light compression."""
     return {"chunks": (chunk_rows, *row_shape), "compression": "gzip", "compression_opts": 1}

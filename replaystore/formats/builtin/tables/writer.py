@@ -17,7 +17,16 @@ from numpy.typing import NDArray
 from replaystore._nesting import is_under
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidValueError
-from replaystore.formats.builtin.shared.writing import Block, ExportTarget, export_episodes, in_blocks, log_lost_attrs
+from replaystore.formats.builtin.shared.writing import (
+    Block,
+    ExportTarget,
+    blank_row,
+    export_episodes,
+    feature_names,
+    in_blocks,
+    log_decoded,
+    log_lost_attrs,
+)
 from replaystore.formats.builtin.tables.exported import ALIASES, COLUMN_NAMES_KEY, LEADING, TRAILING
 from replaystore.formats.containers.arrow import pa, pq
 from replaystore.formats.containers.cells import escape_formula
@@ -34,7 +43,7 @@ _NEEDS_ESCAPE = re.compile(r"[\[\]\0]|%(?=[0-9a-fA-F]{2})|[^\S ]|(?<= ) |^ | \Z"
 
 def write_parquet(data: Dataset, target: ExportTarget, log: ConversionLog) -> None:
     blank = _blank_when_closing(data)
-    names = json.dumps({_column_name(path): features for path, features in _feature_names(data).items()})
+    names = json.dumps({_column_name(path): features for path, features in feature_names(data).items()})
 
     def as_table(block: Block) -> Any:
         closing = block.pop(_CLOSING)
@@ -80,14 +89,9 @@ def _column_name(path: str) -> str:
     return ALIASES[path] if path == "episode" else path
 
 
-def _feature_names(data: Dataset) -> dict[str, list[Any]]:
-    known = data.attrs.get("column_names")
-    return {path: names for path, names in known.items() if isinstance(names, list)} if isinstance(known, dict) else {}
-
-
 def _headings(data: Dataset, path: str) -> list[str]:
     shape = data.fields[path].shape
-    names = _feature_names(data).get(path)
+    names = feature_names(data).get(path)
     heading = _escape(_column_name(path))
     if names and shape == (len(names),) == (len(set(map(str, names))),):
         return [f"{heading}[{_escape(str(name))}]" for name in names]
@@ -130,6 +134,7 @@ def _blocks(data: Dataset, paths: list[str], size: int, log: ConversionLog) -> I
     """The table's rows, at most `size` at a time, whatever the lengths of the episodes."""
     if taken := [path for path in paths if path in ALIASES.values()]:
         raise InvalidValueError(f"This format cannot have a field named {taken[0]!r}. Rename it with rs.transform.")
+    log_decoded(data, paths, log)
     log_lost_attrs(data, log, kept=("column_names",))
     for _, block in in_blocks(_episode_blocks(data, _in_column_order(paths), log)):
         for start in range(0, len(block[_CLOSING]), size):
@@ -160,5 +165,5 @@ def _episode_blocks(data: Dataset, paths: list[str], log: ConversionLog) -> Iter
 
 
 def _pad(rows: NDArray[Any], count: int) -> NDArray[Any]:
-    """A step field has no value in the closing row, so it gets a zero there."""
-    return rows if len(rows) == count else np.concatenate([rows, np.zeros((1, *rows.shape[1:]), rows.dtype)])
+    """A step field has no value in the closing row, so it gets a blank one there."""
+    return rows if len(rows) == count else np.concatenate([rows, blank_row(rows)])

@@ -1,0 +1,234 @@
+"""Exports to LeRobot, as `convert` and PyAV read them. tests/lerobot/check.py has LeRobot itself read them."""
+
+import json
+
+import av
+import numpy as np
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+
+import replaystore as rs
+from replaystore.cli import main
+from replaystore.dataset import view_of
+from replaystore.formats.builtin.lerobot import layouts, statistics, writer
+from replaystore.formats.builtin.lerobot.features import Feature
+from replaystore.storage.media import encoding
+from tests.lerobot import stores
+from tests.lerobot.check import steps_of
+from tests.storage.media.videos import FOREIGN, decode_from_start, frames
+
+FORMATS = ["lerobot", "lerobot-v2.1"]
+TOP = "observation.images.top"
+
+
+@pytest.fixture(scope="module")
+def robot():
+    return stores.robot()
+
+
+def meta(folder, name="info"):
+    return json.loads((folder / f"meta/{name}.json").read_text())
+
+
+def rows_of(folder):
+    return pd.concat(map(pd.read_parquet, sorted(folder.glob("data/*/*.parquet"))), ignore_index=True)
+
+
+def tasks_of(folder):
+    if (folder / "meta/tasks.parquet").exists():
+        tasks = pd.read_parquet(folder / "meta/tasks.parquet").index
+    else:
+        tasks = pd.read_json(folder / "meta/tasks.jsonl", lines=True, dtype=False)["task"]
+    return [tasks[index] for index in rows_of(folder)["task_index"]]
+
+
+def frames_of(folder):
+    """The camera's frame for each row, found as LeRobot's documentation says, in files decoded from their start."""
+    info = meta(folder)
+    if info["codebase_version"] == "v2.1":
+        lengths = pd.read_json(folder / "meta/episodes.jsonl", lines=True)["length"]
+        videos = zip(sorted(folder.glob("videos/*/*/*.mp4")), lengths, strict=True)
+        return np.concatenate([decode_from_start(path.read_bytes())[:length] for path, length in videos])
+    found = []
+    for entry in pd.read_parquet(folder / "meta/episodes/chunk-000/file-000.parquet").to_dict("records"):
+        numbers = {name: entry[f"videos/{TOP}/{name}"] for name in ("chunk_index", "file_index")}
+        video = (folder / info["video_path"].format(video_key=TOP, **numbers)).read_bytes()
+        start, stop = (round(entry[f"videos/{TOP}/{end}_timestamp"] * info["fps"]) for end in ("from", "to"))
+        found.append(decode_from_start(video)[start:stop])
+    return np.concatenate(found)
+
+
+def packets_of(paths):
+    found = []
+    for path in sorted(paths):
+        with av.open(path) as container:
+            found += [bytes(packet) for packet in container.demux(video=0) if packet.size]
+    return found
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_round_trip(tmp_path, convert, robot, format):
+    done = rs.export(robot, tmp_path / "first", format=format)
+    for word in ("last action (3 episodes)", "metadata: 'seed'", "split"):
+        assert word in " ".join(done.left_out)
+    assert tasks_of(tmp_path / "first") == steps_of(robot, "task").tolist()
+    back = convert(tmp_path / "first")
+    rs.export(back, tmp_path / "second", format=format)
+    assert meta(tmp_path / "second") == meta(tmp_path / "first")
+    assert meta(tmp_path / "second")["robot_type"] == "arm"
+    assert tasks_of(tmp_path / "second") == tasks_of(tmp_path / "first")
+    for data in (back, convert(tmp_path / "second")):
+        for path in robot.fields.keys() - {"task"}:
+            np.testing.assert_array_equal(steps_of(data, path), steps_of(robot, path), path)
+        assert data.table()["terminated"].tolist() == [False, True, False]
+        assert (data.attrs["fps"], data.attrs["column_names"]) == (20, stores.ATTRS["column_names"])
+
+
+def test_jpeg_files_are_the_stored_ones(tmp_path, robot):
+    rs.export(robot, tmp_path / "a", format="lerobot")
+    stored = view_of(robot).column("observations/images/wrist").read_encoded(0, 5)
+    exported = rows_of(tmp_path / "a")["observation.images.wrist"][:5]
+    assert [cell["bytes"] for cell in exported] == [stored.file(row) for row in range(5)]
+
+
+@pytest.mark.parametrize("kind", FOREIGN)
+def test_episodes_cut_from_a_foreign_video(tmp_path, convert, kind):
+    data = stores.foreign([kind])
+    expected = steps_of(data, "observations/images/top")
+    for format in FORMATS:
+        done = rs.export(data, tmp_path / format, format=format)
+        assert ("coded again" in " ".join(done.changed)) == (format == "lerobot-v2.1")
+        np.testing.assert_array_equal(frames_of(tmp_path / format), expected)
+    np.testing.assert_array_equal(steps_of(convert(tmp_path / "lerobot"), "observations/images/top"), expected)
+    assert len(list(tmp_path.glob("lerobot/videos/*/*/*.mp4"))) <= (5 if kind == "hevc" else 2)
+
+
+def test_episodes_that_differ_in_codec_get_files_of_their_own(tmp_path):
+    data = stores.foreign(["av1", "h264 with B-frames", "h264 in BT.709"], [(0, 12), (12, 24)])
+    done = rs.export(data, tmp_path / "a", format="lerobot")
+    np.testing.assert_array_equal(frames_of(tmp_path / "a"), steps_of(data, "observations/images/top"))
+    assert len(list(tmp_path.glob("a/videos/*/*/*.mp4"))) == 3
+    assert "'av1 yuv420p', 'h264 yuv420p'" in " ".join(done.changed)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_rows_that_are_not_one_clip(tmp_path, monkeypatch, format):
+    clip = next(view_of(stores.foreign(["av1"], [(0, 9)])).stored_episodes())[0].blocks["observations/images/top"]
+    monkeypatch.setattr(encoding, "_MAX_CLIP_BYTES", -1)  # a clip for each frame
+    with rs.create(None) as new:
+        new.add_episode(observations={"top": next(clip)[np.array([0, 1, 1, 5])]}, actions=np.zeros(4))
+        new.add_episode(observations={"top": frames(3, 64, 64)}, actions=np.zeros(3))
+        data = new.dataset()
+    done = rs.export(data, tmp_path / "a", format=format, fps=10)
+    np.testing.assert_array_equal(frames_of(tmp_path / "a"), steps_of(data, "observations/top"))
+    assert "not one stretch of video (1 episode)" in " ".join(done.changed)
+
+
+def test_files_roll_over(tmp_path, convert, monkeypatch, robot):
+    for name, value in {"DATA_FILE_MB": 0, "VIDEO_FILE_MB": 0, "CHUNK_FILES": 2, "_INDEX_ROWS": 1}.items():
+        monkeypatch.setattr(layouts, name, value)
+    monkeypatch.setattr(writer, "_ROW_GROUP_BYTES", 1)
+    rs.export(robot, folder := tmp_path / "a", format="lerobot")
+    assert (folder / "data/chunk-001/file-000.parquet").exists()
+    assert rows_of(folder)["index"].tolist() == list(range(12))
+    np.testing.assert_array_equal(frames_of(folder), steps_of(robot, "observations/images/top"))
+    assert "another file" not in str(convert(folder).attrs["source"])
+
+
+def test_statistics(tmp_path, robot):
+    rs.export(robot, tmp_path / "a", format="lerobot")
+    found = meta(tmp_path / "a", "stats")
+    states = steps_of(robot, "observations/state").astype(float)  # without the last observations
+    expected = {name: getattr(states, name)(axis=0) for name in ("min", "max", "mean", "std")}
+    expected |= {f"q{q:02}": np.percentile(states, q, axis=0) for q in (1, 10, 50, 90, 99)} | {"count": [12]}
+    assert found["observation.state"] == {name: pytest.approx(value) for name, value in expected.items()}
+    mean = steps_of(robot, "observations/images/top").mean(axis=(0, 1, 2)) / 255
+    np.testing.assert_allclose(found[TOP]["mean"], mean.reshape(3, 1, 1), atol=0.04)
+    episodes = pd.read_parquet(tmp_path / "a/meta/episodes/chunk-000/file-000.parquet")
+    assert episodes["stats/action/max"][1].tolist() == robot[1]["actions"].max(axis=0).tolist()
+
+
+def test_quantiles_of_many_rows_come_from_an_even_sample(monkeypatch):
+    monkeypatch.setattr(statistics, "_SAMPLE_VALUES", 4000)
+    total = statistics.Statistics(Feature("x", "float64", (2,)))
+    for block in np.split(np.arange(100_000.0), 50):
+        total.add(np.column_stack([block, np.full(len(block), np.nan)]))
+    found = total.to_json(100_000)
+    assert (found["max"], found["q50"]) == ([99_999, 0], [pytest.approx(50_000, abs=4000), 0])
+
+
+def test_names_and_unusual_fields(tmp_path):
+    planes = np.moveaxis(frames(3, 16, 24), 3, 1)
+    depth = np.random.default_rng(0).random((3, 32, 32), np.float32)
+    with rs.create(None, compression={"observations/grey": "video"}) as new:
+        seen = {"planes": planes, "depth": depth, "grey": frames(3, 16, 16)[..., 0]}
+        new.add_episode(observations=seen, actions={"arm": [1, 2]}, timestamp=[5.0, 5.3], deep=np.ones((2, *[1] * 6)))
+        done = rs.export(new.dataset(), tmp_path / "a", format="lerobot", fps=12.5)
+    features = meta(tmp_path / "a")["features"]
+    assert {key: (feature["dtype"], feature["shape"]) for key, feature in list(features.items())[:5]} == {
+        "action.arm": ("int64", [1]),
+        "observation.depth": ("float32", [32, 32]),
+        "observation.images.grey": ("video", [16, 16, 3]),
+        "observation.images.planes": ("image", [16, 24, 3]),
+        "infos.timestamp": ("float64", [1]),
+    }
+    rows = rows_of(tmp_path / "a")
+    assert (rows["infos.timestamp"].tolist(), rows["timestamp"][1]) == ([5.0, 5.3], np.float32(0.08))
+    np.testing.assert_array_equal(np.stack(rows["observation.depth"][1]), depth[1])
+    assert "'deep'" in done.left_out[0]
+    assert "needs a task" in done.changed[-1]
+
+
+def test_annotations_follow_the_new_numbers_of_tasks(tmp_path):
+    with rs.create(None) as new:
+        notes = {"task": [7, 7], "validity": [1, 1]}
+        new.add_episode(
+            observations=[0, 1], actions=[0, 1], task_index=[7, 7], annotation=notes, metadata={"task": "a"}
+        )
+        done = rs.export(new.dataset(), tmp_path / "a", format="lerobot-v2.1", fps=5)
+    assert rows_of(tmp_path / "a")[["task_index", "annotation.task"]].to_numpy().tolist() == [[0, 0], [0, 0]]
+    assert "'annotation/validity' no longer points" in done.changed[0]
+
+
+def test_fps_is_never_guessed(tmp_path):
+    data = stores.robot(store := tmp_path / "store.zarr", attrs={})
+    for options, match in [({}, "Pass fps=30"), ({"fps": 0}, "fps"), ({"fps": 5, "format": "npz"}, "no place for fps")]:
+        with pytest.raises(rs.ReplayStoreError, match=match):
+            rs.export(data, tmp_path / "a", **{"format": "lerobot"} | options)
+    command = ["export", str(store), str(tmp_path / "a"), "--format", "lerobot"]
+    assert "Add --fps 30" in CliRunner().invoke(main, command).output
+    assert CliRunner().invoke(main, [*command, "--fps", "15"]).exit_code == 0
+    assert repr(meta(tmp_path / "a")["fps"]) == "15"
+
+
+@pytest.mark.parametrize("camera", ["top", "wrist"])
+@pytest.mark.parametrize("whole", [True, False])
+def test_damage_is_not_exported(tmp_path, camera, whole):
+    stores.robot(store := tmp_path / "store.zarr")
+    [shard] = store.glob(f"observations.images.{camera}=bytes/c*")
+    content = bytearray(shard.read_bytes())
+    content[content.rindex(b"mdat" if camera == "top" else b"JFIF") + 20] ^= 1
+    shard.write_bytes(content)
+    data = rs.open(store)
+    with pytest.raises(rs.ReplayStoreError, match="episode 2"):
+        rs.export(data if whole else data.trim(start=1), tmp_path / "a", format="lerobot")
+    assert [path.name for path in tmp_path.iterdir()] == ["store.zarr"]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("name", ["made-here-v3", "v20-groot", "v21-g1-subset"])
+def test_round_trip_of_a_public_dataset(tmp_path, convert, sample, name, format):
+    data = convert(source := sample(f"lerobot/{name}"), partial=True)
+    done = rs.export(data, tmp_path / "a", format=format)
+    back = convert(tmp_path / "a")
+    assert "coded again" not in " ".join(done.changed)
+    assert packets_of(tmp_path.glob("a/videos/*/*/*.mp4")) == packets_of(source.glob("videos/*/*/*.mp4"))
+    for path in ("actions", "observations/state", *(path for path in data.fields if "images" in path)):
+        rows = view_of(data).spans.starts(data.fields[path].kind) + data.lengths - 1
+        rows = np.arange(data.num_steps) if path == "actions" else rows
+        np.testing.assert_array_equal(view_of(back).column(path).take(rows), view_of(data).column(path).take(rows))
+    assert [item["task"] for item in back.table()["metadata"]] == [item["task"] for item in data.table()["metadata"]]
+    assert (back.attrs["fps"], back.attrs["column_names"]) == (data.attrs["fps"], data.attrs["column_names"])
+    assert meta(tmp_path / "a")["robot_type"] == meta(source)["robot_type"]
