@@ -58,8 +58,8 @@ def test_episodes_cut_from_foreign_videos(tmp_path, format, backend):
 
 
 @pytest.mark.parametrize("format", ENVIRONMENTS)
-def test_a_dataset_that_lerobot_wrote(tmp_path, sample, format):
-    data = rs.convert(sample("lerobot/made-here-v3"), tmp_path / "store.zarr")[1:]
+def test_a_dataset_that_lerobot_wrote(tmp_path, sample_files, format):
+    data = rs.convert(sample_files / "lerobot/made-here-v3", tmp_path / "store.zarr")[1:]
     items = loaded(data, tmp_path, format, "torchcodec")
     assert_same_frames(items["observation.images.top"], steps_of(data, "observations/images/top"))
     assert items["task"].tolist() == [e["metadata"]["task"] for e in data for _ in e["actions"]]

@@ -208,10 +208,10 @@ def test_damage_is_not_exported(tmp_path, camera, whole):
     stores.robot(store := tmp_path / "store.zarr")
     [shard] = store.glob(f"observations.images.{camera}=bytes/c*")
     content = bytearray(shard.read_bytes())
-    content[content.rindex(b"mdat" if camera == "top" else b"JFIF") + 20] ^= 1
+    content[content.index(b"mdat" if camera == "top" else b"JFIF") + 20] ^= 1
     shard.write_bytes(content)
     data = rs.open(store)
-    with pytest.raises(rs.ReplayStoreError, match="episode 2"):
+    with pytest.raises(rs.ReplayStoreError, match="episode 0"):
         rs.export(data if whole else data.trim(start=1), tmp_path / "a", format="lerobot")
     assert [path.name for path in tmp_path.iterdir()] == ["store.zarr"]
 
@@ -219,8 +219,8 @@ def test_damage_is_not_exported(tmp_path, camera, whole):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("name", ["made-here-v3", "v20-groot", "v21-g1-subset"])
-def test_round_trip_of_a_public_dataset(tmp_path, convert, sample, name, format):
-    data = convert(source := sample(f"lerobot/{name}"), partial=True)
+def test_round_trip_of_a_public_dataset(tmp_path, convert, sample_files, name, format):
+    data = convert(source := sample_files / "lerobot" / name, partial=True)
     done = rs.export(data, tmp_path / "a", format=format)
     back = convert(tmp_path / "a")
     assert "coded again" not in " ".join(done.changed)
