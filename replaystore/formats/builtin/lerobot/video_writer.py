@@ -23,6 +23,7 @@ from replaystore.storage.media.index import File
 from replaystore.storage.media.packet_table import PacketTable
 from replaystore.storage.media.rows import EncodedRows
 
+_HEVC = b"hvc1"
 _RECODE_ADVICE = "They are larger for that. To avoid it, first save a copy with the compression 'video'."
 
 
@@ -59,7 +60,7 @@ class Piece:
 
     def can_follow(self, other: "Piece") -> bool:
         """Whether both can be in one track. Not so in HEVC, where a keyframe need not restart the count of frames."""
-        return self.table.format == other.table.format and self.table.format.tag != b"hvc1"
+        return self.table.format == other.table.format and self.table.format.tag != _HEVC
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,11 @@ def episode_video(field: Field, rows: EncodedRows, fps: Fraction, may_lead: bool
         if pieces[0].lead and not may_lead:
             reason = "start between keyframes, which this version cannot express"
         elif all(after.can_follow(before) and not before.tail and not after.lead for before, after in pairwise(pieces)):
-            return EpisodeVideo(pieces[0], iter(pieces), max(piece.delay for piece in pieces))
+            delay = max(piece.delay for piece in pieces)
+            if delay and pieces[0].table.format.tag == _HEVC:
+                text = f"{field.name!r} stays HEVC with B-frames, on which LeRobot's default decoder can fail"
+                log.assumed(text, "Load it with video_backend='pyav'.")
+            return EpisodeVideo(pieces[0], iter(pieces), delay)
     log.assumed(f"{field.name!r} is coded again, without loss, in episodes that {reason}", _RECODE_ADVICE, episodes=1)
     recoded = map(Piece.of, encode(field, rows.decoded_blocks(), None, fps))
     first = next(recoded)
@@ -117,6 +122,8 @@ class VideoFile:
                 if self._stream is None:
                     self._add_stream(source)
                 for number, (kept, frame) in enumerate(zip(piece.packets.tolist(), piece.frames.tolist(), strict=True)):
+                    # Readers seek to the wrong place if frames after a keyframe are shown before it (an open GOP).
+                    packets[kept].is_keyframe &= frame == number
                     self._write(packets[kept], self._frames + frame, self._frames + number - self._delay)
             self._frames += len(piece.frames)
         return start
