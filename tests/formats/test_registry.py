@@ -101,7 +101,7 @@ def test_the_writer_reads_lazy_fields_and_names_what_it_leaves_out(register, tmp
     result = rs.export(data, tmp_path / "a.toy")
     assert json.loads((tmp_path / "a.toy").read_text()) == {"toy": [{"x": [0.5, 1.5], "u": [1]}], "steps": 1}
     assert result.left_out[-3:] == [
-        "The episodes' metadata.",
+        "The episodes' metadata: 'seed'.",
         "The fields 'rewards'.",
         "That an episode terminated (1 episode).",
     ]

@@ -212,7 +212,9 @@ def test_damage_is_not_exported(tmp_path, camera, whole):
     shard.write_bytes(content)
     data = rs.open(store)
     with pytest.raises(rs.ReplayStoreError, match="episode 0"):
-        rs.export(data if whole else data.trim(start=1), tmp_path / "a", format="lerobot")
+        rs.export(
+            data if whole else data.partition({"a": 0.5, "b": 0.5}, along="time")["a"], tmp_path / "a", format="lerobot"
+        )
     assert [path.name for path in tmp_path.iterdir()] == ["store.zarr"]
 
 

@@ -13,9 +13,9 @@ from replaystore.stats.moments import Moments
 
 _QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 _SAMPLE_VALUES = 1 << 21  # up to this many values of a feature, its quantiles are exact
-_SAMPLE_FRAMES = 2000  # of a camera, and at least one of each episode
+_SAMPLE_FRAMES = 500  # of a camera, and at least one of each episode
 _MIN_FRAME_STRIDE = 10
-_SAMPLE_SIDE = 128  # larger pictures are thinned out to about this many pixels a side
+_SAMPLE_SIDE = 64  # larger pictures are thinned out to about this many pixels a side
 
 
 class Statistics:
