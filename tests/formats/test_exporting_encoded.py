@@ -51,7 +51,7 @@ def test_tables(tmp_path, robot):
     assert table["observations/sign"][5] == "exit 5"
     assert [np.stack(row).tolist() for row in table[CAMERAS[0]][6]] == steps_of(robot, CAMERAS[0])[5].tolist()
     with (tmp_path / "a.csv").open(newline="", encoding="utf-8") as file:
-        assert [row["task"] for row in csv.DictReader(file)][5:10] == ["", "'=open", "'=open", 'café, "hot"\n', ""]
+        assert [row["task"] for row in csv.DictReader(file)][5:10] == ["", "'=open", "'=open", 'café,\n"hot"', ""]
 
 
 @pytest.mark.parametrize("name", ["a.hdf5", "a.npz", "a.parquet", "a.csv", "minari-v0"])

@@ -41,6 +41,7 @@ def assert_same_frames(found, expected):
 def test_every_kind_of_field(tmp_path, format):
     data = stores.robot()
     items = loaded(data, tmp_path, format, "torchcodec")
+    items["observation.depth.top"] = items["observation.depth.top"].squeeze()  # as a camera, it has a channel
     for name in ("state", "grid", "sign", "images/wrist", "images/side", "depth/top"):
         key = "observation." + name.replace("/", ".")
         assert items[key].tolist() == steps_of(data, f"observations/{name}").tolist(), key

@@ -16,13 +16,13 @@ def robot(path=None, attrs=ATTRS):
     random = np.random.default_rng(0)
     compression = {"observations/images/top": rs.Video(), "observations/images/wrist": rs.Jpeg()}
     with rs.create(path, attrs=attrs, compression=compression) as writer:
-        for k, tasks in enumerate((["lift"] * 5, ["=open", "=open", 'café, "hot"\n'], ["lift"] * 4)):
+        for k, tasks in enumerate((["lift"] * 5, ["=open", "=open", 'café,\n"hot"'], ["lift"] * 4)):
             steps = len(tasks)
             pixels = frames(steps + 1, 32, 48, start=7 * k)
             observations = {
                 "state": random.normal(size=(steps + 1, 3)).astype(np.float32),
                 "images": {"top": pixels, "wrist": pixels[:, ::-1], "side": pixels[:, :, ::-1]},
-                "depth": {"top": random.integers(0, 1 << 16, (steps + 1, 32, 32, 1), np.uint16)},
+                "depth": {"top": random.integers(0, 1 << 16, (steps + 1, 32, 32), np.uint16)},
                 "grid": random.normal(size=(steps + 1, 2, 3)).astype(np.float32),
                 "sign": [f"exit {t}" for t in range(steps + 1)],
             }
