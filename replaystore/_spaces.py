@@ -4,14 +4,17 @@
     {"type": "Discrete", "dtype": "int64", "n": 4, "start": 0}
     {"type": "MultiDiscrete", "shape": [2], "dtype": "int64", "nvec": [3, 5], "start": 0}
     {"type": "MultiBinary", "shape": [8]}
+    {"type": "Text", "min_length": 1, "max_length": 8, "charset": "abc"}
     {"type": "Dict", "spaces": {name: space, ...}}
     {"type": "Tuple", "spaces": [space, ...]}
 
 `low`, `high`, `nvec` and `start` are numbers or nested lists that broadcast to `shape`. JSON has no infinity, so an
-open bound is the text "inf" or "-inf".
+open bound is the text "inf" or "-inf". Any other space of strings, such as MiniGrid's missions, is a Text with
+no further keys.
 """
 
 import math
+import string
 from collections import OrderedDict
 from typing import Any
 
@@ -23,8 +26,14 @@ from replaystore._nesting import MAX_DEPTH
 from replaystore.errors import InvalidTypeError, InvalidValueError
 
 MAX_VALUES = 2**26  # in a space that is read, all parts together: Gymnasium allocates its bounds in full
-_TYPES = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict", "Tuple")
+_TYPES = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Text", "Dict", "Tuple")
+_ANY_TEXT: dict[str, Any] = {"min_length": 0, "max_length": 1 << 20, "charset": string.printable}
 _DTYPES = {np.dtype(code).name for code in "?bhiqBHIQefd"}
+
+
+def is_text(space: Any) -> bool:
+    """Whether each value of a space is one string."""
+    return not space.shape and space.dtype is not None and np.dtype(space.dtype).kind == "U"
 
 
 def to_json(space: Any) -> dict[str, Any]:
@@ -42,13 +51,18 @@ def to_json(space: Any) -> dict[str, Any]:
         return {"type": "Discrete", "dtype": space.dtype.name, "n": int(space.n), "start": int(space.start)}
     if isinstance(space, spaces.MultiBinary):
         return {"type": "MultiBinary", "shape": [int(size) for size in space.shape]}
+    if isinstance(space, spaces.Text):
+        lengths = {"min_length": int(space.min_length), "max_length": int(space.max_length)}
+        return {"type": "Text", **lengths, "charset": "".join(sorted(space.character_set))}
+    if is_text(space):
+        return {"type": "Text"}
     if isinstance(space, spaces.Box):
         kind, arrays = "Box", {"low": packed(space.low), "high": packed(space.high)}
     elif isinstance(space, spaces.MultiDiscrete):
         kind, arrays = "MultiDiscrete", {"nvec": packed(space.nvec), "start": packed(space.start)}
     else:
         raise InvalidTypeError(
-            f"A store holds arrays of fixed shape, so spaces must be made of {', '.join(_TYPES)}, "
+            f"A store holds text and arrays of fixed shape, so spaces must be made of {', '.join(_TYPES)}, "
             f"but one is a {type(space).__name__}. Leave that part out or encode it with a wrapper, such as "
             "gymnasium.wrappers.FilterObservation."
         )
@@ -106,6 +120,11 @@ class _SpaceParser:
                 n, start = (int(_unpack(description[key], (), dtype)) for key in ("n", "start"))
                 options = {} if dtype == np.int64 else {"dtype": dtype}  # Gymnasium takes a dtype from 1.2.2 on
                 return spaces.Discrete(n, start=start, **options)
+            case {"type": "Text"}:
+                text = _ANY_TEXT | description
+                if any(type(text[key]) is not type(default) for key, default in _ANY_TEXT.items()):
+                    raise ValueError("its lengths must be integers, and its charset a string")
+                return spaces.Text(text["max_length"], min_length=text["min_length"], charset=text["charset"])
             case {"type": "MultiBinary"}:
                 shape = self._shape(description)
                 return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)

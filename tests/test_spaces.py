@@ -42,8 +42,8 @@ def test_image_spaces_stay_tiny():
 
 
 def test_a_space_without_a_fixed_shape_is_refused():
-    with pytest.raises(ReplayStoreError, match="one is a Text"):
-        to_json(spaces.Dict(mission=spaces.Text(9)))
+    with pytest.raises(ReplayStoreError, match="one is a Sequence"):
+        to_json(spaces.Dict(goals=spaces.Sequence(spaces.Discrete(9))))
 
 
 def nested(depth):

@@ -15,13 +15,13 @@ import click
 
 import replaystore as rs
 from replaystore._messages import counted
-from replaystore.cli._options import store_folder
+from replaystore.cli import _options
 from replaystore.errors import InvalidValueError
 
 
 @click.command("record")
 @click.argument("env_id")
-@click.argument("store", type=click.Path(), callback=store_folder)
+@click.argument("store", type=click.Path(), callback=_options.store_folder)
 @click.option("--episodes", type=click.IntRange(1), help="Record this many whole episodes.  [default: 10]")
 @click.option("--steps", type=click.IntRange(1), help="Or record exactly this many steps.")
 @click.option("--seed", type=click.IntRange(0), help="Fix the resets and the random actions.")
@@ -31,6 +31,7 @@ from replaystore.errors import InvalidValueError
 @click.option("--info", "infos", metavar="KEY[=DEFAULT]", multiple=True, help="Store this key of each step's info.")
 @click.option("--env-option", "options", metavar="NAME=VALUE", multiple=True, help="An argument for gymnasium.make.")
 @click.option("--val-fraction", type=click.FloatRange(0, 1), help="The share of episodes in val.  [default: 0.1]")
+@_options.compression("[default: auto]")
 @click.option("--append", is_flag=True, help="Add to the store if there is one.")
 @click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
 def command(
@@ -45,6 +46,7 @@ def command(
     infos: Sequence[str],
     options: Sequence[str],
     val_fraction: float | None,
+    compression: Any,
     append: bool,
     as_json: bool,
 ) -> None:
@@ -63,9 +65,10 @@ def command(
 
     sys.path.insert(0, str(Path.cwd()))  # for the modules of --policy and of an ENV_ID such as module:Name-v0
     act = None if policy is None else _import_policy(policy)
+    given = {"val_fraction": val_fraction, "compression": compression}
     with (
         _making.open_env(env_id, envs=envs, parallel=parallel, options=_parse_pairs(options)) as env,
-        _open_writer(store, append, {} if val_fraction is None else {"val_fraction": val_fraction}) as writer,
+        _open_writer(store, append, {name: value for name, value in given.items() if value is not None}) as writer,
     ):
         episodes = None if steps else episodes or 10
         new = collect(env, writer, policy=act, episodes=episodes, steps=steps, seed=seed, infos=_parse_pairs(infos))

@@ -45,6 +45,7 @@ class WriterCore:
     Attributes:
         store: the store, even after the writer is closed. Use `open_store` to change it.
         declared: dtypes declared to this writer, in addition to those in the store's options.
+        default_attrs: set with the store's first episode, where the store has no such attr.
         on_close: callbacks of unfinished recordings, used as an ordered set. Closing the writer calls each with the
             exception that ended its `with` block, or None. A callback removes itself once its episodes are stored.
             It is a plain dict, because an interrupt cannot split a change to one.
@@ -53,6 +54,7 @@ class WriterCore:
     def __init__(self, store: Store, dtypes: dict[str, str]) -> None:
         self.store = store
         self.declared = StoreOptions(dtypes=dtypes)
+        self.default_attrs: dict[str, Any] = {}
         self.on_close: dict[Callable[[BaseException | None], None], None] = {}
         self.closed = False
         self._open_runs = OpenRuns()
@@ -129,6 +131,7 @@ class WriterCore:
                 declared = {name: dtype for name, dtype in numeric.items() if self.declared.declared_dtype(name)}
                 commit.root = replace(commit.root, options=replace(options, dtypes=declared | options.dtypes))
                 commit.set_fields(list(fields.values()))
+                commit.set_attrs(self.default_attrs | commit.root.attrs)
             is_outdated = commit.root.fields != fields  # another writer's first episode came first
             for given, episode in group:
                 receipt = given.receipt

@@ -6,7 +6,7 @@ from typing import Any
 from replaystore._messages import advice
 from replaystore._nesting import flatten
 from replaystore.errors import InvalidTypeError, UnknownNameError
-from replaystore.recording.slots import numbers
+from replaystore.recording.slots import numbers_or_text
 
 InfoKeys = str | Iterable[str] | Mapping[str, Any]
 
@@ -25,7 +25,7 @@ class InfoFields:
         self._defaults = flatten(chosen) if isinstance(chosen, Mapping) else dict.fromkeys(keys)
         for key, default in self._defaults.items():
             if default is not None:
-                numbers(f"The default for the info {key!r}", default)
+                numbers_or_text(f"The default for the info {key!r}", default)
 
     def __bool__(self) -> bool:
         return bool(self._defaults)

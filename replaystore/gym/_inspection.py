@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import math
+import numbers
 from typing import Any
 
 from gymnasium import Space
@@ -11,6 +13,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from replaystore import _spaces
 from replaystore.errors import InvalidValueError
 from replaystore.gym._making import AnyEnv
+from replaystore.gym._values import has_text
 
 _VECTOR_OPTIONS = ("num_envs", "vectorization_mode", "vector_kwargs")
 
@@ -36,6 +39,23 @@ def describe(env: AnyEnv) -> dict[str, Any]:
         "observation_space": _spaces.to_json(observations),
         "action_space": _spaces.to_json(actions),
     }
+
+
+def frame_rate(env: AnyEnv) -> int | float | None:
+    """The steps a second that the environment declares, if it does."""
+    fps = env.metadata.get("render_fps")
+    if isinstance(fps, bool) or not isinstance(fps, numbers.Real) or not 0 < float(fps) < math.inf:
+        return None
+    return int(float(fps)) if float(fps).is_integer() else float(fps)
+
+
+def check_shared_memory(env: VectorEnv[Any, Any, Any]) -> None:
+    base = env.unwrapped
+    if isinstance(base, AsyncVectorEnv) and base.shared_memory and has_text(base.single_observation_space):
+        raise InvalidValueError(
+            "With shared_memory=True, AsyncVectorEnv never updates the text in its observations. Make it with "
+            "shared_memory=False and autoreset_mode=AutoresetMode.DISABLED, or use a SyncVectorEnv."
+        )
 
 
 def seeds_separately(env: VectorEnv[Any, Any, Any]) -> bool:

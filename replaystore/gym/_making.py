@@ -12,6 +12,7 @@ import gymnasium
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
 from replaystore.errors import InvalidValueError, MissingExtraError, UnknownNameError
+from replaystore.gym._values import has_text
 
 AnyEnv: TypeAlias = "gymnasium.Env[Any, Any] | VectorEnv[Any, Any, Any]"
 
@@ -30,8 +31,11 @@ def make(env_id: str, *, envs: int = 1, parallel: bool = False, options: Mapping
     try:
         if envs == 1:
             return gymnasium.make(env_id, **options)
-        mode = "async" if parallel else "sync"
-        return gymnasium.make_vec(env_id, envs, mode, {"autoreset_mode": AutoresetMode.DISABLED}, **options)
+        vector_options: dict[str, Any] = {"autoreset_mode": AutoresetMode.DISABLED}
+        if parallel:
+            with gymnasium.make(env_id, **options) as probe:  # text does not pass through shared memory
+                vector_options["shared_memory"] = not has_text(probe.observation_space)
+        return gymnasium.make_vec(env_id, envs, "async" if parallel else "sync", vector_options, **options)
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         raise MissingExtraError(f"The environment {env_id!r} needs something that is not installed: {error}") from error
     except gymnasium.error.UnregisteredEnv as error:

@@ -9,6 +9,7 @@ from gymnasium import Space
 
 from replaystore._interrupts import contextmanager
 from replaystore._nesting import flatten, is_under
+from replaystore._spaces import is_text
 from replaystore.dataset import Writer, core_of
 from replaystore.errors import InvalidValueError
 from replaystore.gym import _inspection, _values
@@ -16,7 +17,7 @@ from replaystore.gym._infos import InfoFields, InfoKeys
 from replaystore.gym._making import AnyEnv
 from replaystore.recording import Recorder
 from replaystore.recording.outbox import FinishedEpisode, Outbox
-from replaystore.recording.slots import numbers
+from replaystore.recording.slots import numbers_or_text
 from replaystore.schema import Field
 
 _RESERVED_NAMES = ("self", "action", "reward", "observation", "terminated", "truncated")  # `Recorder.step`'s parameters
@@ -78,7 +79,9 @@ class Recording:
             self._outbox.description = description
         elif isinstance(stored_env, dict) and stored_id != description["id"]:
             self._metadata["env_id"] = description["id"]  # `attrs["env"]` describes another environment
-        core.declare_dtypes({path: np.dtype(leaf.dtype).name for path, leaf in leaves.items()})
+        core.declare_dtypes({path: np.dtype(leaf.dtype).name for path, leaf in leaves.items() if not is_text(leaf)})
+        if fps := _inspection.frame_rate(env):
+            core.default_attrs.setdefault("fps", fps)
 
     @property
     def finished(self) -> bool:
@@ -90,7 +93,7 @@ class Recording:
     def inputs(self, action: Any, fields: Mapping[str, Any], batch: tuple[int, ...]) -> tuple[Any, dict[str, Any]]:
         """Checked copies of an action and its step fields, made before the environment can change them in place."""
         action = _values.as_action(self.action_space, action, batch, cast=False)
-        copies = {path: numbers(path, value) for path, value in flatten(fields).items()}
+        copies = {path: numbers_or_text(path, value) for path, value in flatten(fields).items()}
         for path, copy in copies.items():
             if path in _RESERVED_NAMES or (self.infos and path.partition("/")[0] == "infos"):
                 raise InvalidValueError(f"A step field cannot be called {path!r}. Choose another name.")
@@ -153,7 +156,7 @@ def _check_shapes(leaves: dict[str, Space[Any]], fields: dict[str, Field], store
     """Refuse, before any step is taken, spaces whose values do not fit the store's fields."""
     other = f"another environment, {stored_id!r:.80}" if stored_id and stored_id != own_id else "another kind"
     for group in ("observations", "actions"):
-        ours = {path: leaf.shape for path, leaf in leaves.items() if is_under(path, group)}
+        ours = {path: leaf.shape or () for path, leaf in leaves.items() if is_under(path, group)}
         theirs = {path: field.shape for path, field in fields.items() if is_under(path, group)}
         if ours != theirs:
             raise InvalidValueError(

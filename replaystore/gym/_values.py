@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
+from replaystore._spaces import is_text
 from replaystore.errors import InvalidValueError
-from replaystore.recording.slots import numbers
+from replaystore.recording.slots import numbers, numbers_or_text
+from replaystore.schema import TEXT
 
 
 def leaves(space: Space[Any], path: str) -> dict[str, Space[Any]]:
@@ -22,13 +24,17 @@ def leaves(space: Space[Any], path: str) -> dict[str, Space[Any]]:
     return {name: leaf for key, part in parts for name, leaf in leaves(part, f"{path}/{key}").items()}
 
 
+def has_text(space: Space[Any]) -> bool:
+    return any(map(is_text, leaves(space, "").values()))
+
+
 def as_fields(space: Space[Any], value: Any, path: str) -> Any:
     """A value of `space`, or a batch of them, with its tuples turned into dicts. Nothing is copied.
 
     >>> as_fields(spaces.Tuple([spaces.Discrete(9), spaces.Discrete(9)]), (7, 8), "observations")
     {'0': 7, '1': 8}
     """
-    if space.shape is not None:
+    if space.shape is not None or is_text(space):
         return value
     parts = _subspaces(space, value, path)
     return {str(key): as_fields(part, value[key], f"{path}/{key}") for key, part in parts.items()}
@@ -39,6 +45,12 @@ def as_action(space: Space[Any], value: Any, batch: tuple[int, ...], *, cast: bo
 
     With `cast` it has the dtypes of `space` too, so the environment is given exactly what is stored.
     """
+    if is_text(space):
+        texts = numbers_or_text(path, value)
+        if texts.dtype != TEXT or texts.shape != batch:
+            each = f" for each of {batch[0]} environments" if batch else ""
+            raise InvalidValueError(f"{path} must be one string{each}, like its space, not {value!r:.80}.")
+        return tuple(texts.tolist()) if batch else texts.item()
     if space.shape is None:
         parts = {
             key: as_action(part, value[key], batch, cast=cast, path=f"{path}/{key}")
@@ -58,7 +70,7 @@ def as_action(space: Space[Any], value: Any, batch: tuple[int, ...], *, cast: bo
 
 
 def row(fields: Any, index: int) -> Any:
-    """One sub-environment's part of a batch: an array, or dicts of arrays."""
+    """One sub-environment's part of a batch: an array or a tuple of strings, or dicts of these."""
     if isinstance(fields, dict):
         return {name: row(part, index) for name, part in fields.items()}
     return fields[index]

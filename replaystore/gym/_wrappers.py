@@ -114,6 +114,7 @@ class RecordingVectorEnv(_RecordingMixin, VectorWrapper):
         self, env: VectorEnv[Any, Any, Any], writer: Writer, *, infos: InfoKeys = (), flush_every: int | None = None
     ) -> None:
         super().__init__(env)
+        _inspection.check_shared_memory(env)
         self._mode = _inspection.autoreset_mode(env)
         self._recording = Recording(env, env.num_envs, writer, infos, flush_every)
         self._ended = np.zeros(env.num_envs, bool)  # sub-environments that have ended, and were not yet reset
@@ -229,7 +230,8 @@ def record(
 
     Args:
         env: The environment, or its id.
-        writer: Where the episodes go. The environment's id, spec and spaces go into its `attrs["env"]`.
+        writer: Where the episodes go. The environment's id, spec and spaces go into its `attrs["env"]`. A new
+            store without `attrs["fps"]` gets the environment's `render_fps`.
         infos: Keys of each step's `info` to store, as step fields under `infos`. A dict gives each key a default, for
             steps that do not report it.
         flush_every: Commit an episode in pieces of this many steps.

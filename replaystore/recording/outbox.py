@@ -17,6 +17,7 @@ from replaystore.dataset.runs import Receipt
 from replaystore.dataset.validation import EpisodeInput, cast
 from replaystore.errors import InvalidTypeError, ReplayStoreError
 from replaystore.recording.step_schema import Row, State, StepSchema
+from replaystore.schema import TEXT
 
 _NOT_STORED = "A finished episode of the recording could not be stored."
 
@@ -136,8 +137,8 @@ def _widen_first_episode(core: WriterCore, episodes: list[dict[str, Any]]) -> di
             seen |= {(name, value.dtype) for name, value in waiting_values() if isinstance(value, np.ndarray)}
     first = dict(episodes[0])
     for name, values in first.items():
-        if core.options().declared_dtype(name) is None:
-            dtype = np.result_type(*(dtype for other, dtype in seen if other == name))
+        if core.options().declared_dtype(name) is None and values.dtype != TEXT:
+            dtype = np.result_type(*(dtype for other, dtype in seen if other == name and dtype != TEXT))
             with suppress(InvalidTypeError):  # integers too large for a float stay as they are
                 first[name] = cast(name, values, dtype, rounding=False)
     return first

@@ -90,8 +90,8 @@ class Recorder:
     ) -> int | None:
         """Add the step that took `action`, earned `reward` and led to `observation`. If that commits, return the id.
 
-        A field that `reset` was given describes the new observation; any other describes the step. If `terminated`
-        and `truncated` are both true, the episode counts as terminated.
+        A field that `reset` was given describes the new observation; any other describes the step. A string makes a
+        text field. If `terminated` and `truncated` are both true, the episode counts as terminated.
         """
         start = self._start
         if start is None:

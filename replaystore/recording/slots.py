@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaystore.dataset.validation import cast
-from replaystore.errors import InvalidValueError
+from replaystore.dataset.validation import as_text, cast
+from replaystore.errors import InvalidTypeError, InvalidValueError
+from replaystore.schema import MAX_TEXT_BYTES, TEXT
 from replaystore.stats import features
 
 _FLOAT64 = np.dtype(np.float64)
@@ -19,6 +20,14 @@ _SHORT_ROW = 128  # values; NumPy rounds longer rows faster than `struct` does
 def numbers(name: str, value: Any) -> NDArray[Any]:
     """A copy of `value`, as an array of bools, integers or floats."""
     return features.as_numeric_array(name, value).copy()
+
+
+def numbers_or_text(name: str, value: Any) -> NDArray[Any]:
+    """A copy of `value`, as an array of numbers or of strings."""
+    first = value[0] if isinstance(value, list | tuple) and value else value
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OUT" and value.size:
+        first = value.flat[0]
+    return as_text(name, np.array(value, object)) if isinstance(first, str) else numbers(name, value)
 
 
 class UntypedSlot:
@@ -79,6 +88,28 @@ class Slot(UntypedSlot):
 
     def stack(self, taken: Sequence[Any]) -> NDArray[Any]:
         return np.frombuffer(b"".join(taken), self._dtype).reshape(len(taken), *self.shape)
+
+
+class TextSlot(UntypedSlot):
+    """A field of one string a step."""
+
+    def checked(self, value: Any) -> NDArray[Any]:
+        return np.array(self.take(value), TEXT)
+
+    def take(self, value: Any) -> str:
+        text = value[()] if isinstance(value, np.ndarray) else value
+        if not isinstance(text, str):
+            raise InvalidTypeError(f'{self.name} holds text, so it must be one string, or "", not {value!r:.80}.')
+        try:
+            size = len(text.encode())
+        except UnicodeError as error:
+            raise InvalidValueError(f"{self.name} holds text that is not valid Unicode: {error}.") from error
+        if size > MAX_TEXT_BYTES:
+            raise InvalidValueError(f"A text may take 1 MiB as UTF-8, but one in {self.name!r} takes {size:,} bytes.")
+        return text
+
+    def stack(self, taken: Sequence[Any]) -> NDArray[Any]:
+        return np.array(taken, TEXT)
 
 
 def _packable_scalars(dtype: np.dtype[Any], rounding: bool) -> frozenset[type]:

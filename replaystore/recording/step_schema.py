@@ -5,17 +5,19 @@ from typing import Any
 
 import numpy as np
 
+from replaystore._extras import require
 from replaystore._nesting import flatten
 from replaystore.dataset import WriterCore
 from replaystore.dataset.validation import EpisodeInput
 from replaystore.errors import InvalidValueError
-from replaystore.recording.slots import Slot, UntypedSlot, numbers
-from replaystore.schema import Field, check_names
+from replaystore.recording.slots import Slot, TextSlot, UntypedSlot, numbers_or_text
+from replaystore.schema import Field, check_names, is_text
 
 State = dict[str, Any]  # a value for each path
 Row = tuple[Any, ...]  # one step: the result of each slot's `take`
 
 _STANDARD_FIELDS = ("actions", "rewards", "observations")
+_ENCODERS = {"video": "av", "jpeg": "PIL.Image", "png": "PIL.Image"}
 
 
 class StepSchema:
@@ -29,10 +31,14 @@ class StepSchema:
         for name in _STANDARD_FIELDS if is_standard else fields:
             field = fields[name]
             rounding = name == "rewards" or core.options().declared_dtype(name) is not None
-            if is_final or rounding:
+            if is_text(field):
+                self.slots[name] = TextSlot(name, field.shape)
+            elif is_final or rounding:
                 self.slots[name] = Slot(name, field.shape, field.dtype, rounding)
             else:
                 self.slots[name] = UntypedSlot(name, field.shape)
+        for package in {_ENCODERS[field.compression] for field in fields.values() if field.compression in _ENCODERS}:
+            require(package, "video")  # now, and not when a finished episode would be lost
         # A fast path for steps that have just an action, a reward and an observation.
         self._standard_takes = tuple(slot.take for slot in self.slots.values()) if is_standard else None
 
@@ -107,4 +113,4 @@ def with_fields(values: dict[str, Any], fields: Mapping[str, Any]) -> dict[str, 
 
 def flat_copies(values: Mapping[str, Any]) -> State:
     """Nested values as flat copies, without those that are None."""
-    return {name: numbers(name, value) for name, value in flatten(values).items() if value is not None}
+    return {name: numbers_or_text(name, value) for name, value in flatten(values).items() if value is not None}

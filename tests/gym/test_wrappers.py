@@ -164,6 +164,6 @@ def test_what_cannot_be_recorded_is_refused_at_once(writer):
     with pytest.raises(rs.ReplayStoreError, match="stored twice"):
         rs.gym.collect(gymnasium.Wrapper(rs.gym.record(Scripted(), writer)), writer, episodes=1)
     env = Scripted()
-    env.observation_space = spaces.Dict(mission=spaces.Text(9))
+    env.observation_space = spaces.Dict(goals=spaces.Sequence(spaces.Discrete(9)))
     with pytest.raises(rs.ReplayStoreError, match="FilterObservation"):
         rs.gym.record(env, writer)

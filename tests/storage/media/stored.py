@@ -27,7 +27,7 @@ def episode(k, steps=8, lacks_last=False):
 
 
 def store(path, compression=LOSSY, first=0, lacks_last=False, **options):
-    with rs.create(path, compression=compression, sync=False, **options) as writer:
+    with rs.create(path, compression=compression, **options) as writer:
         writer.add_episodes(episode(k, lacks_last=lacks_last) for k in range(first, first + 3))
     return rs.open(path)
 
@@ -43,8 +43,8 @@ def rate_of(clip):
 
 
 def damage(path, data, name):
-    """Change a byte in the middle of the last episode's first file."""
-    file = files(data, name)[-1]
+    """Change a byte in the middle of episode 1's first file. Opening a store checks only its last episode."""
+    file = files(data, name)[1]
     [shard] = [item for item in (path / f"{name.replace('/', '.')}=bytes").rglob("*[0-9]") if item.is_file()]
     content = bytearray(shard.read_bytes())
     content[content.rindex(file) + len(file) // 2] ^= 1
