@@ -17,6 +17,7 @@ from replaystore.schema import TEXT, Field, check_field, check_names, storable_d
 from replaystore.stats import Stats
 from replaystore.storage.columns.base import MemoryColumn
 from replaystore.storage.format.documents import parse_object
+from replaystore.storage.format.lossy import Jpeg, Video
 from replaystore.storage.snapshot import Snapshot
 from replaystore.storage.sources.locations import Location, open_source
 from replaystore.transfer import saving
@@ -85,7 +86,7 @@ class Dataset:
 
     @property
     def fingerprint(self) -> str:
-        """A hash of fields, flags, metadata, order and splits. Ids, attrs and compression do not affect it."""
+        """A hash of fields, flags, metadata, order and splits. Ids, attrs and zstd do not affect it."""
         return self._view.fingerprint
 
     @overload
@@ -210,7 +211,13 @@ class Dataset:
         return to_xarray(self._view)
 
     def save(
-        self, path_or_url: Location, *, attrs: Mapping[str, Any] | None = None, private: bool | None = None
+        self,
+        path_or_url: Location,
+        *,
+        attrs: Mapping[str, Any] | None = None,
+        private: bool | None = None,
+        compression: str | Video | Jpeg | Mapping[str, Any] | None = None,
+        resize: tuple[int, int] | Mapping[str, Any] | None = None,
     ) -> None:
         """Write a compact store of these episodes, with their ids, splits and the saved statistics.
 
@@ -218,8 +225,14 @@ class Dataset:
         is created atomically, and never replaces anything. An interrupted transfer resumes when it is run again.
         `attrs` are set in the copy, such as its "description", "license" and "citation". The copy of a ring buffer
         is an ordinary store. A new repository on the Hub is public unless `private=True`.
+
+        Args:
+            compression: as for `rs.create`. A field that it does not cover keeps its encoding, and its bytes are moved.
+            resize: (height, width) for all pictures, or a dict of these by field or group. Resized pictures are coded
+                without loss, unless `compression` asks for it. Saved statistics and attrs that describe their old
+                size are left out, with a warning.
         """
-        saving.save(self._view, path_or_url, attrs, private)
+        saving.save(self._view, path_or_url, attrs, private, compression, resize)
 
     def __reduce__(self) -> tuple[Any, ...]:
         view, rows = self._view, self._view.spans.rows

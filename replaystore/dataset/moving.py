@@ -10,7 +10,7 @@ from replaystore._arrays import Array, Bytes
 from replaystore._nesting import nest
 from replaystore.schema import TEXT
 from replaystore.storage.columns.base import BLOCK_BYTES
-from replaystore.storage.columns.encoded.episode import stream_episode
+from replaystore.storage.columns.encoded.episode import checked, stream_episode
 from replaystore.storage.commit import StoredEpisode
 from replaystore.storage.format import records
 from replaystore.storage.media.index import MemoryBytes, pack
@@ -42,9 +42,7 @@ def _joined(blocks: list[Any]) -> Array | EncodedRows:
 def _first_rows(rows: Array | EncodedRows, count: int) -> Array | EncodedRows:
     if len(rows) == count:
         return rows
-    if isinstance(rows, EncodedRows):
-        stream_episode([rows])  # compares the checksum, which a slice no longer has
-    return rows[:count]
+    return (checked(rows) if isinstance(rows, EncodedRows) else rows)[:count]
 
 
 def load_small(episode: StoredEpisode) -> tuple[StoredEpisode, int] | None:

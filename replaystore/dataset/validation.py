@@ -10,9 +10,9 @@ import xxhash
 from replaystore import _arguments as check
 from replaystore._arrays import Array
 from replaystore._messages import advice
-from replaystore._nesting import expand, flatten, is_under
+from replaystore._nesting import flatten, is_under
 from replaystore.dataset.runs import Receipt
-from replaystore.errors import InvalidTypeError, InvalidValueError, StorageError, UnknownNameError
+from replaystore.errors import InvalidTypeError, InvalidValueError, StorageError
 from replaystore.schema import TEXT, Field, check_field, check_names, dtype_name, is_encoded, storable_dtype
 from replaystore.storage.columns.base import BLOCK_BYTES
 from replaystore.storage.commit import StoredEpisode
@@ -191,13 +191,7 @@ class EpisodeInput:
         """The fields of a store that starts with this episode. `declared` may name fields that are not there."""
         check_names(self._values)
         rows = self._load()
-        by_field = options.compression if isinstance(options.compression, dict) else ()
-        named_in = {"state_fields": options.state_fields, "dtypes": options.dtypes, "compression": by_field}
-        for option, names in named_in.items():
-            try:
-                expand(names, rows)
-            except UnknownNameError as error:
-                raise UnknownNameError(f"In {option}: {error}") from None
+        options.check_names(rows)
         states = next(value.count for name, value in rows.items() if is_under(name, "observations"))
         step_counts = (value.count for name, value in rows.items() if name.partition("/")[0] in ("actions", "rewards"))
         steps = next(step_counts, states - 1)

@@ -17,6 +17,7 @@ from replaystore.storage.snapshot import Snapshot
 from replaystore.storage.sources.folder import Folder
 from replaystore.storage.sources.locations import Location, as_text, writable_path
 from replaystore.storage.store import Store, staged
+from replaystore.transfer.recoding import CopyPlan
 from replaystore.views.spans import Spans
 from replaystore.views.train_statistics import update_cache
 from replaystore.views.view import EpisodeEntry, View
@@ -44,18 +45,18 @@ def add_stored(store: Store, fields: Collection[Field], entries: Iterable[Episod
             count = add_to_commit(commit, fields, itertools.islice(remaining, _EPISODES_PER_COMMIT))
 
 
-def copy_view(view: View, store: Store, parts: list[Spans]) -> None:
-    """Add the `parts` of `view` that `store` lacks, committing after each, and finish the copy."""
+def copy_view(plan: CopyPlan, store: Store, parts: list[Spans]) -> None:
+    """Add the `parts` of the plan's view that `store` lacks, committing after each, and finish the copy."""
 
     def entries(part: Spans) -> Iterator[EpisodeEntry]:
-        for entry in replace(view, spans=part).stored_episodes():
+        for entry in plan.episodes(part):
             yield entry
             advance(1)
 
     with _progress.task("Copying episodes", sum(map(len, parts))) as advance:
         for part in parts:
-            add_stored(store, view.fields.values(), entries(part))
-    finish_copy(store, view.next_id, view.statistics_names, view.snapshot.saved_statistics)
+            add_stored(store, plan.fields.values(), entries(part))
+    finish_copy(store, plan.view.next_id, plan.view.statistics_names, plan.statistics)
 
 
 def moved_row_bytes(view: View) -> float:

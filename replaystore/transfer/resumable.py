@@ -6,7 +6,6 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -25,31 +24,31 @@ from replaystore.storage.store import Store, refuse_occupied, staged
 from replaystore.storage.system import disk
 from replaystore.storage.system.locks import locked_if_supported
 from replaystore.transfer.card import card
-from replaystore.transfer.copying import copy_view, open_copy, without_ring
-from replaystore.views.view import View
+from replaystore.transfer.copying import copy_view, moved_row_bytes, open_copy, without_ring
+from replaystore.transfer.recoding import CopyPlan
 
 COMMIT_BYTES = 256 << 20  # an interruption loses at most this much of the copy, plus one episode
 
 
-def save(view: View, target: str, attrs: dict[str, Any], private: bool | None) -> None:
+def save(plan: CopyPlan, target: str, private: bool | None) -> None:
     if is_url(target):
-        _upload(view, target, attrs, private)
+        _upload(plan, target, private)
         return
     path = os.path.realpath(target)
     refuse_occupied(path)
     parent, name = os.path.split(path)
     work_folder = Path(parent, f".{name[:100]}.unfinished-copy")
-    with _compact_copy(view, attrs, work_folder / _content_token(view, attrs)) as folder, staged(path) as new:
+    with _compact_copy(plan, work_folder / _content_token(plan)) as folder, staged(path) as new:
         if is_zip(target):
             write_zip(folder, new)
         else:
             os.rename(folder, new)
 
 
-def _upload(view: View, url: str, attrs: dict[str, Any], private: bool | None) -> None:
+def _upload(plan: CopyPlan, url: str, private: bool | None) -> None:
     target = target_at(url)
     cache = Cache()
-    token = _content_token(view, attrs)
+    token = _content_token(plan)
     if is_zip(url):
         publishing.refuse_existing_file(target)
     else:
@@ -57,7 +56,7 @@ def _upload(view: View, url: str, attrs: dict[str, Any], private: bool | None) -
     target.prepare(private if private is None else bool(private))
     with (
         _upload_folder(cache, target.identity) as work_folder,
-        _compact_copy(view, attrs, work_folder / token) as folder,
+        _compact_copy(plan, work_folder / token) as folder,
     ):
         if is_zip(url):
             zip_path = f"{folder}.zip"
@@ -84,15 +83,17 @@ def _upload_folder(cache: Cache, identity: str) -> Iterator[Path]:
         yield Path(folder, "copy")
 
 
-def _content_token(view: View, attrs: dict[str, Any]) -> str:
+def _content_token(plan: CopyPlan) -> str:
     """A hash of everything that the copy will hold. Only a copy with the same token is resumed."""
+    view = plan.view
     ids = xxhash.xxh3_128_hexdigest(view.spans.ids.tobytes())
-    options = vars(without_ring(view.options))
-    return digest(view.fingerprint, ids, attrs, options, view.next_id, view.snapshot.root.statistics)
+    options = vars(without_ring(plan.options))
+    coding = plan.fields, list(plan.decoded)
+    return digest(view.fingerprint, ids, plan.attrs, options, coding, view.next_id, view.snapshot.root.statistics)
 
 
 @contextmanager
-def _compact_copy(view: View, attrs: dict[str, Any], folder: Path) -> Iterator[Path]:
+def _compact_copy(plan: CopyPlan, folder: Path) -> Iterator[Path]:
     """Make or finish the copy in `folder`. Its parent is then removed, except after an error that a retry may fix."""
     keep = False
     try:
@@ -103,7 +104,7 @@ def _compact_copy(view: View, attrs: dict[str, Any], folder: Path) -> Iterator[P
         try:
             for other in set(folder.parent.glob("*")) - {folder}:
                 shutil.rmtree(other, ignore_errors=True)
-            _resume_copy(view, attrs, folder)
+            _resume_copy(plan, folder)
             yield folder
         except (TransientError, AccessDeniedError, KeyboardInterrupt, SystemExit, GeneratorExit):
             keep = True
@@ -113,11 +114,12 @@ def _compact_copy(view: View, attrs: dict[str, Any], folder: Path) -> Iterator[P
                 shutil.rmtree(folder.parent, ignore_errors=True)
 
 
-def _resume_copy(view: View, attrs: dict[str, Any], folder: Path) -> None:
+def _resume_copy(plan: CopyPlan, folder: Path) -> None:
     """Add the episodes that the copy in `folder` still lacks."""
-    store = Store(Folder(str(folder)), True, Root(without_ring(view.options), attrs), exist_ok=True)
-    missing = view.spans[len(open_copy(folder).spans) :]
+    store = Store(Folder(str(folder)), True, Root(without_ring(plan.options), plan.attrs), exist_ok=True)
+    missing = plan.view.spans[len(open_copy(folder).spans) :]
     store.tidy()
-    sizes = (missing.steps + 1) * float(view.row_bytes)
+    row_bytes = moved_row_bytes(plan.view) + sum(column.row_bytes for column in plan.decoded.values())
+    sizes = (missing.steps + 1) * float(row_bytes)
     edges = np.flatnonzero(np.diff(np.cumsum(sizes) // COMMIT_BYTES)) + 1
-    copy_view(view, store, [missing[low:high] for low, high in itertools.pairwise([0, *edges.tolist(), len(missing)])])
+    copy_view(plan, store, [missing[low:high] for low, high in itertools.pairwise([0, *edges.tolist(), len(missing)])])

@@ -38,9 +38,9 @@ def test_the_episodes_before_a_damaged_one_are_added(tmp_path, lacks_last):
     data = stored.store(tmp_path / "old", lacks_last=lacks_last)
     stored.damage(tmp_path / "old", data, TOP)
     with rs.create(None) as writer:
-        with pytest.raises(rs.errors.DamagedStoreError, match="episode 2"):
+        with pytest.raises(rs.errors.DamagedStoreError, match="episode 1"):
             writer.add_episodes(rs.open(tmp_path / "old"))
-        assert len(writer.dataset()) == 2
+        assert len(writer.dataset()) == 1
 
 
 def test_a_clip_has_no_frame_for_a_last_observation_that_was_never_seen(tmp_path):

@@ -9,8 +9,8 @@ import numpy as np
 
 from replaystore import _arguments as check
 from replaystore._messages import advice
-from replaystore._nesting import flatten, is_under
-from replaystore.errors import InvalidTypeError, InvalidValueError
+from replaystore._nesting import expand, flatten, is_under
+from replaystore.errors import InvalidTypeError, InvalidValueError, UnknownNameError
 from replaystore.schema import ENCODED, TEXT, Field, can_encode, dtype_name, is_image, storable_dtype
 from replaystore.storage.format import lossy
 from replaystore.storage.format.layout import ENCODINGS
@@ -63,6 +63,16 @@ class StoreOptions:
     def lossy_settings(self, field: Field) -> Video | Jpeg | None:
         """None unless the user asked for this field to be coded with loss."""
         return lossy.from_text(self._choice(field.name, field.shape, field.dtype))
+
+    def check_names(self, paths: Collection[str]) -> None:
+        """Refuse an option that names a field or a group that is not there."""
+        by_field = self.compression if isinstance(self.compression, dict) else ()
+        named_in = {"state_fields": self.state_fields, "dtypes": self.dtypes, "compression": by_field}
+        for option, names in named_in.items():
+            try:
+                expand(names, paths)
+            except UnknownNameError as error:
+                raise UnknownNameError(f"In {option}: {error}") from None
 
     def check_lossy_choices(self, fields: Collection[Field]) -> None:
         """Refuse a lossy choice that would have no effect, or that its encoder cannot carry out."""

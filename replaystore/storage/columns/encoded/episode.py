@@ -73,3 +73,10 @@ def stream_episode(blocks: Iterable[EncodedRows], write: Callable[[Bytes], objec
     if len(checks) == 1 and checks[0] is not None:
         checks[0](checksum)
     return index, checksum
+
+
+def checked(rows: EncodedRows) -> EncodedRows:
+    """`rows`, compared with their episode's checksum if they have one. Slicing and decoding do not compare it."""
+    if rows.verify is not None:
+        stream_episode([rows])
+    return rows
