@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from replaystore._arrays import Array
 from replaystore._nesting import flatten
-from replaystore.schema import Field
+from replaystore.schema import Field, is_text
 from replaystore.storage.format import records
 
 _MAX_COLUMNS = 2048  # wider fields, such as images, are not compared
@@ -23,14 +23,15 @@ def named_columns(attrs: dict[str, Any], fields: dict[str, Field]) -> dict[str, 
     return {
         path: labels
         for path, labels in (names.items() if isinstance(names, dict) else ())
-        if path in fields and isinstance(labels, list) and len(labels) == math.prod(fields[path].shape) <= _MAX_COLUMNS
+        if path in fields and not is_text(fields[path])
+        if isinstance(labels, list) and len(labels) == math.prod(fields[path].shape) <= _MAX_COLUMNS
     }
 
 
 def copy_columns(episode: dict[str, Any], paths: list[str]) -> dict[str, Array]:
     """Copy these fields before the function can change them in place."""
     arrays = _field_arrays(episode) if paths else {}
-    return {path: _transposed_copy(arrays[path]) for path in paths}
+    return {path: _transposed_copy(_rows(arrays[path])) for path in paths}
 
 
 def update_trace(trace: ColumnTrace, before: dict[str, Array], result: Mapping[str, Any]) -> None:
@@ -39,7 +40,10 @@ def update_trace(trace: ColumnTrace, before: dict[str, Array], result: Mapping[s
         sources = [old for old in before if (path, old) not in trace or trace[path, old].any()]
         if not sources or math.prod(np.shape(value)[1:]) > _MAX_COLUMNS:
             continue
-        after = _transposed_copy(value)
+        rows = _rows(value)
+        if rows.dtype.kind not in "biuf":  # text has no columns
+            continue
+        after = _transposed_copy(rows)
         for source in sources:
             possible = trace.setdefault((path, source), np.ones((len(after), len(before[source])), bool))
             _clear_mismatches(possible, after, before[source])
@@ -50,9 +54,12 @@ def _field_arrays(episode: Mapping[str, Any]) -> dict[str, Any]:
     return flatten({key: value for key, value in episode.items() if key not in labels and value is not None})
 
 
-def _transposed_copy(value: Any) -> Array:
+def _rows(value: Any) -> Array:
+    return np.asarray(value[0 : value.shape[0]] if hasattr(value, "shape") else value)
+
+
+def _transposed_copy(rows: Array) -> Array:
     """A copy with one row for each column. It is float32, so that a cast does not count as a change."""
-    rows = np.asarray(value[0 : value.shape[0]] if hasattr(value, "shape") else value)
     with np.errstate(over="ignore"):
         columns = rows.reshape(len(rows), -1).T.astype(np.float32, order="C")
     columns[~np.isfinite(columns)] = np.inf  # NaN would not equal itself

@@ -17,7 +17,8 @@ from replaystore.jobs import task_indices
 from replaystore.jobs.duplicates import Sources, describe_duplicates, first_copies
 from replaystore.jobs.merged_attrs import merged_attrs
 from replaystore.jobs.parts import add_once, require_totals, split_into_parts
-from replaystore.schema import Field
+from replaystore.schema import Field, dtype_name, is_encoded
+from replaystore.storage.format.lossy import Jpeg, Video
 from replaystore.storage.sources.locations import Location, writable_path
 from replaystore.storage.store import staged
 from replaystore.storage.tasks import run_task
@@ -36,7 +37,7 @@ def merge(datasets: Iterable[Input] | Mapping[str, Input], path: Location, *, du
     Episodes get new ids and keep their splits. Their metadata gains `origin_store` and `origin_id`, unless an
     earlier merge has set those. Of `attrs`, what all datasets agree on is kept. If one `task_index` stands for
     different tasks, that field is renumbered by each episode's `metadata["task"]`. Duplicates, attrs that differ and
-    renumbered tasks are reported in warnings and in `attrs["merged"]`.
+    renumbered tasks are reported in warnings and in `attrs["merged"]`. Video and pictures are moved, not decoded.
 
     Args:
         datasets: datasets or their paths; or a dict of these by the name that `origin_store` is to have.
@@ -62,11 +63,13 @@ def merge(datasets: Iterable[Input] | Mapping[str, Input], path: Location, *, du
         "differing_attrs": differing,
         "warnings": messages,
     }
-    options = view_of(sources[0][1]).options
+    first_options = view_of(sources[0][1]).options
+    options: dict[str, Any] = {"val_fraction": first_options.val_fraction, "split_seed": first_options.split_seed}
+    options["compression"] = _common_lossy_settings(sources, fields) or "auto"
     masks = np.split(kept, np.cumsum([len(data) for _, data in sources])[:-1])
     count, steps = 0, 0
     with staged(writable_path(path)) as target, _progress.task("Merging episodes", int(kept.sum())) as advance:
-        with create(target, attrs=attrs, val_fraction=options.val_fraction, split_seed=options.split_seed, sync=False):
+        with create(target, attrs=attrs, sync=False, **options):
             for (name, data), mask, renumbering in zip(sources, masks, renumberings, strict=True):
                 for part in split_into_parts(data[mask]):
                     run_task(partial(_add_part, part, name, target, count, fields, renumbering))
@@ -131,10 +134,13 @@ def _short_names(locations: list[str]) -> list[str]:
 
 
 def _common_fields(sources: Sources) -> dict[str, Field]:
-    """The fields of the first dataset that has any, if the others differ from them in compression at most."""
+    """The fields of the first dataset that has any, if the others differ from them in compression at most.
+
+    A field that any dataset holds as video or pictures is encoded, so that those files are kept.
+    """
 
     def describe(field: Field | None) -> str:
-        return "missing" if field is None else f"a {field.kind} field of {field.dtype}{list(field.shape)}"
+        return "missing" if field is None else f"a {field.kind} field of {dtype_name(field.dtype)}{list(field.shape)}"
 
     with_fields = [(name, data.fields) for name, data in sources if data.fields]
     if not with_fields:
@@ -153,4 +159,15 @@ def _common_fields(sources: Sources) -> dict[str, Field]:
             command="Make one of them again with `replaystore convert`, where --dtype FIELD=TYPE sets a field's dtype.",
         )
         raise InvalidValueError(f"Datasets to merge need the same fields: {'; '.join(mismatches[:20])}{more}. {fix}")
-    return fields
+    return {path: max((theirs[path] for _, theirs in with_fields), key=is_encoded) for path in fields}
+
+
+def _common_lossy_settings(sources: Sources, fields: dict[str, Field]) -> dict[str, Video | Jpeg]:
+    """The settings that every dataset has for a field. They apply to no merged episode, only to those added later."""
+    views = [view_of(data) for _, data in sources if data.fields]
+    common = {}
+    for path in fields:
+        first, *others = (view.options.lossy_settings(view.fields[path]) for view in views)
+        if first is not None and all(other == first for other in others):
+            common[path] = first
+    return common

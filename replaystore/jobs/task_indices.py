@@ -15,7 +15,7 @@ from replaystore._arrays import Array
 from replaystore._messages import advice
 from replaystore.dataset import Dataset, view_of
 from replaystore.errors import InvalidValueError
-from replaystore.schema import Field
+from replaystore.schema import Field, is_text
 from replaystore.storage.format import records
 from replaystore.views.view import View
 
@@ -74,7 +74,8 @@ def reconcile(sources: list[tuple[str, Dataset]], fields: dict[str, Field]) -> t
         f"{example}. So {FIELD} was renumbered, and each index now stands for one task. "
         'The old and new numbers are in attrs["merged"]["sources"].'
     )
-    if related := [name for name in fields if name != FIELD and ("task" in name or name.startswith("annotation/"))]:
+    numeric = [name for name in fields if name != FIELD and not is_text(fields[name])]
+    if related := [name for name in numeric if "task" in name or name.startswith("annotation/")]:
         warning += f" These fields were not renumbered, and may hold task numbers too: {related!r:.300}."
     return renumbered, [warning]
 

@@ -9,13 +9,18 @@ from typing import Any
 from replaystore import _arguments as check
 from replaystore._nesting import is_under
 from replaystore.dataset import Dataset, Writer, core_of, view_of
+from replaystore.dataset.moving import undecoded_episodes
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.jobs.building import build
 from replaystore.jobs.column_names import ColumnTrace, carried_names, copy_columns, named_columns, update_trace
+from replaystore.jobs.lazy_pictures import DecodingRows, LazyEpisode
 from replaystore.jobs.parts import NumberedEpisode, split_into_parts
 from replaystore.schema import Field
+from replaystore.storage.format.options import StoreOptions
+from replaystore.storage.media.rows import EncodedRows
 from replaystore.storage.sources.locations import Location
 from replaystore.storage.tasks import thread_count
+from replaystore.views.view import checked_attrs
 
 EpisodeFunction = Callable[..., Mapping[str, Any] | None]
 _INHERITED = ("terminated", "resumed", "split", "metadata")
@@ -33,6 +38,9 @@ def transform(
     Episodes keep their order and ids. They also keep `terminated`, `resumed`, `split` and `metadata`, unless `fn`
     returns those keys. `attrs` carry over, except the spaces of fields whose shape, dtype or column order has changed.
     Column names follow their values to a renamed field or another position. Saved statistics do not carry over.
+
+    Video and pictures are decoded when `fn` looks them up. A field whose frames are all unchanged keeps its bytes, and
+    any other is coded without loss, unless `compression=` says otherwise.
 
     Args:
         with_id: call `fn(episode, id)`, with the episode's id.
@@ -64,9 +72,12 @@ def transform(
             commit.next_id = view.next_id  # the id of an episode that was left out is not given to another
             commit.set_attrs(attrs | new.attrs)
 
-    selections = split_into_parts(data, _PARTS_PER_THREAD * thread_count())
-    parts = [partial(_transform_part, selection, fn, with_id) for selection in selections]
     options = {"val_fraction": view.options.val_fraction, "split_seed": view.options.split_seed} | create_options
+    fps = {key: value for key, value in view.attrs.items() if key == "fps"}  # at once, since new clips play at it
+    options["attrs"] = fps | checked_attrs(options.get("attrs"))
+    asked = StoreOptions.checked({"compression": options.get("compression", "auto")})
+    selections = split_into_parts(data, _PARTS_PER_THREAD * thread_count())
+    parts = [partial(_transform_part, selection, fn, with_id, asked) for selection in selections]
     new, _ = build(path, parts, description="Transforming", finish=finish, numbered=True, like=data.fields, **options)
     for message in messages:
         warnings.warn(message, stacklevel=2)
@@ -87,21 +98,37 @@ def _check_parameters(fn: EpisodeFunction, with_id: bool) -> None:
         ) from None
 
 
-def _transform_part(data: Dataset, fn: EpisodeFunction, with_id: bool) -> Generator[NumberedEpisode, None, ColumnTrace]:
-    named = list(named_columns(view_of(data).attrs, data.fields))
+def _transform_part(
+    data: Dataset, fn: EpisodeFunction, with_id: bool, asked: StoreOptions
+) -> Generator[NumberedEpisode, None, ColumnTrace]:
+    view = view_of(data)
+    named = list(named_columns(view.attrs, data.fields))
     trace: ColumnTrace = {}
-    for episode_id, episode in zip(data.ids.tolist(), data, strict=True):
+    for episode_id, episode in zip(data.ids.tolist(), undecoded_episodes(view), strict=True):
         inherited = {key: episode[key] for key in _INHERITED}
         before = copy_columns(episode, named)
+        lazy = LazyEpisode(episode)
         try:
-            result = fn(episode, episode_id) if with_id else fn(episode)
+            result = fn(lazy.given, episode_id) if with_id else fn(lazy.given)
         except Exception as error:
             error.add_note(f"The function raised this for the episode with id {episode_id}.")
             raise
         if result is not None:
+            result = _decoded_where_asked(lazy.with_files(result), asked)
             yield episode_id, {**inherited, **result} if isinstance(result, Mapping) else result
             update_trace(trace, before, result)  # after the writer has accepted the result
     return trace
+
+
+def _decoded_where_asked(value: Any, asked: StoreOptions, path: str = "") -> Any:
+    """A result in which the fields that `compression=` covers are decoded, so that they are coded as it says."""
+    if isinstance(value, EncodedRows):
+        is_asked = asked.chooses_for(Field(path, "step", value.row_shape, value.dtype, value.encoding))
+        return DecodingRows(value) if is_asked else value
+    if isinstance(value, dict) and asked.compression != "auto":
+        prefix = path and f"{path}/"
+        return {key: _decoded_where_asked(item, asked, f"{prefix}{key}") for key, item in value.items()}
+    return value
 
 
 def _drop_outdated_spaces(
