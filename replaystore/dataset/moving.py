@@ -13,7 +13,7 @@ from replaystore.storage.columns.base import BLOCK_BYTES
 from replaystore.storage.columns.encoded.episode import checked, stream_episode
 from replaystore.storage.commit import StoredEpisode
 from replaystore.storage.format import records
-from replaystore.storage.media.index import MemoryBytes, pack
+from replaystore.storage.media.index import MemoryBytes
 from replaystore.storage.media.rows import EncodedRows
 from replaystore.views.view import View, parse_metadata
 
@@ -59,18 +59,15 @@ def load_small(episode: StoredEpisode) -> tuple[StoredEpisode, int] | None:
         if not isinstance(rows, EncodedRows):
             size += sum(block.nbytes for block in given)
             continue
-        if (file_bytes := _file_bytes(rows)) > BLOCK_BYTES:
+        if (file_bytes := rows.stored_size() + rows.index.nbytes) > BLOCK_BYTES:
             return None
         size += file_bytes
         blocks[name] = [_loaded(rows, name)]
     return episode._replace(blocks=blocks), size
 
 
-def _file_bytes(rows: EncodedRows) -> int:
-    return rows.index.nbytes + sum(stop - start for start, stop in pack(rows.index)[1])
-
-
 def _loaded(rows: EncodedRows, name: str) -> EncodedRows:
     pieces: list[Bytes] = []
     index, _ = stream_episode([rows], pieces.append)
-    return replace(rows, data=MemoryBytes(b"".join(piece.data for piece in pieces), repr(name)), index=index)
+    files = pieces[0].data if len(pieces) == 1 else b"".join(piece.data for piece in pieces)
+    return replace(rows, data=MemoryBytes(files, repr(name)), index=index)

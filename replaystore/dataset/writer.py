@@ -117,8 +117,11 @@ class WriterCore:
             raise
 
     def _encoded(self, given: EpisodeInput, episode: StoredEpisode, fields: dict[str, Field]) -> StoredEpisode:
+        root = self.store.root
+        if not root.fields:
+            root = replace(root, attrs=self.default_attrs | root.attrs)
         try:
-            return encoded_ahead(episode, fields, self.store.root)
+            return encoded_ahead(episode, fields, root)
         except _REFUSALS:
             given.receipt.refused = True
             raise

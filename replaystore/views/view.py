@@ -171,7 +171,9 @@ class View:
         """
         stored_names = list(self.stored_fields)
         budgets: dict[str, ReadBudget] = {}
-        for group in self.groups(self.row_bytes):
+        columns = map(self.column, self.fields)  # a group reads an encoded field's index, and not its files
+        row_bytes = sum((each.index if isinstance(each, EncodedColumn) else each).row_bytes for each in columns)
+        for group in self.groups(row_bytes):
             rows = self.snapshot.records(group.rows)
             ids = group.ids.tolist()
             uncut = np.flatnonzero(group.steps == rows[:, records.STEPS]).tolist()

@@ -155,7 +155,7 @@ def test_real_simulators_replay_exactly(writer, env_id, infos, shapes):
         ({"steps": 1, "policy": lambda _: (0, {"reward": 1})}, "cannot be called 'reward'"),
         ({"steps": 1, "policy": lambda _: (0, {"rewards": 1})}, "rewards"),
         ({"steps": 1, "infos": ["at_reset"]}, "no 'at_reset'. It has: t, deep"),
-        ({"steps": 1, "infos": {"t": "none"}}, "default for the info 't'"),
+        ({"steps": 1, "infos": {"t": b"none"}}, "default for the info 't'"),
     ],
 )
 def test_bad_arguments_are_refused_and_store_nothing(writer, arguments, message):

@@ -43,7 +43,7 @@ class FileBytes(Protocol):
 class MemoryBytes:
     """Files that are not in a store yet. `name` says in errors where they came from."""
 
-    def __init__(self, data: bytes | bytearray, name: str) -> None:
+    def __init__(self, data: bytes | bytearray | memoryview, name: str) -> None:
         self._data = np.frombuffer(data, np.uint8)
         self._name = name
         self.owner: Hashable = object()
