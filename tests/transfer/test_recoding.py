@@ -165,3 +165,15 @@ def test_the_command_recodes_and_resizes(data, tmp_path):
     new = rs.open(tmp_path / "new")
     assert (new.fields[TOP].shape, new.fields[TOP].compression) == ((8, 12, 3), "jpeg")
     assert stored.files(new, WRIST) == stored.files(data, WRIST)
+
+
+def test_an_upload_is_continued_only_with_the_same_arguments(data, s3):
+    s3.fail(503, "/zarr.json$", method="PUT", skip=5, times=np.inf)
+    with pytest.raises(rs.errors.StorageError, match="503"):
+        data.save(s3.address, resize={TOP: (8, 8)})
+    s3.reset()
+    with pytest.raises(FileExistsError, match="unfinished upload"):
+        data.save(s3.address, resize={TOP: (8, 12)})
+    new = saved(data, s3.address, resize={TOP: (8, 8)})
+    assert new[2]["observations"]["top"].shape == (9, 8, 8, 3)
+    assert stored.files(new, WRIST) == stored.files(data, WRIST)
