@@ -7,7 +7,7 @@ episode has files of its own; in version 3 episodes share them.
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -28,8 +28,6 @@ from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting.columns import drop_options
 from replaystore.formats.source import SourceDataset, SourceRows, split_into_parts, with_progress
-from replaystore.storage.media.rows import EncodedRows
-from replaystore.storage.system.threads import Pool, Task
 
 _MEANINGS = {
     "action": "actions",
@@ -135,26 +133,10 @@ def _complete_episodes(
 def _read_episodes(
     layout: _Layout, episodes: Sequence[IndexEntry], options: ReadOptions, log: ConversionLog
 ) -> Iterator[SourceRows]:
-    """While an episode's clips are being written, a thread reads the next episode."""
-    ahead: Task[tuple[SourceRows | None, ConversionLog]] | None = None
-    pool = Pool("read-ahead", 1)
     with closing(_EpisodeReader(layout, episodes, options)) as reader:
-        try:
-            for number, episode in enumerate(with_progress(episodes), 1):
-                rows, episode_log = reader.read(episode) if ahead is None else ahead.result()
-                log.merge(episode_log)
-                ahead = None
-                if rows is None:
-                    continue
-                # Frames that are decoded on demand need their file, which the next episode may close.
-                is_in_memory = all(isinstance(rows.arrays[key], EncodedRows) for key in episode.clips)
-                if episode.clips and is_in_memory and number < len(episodes):
-                    ahead = pool.submit(reader.read, episodes[number])
+        for episode in with_progress(episodes):
+            if rows := reader.read(episode, log):
                 yield rows
-        finally:
-            if ahead is not None:
-                with suppress(Exception):
-                    ahead.result()  # before its files are closed
 
 
 class _EpisodeReader:
@@ -175,20 +157,19 @@ class _EpisodeReader:
         for camera in self._cameras.values():
             camera.close()
 
-    def read(self, episode: IndexEntry) -> tuple[SourceRows | None, ConversionLog]:
-        """The episode's rows, unless it is left out, and what there is to say about it."""
-        log = ConversionLog()
+    def read(self, episode: IndexEntry, log: ConversionLog) -> SourceRows | None:
+        """The episode's rows, unless it is left out. Use them before reading another."""
         path = self._layout.folder / episode.tables[0]
         with files.reading(path):
             table = self._rows_of(episode, log)
             if table is None:
-                return None, log
+                return None
             unwanted = [key for key in self._layout.unwanted if key in table.column_names]
             found = arrow.arrays(table.drop_columns(unwanted), log)
             frames = self._frames_of(episode, found.arrays, log)
             if frames is None:
-                return None, log
-            return _source_rows(path, table.column_names, found, frames, episode, self._layout, self._options, log), log
+                return None
+            return _source_rows(path, table.column_names, found, frames, episode, self._layout, self._options, log)
 
     def _rows_of(self, episode: IndexEntry, log: ConversionLog) -> Any:
         if (names := tuple(episode.tables)) != self._table_names:
