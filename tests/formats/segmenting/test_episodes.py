@@ -126,9 +126,9 @@ def test_one_episode_with_its_last_observation(convert, refused):
 def test_further_keys(convert):
     more = {"infos": {"goal": np.eye(2)}, "costs": [[1], [2]], "index": [5, 6], "task": ["a", "a"], "note": ["a", "b"]}
     data = convert(flat(2, version=3, objects=[{}, {}], **more))
-    assert set(data.fields) == {"observations", "actions", "rewards", "infos/goal", "costs", "source_index"}
+    assert set(data.fields) == {"observations", "actions", "rewards", "infos/goal", "costs", "note", "source_index"}
     assert (data.fields["costs"].shape, data[0]["metadata"]) == ((), {"task": "a"})
-    assert "'note'" in said(data, "left_out")
+    assert "'objects'" in said(data, "left_out")
     assert "'version'" in said(data, "left_out")
 
 
