@@ -8,15 +8,16 @@ import os
 import subprocess
 import sys
 
-from benchmarks import page
+from benchmarks import goals, page
 from benchmarks.recordings import DATA
 
-SECTIONS = [
+TOGETHER = [  # the tables and the chart that these make need them all
     *("states.transitions", "states.three_steps", "states.hindsight", "states.windows", "states.priorities"),
     *("writing.appending", "writing.recording", "pixels.atari", "pixels.rgb", "pixels.chunking"),
     *("cold.exact", "cold.blocks", "cold.mixing", "cold.moments"),
     *("scale.growth", "scale.ten_million", "scale.start_up", "sharing.run", "cluster.run"),
 ]
+SECTIONS = [*TOGETHER, "video.sampling", "video.moving"]  # each of the others returns a table of goals
 RESULTS = DATA / "results.json"
 _RUN = "import json, sys, benchmarks.{0} as m; json.dump(m.{1}(), open(sys.argv[1], 'w'))"
 
@@ -37,7 +38,9 @@ def main(sections):
                 json.loads(json.dumps(results[section]), parse_float=lambda x: float(f"{float(x):.4g}")),
                 flush=True,
             )
-    if results.keys() >= set(SECTIONS):
+            if section not in TOGETHER:
+                page.replace_table(section, page.table(goals.HEAD, results[section]))
+    if results.keys() >= set(TOGETHER):
         page.write(results)
 
 

@@ -203,10 +203,13 @@ def chart(results):
     figure.savefig(DOCS / "images" / "speed.png", dpi=100)
 
 
+def replace_table(name, content):
+    before, rest = (DOCS / "performance.md").read_text().split(f"<!-- {name} -->")
+    after = rest.split("<!-- end -->", 1)[1]
+    (DOCS / "performance.md").write_text(f"{before}<!-- {name} -->\n{content}\n\n<!-- end -->{after}")
+
+
 def write(results):
-    text = (DOCS / "performance.md").read_text()
     for name, content in tables(results).items():
-        before, rest = text.split(f"<!-- {name} -->")
-        text = f"{before}<!-- {name} -->\n{content}\n\n<!-- end -->{rest.split('<!-- end -->', 1)[1]}"
-    (DOCS / "performance.md").write_text(text)
+        replace_table(name, content)
     chart(results)

@@ -1,0 +1,156 @@
+"""Video beside LeRobot, which runs in the Python that LEROBOT_PYTHON names. BENCHMARK_VIDEO gives the frames."""
+
+import os
+import shutil
+import statistics
+import subprocess
+import tempfile
+import time
+from functools import cache, partial
+from pathlib import Path
+
+import av
+import numpy as np
+
+import replaystore as rs
+from benchmarks import sharing
+from benchmarks.goals import at_least, at_most, figure
+from benchmarks.recordings import DATA, kept, rendered
+from benchmarks.timing import seconds_per_call, timed
+
+CAMERA = "observations/images/top"
+BATCH = 32
+LARGE_BYTES = 500e6
+
+
+def _peer(*arguments, **options):
+    command = [os.environ["LEROBOT_PYTHON"], Path(__file__).with_name("lerobot_peer.py"), *map(str, arguments)]
+    return subprocess.Popen(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, text=True, **options)
+
+
+def _run_peer(*arguments):
+    if _peer(*arguments).wait():
+        raise RuntimeError(f"LeRobot failed at {arguments}")
+
+
+@cache
+def _frames():
+    if "BENCHMARK_VIDEO" not in os.environ:
+        return rendered()[0]["observations"]
+    with av.open(os.environ["BENCHMARK_VIDEO"]) as container:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+
+
+def _small_source():
+    root = DATA / "lerobot_small"
+    if not root.exists():
+        with tempfile.NamedTemporaryFile(suffix=".npy") as file:
+            np.save(file.name, _frames())
+            _run_peer("write", file.name, root)
+    return root
+
+
+def _large_source():
+    root = DATA / "lerobot_large"
+    if not root.exists():
+        _run_peer("repeat", _small_source(), round(LARGE_BYTES / sharing.stored_bytes(_small_source())), root)
+    return root
+
+
+def _recorded(path):
+    """The same frames as LeRobot was given, with `rs.Video()`."""
+    with rs.create(path, compression=rs.Video()) as writer:
+        for frames in np.array_split(_frames(), 3):
+            joints = np.zeros((len(frames), 6), np.float32)
+            writer.add_episode(observations={"images": {"top": frames}, "state": joints}, actions=joints)
+
+
+def _psnr(data):
+    found = np.concatenate([episode["observations"]["images"]["top"] for episode in data])
+    errors = [np.mean((frame.astype(np.float32) - given) ** 2) for frame, given in zip(found, _frames(), strict=True)]
+    return float(10 * np.log10(255**2 / np.mean(errors)))
+
+
+def _items(data, **options):
+    """Two frames and states, and 16 actions."""
+    fields = {"observations": [0, 1], "actions": range(1, 17)}
+    return partial(rs.Windows(data, steps=17, pad=(1, 15), fields=fields, seed=0, **options).sample, BATCH)
+
+
+def sampling(rounds=5, turn=1.5):
+    source = _small_source()
+    converted = kept("video_kept", lambda path: rs.convert(source, path))
+    recorded = kept("video_recorded", _recorded)
+    ours = {"kept": _items(converted), "recorded": _items(recorded), "resized": _items(recorded, resize=(224, 224))}
+    rates = {name: [] for name in ("LeRobot", *ours)}
+    with _peer("load", source, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as peer:
+        for _ in range(rounds):
+            print(turn, file=peer.stdin, flush=True)
+            rates["LeRobot"].append(float(peer.stdout.readline()))
+            time.sleep(1.5)  # its workers go on reading ahead
+            for name, seconds in seconds_per_call(ours, rounds=1, turn=turn / 3).items():
+                rates[name].append(BATCH / seconds)
+    rate = {name: statistics.median(values) for name, values in rates.items()}
+    size = sharing.stored_bytes(DATA / "video_recorded.zarr") / sharing.stored_bytes(source)
+    return [
+        figure("LeRobot: items a second", rate["LeRobot"]),
+        figure("LeRobot: PSNR, dB", _psnr(converted)),
+        at_least("The same video bytes: items a second, over LeRobot's", rate["kept"] / rate["LeRobot"], 1.5),
+        at_least("`rs.Video()`: items a second, over LeRobot's", rate["recorded"] / rate["LeRobot"], 3),
+        figure("The same, with `resize=(224, 224)`", rate["resized"] / rate["LeRobot"]),
+        at_least("`rs.Video()`: PSNR, dB", _psnr(recorded), 38),
+        at_most("`rs.Video()`: size, over LeRobot's", size, 1.25),
+    ]
+
+
+def moving(rounds=3):
+    source = _large_source()
+    data = kept("video_large", lambda path: rs.convert(source, path))
+    store = DATA / "video_large.zarr"
+    for name, half in (("a", data[::2]), ("b", data[1::2])):
+        kept(f"video_half_{name}", half.save)
+    target = DATA / "video_target"
+    jobs = {
+        "cp": lambda: subprocess.run(["cp", "-r", source, target], check=True),
+        "cp and sync": lambda: (jobs["cp"](), os.sync()),
+        "`convert`": lambda: rs.convert(source, target),
+        "`save`": lambda: rs.open(store).save(target),
+        "`merge`": lambda: rs.merge([DATA / "video_half_a.zarr", DATA / "video_half_b.zarr"], target),
+    }
+    times = {name: [] for name in jobs}
+    for _ in range(rounds):
+        for name, job in jobs.items():
+            times[name].append(timed(job))
+            shutil.rmtree(target)
+            os.sync()
+    unsynced, synced, *ours = map(statistics.median, times.values())
+    rows = [
+        at_most("A converted store's size, over its source's", _size_ratio(store, source), 1.05),
+        figure("`cp -r` and `sync`: MB a second", sharing.stored_bytes(source) / synced / 1e6),
+        figure("`cp -r` alone: speed, over that", synced / unsynced),
+    ]
+    rows += [
+        at_least(f"{name}: speed, over that", synced / s, 0.5) for name, s in zip(list(jobs)[2:], ours, strict=True)
+    ]
+    return rows + _fetching(store, data)
+
+
+def _size_ratio(folder, other):
+    return sharing.stored_bytes(folder) / sharing.stored_bytes(other)
+
+
+def _fetching(store, local, count=200):
+    """Random frames of 20 episodes, once the first frame of each has been read."""
+    with sharing.served(store) as (server, url):
+        data = rs.open(url)[:: len(local) // 20]
+        sampler = rs.Windows(data, steps=1, fields={CAMERA: [0]}, pad=(0, 0), seed=0)
+        sampler.take(np.cumsum(data.lengths - 1) - 1)
+        requests, sent = len(server.log), server.sent()
+        for item in np.random.default_rng(0).choice(len(sampler), count, replace=False):
+            sampler.take([item])
+        requests, sent = len(server.log) - requests, server.sent() - sent
+    return [
+        figure("Stored kB a frame", sharing.stored_bytes(store) / local.num_steps / 1e3),
+        figure("From a URL, for one random frame: kB", sent / count / 1e3),
+        figure("From a URL, for one random frame: requests", requests / count),
+    ]
