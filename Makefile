@@ -30,9 +30,9 @@ lint: $(VENV)/.has-test
 	$(BIN)/lint-imports
 
 # d3rlpy pins an old Gymnasium, so it comes without its requirements, which the extra lists instead.
-benchmark: $(VENV)/.has-benchmark
+benchmark: $(VENV)/.has-benchmark | $(LEROBOT)/bin/lerobot-train
 	$(BIN)/pip install -q --no-deps d3rlpy
-	$(BIN)/python -m benchmarks $(ARGS)
+	LEROBOT_PYTHON=$(abspath $(LEROBOT))/bin/python $(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
