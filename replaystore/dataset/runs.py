@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from replaystore.storage.format.options import StoreOptions
 from replaystore.views.splits import split_of
 
-_MAX_OPEN_RUNS = 4096
+MAX_OPEN_RUNS = 4096
 
 
 @dataclass(eq=False)
@@ -46,8 +46,8 @@ class OpenRuns:
         runs = self._runs
         runs.pop(last_observation, None)  # so that it counts as the newest
         runs[last_observation] = run
-        if len(runs) > 2 * _MAX_OPEN_RUNS:
-            self._runs = dict(list(runs.items())[-_MAX_OPEN_RUNS:])
+        if len(runs) > 2 * MAX_OPEN_RUNS:
+            self._runs = dict(list(runs.items())[-MAX_OPEN_RUNS:])
 
 
 def choose_split(run: Run, given: str | None, resumed: bool, episode_id: int, options: StoreOptions) -> str:

@@ -1,7 +1,7 @@
 """Checks the arguments of `add_episode`, and converts them to a `StoredEpisode`."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -79,8 +79,7 @@ class FieldInput:
         rows = self.encoded
         if rows is not None and _takes_files(field, rows, options):
             return [rows[np.append(np.arange(self.count), self.count - 1)] if repeat_last else rows]
-        rounding = field.name == "rewards" or options.declared_dtype(field.name) is not None
-        arrays = self._arrays(field, rounding, repeat_last)
+        arrays = self._arrays(field, may_round(field.name, options), repeat_last)
         return arrays if self.large else list(arrays)
 
     def _arrays(self, field: Field, rounding: bool, repeat_last: bool) -> Iterator[Array]:
@@ -126,6 +125,26 @@ def as_text(name: str, values: Any) -> Array:
         return np.array(values, TEXT)
     except (UnicodeError, TypeError) as error:
         raise InvalidValueError(f"Field {name!r} holds text that is not valid Unicode: {error}.") from error
+
+
+def may_round(name: str, options: StoreOptions) -> bool:
+    return name == "rewards" or options.declared_dtype(name) is not None
+
+
+def check_field_names(names: Set[str], fields: dict[str, Field]) -> None:
+    if names != fields.keys():
+        check_names(names)
+        faults = {"lacks": fields.keys() - names, "adds": names - fields.keys()}
+        raise InvalidValueError(
+            f"Every episode of this store has the fields {', '.join(fields)}, but this one "
+            + " and ".join(f"{verb} {', '.join(sorted(wrong))}" for verb, wrong in faults.items() if wrong)
+            + "."
+        )
+
+
+def check_row_shape(field: Field, shape: tuple[int, ...]) -> None:
+    if shape != field.shape:
+        raise InvalidValueError(f"Rows of {field.name!r} have shape {field.shape} in this store, not {shape}.")
 
 
 def cast(name: str, values: Array, dtype: np.dtype[Any], rounding: bool) -> Array:
@@ -211,20 +230,10 @@ class EpisodeInput:
 
     def conform(self, fields: dict[str, Field], options: StoreOptions) -> StoredEpisode:
         """The episode in the store's dtypes. A lossy cast in a large array raises only when its block is read."""
-        if self._values.keys() != fields.keys():
-            check_names(self._values)
-            faults = {"lacks": fields.keys() - self._values.keys(), "adds": self._values.keys() - fields.keys()}
-            raise InvalidValueError(
-                f"Every episode of this store has the fields {', '.join(fields)}, but this one "
-                + " and ".join(f"{verb} {', '.join(sorted(names))}" for verb, names in faults.items() if names)
-                + "."
-            )
+        check_field_names(self._values.keys(), fields)
         rows = self._load()
         for name, field in fields.items():
-            if rows[name].shape != field.shape:
-                raise InvalidValueError(
-                    f"Rows of {name!r} have shape {field.shape} in this store, not {rows[name].shape}."
-                )
+            check_row_shape(field, rows[name].shape)
         steps, lacks_last = _episode_length({name: value.count for name, value in rows.items()}, fields)
         blocks = {name: rows[name].blocks(f, options, lacks_last and f.kind == "state") for name, f in fields.items()}
         return StoredEpisode(blocks, steps, self._flags | records.NO_LAST_OBSERVATION * lacks_last, self._metadata)

@@ -11,6 +11,8 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
+from replaystore._arrays import Ints
+from replaystore.dataset.bulk import EpisodeArrays, Reservation
 from replaystore.dataset.dataset import Dataset, from_snapshot, view_of
 from replaystore.dataset.moving import load_small, undecoded_episodes
 from replaystore.dataset.runs import OpenRuns, Receipt, choose_split
@@ -24,9 +26,9 @@ from replaystore.errors import (
 )
 from replaystore.schema import Field, is_text
 from replaystore.stats import Stats
-from replaystore.storage.commit import StoredEpisode, encoded_ahead
+from replaystore.storage.commit import Commit, StoredEpisode, encoded_ahead
 from replaystore.storage.format.options import StoreOptions
-from replaystore.storage.format.root import check_label
+from replaystore.storage.format.root import Root, check_label
 from replaystore.storage.snapshot import Snapshot
 from replaystore.storage.store import Store
 from replaystore.views import selections, train_statistics
@@ -58,6 +60,7 @@ class WriterCore:
         self.on_close: dict[Callable[[BaseException | None], None], None] = {}
         self.closed = False
         self._open_runs = OpenRuns()
+        self._reservation = Reservation()
 
     def open_store(self) -> Store:
         """The store. Raises if the writer is closed."""
@@ -95,6 +98,41 @@ class WriterCore:
             raise
         self.commit_group(group, fields)
 
+    def add_arrays(self, episodes: EpisodeArrays) -> Ints:
+        """Commit all of these episodes or none, and return their ids."""
+        store = self.open_store()
+        if not len(episodes.lengths):
+            return np.empty(0, np.int64)
+        fields = store.root.fields or episodes.fields(store.root.options, self.declared)
+        stored = episodes.conform(fields, self.options())
+        encoded = stored.encoded(fields, self._root_for_encoding())
+        with store.commit() as commit:
+            commit.published = episodes.published
+            self._set_first_fields(commit, fields)
+            if commit.root.fields != fields:  # another writer's first episode came first
+                stored = episodes.conform(commit.root.fields, self.options())
+                encoded = stored.encoded(commit.root.fields, commit.root)
+            ids = episodes.ids_in(commit)
+            self._reservation.use(int(ids.max()))
+            commit.add_many(stored, encoded, ids, episodes.split_codes(commit, stored, ids, self._open_runs))
+        return ids
+
+    def reserve_ids(self, count: int) -> range:
+        """Ids that no other episode will get, for `add_arrays`. This is a commit, so reserve many at a time.
+
+        Closing the writer gives back those above the largest that it has committed, unless later ids were given out.
+        """
+        with self.open_store().commit() as commit:
+            ids = range(commit.next_id, commit.next_id + count)
+            commit.next_id = ids.stop
+        self._reservation.extend(ids)
+        return ids
+
+    def give_back_ids(self) -> None:
+        if self._reservation.has_unused():
+            with self.store.commit() as commit:
+                self._reservation.give_back(commit)
+
     def drain(self, group: Group, fields: dict[str, Field]) -> None:
         """Commit a group and empty it. After an interrupt the group is unchanged, and may be drained again."""
         try:
@@ -116,25 +154,30 @@ class WriterCore:
                 self.commit_group([(given, given.conform(fields, self.options())) for given in before], fields)
             raise
 
-    def _encoded(self, given: EpisodeInput, episode: StoredEpisode, fields: dict[str, Field]) -> StoredEpisode:
+    def _root_for_encoding(self) -> Root:
         root = self.store.root
-        if not root.fields:
-            root = replace(root, attrs=self.default_attrs | root.attrs)
+        return root if root.fields else replace(root, attrs=self.default_attrs | root.attrs)
+
+    def _encoded(self, given: EpisodeInput, episode: StoredEpisode, fields: dict[str, Field]) -> StoredEpisode:
         try:
-            return encoded_ahead(episode, fields, root)
+            return encoded_ahead(episode, fields, self._root_for_encoding())
         except _REFUSALS:
             given.receipt.refused = True
             raise
 
+    def _set_first_fields(self, commit: Commit, fields: dict[str, Field]) -> None:
+        if not commit.root.fields:
+            options = commit.root.options
+            numeric = {name: f.dtype.name for name, f in fields.items() if not is_text(f)}
+            declared = {name: dtype for name, dtype in numeric.items() if self.declared.declared_dtype(name)}
+            commit.root = replace(commit.root, options=replace(options, dtypes=declared | options.dtypes))
+            commit.set_fields(list(fields.values()))
+            commit.set_attrs(self.default_attrs | commit.root.attrs)
+
     def _commit_all(self, group: Group, fields: dict[str, Field]) -> None:
         with self.open_store().commit() as commit:
             options = commit.root.options
-            if not commit.root.fields:
-                numeric = {name: f.dtype.name for name, f in fields.items() if not is_text(f)}
-                declared = {name: dtype for name, dtype in numeric.items() if self.declared.declared_dtype(name)}
-                commit.root = replace(commit.root, options=replace(options, dtypes=declared | options.dtypes))
-                commit.set_fields(list(fields.values()))
-                commit.set_attrs(self.default_attrs | commit.root.attrs)
+            self._set_first_fields(commit, fields)
             is_outdated = commit.root.fields != fields  # another writer's first episode came first
             for given, episode in group:
                 receipt = given.receipt
@@ -293,6 +336,7 @@ class Writer:
         was_open = not self._core.closed
         self._core.closed = True
         if was_open and self._store.usable:
+            self._core.give_back_ids()
             self._store.tidy()
             if statistics:
                 with suppress(StaleSnapshotError):  # another writer evicted these episodes, and will update the cache

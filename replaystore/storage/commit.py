@@ -1,7 +1,7 @@
 """One change to a store, made under the writers' lock: rows first, then the root that points to them."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from replaystore.storage import recovery
 from replaystore.storage.columns.appender import Appender
 from replaystore.storage.columns.encoded.episode import append_episode
 from replaystore.storage.columns.encoding import open_appender
-from replaystore.storage.format import records
+from replaystore.storage.format import checksums, records
 from replaystore.storage.format import root as roots
 from replaystore.storage.format.root import DELETED, EPISODES, METADATA, STATISTICS, Counts, Root, bytes_array
 from replaystore.storage.media.clips import frame_rate
@@ -26,6 +26,7 @@ from replaystore.storage.sources.folder import Folder
 from replaystore.storage.system import disk
 
 _MAX_AHEAD_BYTES = 256 << 20
+_BLOCK_EPISODES = 1 << 14  # rows of the episode table that are made at a time
 
 
 class StoredEpisode(NamedTuple):
@@ -38,6 +39,29 @@ class StoredEpisode(NamedTuple):
     steps: int
     flags: int
     metadata: bytes
+
+
+class StoredEpisodes(NamedTuple):
+    """Many episodes as they are stored: each field's rows end to end, contiguous and in its dtype."""
+
+    rows: Mapping[str, Array]
+    steps: Ints
+    flags: Ints
+    metadata: Sequence[bytes] | None
+
+    def encoded(self, fields: Mapping[str, Field], root: Root) -> list[StoredEpisode]:
+        """Each episode with its encoded fields alone, from `encoded_ahead`. Empty if there are no such fields."""
+        coded = {name: field for name, field in fields.items() if is_encoded(field)}
+        if not coded:
+            return []
+        episodes = []
+        start = 0
+        for k, (steps, flags) in enumerate(zip(self.steps.tolist(), self.flags.tolist(), strict=True)):
+            rows = {"step": slice(start, start + steps), "state": slice(start + k, start + k + steps + 1)}
+            blocks = {name: [self.rows[name][rows[field.kind]]] for name, field in coded.items()}
+            episodes.append(encoded_ahead(StoredEpisode(blocks, steps, flags, b""), coded, root))
+            start += steps
+        return episodes
 
 
 def encoded_ahead(episode: StoredEpisode, fields: Mapping[str, Field], root: Root) -> StoredEpisode:
@@ -89,13 +113,17 @@ class Commit:
     def set_attrs(self, attrs: dict[str, Any]) -> None:
         self.root = replace(self.root, attrs=attrs)
 
-    def add(self, episode: StoredEpisode, episode_id: int, split: str) -> None:
+    def split_code(self, split: str) -> int:
+        """The index of a split in the root's list. A new one is added to it."""
         if split not in self.root.splits:
             if len(self.root.splits) == roots.MAX_SPLITS:
                 raise InvalidValueError(f"A store has up to {roots.MAX_SPLITS} splits. Put labels in metadata instead.")
             self.root = replace(self.root, splits=(*self.root.splits, split))
+        return self.root.splits.index(split)
+
+    def add(self, episode: StoredEpisode, episode_id: int, split: str) -> None:
+        code = self.split_code(split)
         size = len(episode.metadata)
-        code = self.root.splits.index(split)
         row = [0, episode_id, self._steps, episode.steps, episode.flags, code, self.root.commit + 1, self._bytes, size]
         row.append(records.checksum([episode.metadata]))
         row += [self._append(field, episode) for field in self.root.fields.values()]
@@ -105,6 +133,47 @@ class Commit:
         self._steps += episode.steps
         self._bytes += size
         self.next_id = max(self.next_id, episode_id + 1)
+
+    def add_many(self, episodes: StoredEpisodes, encoded: list[StoredEpisode], ids: Ints, codes: Ints) -> None:
+        """As `add` for each episode. `encoded` is from `episodes.encoded`, and `codes` are from `split_code`."""
+        self._add_episode_records()
+        first_step = self._steps
+        for start in range(0, len(ids), _BLOCK_EPISODES):
+            block = slice(start, start + _BLOCK_EPISODES)
+            steps = episodes.steps[block]
+            table = np.empty((len(steps), records.FIELD_CHECKSUMS + len(self.root.fields)), np.int64)
+            table[:, records.ID] = ids[block]
+            table[:, records.FIRST_STEP] = np.cumsum(steps) - steps + self._steps
+            table[:, records.STEPS] = steps
+            table[:, records.FLAGS] = episodes.flags[block]
+            table[:, records.SPLIT] = codes[block]
+            table[:, records.COMMIT] = self.root.commit + 1
+            self._append_metadata(episodes.metadata and episodes.metadata[block], table)
+            for column, field in enumerate(self.root.fields.values(), records.FIELD_CHECKSUMS):
+                if is_encoded(field):
+                    table[:, column] = [self._append(field, episode) for episode in encoded[block]]
+                    continue
+                is_state = field.kind == "state"
+                counts = steps + is_state
+                rows = episodes.rows[field.name][self._steps - first_step + start * is_state :][: counts.sum()]
+                table[:, column] = checksums.of_pieces(rows.reshape(-1).view(np.uint8), counts * rows[:1].nbytes)
+                self._appender(field.name).add(rows)
+            self._add_records(EPISODES, table)
+            self._steps += int(steps.sum())
+        self.next_id = max(self.next_id, int(ids.max()) + 1)
+
+    def _append_metadata(self, metadata: Sequence[bytes] | None, table: Ints) -> None:
+        """Append the metadata of many episodes, and fill in its columns of their table rows."""
+        if not metadata or not any(metadata):
+            table[:, records.FIRST_BYTE : records.FIELD_CHECKSUMS] = self._bytes, 0, records.checksum([])
+            return
+        data = np.frombuffer(b"".join(metadata), np.uint8)
+        sizes = np.fromiter(map(len, metadata), np.int64, len(metadata))
+        table[:, records.FIRST_BYTE] = np.cumsum(sizes) - sizes + self._bytes
+        table[:, records.BYTES] = sizes
+        table[:, records.METADATA_CHECKSUM] = checksums.of_pieces(data, sizes)
+        self._appender(METADATA).add(data)
+        self._bytes += len(data)
 
     def _append(self, field: Field, episode: StoredEpisode) -> int:
         """Append an episode's rows of one field, and return their checksum."""
@@ -132,8 +201,7 @@ class Commit:
 
     def finish(self) -> tuple[Root, bytes] | None:
         """Replace the root, syncing first if durable. Return the new root and its bytes, or None if nothing changed."""
-        if self._episodes:
-            self._add_records(EPISODES, np.array(self._episodes, np.int64))
+        self._add_episode_records()
         if not self._appenders and self.root == self._base and self.next_id == self._base.next_id:
             return None
         for appender in self._appenders.values():
@@ -144,7 +212,7 @@ class Commit:
         if root.byte_extents:
             extents = {name: (first, self._end_of(bytes_array(name))) for name, (first, _) in root.byte_extents.items()}
             root = replace(root, byte_extents=extents)
-        if root.options.is_ring and self._episodes:
+        if root.options.is_ring and EPISODES in self._appenders:
             root = evict(self._folder, root)
         new_arrays = root.layouts is not self._base.layouts
         if new_arrays:
@@ -160,6 +228,11 @@ class Commit:
 
     def _end_of(self, array: str) -> int:
         return self._appenders[array].end if array in self._appenders else self.root.extent(array)[1]
+
+    def _add_episode_records(self) -> None:
+        if self._episodes:
+            self._add_records(EPISODES, np.array(self._episodes, np.int64))
+            self._episodes = []
 
     def _add_records(self, array: str, rows: Ints) -> None:
         appender = self._appender(array)

@@ -13,6 +13,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from replaystore import _arguments as check
+from replaystore._arrays import Ints
 from replaystore.errors import InvalidValueError, UnknownNameError
 from replaystore.views.spans import Spans
 
@@ -35,6 +36,24 @@ def split_of(episode_id: int, val_fraction: float, seed: int) -> str:
     stop = -(-(block + 1) * denominator // numerator)
     chosen = start + xxhash.xxh3_64_intdigest(block.to_bytes(8, "little"), seed) % (stop - start)
     return "val" if episode_id == chosen else "train"
+
+
+def are_val(ids: Ints, val_fraction: float, seed: int) -> NDArray[np.bool_]:
+    """For which of many ids `split_of` gives "val"."""
+    numerator, denominator = _ratio(val_fraction)
+    if numerator == 0 or not len(ids):
+        return np.zeros(len(ids), np.bool_)
+    fits = (int(ids.max()) + 1) * numerator + denominator < 2**63
+    block_of = ids.astype(np.int64 if fits else object, copy=False) * numerator // denominator
+    firsts = np.flatnonzero(np.diff(block_of, prepend=-1))  # of each run of ids in one block
+    blocks = block_of[firsts]
+    starts = np.maximum(-(-blocks * denominator // numerator), 1)
+    stops = -(-(blocks + 1) * denominator // numerator)
+    keys = blocks.astype("<i8").view("V8").tolist()
+    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, keys, itertools.repeat(seed)), np.uint64, len(keys))
+    offsets = hashes % (stops - starts).astype(np.uint64 if fits else object)
+    chosen = starts + offsets.astype(starts.dtype)
+    return np.asarray(ids == np.repeat(chosen, np.diff(firsts, append=len(ids))))
 
 
 def cumulative_shares(fractions: Any) -> NDArray[np.float64]:
