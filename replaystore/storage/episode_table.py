@@ -16,7 +16,7 @@ _KEPT = ((records.ID, np.int64), (records.FIRST_STEP, np.int64), (records.FLAGS,
 
 
 class EpisodeTable:
-    """Entry k describes table row `first + k`. `step_starts` has one more entry: where the last episode ends."""
+    """Entry k describes table row `first + k`. Its steps are the rows from `step_starts` up to `step_stops`."""
 
     def __init__(self, first: int, arrays: list[AppendOnlyArray], ascending: bool, metadata_end: int) -> None:
         self.first = first
@@ -24,7 +24,8 @@ class EpisodeTable:
         self._metadata_end = metadata_end
         self.ascending = ascending  # whether ids rise with the rows, as they do unless a selection was saved
         self.ids: Ints = arrays[0].values
-        self.step_starts: Ints = arrays[1].values
+        self.step_starts: Ints = arrays[1].values[:-1]
+        self.step_stops: Ints = arrays[1].values[1:]
         self.flags: NDArray[np.uint8] = arrays[2].values
         self.splits: NDArray[np.uint16] = arrays[3].values
 
@@ -34,7 +35,7 @@ class EpisodeTable:
         if older is not None and older.first + len(older.ids) <= root.first.episodes:
             older = None
         start = older.first + len(older.ids) if older else root.first.episodes
-        step = int(older.step_starts[-1]) if older else root.first.steps
+        step = int(older._arrays[1].values[-1]) if older else root.first.steps
         new = _read_rows(root, column, start, step, older._metadata_end if older else root.first.metadata)
         ids = new[0].values
         ascending = bool((ids[1:] > ids[:-1]).all())

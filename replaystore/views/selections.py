@@ -49,7 +49,8 @@ class LiveSelection:
     def __init__(self, snapshot: Snapshot, rules: tuple[Rule, ...] = (), older: "LiveSelection | None" = None) -> None:
         self.rules = rules
         self.end = snapshot.root.end
-        if older is not None and older.end.deleted != self.end.deleted:
+        self.edits = snapshot.root.edits
+        if older is not None and older.edits != self.edits:
             older = None
         spans = Spans(snapshot.table, snapshot.live_rows(older.end.episodes if older else 0))
         remaining_rules = list(rules)

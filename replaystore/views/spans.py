@@ -30,8 +30,8 @@ class Spans:
     def blocks(self, size: int = 1 << 16) -> Iterator["Spans"]:
         return (self[at : at + size] for at in range(0, len(self), size))
 
-    def _take(self, column: NDArray[Any], shift: int = 0) -> NDArray[Any]:
-        return column.take(self.rows - (self.table.first - shift))
+    def _take(self, column: NDArray[Any]) -> NDArray[Any]:
+        return column.take(self.rows - self.table.first)
 
     @property
     def ids(self) -> Ints:
@@ -48,7 +48,7 @@ class Spans:
     @property
     def episode_steps(self) -> Ints:
         """The length of the whole episode, even for a piece."""
-        steps: Ints = self._take(self.table.step_starts, 1) - self._take(self.table.step_starts)
+        steps: Ints = self._take(self.table.step_stops) - self._take(self.table.step_starts)
         return steps
 
     @property

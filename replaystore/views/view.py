@@ -98,6 +98,11 @@ class View:
         return self.snapshot.root.end
 
     @property
+    def edits(self) -> tuple[int, ...]:
+        """Equal between two snapshots of a store only if nothing but appends and evictions came in between."""
+        return self.snapshot.root.edits
+
+    @property
     def statistics_names(self) -> list[str]:
         return list(self.snapshot.root.statistics)
 

@@ -57,7 +57,7 @@ class BatchBuilder:
         self.config, self.data, self.view = config, data, view_of(data)
         fields, spans = self.view.fields, self.view.spans
         older_metadata = older._metadata if older is not None else None
-        if older is not None and older.view.totals.deleted != self.view.totals.deleted:
+        if older is not None and older.view.edits != self.view.edits:
             older = None
         self.item_index: ItemIndex = _index(spans, config.items.counts, older.item_index if older else None)
         if not len(spans):

@@ -71,7 +71,7 @@ class ItemIndex:
         return (len(self) // max(len(self.spans), 1)).bit_length()
 
     def refreshed(self, spans: Spans) -> "ItemIndex":
-        """The index of a later selection by the same rules, with no deletion in between."""
+        """The index of a later selection by the same rules, with no edit in between."""
         drop = int(np.searchsorted(self.spans.rows, spans.rows[0])) if len(spans) else len(self.spans)
         kept = len(self.spans) - drop
         if not kept or kept > len(spans) or spans.rows[kept - 1] != self.spans.rows[-1]:
@@ -96,7 +96,9 @@ class ItemIndex:
         spans, table = self.spans, self.spans.table
         found = _find_spans(indices, self.totals, self._buckets.values, self._shift, self._dropped_spans)
         cuts = _NO_CUTS if spans.cuts is None else spans.cuts
-        arrays = _locate(found, self._rows, cuts, table.first, self._ids, table.step_starts, table.flags)
+        arrays = _locate(
+            found, self._rows, cuts, table.first, self._ids, table.step_starts, table.step_stops, table.flags
+        )
         return ItemLocations(*arrays)
 
 
@@ -148,7 +150,9 @@ def _find_spans(indices: Ints, totals: Ints, buckets: Ints, shift: int, first_sp
 
 
 @kernel
-def _locate(found: Ints, rows: Ints, cuts: Ints, first: int, ids: Ints, step_starts: Ints, flags: NDArray[Any]) -> Ints:
+def _locate(
+    found: Ints, rows: Ints, cuts: Ints, first: int, ids: Ints, step_starts: Ints, step_stops: Ints, flags: NDArray[Any]
+) -> Ints:
     """The arrays of `ItemLocations`, stacked. This repeats the arithmetic of `Spans` for the rows of one batch."""
     span, number = found[0], found[1]
     out = np.empty((9, len(span)), np.int64)
@@ -158,7 +162,7 @@ def _locate(found: Ints, rows: Ints, cuts: Ints, first: int, ids: Ints, step_sta
     for i in range(len(span)):  # each lookup has its own loop, so that the cache misses overlap
         entry[i] = _compact_get(rows, span[i]) - first
     for i in range(len(span)):
-        step[i], step_stop[i] = step_starts[np.uint64(entry[i])], step_starts[np.uint64(entry[i] + 1)]
+        step[i], step_stop[i] = step_starts[np.uint64(entry[i])], step_stops[np.uint64(entry[i])]
     for i in range(len(span)):
         episode_flags[i], episode_id[i] = flags[np.uint64(entry[i])], _compact_get(ids, entry[i])
     for i in range(len(span)):

@@ -92,6 +92,11 @@ class Root:
     def format(self) -> int:
         return 2 if self.byte_extents or self.options.needs_format_2 else 1
 
+    @property
+    def edits(self) -> tuple[int, ...]:
+        """How many edits of each kind the store has had."""
+        return (self.end.deleted,)
+
     def extent(self, array: str) -> tuple[int, int]:
         """The first row of an array that is still kept, and how many rows it has."""
         if array.startswith("/"):
