@@ -199,5 +199,19 @@ def _cannot_encode(field: Field) -> InvalidValueError:
     kinds = " or ".join(f"{dtype}[height, width, {channels}]" for dtype, channels in sorted(ENCODED[field.compression]))
     return InvalidValueError(
         f"{field.compression} holds pictures of {kinds}, up to {MAX_PICTURE_SIDE} pixels a side, but {rows}. "
-        'Put the channels last, or choose "zstd" for this field.'
+        f'{_how_to_encode(field)} "zstd" for this field.'
     )
+
+
+def _how_to_encode(field: Field) -> str:
+    """The start of a sentence that says which changes would let the field's encoding hold it."""
+    shape = field.shape
+    changes = []
+    if len(shape) == 3 and not has_channels_last(shape):
+        changes.append("put the channels last")
+    elif len(shape) == 3 and shape[2] == 4 and field.compression != "png":
+        changes.append("drop the alpha channel")
+    is_colour = len(shape) == 3 and shape[2 if has_channels_last(shape) else 0] in (3, 4)
+    if is_colour and field.dtype != np.uint8:
+        changes.append("convert the colours to uint8, from 0 to 255")
+    return f"{' and '.join(changes).capitalize()}, or choose" if changes else "Choose"

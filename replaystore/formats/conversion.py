@@ -32,6 +32,7 @@ from replaystore.storage.sources.locations import Location, as_text, is_url, wri
 from replaystore.storage.store import refuse_occupied
 
 _STORE_OPTIONS = ("val_fraction", "split_seed", "dtypes", "compression")
+_MAX_REASONS = 3  # that an error lists for having no episode
 
 
 def convert(source: Any, path: Location, *, format: str | None = None, **options: Any) -> Dataset:
@@ -107,7 +108,7 @@ def _write(
         for part_log in part_logs:
             log.merge(part_log)
         if not log.lengths:
-            raise InvalidValueError(" ".join([f"{name or 'The source'} has no episode.", *log.to_json()["left_out"]]))
+            raise _no_episode_error(name or "The source", log)
         stored = writer.dataset()
         totals = log.ledger.totals(name or "The source", stored.num_steps, stored.fields)
         check_end_causes(log)
@@ -195,3 +196,14 @@ def _episodes(
                 log.unsplit |= episode["split"] is None
                 values = {path: keeping.rows(path, value, log) for path, value in arrays.items()}
                 yield nest(values) | {"metadata": episode["metadata"]}
+
+
+def _no_episode_error(name: str, log: ConversionLog) -> InvalidValueError:
+    left_out = log.to_json()["left_out"]
+    if not left_out:
+        return InvalidValueError(f"{name} has no episode.")
+    lines = [f"{name} has no episode that can be converted. Left out:"]
+    lines += [f"  - {sentence}" for sentence in left_out[:_MAX_REASONS]]
+    if len(left_out) > _MAX_REASONS:
+        lines.append("  - And more.")
+    return InvalidValueError("\n".join(lines))

@@ -156,7 +156,8 @@ def _common_fields(sources: Sources) -> dict[str, Field]:
         more = f"; and {len(mismatches) - 20:,} more" if len(mismatches) > 20 else ""
         fix = advice(
             python="Make them agree with rs.transform, which takes dtypes= and a function that changes the fields.",
-            command="Make one of them again with `replaystore convert`, where --dtype FIELD=TYPE sets a field's dtype.",
+            command="Make one of them again with `replaystore convert`, where --dtype FIELD=TYPE sets a field's dtype, "
+            "or with `replaystore copy`, where --resize sets the size of pictures.",
         )
         raise InvalidValueError(f"Datasets to merge need the same fields: {'; '.join(mismatches[:20])}{more}. {fix}")
     return {path: max((theirs[path] for _, theirs in with_fields), key=is_encoded) for path in fields}

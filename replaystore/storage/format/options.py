@@ -80,10 +80,17 @@ class StoreOptions:
         for group, choice in choices.items():
             covered = [known for known in fields if not group or is_under(known.name, group)]
             if lossy.from_text(choice) and not any(map(self.lossy_settings, covered)):
+                images = [
+                    f" {known.name!r} has rows of {known.dtype.name}{list(known.shape)}."
+                    for known in covered
+                    if is_image(known.shape, known.dtype)
+                ]
                 raise InvalidValueError(
                     f"The compression {choice.partition(':')[0]!r} applies to no field"
                     + (f" under {group!r}" if group else "")
-                    + ": none holds RGB images, of uint8[height, width, 3]. Name a field to code grey images."
+                    + ": none holds RGB images, of uint8[height, width, 3]."
+                    + "".join(images[:3])
+                    + " Name a field to code grey images."
                 )
         for known in fields:
             settings = self.lossy_settings(known)

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import replaystore as rs
 from tests.formats import makers
 from tests.formats.makers import column, said
 
@@ -102,6 +103,14 @@ def test_leaving_out_an_absent_camera(tmp_path, convert, refused):
         assert convert(folder, partial=True).fingerprint == expected
     shutil.rmtree(folder / "videos")
     refused(folder, "--column observations/images/top= --column observations/images/side=")
+
+
+def test_partial_with_no_episode_left_lists_the_reasons(robot, tmp_path):
+    rewrite(robot / INDEX, {f"videos/{CAMERA}/to_timestamp": [0.1, 0.5, 0.9]})
+    with pytest.raises(rs.ReplayStoreError, match="no episode that can be converted") as refusal:
+        rs.convert(robot, tmp_path / "none.zarr", partial=True)
+    reasons = str(refusal.value).splitlines()[1:]
+    assert [line.partition(",")[0] for line in reasons] == [f"  - The episode {k}" for k in range(3)]
 
 
 def test_nulls(robot, convert, refused):

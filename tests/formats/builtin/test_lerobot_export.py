@@ -180,6 +180,24 @@ def test_names_and_unusual_fields(tmp_path):
     assert "needs a task" in done.changed[-1]
 
 
+def test_video_is_advised_only_for_pictures_that_it_can_hold(tmp_path):
+    seen = {"top": frames(3, 32, 32), "depth": np.ones((3, 32, 32), np.uint16)}
+    with rs.create(None) as new:
+        new.add_episode(observations=seen, actions=[1, 2])
+        done = rs.export(new.dataset(), tmp_path / "a", format="lerobot", fps=5)
+    advised = {line.split()[0]: "For video" in line for line in done.changed if "PNG" in line}
+    assert advised == {"'observations/top'": True, "'observations/depth'": False}
+
+
+@pytest.mark.parametrize("name", ["joints", "state"])
+def test_a_state_that_policies_would_not_find_is_named(tmp_path, name):
+    with rs.create(None) as new:
+        new.add_episode(observations={name: np.zeros((3, 6))}, actions=[1, 2])
+        done = rs.export(new.dataset(), tmp_path / "a", format="lerobot", fps=5)
+    assert ("only 'observation.joints'" in " ".join(done.changed)) == (name == "joints")
+    assert ("no 'observation.state'" in " ".join(done.changed)) == (name == "joints")
+
+
 def test_annotations_follow_the_new_numbers_of_tasks(tmp_path):
     with rs.create(None) as new:
         notes = {"task": [7, 7], "validity": [1, 1]}

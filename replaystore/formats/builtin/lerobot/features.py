@@ -59,6 +59,7 @@ def plan_features(data: Dataset, fps: float, has_depth_images: bool, log: Conver
         for path, field in fields.items()
         if path not in (*too_deep, *renumbered)
     ]
+    _note_missing_state(features, log)
     features += [Feature(_key(path, False), "int64", is_task_index=True) for path in renumbered if path != "task_index"]
     if "rewards" in fields or data.table()["terminated"].any():
         features += [Feature(key, "bool") for key in END_FLAGS]
@@ -66,6 +67,18 @@ def plan_features(data: Dataset, fps: float, has_depth_images: bool, log: Conver
     features += [Feature(key, "int64", is_task_index=key == "task_index") for key in _COUNTERS]
     writing.check_keys([feature.key for feature in features])
     return features
+
+
+def _note_missing_state(features: list[Feature], log: ConversionLog) -> None:
+    """Say so if there are vectors that could be the robot's state, but none has the name that policies look for."""
+    vectors = [
+        f.key for f in features if f.key.startswith("observation.") and len(f.shape) == 1 and f.dtype != "string"
+    ]
+    if vectors and "observation.state" not in vectors:
+        log.assumed(
+            f"There is no 'observation.state', which LeRobot's policies read, only {listed(vectors)}",
+            "To have one, first join them as 'observations/state' with rs.transform.",
+        )
 
 
 def _feature(field: Field, names: list[Any] | None, has_depth_images: bool, log: ConversionLog) -> Feature:
@@ -83,8 +96,9 @@ def _feature(field: Field, names: list[Any] | None, has_depth_images: bool, log:
         has_names = names is not None and field.shape == (len(names),)
         return Feature(key, dtype_name(field.dtype), field.shape or (1,), field, names if has_names else None)
     if not is_encoded(field):
-        advice = "For video, which is far smaller but lossy, first save a copy with the compression 'video'."
-        log.assumed(f"{path!r} is written as PNG pictures, which lose nothing", advice)
+        advice = "For video, which is far smaller but lossy, first save a copy with the compression 'video' for it."
+        could_be_video = can_encode("video", field.shape, field.dtype)
+        log.assumed(f"{path!r} is written as PNG pictures, which lose nothing", advice if could_be_video else "")
     if field.compression == "video" and shape[2] == 1:
         log.assumed(f"The grey video {path!r} has three equal channels")
         shape = (*shape[:2], 3)
