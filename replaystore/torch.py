@@ -138,8 +138,8 @@ class _Loader(Guarded):
     def state_dict(self) -> dict[str, Any]:
         return self._sampler.state_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._sampler.load_state_dict(state)
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        self._sampler.load_state_dict(state, strict)
 
     def __repr__(self) -> str:
         return f"<torch loader of batches of {self._batch_size} from {self._sampler!r}>"

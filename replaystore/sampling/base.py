@@ -228,25 +228,29 @@ class BaseSampler(Guarded, ABC):
             state["mixing"] = mixing
         return state
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Restore the seed, normalizer, settings and position. The arguments and the data's fingerprint must match.
 
         If the state was saved in mid-epoch, the next call of `epoch` gives the rest of that epoch.
+
+        With `strict=False` the episodes may differ, as when a store has moved on. The sampler then goes on as after a
+        `refresh`, and the next `epoch` is a whole new one.
         """
         with self._checked_lock():
-            load = self._checked_state(state)
+            load = self._checked_state(state, strict)
             with deferred():
                 load()
 
-    def _checked_state(self, state: Mapping[str, Any]) -> Callable[[], None]:
+    def _checked_state(self, state: Mapping[str, Any], strict: bool = True) -> Callable[[], None]:
         """Validate all of `state` without changing anything, and return a function that loads it."""
 
         def cursor_at(name: str, position: Any) -> Cursor:
             mixing = state.get("mixing", {}).get(name)
             return Cursor(check.integer("A position", position, 0), False, mixing and self._checked_mixing(mixing))
 
+        strict = check.flag("strict", strict)
         try:
-            initial, current = self._saved_settings(state)
+            initial, current = self._saved_settings(state, strict)
             seed = check.integer("seed", state["seed"], 0, 2**128)
             epochs = check.integer("epochs", state["epochs"], 0)
             cursors = {name: cursor_at(name, state["positions"][name]) for name in self._cursors}
@@ -254,6 +258,8 @@ class BaseSampler(Guarded, ABC):
             for kind, saved in state["passes"].items():
                 spec = IterationSpec(**{key: value for key, value in saved.items() if key != "position"})
                 passes[kind] = spec, cursor_at(kind, saved["position"])
+            if not strict and not self._has_episodes_of(state):
+                passes.pop("epoch", None)
             load_parts = self._prepare_load(state["normalizer"], initial, current)
         except InvalidValueError:
             raise
@@ -271,7 +277,10 @@ class BaseSampler(Guarded, ABC):
 
         return load
 
-    def _saved_settings(self, state: Mapping[str, Any]) -> tuple[Settings, Settings]:
+    def _has_episodes_of(self, state: Mapping[str, Any]) -> bool:
+        return bool(state["fingerprint"] == self._identity(self._settings()[0])["fingerprint"])
+
+    def _saved_settings(self, state: Mapping[str, Any], strict: bool) -> tuple[Settings, Settings]:
         """The state's initial and current settings. Either must equal this sampler's initial or current settings."""
         ours = self._settings()
         saved = (state["settings"]["first"], state["settings"]["now"]) if "settings" in state else None
@@ -279,13 +288,19 @@ class BaseSampler(Guarded, ABC):
         candidates = saved[:1] if saved and any(settings in ours for settings in saved) else ours
         for settings in candidates:
             identity = self._identity(settings)
-            different = [label for label in identity if state[label] != identity[label]]
+            labels = [label for label in identity if strict or label != "fingerprint"]
+            different = [label for label in labels if state[label] != identity[label]]
             if not different:
                 return saved or (settings, settings)
         label = different[-1]
+        advice = "Build it as before."
+        if label == "fingerprint":
+            advice = (
+                "Build it as before, on the same episodes: rs.open(path, version=...) gives an earlier snapshot. "
+                "To resume on a store that has moved on, pass strict=False."
+            )
         raise InvalidValueError(
-            f"The state was saved with {label} {state[label]}, but this sampler has {identity[label]}. Build it as "
-            "before, on the same episodes: rs.open(path, version=...) gives an earlier snapshot."
+            f"The state was saved with {label} {state[label]}, but this sampler has {identity[label]}. {advice}"
         )
 
     def __getstate__(self) -> dict[str, Any]:

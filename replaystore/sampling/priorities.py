@@ -8,8 +8,11 @@ from replaystore._arrays import Array, Floats, Ints
 from replaystore._jit import kernel
 from replaystore.sampling.batch.builder import BatchBuilder
 from replaystore.sampling.batch.index import ItemIndex
+from replaystore.sampling.item_names import ItemNames
 from replaystore.sampling.sum_tree import SumTree
 from replaystore.storage.columns.base import run_rows
+
+_BLOCK_ITEMS = 1 << 16
 
 
 class PriorityValues(NamedTuple):
@@ -22,6 +25,20 @@ class PriorityValues(NamedTuple):
 class MaxPriority(NamedTuple):
     priority: float
     weight: float
+
+
+def carried_over(values: PriorityValues, largest: MaxPriority, positions: Ints) -> PriorityValues:
+    """The values at these positions. A new item, whose position is -1, gets the largest."""
+    return PriorityValues(*(np.append(part, new)[positions] for part, new in zip(values, largest, strict=True)))
+
+
+def item_names(builder: BatchBuilder) -> ItemNames:
+    names = np.empty((2, len(builder)), np.int64)
+    for start in range(0, len(builder), _BLOCK_ITEMS):
+        block = slice(start, min(start + _BLOCK_ITEMS, len(builder)))
+        locs = builder.locate(np.arange(block.start, block.stop))
+        names[:, block] = locs.episode_id, locs.first_t + locs.t
+    return ItemNames(*names)
 
 
 class _Change(NamedTuple):

@@ -16,8 +16,9 @@ from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.sampling import rng
 from replaystore.sampling.base import MAX_BATCH, BaseSampler, Settings, TransitionSettings
 from replaystore.sampling.conflicts import refusal
+from replaystore.sampling.item_names import ItemNames
 from replaystore.sampling.iteration.batch_sources import Batch
-from replaystore.sampling.priorities import MaxPriority, PriorityTree, PriorityValues
+from replaystore.sampling.priorities import MaxPriority, PriorityTree, PriorityValues, carried_over, item_names
 from replaystore.sampling.sampler import Sampler
 from replaystore.stats import Normalizer, Stats
 
@@ -151,7 +152,7 @@ class Prioritized(TransitionSettings):
         raise refusal("Prioritized", "epoch")
 
     def state_dict(self) -> dict[str, Any]:
-        """JSON, as for any sampler, but with two numbers for each item."""
+        """JSON, as for any sampler, but with two numbers for each item, and three for each episode."""
         # A signal handler works on a copy, so that the interrupted call finds the priorities unchanged.
         in_handler = is_held_by_this_thread(self._sampler._lock)
         with self._sampler._lock:
@@ -172,9 +173,11 @@ class Prioritized(TransitionSettings):
                 "raw_largest": current.largest.priority,
                 "capacity": current.capacity,
                 "first_leaf": current.first_leaf,
+                "items": item_names(current.builder).to_json(),
             }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """As for any sampler. With `strict=False`, priorities go by (episode_id, t), and new items get the largest."""
         try:
             alpha, beta = check.real("alpha", state["alpha"], 0, 10), check.real("beta", state["beta"], 0, 10)
             initial_alpha = check.real("first_alpha", state.get("first_alpha", alpha), 0, 10)
@@ -182,6 +185,7 @@ class Prioritized(TransitionSettings):
             values, largest = _saved_priorities(state, alpha)
             capacity = check.integer("capacity", state["capacity"], len(values.weights))
             first_leaf = check.integer("first_leaf", state["first_leaf"], 0, capacity - 1)
+            names = ItemNames.from_json(state["items"], len(values.weights)) if "items" in state else None
         except (KeyError, TypeError, ValueError) as error:
             raise InvalidValueError(f"This is not what state_dict of a Prioritized returns: {error!r}.") from error
         if {initial_alpha, alpha}.isdisjoint([self._initial_alpha, self._priorities.alpha]):
@@ -190,13 +194,25 @@ class Prioritized(TransitionSettings):
             )
         with self._sampler._checked_lock():
             builder = self._sampler._builder
-            load_inner = self._sampler._checked_state(inner)  # first: its error explains a wrong count better
+            load_inner = self._sampler._checked_state(inner, strict)  # first: it explains a wrong count better
+            has_moved = not strict and not self._sampler._has_episodes_of(inner)
+            count = len(values.weights) if has_moved else len(builder)
             for part, maximum in zip(values, largest, strict=True):
-                if part.shape != (len(builder),) or not ((part > 0) & (part <= maximum)).all():
+                if part.shape != (count,) or not ((part > 0) & (part <= maximum)).all():
                     raise InvalidValueError(
-                        f"The state is damaged: it needs a priority above 0 for each of {len(builder)} items."
+                        f"The state is damaged: it needs a priority above 0 for each of {count} items."
                     )
-            priorities = PriorityTree(builder, alpha, values, largest, capacity, first_leaf)
+            if not has_moved:
+                priorities = PriorityTree(builder, alpha, values, largest, capacity, first_leaf)
+            elif names is not None:
+                values = carried_over(values, largest, item_names(builder).positions_in(names))
+                priorities = PriorityTree(builder, alpha, values, largest)
+            else:
+                raise InvalidValueError(
+                    "This state is from an earlier release and does not name its items, so its priorities fit only the "
+                    'episodes that it was saved with. To go on without them, load state["sampler"] into the inner '
+                    "sampler, with strict=False."
+                )
             with deferred():
                 load_inner()
                 self._initial_alpha, self._beta, self._priorities = initial_alpha, beta, priorities
