@@ -4,8 +4,10 @@ import dataclasses
 import json
 import math
 import numbers
+import re
 from typing import Any
 
+import gymnasium
 from gymnasium import Space
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
@@ -16,6 +18,8 @@ from replaystore.gym._making import AnyEnv
 from replaystore.gym._values import has_text
 
 _VECTOR_OPTIONS = ("num_envs", "vectorization_mode", "vector_kwargs")
+_WRAPPER_NAME = re.compile(r"<(\w+)(?=<\w+[< ])")  # in "<TimeLimit<PendulumEnv<Pendulum-v1>>>"
+_REPEATING_WRAPPERS = {"AtariPreprocessing", "MaxAndSkipObservation", "RepeatAction"}
 
 
 def single_spaces(env: AnyEnv) -> tuple[Space[Any], Space[Any]]:
@@ -42,11 +46,27 @@ def describe(env: AnyEnv) -> dict[str, Any]:
 
 
 def frame_rate(env: AnyEnv) -> int | float | None:
-    """The steps a second that the environment declares, if it does."""
-    fps = env.metadata.get("render_fps")
-    if isinstance(fps, bool) or not isinstance(fps, numbers.Real) or not 0 < float(fps) < math.inf:
+    """The steps a second, if the environment has a `dt` and no wrapper may repeat its steps.
+
+    `render_fps` is no substitute: Pendulum takes 20 steps a second and declares 30.
+    """
+    base = env.unwrapped
+    if isinstance(base, SyncVectorEnv | AsyncVectorEnv):  # `call` also reaches other processes
+        layers = base.call("__str__")
+        durations = base.call("dt") if all(base.call("has_wrapper_attr", "dt")) else ()
+    else:
+        layers = (str(env),)
+        durations = (getattr(base, "dt", None),)
+    wrappers = {name for text in layers for name in _WRAPPER_NAME.findall(text)}
+    if not wrappers <= set(gymnasium.wrappers.__all__) - _REPEATING_WRAPPERS:
         return None
-    return int(float(fps)) if float(fps).is_integer() else float(fps)
+    if not all(isinstance(dt, numbers.Real) and 0 < float(dt) < math.inf for dt in durations):
+        return None
+    rates = {float(f"{1 / dt:.6g}") for dt in durations}
+    if len(rates) != 1:
+        return None
+    [fps] = rates
+    return int(fps) if fps.is_integer() else fps
 
 
 def check_shared_memory(env: VectorEnv[Any, Any, Any]) -> None:

@@ -231,7 +231,7 @@ def record(
     Args:
         env: The environment, or its id.
         writer: Where the episodes go. The environment's id, spec and spaces go into its `attrs["env"]`. A new
-            store without `attrs["fps"]` gets the environment's `render_fps`.
+            store without `attrs["fps"]` gets the environment's `1 / dt`, if it has one.
         infos: Keys of each step's `info` to store, as step fields under `infos`. A dict gives each key a default, for
             steps that do not report it.
         flush_every: Commit an episode in pieces of this many steps.

@@ -29,7 +29,7 @@ class Missions(gymnasium.Space):
 class Echo(gymnasium.Env):
     """For three steps, it hears what was said."""
 
-    metadata = {"render_fps": 12}  # noqa: RUF012
+    dt = 1 / 12
 
     def __init__(self, missions=False):
         heard = Missions() if missions else spaces.Text(5, charset="abc")
@@ -69,6 +69,29 @@ def test_words_and_pixels_are_collected(mode, missions):
     assert_echoes(data, 4)
     assert from_json(data.attrs["env"]["action_space"]) == Echo().action_space
     assert "cab" in from_json(data.attrs["env"]["observation_space"])["heard"]
+
+
+class Custom(gymnasium.Wrapper):
+    """It might repeat steps."""
+
+
+@pytest.mark.parametrize("vector", [False, True])
+@pytest.mark.parametrize(
+    ("env_id", "wrap", "fps"),
+    [
+        ("Pendulum-v1", gymnasium.wrappers.ClipAction, 20),  # its render_fps is 30
+        ("Pendulum-v1", gymnasium.wrappers.MaxAndSkipObservation, None),
+        ("Pendulum-v1", Custom, None),
+        ("FrozenLake-v1", gymnasium.wrappers.RecordEpisodeStatistics, None),
+    ],
+)
+def test_fps_is_the_rate_of_steps_or_is_left_out(env_id, wrap, fps, vector):
+    def make():
+        return wrap(gymnasium.make(env_id))
+
+    with rs.create(None) as writer:
+        data = rs.gym.collect(SyncVectorEnv([make] * 2) if vector else make(), writer, steps=2, seed=0)
+    assert data.attrs.get("fps") == fps
 
 
 def test_a_policy_may_give_text_fields_and_a_given_fps_stands():
