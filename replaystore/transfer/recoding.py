@@ -85,7 +85,7 @@ def plan_copy(view: View, attrs: dict[str, Any], compression: Any, resize: Any) 
     lossy_choices = {}
     for name, old in view.fields.items():
         new = replace(old, shape=columns[name].shape) if name in resized else old
-        settings = old_settings = view.options.lossy_settings(old)
+        settings = old_settings = view.options.lossy_settings(old) if is_encoded(old) else None
         if _is_named(new, asked):
             new = replace(new, compression=asked.compression_of(name, new.shape, new.dtype))
             settings = asked.lossy_settings(new)

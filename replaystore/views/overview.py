@@ -168,7 +168,7 @@ def episode_shape(field: Field, separator: str = ", ") -> str:
 
 def lossy_settings(view: View, field: Field) -> str | None:
     """The lossy coding that the user asked for, as `compression=` spells it. None for bytes kept from a source."""
-    settings = None if field.name in view.assigned else view.options.lossy_settings(field)
+    settings = view.options.lossy_settings(field) if is_encoded(field) else None
     return None if settings is None else lossy.to_text(settings)
 
 

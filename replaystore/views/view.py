@@ -52,11 +52,6 @@ class View:
         return dict(sorted((self.stored_fields | assigned).items()))
 
     @property
-    def row_bytes(self) -> int:
-        """The decoded size of one row of every field."""
-        return sum(self.column(name).row_bytes for name in self.fields)
-
-    @property
     def has_stored_checksums(self) -> bool:
         """Whether the store's checksums cover all the data, which they do not for pieces or assigned fields."""
         return self.spans.cuts is None and not self.assigned

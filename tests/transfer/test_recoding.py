@@ -177,3 +177,14 @@ def test_an_upload_is_continued_only_with_the_same_arguments(data, s3):
     new = saved(data, s3.address, resize={TOP: (8, 8)})
     assert new[2]["observations"]["top"].shape == (9, 8, 8, 3)
     assert stored.files(new, WRIST) == stored.files(data, WRIST)
+
+
+def test_assigned_text_and_pictures_are_saved_without_loss_beside_video(tmp_path):
+    data = stored.store(tmp_path / "old", "video", sync=False)
+    words = [f"step № {t}" for t in range(data.num_steps)]
+    data = data.assign(words=words, masks=np.ones((data.num_steps, 16, 16, 3), np.uint8))
+    data.save(tmp_path / "new")
+    new = rs.open(tmp_path / "new")
+    assert [text for episode in new for text in episode["words"]] == words
+    assert new.fingerprint == data.fingerprint
+    assert "raw (lossy)" not in repr(new)
