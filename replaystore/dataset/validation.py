@@ -13,7 +13,7 @@ from replaystore._messages import advice
 from replaystore._nesting import flatten, is_under
 from replaystore.dataset.runs import Receipt
 from replaystore.errors import InvalidTypeError, InvalidValueError, StorageError
-from replaystore.schema import TEXT, Field, check_field, check_names, dtype_name, is_encoded, storable_dtype
+from replaystore.schema import TEXT, Field, check_field, check_names, dtype_name, is_encoded, is_text, storable_dtype
 from replaystore.storage.columns.base import BLOCK_BYTES
 from replaystore.storage.commit import StoredEpisode
 from replaystore.storage.format import records
@@ -56,9 +56,7 @@ class FieldInput:
         self.nbytes = self.count * math.prod(self.shape) * self.dtype.itemsize
 
     def edge_row(self, dtype: np.dtype[Any], last: bool) -> bytes:
-        """The first or the last row in `dtype`, to recognise where a run continues. Encoded pictures are left out."""
-        if self.encoded is not None and self.dtype != TEXT:
-            return b""
+        """The first or the last row in `dtype`, to recognise where a run continues."""
         if last and self.large and self.encoded is None:  # kept by `blocks`: reading it again could be slow
             row = self._last_read
         else:
@@ -173,9 +171,14 @@ def cast(name: str, values: Array, dtype: np.dtype[Any], rounding: bool) -> Arra
 
 
 class EpisodeInput:
-    """The arguments of `add_episode`. The constructor makes the checks that do not depend on the store."""
+    """The arguments of `add_episode`. The constructor makes the checks that do not depend on the store.
 
-    def __init__(self, given: Any, copy: bool, receipt: Receipt | None = None) -> None:
+    If the episode was made from another, `like` has the fields of that one.
+    """
+
+    def __init__(
+        self, given: Any, copy: bool, receipt: Receipt | None = None, like: Mapping[str, Field] | None = None
+    ) -> None:
         if not isinstance(given, Mapping):
             raise InvalidTypeError(f"An episode is a dict of add_episode's arguments, not {type(given).__name__}.")
         given = {key: value for key, value in given.items() if value is not None}
@@ -188,6 +191,7 @@ class EpisodeInput:
         self.names = given.keys()
         self._values = flatten(given)
         self._copy = copy
+        self._like = like or {}
         if not any(is_under(name, "observations") for name in self._values):
             raise InvalidValueError(f"An episode needs observations, but has only: {', '.join(given) or 'nothing'}.")
         self.rows: dict[str, FieldInput] = {}
@@ -201,10 +205,25 @@ class EpisodeInput:
     def observation_hash(self, fields: dict[str, Field], last: bool) -> int:
         """A hash of the first or the last observation as stored. The last is known only after the blocks are read."""
         hasher = xxhash.xxh3_64()
-        for name, rows in self.rows.items():
-            if name in fields and is_under(name, "observations"):
-                hasher.update(rows.edge_row(fields[name].dtype, last))
+        for name in self._run_observations():
+            if name in fields:
+                hasher.update(self.rows[name].edge_row(fields[name].dtype, last))
         return hasher.intdigest()
+
+    def _run_observations(self) -> list[str]:
+        """The fields that show which run the episode continues.
+
+        Encoded pictures do not: two clips give the same frame back differently. Nor does anything made from them. Of
+        the fields beside them only floats count, since the rest, such as an instruction, may be alike in many runs.
+        """
+        observed = [name for name in self.rows if is_under(name, "observations")]
+        sources = {name: field for name, field in self._like.items() if is_under(name, "observations")}
+        floats = [name for name in observed if self.rows[name].dtype.kind == "f"]
+        if any(is_encoded(field) and not is_text(field) for field in sources.values()):
+            return [name for name in floats if name in sources and not is_encoded(sources[name])]
+        if any(self.rows[name].encoded is not None and self.rows[name].dtype != TEXT for name in observed):
+            return floats
+        return observed
 
     def fields(self, options: StoreOptions, declared: StoreOptions) -> dict[str, Field]:
         """The fields of a store that starts with this episode. `declared` may name fields that are not there."""
@@ -234,6 +253,12 @@ class EpisodeInput:
         rows = self._load()
         for name, field in fields.items():
             check_row_shape(field, rows[name].shape)
+        if self.resumed and self.split is None and not self._run_observations():
+            raise InvalidValueError(
+                "A resumed episode without a split goes to that of the episode it continues, but video and encoded "
+                "pictures do not show which one that is, and no floating-point observation was kept beside them. "
+                "Give the episode a split."
+            )
         steps, lacks_last = _episode_length({name: value.count for name, value in rows.items()}, fields)
         blocks = {name: rows[name].blocks(f, options, lacks_last and f.kind == "state") for name, f in fields.items()}
         return StoredEpisode(blocks, steps, self._flags | records.NO_LAST_OBSERVATION * lacks_last, self._metadata)

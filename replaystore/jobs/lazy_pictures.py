@@ -15,7 +15,11 @@ from replaystore._arrays import Array
 from replaystore.storage.columns.encoded.episode import checked
 from replaystore.storage.media.rows import EncodedRows
 
-_TREE_LIBRARIES = ("jax", "optree")  # their `tree_map` takes a subclass of dict for a leaf
+_TREE_LIBRARIES = ("jax", "optree", "torch")  # their `tree_map` takes a subclass of dict for a leaf
+
+
+def _allows_lazy_dicts() -> bool:
+    return not any(name in sys.modules for name in _TREE_LIBRARIES)
 
 
 class _Pictures:
@@ -118,15 +122,23 @@ class LazyEpisode:
 
     def __init__(self, episode: dict[str, Any]) -> None:
         self._fields: list[_Pictures] = []
+        self._is_lazy = _allows_lazy_dicts()
         self.given = self._wrapped(episode)
 
+    @property
+    def is_outdated(self) -> bool:
+        """Whether a library that misreads lazy dicts was imported after they were made, as the function may do."""
+        return bool(self._fields) and self._is_lazy and not _allows_lazy_dicts()
+
     def _wrapped(self, group: dict[str, Any]) -> dict[str, Any]:
-        """Only a dict that itself holds encoded rows becomes lazy."""
+        """Only a dict that itself holds encoded rows is replaced."""
+        group |= {key: self._wrapped(value) for key, value in group.items() if isinstance(value, dict)}
         cameras = {key: _Pictures(value) for key, value in group.items() if isinstance(value, EncodedRows)}
+        if not cameras:
+            return group
         self._fields += cameras.values()
-        groups = {key: self._wrapped(value) for key, value in group.items() if isinstance(value, dict)}
-        lazy = _LazyDict(group | groups | cameras)
-        return lazy if cameras and sys.modules.keys().isdisjoint(_TREE_LIBRARIES) else dict(lazy)
+        lazy = _LazyDict(group | cameras)
+        return lazy if self._is_lazy else dict(lazy)
 
     def with_files(self, value: Any) -> Any:
         """The function's result, with `EncodedRows` for every field whose frames are all among those it was given."""

@@ -104,7 +104,7 @@ class Job:
             _require_shared(self.scratch)  # a job that fails elsewhere removes the folder, which stops this task
             episode_id, given = given if self.numbered else (position, given)
             try:
-                episode_input = EpisodeInput(given, copy=True)
+                episode_input = EpisodeInput(given, copy=True, like=self.like)
                 fields.update(fields or self._fields_of(episode_input))
                 episode = episode_input.conform(fields, self.options)
             except InvalidValueError as error:

@@ -104,20 +104,34 @@ def _transform_part(
     view = view_of(data)
     named = list(named_columns(view.attrs, data.fields))
     trace: ColumnTrace = {}
-    for episode_id, episode in zip(data.ids.tolist(), undecoded_episodes(view), strict=True):
-        inherited = {key: episode[key] for key in _INHERITED}
+    for k, (episode_id, episode) in enumerate(zip(data.ids.tolist(), undecoded_episodes(view), strict=True)):
         before = copy_columns(episode, named)
         lazy = LazyEpisode(episode)
         try:
-            result = fn(lazy.given, episode_id) if with_id else fn(lazy.given)
-        except Exception as error:
-            error.add_note(f"The function raised this for the episode with id {episode_id}.")
-            raise
+            result = _apply(fn, lazy, episode_id, with_id)
+        except Exception:
+            if not lazy.is_outdated:
+                raise
+            result = None
+        if lazy.is_outdated:  # read it again, since `fn` may have changed it in place
+            [episode] = undecoded_episodes(view_of(data[k : k + 1]))
+            result = _apply(fn, LazyEpisode(episode), episode_id, with_id)
         if result is not None:
-            result = _decoded_where_asked(lazy.with_files(result), asked)
-            yield episode_id, {**inherited, **result} if isinstance(result, Mapping) else result
+            result = _decoded_where_asked(result, asked)
+            yield episode_id, result
             update_trace(trace, before, result)  # after the writer has accepted the result
     return trace
+
+
+def _apply(fn: EpisodeFunction, lazy: LazyEpisode, episode_id: int, with_id: bool) -> Any:
+    """What `fn` makes of an episode, with the labels that it inherits."""
+    inherited = {key: lazy.given[key] for key in _INHERITED}
+    try:
+        result = fn(lazy.given, episode_id) if with_id else fn(lazy.given)
+    except Exception as error:
+        error.add_note(f"The function raised this for the episode with id {episode_id}.")
+        raise
+    return {**inherited, **lazy.with_files(result)} if isinstance(result, Mapping) else result
 
 
 def _decoded_where_asked(value: Any, asked: StoreOptions, path: str = "") -> Any:

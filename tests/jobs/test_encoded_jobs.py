@@ -1,7 +1,10 @@
 """`transform` and `merge` with video, pictures and text."""
 
 import copy
+import json
 import pickle
+import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -49,6 +52,8 @@ def test_every_way_to_read_a_camera_gives_an_array(lazy):
         *(lambda d: dict(d.items()), lambda d: dict(zip(d, d.values(), strict=True)), lambda d: dict([d.popitem()])),
         *(lambda d: {"top": d.get("top")}, lambda d: {"top": d.pop("top")}, lambda d: {"top": d.setdefault("top")}),
     ]
+    listed = json.loads(json.dumps(lazy_pictures.LazyEpisode({"top": rows}).given, default=np.ndarray.tolist))
+    np.testing.assert_array_equal(listed["top"], np.asarray(rows))
     for way in ways:
         found = way(lazy_pictures.LazyEpisode({"top": rows}).given)["top"]
         assert type(found) is np.ndarray
@@ -68,6 +73,59 @@ def test_slices_in_time_keep_their_frames_through_a_tree_map(data, tmp_path):
     np.testing.assert_array_equal(new[2]["observations"]["wrist"], data[2]["observations"]["wrist"][4:])
     assert len(stored.files(new, "observations/front")[2]) < len(stored.files(data, TOP)[2])
     assert stored.files(new, WRIST)[0].startswith(b"\xff\xd8")
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_tree_library_that_the_function_imports_gets_plain_dicts(data, tmp_path, monkeypatch, strict):
+    monkeypatch.setattr(lazy_pictures, "_TREE_LIBRARIES", ("late_trees",))
+
+    def blank(episode):
+        sys.modules["late_trees"] = sys
+        episode["actions"] += 1
+        if type(episode["observations"]) is dict:
+            episode["observations"]["top"][:] = 0
+        elif strict:
+            raise TypeError("A leaf must be an array.")
+        return episode
+
+    try:
+        new = rs.transform(data, blank, tmp_path / "new")
+    finally:
+        del sys.modules["late_trees"]
+    np.testing.assert_equal([episode["actions"] for episode in new], [episode["actions"] + 1 for episode in data])
+    assert not any(episode["observations"]["top"].any() for episode in new)
+
+
+def test_metadata_that_is_changed_in_place_is_inherited(data, tmp_path):
+    def label(episode):
+        episode["metadata"]["seen"] = True
+        return {"observations": episode["observations"], "actions": episode["actions"]}
+
+    assert [episode["metadata"] for episode in rs.transform(data, label, tmp_path / "new")] == [{"seen": True}] * 3
+
+
+def test_runs_of_video_are_told_apart_by_their_floats_or_else_refused(tmp_path, lazy):
+    runs = [stored.episode(k)["observations"] | {"task": np.array(["lift"] * 9)} for k in range(4)]
+    with rs.create(tmp_path / "old", compression=stored.LOSSY, sync=False) as writer:
+        for start in (0, 4):
+            for run in runs:
+                piece = {name: rows[start : start + 5] for name, rows in run.items()}
+                writer.add_episode(observations=piece, resumed=start > 0)
+
+    def resplit(change, episode, episode_id):
+        split = f"run{episode_id}" if episode_id < 4 else None
+        return {"observations": change(episode["observations"], episode_id), "split": split}
+
+    def splits(name, change):
+        new = rs.transform(rs.open(tmp_path / "old"), partial(resplit, change), tmp_path / name, with_id=True)
+        return new.table()["split"].tolist()
+
+    expected = [f"run{k}" for k in range(4)] * 2
+    assert splits("kept", lambda seen, k: seen) == expected
+    assert splits("some changed", lambda seen, k: seen | {"top": seen["top"] // 2} if k < 4 else seen) == expected
+    assert splits("features", lambda seen, k: {"arm": seen["arm"], "row": seen["top"][:, 0, :, 0] / 255}) == expected
+    with pytest.raises(rs.errors.InvalidValueError, match=r"episode 4.*Give the episode a split"):
+        splits("no floats", lambda seen, k: {"top": seen["top"], "task": seen["task"]})
 
 
 @pytest.mark.parametrize("changed", [0, 2])
