@@ -1,7 +1,11 @@
 """Each learning example runs from end to end. Whether it reaches its target is for examples/learning_curves.py."""
 
+import ctypes.util
 import importlib
 import math
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +15,7 @@ from PIL import Image
 
 import replaystore as rs
 
+EXAMPLES = Path(__file__).parents[1] / "examples"
 SHORT = {
     "ddpg_hindsight": {"cycles": 5, "hindsight": True, "test_episodes": 1},
     "koopman": {"epochs": 3, "episodes": 10, "features": 5, "shuffle": "blocks"},
@@ -21,7 +26,7 @@ SHORT = {
 
 @pytest.fixture
 def load(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")  # spawned collectors import by name too
+    monkeypatch.syspath_prepend(EXAMPLES)  # spawned collectors import by name too
     threads = torch.get_num_threads()
     yield importlib.import_module
     torch.set_num_threads(threads)
@@ -77,3 +82,17 @@ def test_dqn_acts_on_the_stacks_that_it_learns_from(load):
         batch = rs.Transitions(writer.dataset(), history=3).take(range(len(stacks) - 1))
     np.testing.assert_array_equal(batch["observations"], stacks[:-1])
     np.testing.assert_array_equal(batch["next_observations"], stacks[1:])
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("OSMesa"), reason="needs OSMesa to render: apt install libosmesa6")
+def test_instructed_reach_scores_each_store():
+    """In a process of its own, since MuJoCo chooses its renderer when it is first imported."""
+    command = [sys.executable, EXAMPLES / "instructed_reach.py", "--episodes=3", "--updates=20", "--test-episodes=3"]
+    output = subprocess.check_output(command, text=True, env=os.environ | {"MUJOCO_GL": "osmesa"})
+    rows = {
+        label: {name: float(number) for name, number in (word.split("=") for word in words)}
+        for label, *words in map(str.split, output.splitlines())
+    }
+    assert list(rows) == ["lossless", "shuffled", "video", "video:crf=40"]
+    assert all(math.isfinite(number) for row in rows.values() for number in row.values())
+    assert rows["video"]["psnr"] > 30 > rows["video:crf=40"]["psnr"]
