@@ -79,20 +79,22 @@ class Table:
 
 
 class Policy(nn.Module):
+    """Picks two points in the picture, as the instruction directs, and moves by their difference."""
+
     def __init__(self):
         super().__init__()
         self.features = nn.Sequential(nn.Conv2d(3, 16, 8, 4, 2), nn.ReLU(), nn.Conv2d(16, 16, 1))
         self.film = nn.Embedding(len(TASKS), 2 * 16)
-        self.heatmaps = nn.Conv2d(16, 4, 1)
-        self.grid = torch.cartesian_prod(*2 * [torch.linspace(-3, 3, 16)])
-        self.head = nn.Linear(2 * 4, 2)
+        self.heatmaps = nn.Conv2d(16, 2, 1)
+        axis = torch.linspace(-1.8, 1.8, 16)
+        self.grid = torch.stack(torch.meshgrid(axis, -axis, indexing="xy"), -1).flatten(0, 1)  # x is right, y is up
 
     def forward(self, frames, tasks):
         features = self.features(frames.permute(0, 3, 1, 2) / 64 - 1.5)
         scale, shift = self.film(torch.tensor([TASKS.index(task) for task in tasks]))[..., None, None].chunk(2, 1)
         heatmaps = self.heatmaps(torch.relu(features * (1 + scale) + shift))
         keypoints = heatmaps.flatten(2).softmax(-1) @ self.grid  # a spatial softmax
-        return self.head(keypoints.flatten(1))
+        return keypoints[:, 0] - keypoints[:, 1]
 
 
 def record(table, path, episodes, rng):
@@ -172,6 +174,6 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--copies", nargs="*", default=["video", "video:crf=40"])
     parser.add_argument("--episodes", type=int, default=300)
-    parser.add_argument("--updates", type=int, default=1500)
+    parser.add_argument("--updates", type=int, default=800)
     parser.add_argument("--test-episodes", type=int, default=100)
     main(**vars(parser.parse_args()))
