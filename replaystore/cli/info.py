@@ -103,6 +103,9 @@ def _show_overview(facts: "Overview") -> None:
 
 
 def _summary(facts: "Overview") -> dict[str, str]:
+    from replaystore.views.overview import METADATA_EPISODES
+
+    among = f" in the first {METADATA_EPISODES:,}" if facts.episodes > METADATA_EPISODES else ""
     endings = f"{facts.terminated:,} terminated, {facts.truncated:,} truncated"
     if facts.without_last_observation:
         endings += f"; {facts.without_last_observation:,} without a last observation"
@@ -115,6 +118,8 @@ def _summary(facts: "Overview") -> dict[str, str]:
         "steps": f"{facts.steps:,}" + (f" at {facts.fps:g} a second" if facts.fps else ""),
         "length": _format_spread(facts.lengths),
         "return": _format_spread(facts.returns),
+        "metadata" + among: ", ".join(facts.metadata_keys),
+        "tasks" + among: "; ".join(f"{' '.join(task.split())} ({count:,})" for task, count in facts.tasks.items()),
         "size": None if facts.bytes_on_disk is None else decimal(facts.bytes_on_disk),
         "saved stats": ", ".join(facts.view.statistics_names),
         "version": str(facts.view.version),

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import Counter
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -20,6 +21,7 @@ from replaystore.views.train_statistics import train_statistics
 from replaystore.views.view import View
 
 _INDEX_BLOCK_ROWS = 1 << 18
+METADATA_EPISODES = 1000
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,20 @@ class Overview:
             returns = _spread(self.episode_returns[members])
             splits[name] = SplitOverview(int(members.sum()), int(lengths[members].sum()), returns)
         return splits
+
+    @cached_property
+    def _first_metadata(self) -> list[dict[str, Any]]:
+        return replace(self.view, spans=self.view.spans[:METADATA_EPISODES]).metadata()
+
+    @property
+    def metadata_keys(self) -> list[str]:
+        """Of the first `METADATA_EPISODES` episodes."""
+        return sorted({key for metadata in self._first_metadata for key in metadata})
+
+    @property
+    def tasks(self) -> dict[str, int]:
+        """How many of the first `METADATA_EPISODES` episodes have each instruction, the most common first."""
+        return dict(Counter(filter(None, (_text(item.get("task")) for item in self._first_metadata))).most_common())
 
     @cached_property
     def nonfinite(self) -> dict[str, int | None]:

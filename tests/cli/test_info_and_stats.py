@@ -134,3 +134,12 @@ def test_mistakes_get_one_message(store, tmp_path):
     assert "no store at" in run("info", tmp_path / "absent", status=1)
     assert "no store at" in run("stats", tmp_path / "absent", "--save", "v1", status=1)
     assert not (tmp_path / "absent").exists()
+
+
+def test_info_shows_the_tasks_and_the_keys_of_metadata(tmp_path):
+    with rs.create(tmp_path / "a.zarr") as writer:
+        for metadata in ({"task": "lift"}, {"task": "[b]wipe", "seed": 1}, {"task": "[b]wipe"}, None):
+            writer.add_episode(observations=[0, 1], metadata=metadata)
+    output = CliRunner().invoke(main, ["info", str(tmp_path / "a.zarr")]).output
+    assert "seed, task" in output
+    assert "[b]wipe (2); lift (1)" in output

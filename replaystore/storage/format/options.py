@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from replaystore import _arguments as check
+from replaystore._caller import warn
 from replaystore._messages import advice
 from replaystore._nesting import expand, flatten, is_under
 from replaystore.errors import InvalidTypeError, InvalidValueError, UnknownNameError
@@ -75,7 +76,10 @@ class StoreOptions:
                 raise UnknownNameError(f"In {option}: {error}") from None
 
     def check_lossy_choices(self, fields: Collection[Field]) -> None:
-        """Refuse a lossy choice that would have no effect, or that its encoder cannot carry out."""
+        """Refuse a lossy choice that would have no effect, or that its encoder cannot carry out.
+
+        Warn of a camera that the choice for its group passes over, since it will be far larger than expected.
+        """
         choices = {"": self.compression} if isinstance(self.compression, str) else self.compression
         for group, choice in choices.items():
             covered = [known for known in fields if not group or is_under(known.name, group)]
@@ -92,6 +96,13 @@ class StoreOptions:
                     + "".join(images[:3])
                     + " Name a field to code grey images."
                 )
+            for known in covered if lossy.from_text(choice) else ():
+                is_rgb = len(known.shape) == 3 and 3 in (known.shape[0], known.shape[2])
+                if is_rgb and is_image(known.shape, known.dtype) and not self.chooses_for(known):
+                    warn(
+                        f"{known.name!r} has rows of {known.dtype.name}{list(known.shape)}, so it is stored without "
+                        f"loss, and not as {choice.partition(':')[0]}. That needs uint8[height, width, 3]."
+                    )
         for known in fields:
             settings = self.lossy_settings(known)
             is_av1 = isinstance(settings, Video) and settings.codec == "av1"
@@ -173,6 +184,8 @@ def _dtypes(name: str, value: Any) -> dict[str, str]:
 
 def _compression(name: str, value: Any) -> str | dict[str, str]:
     def choice(label: str, item: Any) -> str:
+        if isinstance(item, str) and item in ("h264", "av1"):
+            raise InvalidValueError(f'{item} is a codec of the compression "video". Give "video:codec={item}".')
         settings = lossy.from_text(item) if isinstance(item, str) else item
         if isinstance(settings, Video | Jpeg):
             return lossy.to_text(settings)

@@ -254,3 +254,11 @@ def test_round_trip_of_a_public_dataset(tmp_path, convert, sample_files, name, f
     assert [item["task"] for item in back.table()["metadata"]] == [item["task"] for item in data.table()["metadata"]]
     assert (back.attrs["fps"], back.attrs["column_names"]) == (data.attrs["fps"], data.attrs["column_names"])
     assert meta(tmp_path / "a")["robot_type"] == meta(source)["robot_type"]
+
+
+@pytest.mark.parametrize("task", ["a", "relabelled"])
+def test_an_instruction_that_the_steps_contradict_is_named(tmp_path, task):
+    with rs.create(None) as new:
+        new.add_episode(observations=[0, 1], actions=[0, 1], task=["a", "b"], metadata={"task": task})
+        done = rs.export(new.dataset(), tmp_path / "a", format="lerobot", fps=5)
+    assert ("another task" in " ".join(done.left_out)) == (task == "relabelled")

@@ -216,3 +216,9 @@ def test_a_picture_that_pillow_would_change_is_not_kept():
     Image.fromarray(videos.frames(1)[0]).convert("P").save(file, "PNG")
     assert pictures.describe(file.getvalue()) is None
     assert pictures.describe(pictures.encode(videos.frames(1)[0], None)) == ((64, 80, 3), np.uint8)
+
+
+@pytest.mark.parametrize("other", [np.zeros((2, 3, 64, 80), np.uint8), np.zeros((2, 64, 80, 3), np.float32)])
+def test_a_camera_that_a_lossy_choice_passes_over_is_named(other):
+    with rs.create(None, compression="video") as writer, pytest.warns(UserWarning, match="observations/other"):
+        writer.add_episode(observations={"camera": videos.frames(2), "other": other})

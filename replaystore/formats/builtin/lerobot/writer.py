@@ -147,7 +147,10 @@ class _Writer:
 
     def _step_tasks(self, episode: ExportEpisode, start: int, stop: int) -> list[str]:
         if self._task_field:
-            return list(episode.fields[self._task_field][start:stop])
+            texts = list(episode.fields[self._task_field][start:stop])
+            if start == 0 and episode.metadata.get("task", texts[0]) != texts[0]:
+                self._log.left_out(f"metadata['task'], where {self._task_field!r} gives another task", episodes=1)
+            return texts
         task = episode.metadata.get("task")
         if not isinstance(task, str):
             text = "LeRobot needs a task, so it is empty where an episode has no text in metadata['task']"
