@@ -174,7 +174,8 @@ class _BatchGroups:
     def __getitem__(self, start: int) -> Batch:
         source: BatchSource = pickle.loads(self._source) if isinstance(self._source, bytes) else self._source
         self._source = source
-        return _text_as_objects(source.concatenated(start, min(start + self._step, self._stop), self._size))
+        group: Batch = _text_as_objects(source.concatenated(start, min(start + self._step, self._stop), self._size))
+        return group
 
 
 def _text_as_objects(value: Any) -> Any:

@@ -7,6 +7,7 @@ import click
 from rich.filesize import decimal
 from rich.padding import Padding
 from rich.table import Table
+from rich.text import Text
 
 import replaystore as rs
 from replaystore.cli._output import console, number, table, text
@@ -78,7 +79,8 @@ def _show_overview(facts: "Overview") -> None:
     for label, value in _summary(facts).items():
         summary.add_row(text(label, "cyan"), text(_truncate(value)))
     splits = [(name, f"{s.episodes:,}", f"{s.steps:,}", number(s.mean_return)) for name, s in facts.splits.items()]
-    fields, columns = [], []
+    fields: list[tuple[str | Text, ...]] = []
+    columns = []
     for name, field in facts.view.fields.items():
         count = facts.nonfinite[name]
         nonfinite = text("-" if count is None else f"{count:,}", "bold red" if count else "")

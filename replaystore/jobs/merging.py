@@ -100,7 +100,9 @@ def _add_part(
         for new, (episode, old, split) in enumerate(view_of(data).stored_episodes(), start):
             metadata = {"origin_store": name, "origin_id": old} | parse_metadata(episode.metadata)
             if tasks:
-                blocks = (task_indices.renumber(block, tasks) for block in episode.blocks[task_indices.FIELD])
+                blocks = (
+                    task_indices.renumber(np.asarray(block), tasks) for block in episode.blocks[task_indices.FIELD]
+                )
                 episode = episode._replace(blocks={**episode.blocks, task_indices.FIELD: blocks})
                 metadata = task_indices.renumber_metadata(metadata, tasks)
             yield episode._replace(metadata=encode_metadata(metadata)), new, split

@@ -72,7 +72,8 @@ def transform(
             commit.next_id = view.next_id  # the id of an episode that was left out is not given to another
             commit.set_attrs(attrs | new.attrs)
 
-    options = {"val_fraction": view.options.val_fraction, "split_seed": view.options.split_seed} | create_options
+    options: dict[str, Any] = {"val_fraction": view.options.val_fraction, "split_seed": view.options.split_seed}
+    options |= create_options
     fps = {key: value for key, value in view.attrs.items() if key == "fps"}  # at once, since new clips play at it
     options["attrs"] = fps | checked_attrs(options.get("attrs"))
     asked = StoreOptions.checked({"compression": options.get("compression", "auto")})

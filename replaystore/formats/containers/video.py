@@ -127,7 +127,7 @@ class Video:
         first = times.min() + self._tolerance / 8  # a time that was rounded down must not add the keyframe before
         return clips.cut(self._stream, int(first / tick), int((times.max() + self._tolerance) / tick), self._rate), tick
 
-    def _match(self, shown: NDArray[np.float64], times: NDArray[np.float64]) -> Ints:
+    def _match(self, shown: NDArray[np.floating[Any]], times: NDArray[np.float64]) -> Ints:
         """For each of `times`, the position of the nearest in `shown`, which is sorted."""
         nearest: Ints = np.searchsorted((shown[:-1] + shown[1:]) / 2, times)
         if len(lacking := times[np.abs(shown[nearest] - times) > self._tolerance]):

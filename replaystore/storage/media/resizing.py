@@ -18,7 +18,8 @@ def resize(pixels: Array, size: tuple[int, int]) -> Array:
     if pixels.dtype != np.uint8 and not (pixels.dtype.kind == "f" and pixels.shape[2:] == (3,)):
         rows = (2 * np.arange(height) + 1) * pixels.shape[0] // (2 * height)
         columns = (2 * np.arange(width) + 1) * pixels.shape[1] // (2 * width)
-        return pixels.take(rows, axis=0).take(columns, axis=1)
+        nearest: Array = pixels[rows[:, None], columns]
+        return nearest
     if pixels.ndim == 3 and (pixels.dtype != np.uint8 or pixels.shape[2] != 3):
         return np.stack([_filter(channel, size) for channel in np.moveaxis(pixels, 2, 0)], axis=2)
     return _filter(pixels, size)

@@ -94,7 +94,8 @@ def _adapter_class() -> Any:
     """An `HTTPAdapter` that an interrupt cannot leave locked. It is defined here because requests is optional."""
     urllib3 = require("urllib3", "remote")
     usual = {"http": urllib3.HTTPConnectionPool, "https": urllib3.HTTPSConnectionPool}
-    queue = staticmethod(lambda max_size: SimpleQueue())  # urllib3's own takes its lock in Python: see `_interrupts`
+    # urllib3's own queue takes its lock in Python: see `_interrupts`
+    queue: Any = staticmethod(lambda max_size: SimpleQueue())
     safe = {scheme: type(pool.__name__, (pool,), {"QueueCls": queue}) for scheme, pool in usual.items()}
 
     def with_safe_pools(manager: Any) -> Any:
