@@ -80,14 +80,20 @@ def test_frames_follow_the_timestamps(tmp_path, convert):
     np.testing.assert_array_equal(found, videos.decode_from_start(video.read_bytes())[[0, 1, 1, 4, 3]])
 
 
-def test_timestamps_that_start_a_frame_late(tmp_path, convert, refused):
+def test_timestamps_that_start_late(tmp_path, convert, refused):
     folder = makers.lerobot(tmp_path / "robot", "v2.1")
     expected = frames(convert(folder), TOP)
     table = folder / "data/chunk-000/episode_000000.parquet"
     rows = pq.read_table(table).drop_columns("timestamp")
-    pq.write_table(rows.append_column("timestamp", [np.float32([0.1, 0.2, 0.3])]), table)
-    refused(folder, "episode 0 cannot be read.*no frame at 0.300 s.*--column timestamp=")
-    np.testing.assert_array_equal(frames(convert(folder, columns={"timestamp": None}), TOP), expected)
+    for times in ([0.1, 0.2, 0.3], [7.04, 7.14, 7.24]):
+        pq.write_table(rows.append_column("timestamp", [np.float32(times)]), table)
+        with pytest.warns(UserWarning, match=r"frames are taken in order \(1 episode\)"):
+            np.testing.assert_array_equal(frames(convert(folder), TOP), expected)
+    pq.write_table(rows.append_column("timestamp", [np.float32([0.1, 0.2, 0.4])]), table)
+    refused(folder, "episode 0 cannot be read.*no frame at 0.300 s")
+    pq.write_table(rows.append_column("timestamp", [np.float32([0.2, 0.3, 0.4])]), table)
+    makers.video(folder / "videos/chunk-000/observation.images.top/episode_000000.mp4", [0, 20, 40, 60])
+    refused(folder, "episode 0 cannot be read.*no frame at 0.400 s")
 
 
 @pytest.mark.parametrize(
@@ -188,13 +194,20 @@ def test_padded_pictures_with_successors_in_flat_rows(tmp_path, convert):
     np.testing.assert_array_equal(frames(data, "observations"), pixels(files))
 
 
-def test_aloha_is_decoded_to_get_its_colours(tmp_path, convert):
+def test_aloha_keeps_its_files_and_gets_its_colours(tmp_path, convert):
     files = jpegs(3)
     arrays = {"observations/images/top": padded(files), "action": np.zeros(3)}
+    source = makers.hdf5(tmp_path / "episode_0.hdf5", arrays, {"/": {"compress": True}})
+    expected = pixels(files)[..., ::-1]
     with pytest.warns(UserWarning, match="cv2.imdecode"):
-        data = convert(makers.hdf5(tmp_path / "episode_0.hdf5", arrays, {"/": {"compress": True}}))
-    np.testing.assert_array_equal(frames(data, TOP), pixels(files)[..., ::-1])
-    assert "red and blue swapped in its files, so they are decoded" in said(data, "found")
+        data, decoded = convert(source), convert(source, compression="auto")
+    assert stored_files(data, TOP) == [*files, files[-1]]
+    data.save(tmp_path / "copy.zarr")
+    rs.export(data, tmp_path / "robot", format="lerobot", fps=5)
+    for found in (data, decoded, rs.open(tmp_path / "copy.zarr"), convert(tmp_path / "robot")):
+        np.testing.assert_array_equal(frames(found, TOP), expected)
+    halved = view_of(decoded).column(TOP).resized((8, 12)).read(0, 3)
+    np.testing.assert_array_equal(view_of(data).column(TOP).resized((8, 12)).read(0, 3), halved)
 
 
 @pytest.mark.parametrize("as_struct", [False, True])
@@ -229,7 +242,8 @@ def test_pictures_that_cannot_be_kept_or_read(tmp_path, convert, refused):
 @pytest.mark.parametrize("name", ["made-here-v3", "v20-groot"])
 def test_real_video(sample_files, convert, name):
     folder = sample_files / "lerobot" / name
-    data = convert(folder, partial=True, columns={"timestamp": None} if name == "v20-groot" else {})
+    data = convert(folder, partial=True)
+    assert len(data) == json.loads((folder / "meta/info.json").read_text())["total_episodes"]
     [camera] = [name for name, field in data.fields.items() if field.compression == "video"]
     sources = sorted(folder.rglob("*.mp4"))
     clips = [block.file(0) for episode, _, _ in view_of(data).stored_episodes() for block in episode.blocks[camera]]

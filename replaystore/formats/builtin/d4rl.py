@@ -10,7 +10,7 @@ from replaystore.formats.builtin.shared.probe import Probe
 from replaystore.formats.builtin.shared.text import survey_text
 from replaystore.formats.builtin.shared.writing import ExportTarget, in_blocks
 from replaystore.formats.containers import hdf5
-from replaystore.formats.containers.lazy import ArrayLike, LazyArray
+from replaystore.formats.containers.lazy import ArrayLike
 from replaystore.formats.containers.pictures import Pictures, holds_encoded_pictures
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
@@ -46,17 +46,14 @@ def read_file(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator[
 def _pictures(path: Path, key: str, encoded: ArrayLike, is_aloha: bool, log: ConversionLog) -> ArrayLike:
     """ALOHA passes RGB frames to `cv2.imencode`, which expects BGR, so red and blue are swapped in the JPEG files.
 
-    ACT's loader gets RGB back from `cv2.imdecode`. Every other reader returns what the file says, so those files cannot
-    be kept: they are decoded, and the channels are reversed.
+    ACT's loader gets RGB back from `cv2.imdecode`. Pillow returns what the file says, so the files are marked.
     """
     pictures = Pictures.of(path, encoded)
     if not (is_aloha and pictures.shape[3:] == (3,)):
         return pictures
-    text = f"{key!r:.80} has red and blue swapped in its files, so they are decoded and not kept"
-    log.found(text, "--compression jpeg or --compression video gives a smaller store, with some loss.")
     text = "As in ALOHA, the pictures were encoded with OpenCV, and have the channel order that cv2.imdecode gives"
     log.assumed(text, "If red and blue look swapped, reverse the last axis with rs.transform.")
-    return LazyArray(pictures.shape, pictures.dtype, lambda start, stop: pictures[start:stop][..., ::-1])
+    return Pictures(path, encoded, pictures.shape[1:], pictures.dtype, is_swapped=True)
 
 
 def write(data: Dataset, target: ExportTarget, log: ConversionLog) -> None:

@@ -33,7 +33,8 @@ class LazyArray:
 
     def __init__(self, shape: Sequence[int], dtype: DTypeLike, read: Callable[[int, int], Any]) -> None:
         self.shape = tuple(int(size) for size in shape)
-        self.dtype = np.dtype(dtype).newbyteorder("=")
+        given = np.dtype(dtype)
+        self.dtype = given if given.kind == "T" else given.newbyteorder("=")  # StringDType has no byte order
         self._read = read
 
     def __len__(self) -> int:

@@ -13,6 +13,7 @@ from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import files, lazy
 from replaystore.formats.containers.lazy import ArrayLike, DerivedArray
 from replaystore.schema import can_encode
+from replaystore.storage.format.records import NOT_A_CLIP, SWAPPED
 from replaystore.storage.media.pictures import describe
 from replaystore.storage.media.rows import EncodedRows
 
@@ -86,12 +87,23 @@ def first_plane(frame: Any, channels: int) -> NDArray[np.uint16]:
 
 
 class Pictures(DerivedArray):
-    """The pictures in the rows of `source`, which must agree in shape and dtype. Reading rows decodes them."""
+    """The pictures in the rows of `source`, which must agree in shape and dtype. Reading rows decodes them.
 
-    def __init__(self, path: Path | str, source: ArrayLike, row_shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    If `is_swapped`, the files have red and blue swapped, and decoding swaps them back.
+    """
+
+    def __init__(
+        self,
+        path: Path | str,
+        source: ArrayLike,
+        row_shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        is_swapped: bool = False,
+    ) -> None:
         super().__init__((source.shape[0], *row_shape), dtype, self._decode_rows)
         self.source = source
         self._path = path
+        self._is_swapped = is_swapped
         files.check_size(path, "a row", lazy.row_bytes(self))
 
     @classmethod
@@ -103,7 +115,7 @@ class Pictures(DerivedArray):
         return cls(path, source, shape if shape and fits else first.shape, first.dtype)
 
     def rearranged(self, arrange: Callable[[ArrayLike], ArrayLike]) -> "Pictures":
-        return Pictures(self._path, arrange(self.source), self.shape[1:], self.dtype)
+        return Pictures(self._path, arrange(self.source), self.shape[1:], self.dtype, self._is_swapped)
 
     def encoded(self) -> EncodedRows | None:
         """The files themselves, without padding. None unless all are JPEG or PNG files that a store can keep."""
@@ -121,7 +133,8 @@ class Pictures(DerivedArray):
         encoding = "jpeg" if found[0].startswith(_JPEG_START) else "png"
         if not can_encode(encoding, row_shape, self.dtype):
             return None
-        return EncodedRows.from_files(encoding, found, row_shape, self.dtype, str(self._path))
+        mark = SWAPPED if self._is_swapped else NOT_A_CLIP
+        return EncodedRows.from_files(encoding, found, row_shape, self.dtype, str(self._path), mark)
 
     def _decode_rows(self, start: int, stop: int) -> NDArray[Any]:
         with files.reading(self._path):
@@ -132,7 +145,7 @@ class Pictures(DerivedArray):
         if (_squeezed(pixels.shape), pixels.dtype) != (_squeezed(self.shape[1:]), self.dtype):
             kinds = f"{self.dtype}{list(self.shape[1:])} and {pixels.dtype}{list(pixels.shape)}"
             raise unsupported_error(self._path, f"pictures of both {kinds} under one key")
-        return pixels
+        return pixels[..., ::-1] if self._is_swapped else pixels
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:

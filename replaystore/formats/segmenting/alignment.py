@@ -85,7 +85,7 @@ def state_fields(
                 text = f"The value of {path!r:.80} beside a last observation, since other episodes have none there"
                 log.left_out(text, episodes=lost)
             blank = np.setdiff1d(blank, extra_rows) if len(blank) else blank
-        if len(blank):
+        if len(blank) and not lazy.is_text(array):
             log.warn_of_blanks(path, blank)
             columns.fields[path] = lazy.with_nan(array, blank)
     return states

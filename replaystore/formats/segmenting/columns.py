@@ -21,7 +21,7 @@ from replaystore.formats.segmenting import facts, meaning, names
 from replaystore.formats.segmenting.clocks import is_clock
 from replaystore.formats.segmenting.meaning import FLAGS, LABELS, ROLES, Meaning
 from replaystore.formats.segmenting.names import USUAL_NAMES, as_list
-from replaystore.formats.segmenting.texts import TextColumn, has_numbers
+from replaystore.formats.segmenting.texts import TextColumn, blank_cells, has_numbers, holds_words
 from replaystore.formats.source import SourceRows
 from replaystore.schema import RESERVED, is_image
 
@@ -86,6 +86,7 @@ def resolve(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Colum
         _add_text(columns, key, key, key in options.changing_texts, [key], targets, rows)
     columns.labels["clock"] = {key: rows.arrays[key] for key in rows.arrays if is_clock(key, rows, columns.count)}
 
+    in_words = _groups_of_text(targets, rows, columns.count)
     for target, keys in targets.items():
         later = as_list(successors.get(target, []))
         if target in LABELS:
@@ -95,6 +96,8 @@ def resolve(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Colum
             flag = _one_per_row(target, _numeric_array(target, keys, rows, log), columns.count)
             columns.flags[target] = lazy.with_nan(flag, _blank_rows(keys, rows))
             columns.keys[target] = as_list(keys)
+        elif target in in_words:
+            _add_field(columns, target, targets, successors, rows, log, is_text=True)
         elif isinstance(keys, str) and holds_encoded_pictures(rows.arrays[keys]):
             if options.videos:
                 rows.arrays |= {key: Pictures.of(f"The key {key!r:.80}", rows.arrays[key]) for key in (keys, *later)}
@@ -115,7 +118,7 @@ def resolve(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Colum
             _add_field(columns, target, targets, successors, rows, log)
     if not any(is_under(path, "observations") for path in columns.fields):
         raise InvalidValueError(
-            "No observations are left: they are all text, or pictures that were not wanted. "
+            "No observations are left: they are pictures that were not wanted, or hold no numbers. "
             f"Choose some with --column observations=KEY, from {listed(rows.arrays, 30)}."
         )
     return columns
@@ -156,6 +159,19 @@ def _handle_unused_keys(
         advice = "--column NAME=KEY keeps a key as a field, and --column KEY= leaves it out without a warning."
         log.left_out(listed(lost), advice, keys=lost)
     return texts
+
+
+def _groups_of_text(targets: Meaning, rows: SourceRows, count: int) -> set[str]:
+    """The observations if all are text, and likewise the actions. Those are fields even if they never change."""
+
+    def is_text(keys: str | list[str]) -> bool:
+        if not isinstance(keys, str) or rows.arrays[keys].shape not in ((count,), (count + 1,)):
+            return False
+        array = rows.arrays[keys]
+        return holds_words(array) and (rows.sure or rows.is_export or not has_numbers(array))
+
+    groups = ([target for target in targets if is_under(target, name)] for name in ("observations", "actions"))
+    return {target for group in groups if all(is_text(targets[target]) for target in group) for target in group}
 
 
 def _is_text_column(target: str, key: str, is_asked: bool, rows: SourceRows, count: int) -> bool:
@@ -246,8 +262,17 @@ def _handle_non_field(
 
 
 def _add_field(
-    columns: Columns, target: str, targets: Meaning, successors: Meaning, rows: SourceRows, log: ConversionLog
+    columns: Columns,
+    target: str,
+    targets: Meaning,
+    successors: Meaning,
+    rows: SourceRows,
+    log: ConversionLog,
+    is_text: bool = False,
 ) -> None:
+    def array_of(name: str, keys: str | list[str]) -> ArrayLike:
+        return rows.arrays[keys] if is_text and isinstance(keys, str) else _numeric_array(name, keys, rows, log)
+
     keys = targets[target]
     path = target
     if target.partition("/")[0] in RESERVED:
@@ -255,7 +280,7 @@ def _add_field(
         log.found(f"{target!r:.80} is stored as {path!r:.80}, since batches use that name")
     if any(other.startswith(target + "/") for other in targets):  # a name is a field or a group, never both
         path += "/value"
-    array = _numeric_array(target, keys, rows, log)
+    array = array_of(target, keys)
     if target == "rewards":
         array = _one_per_row(target, array, columns.count)
     elif not _has_row_per_step(array, columns.count):
@@ -264,7 +289,7 @@ def _add_field(
         array = lazy.squeeze(array)
     columns.fields[path] = array
     if target in successors:
-        later = _numeric_array(f"next_{target}", successors[target], rows, log)
+        later = array_of(f"next_{target}", successors[target])
         columns.successors[path] = later
         columns.successor_keys[path] = as_list(successors[target])
         columns.successor_blanks[path] = _blank_rows(successors[target], rows)
@@ -273,7 +298,8 @@ def _add_field(
                 f"{target} has the shape {array.shape}, but next_{target} has {later.shape}. They must be the same. "
                 f"To leave it out, use {drop_options([f'next_{target}'])}"
             )
-    if len(blank := _blank_rows(keys, rows)):
+    is_table_text = is_text and rows.alignment is None and not rows.is_export
+    if len(blank := blank_cells(array) if is_table_text else _blank_rows(keys, rows)):
         columns.blanks[path] = blank
     if len(array.shape) == 2 and (features := _feature_names(keys, rows)) and len(features) == array.shape[1]:
         log.column_names[rows.stored_as.get(path, path)] = features

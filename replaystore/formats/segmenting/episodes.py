@@ -105,6 +105,9 @@ class _Segmenter:
         fields = {path: self._field(path, start, stop, extra_row, has_successor) for path in columns.fields}
         states = next(array for path, array in fields.items() if is_under(path, "observations")).shape[0]
         cells = self._text_cells(start, stop, has_successor)
+        for path in [path for path, array in fields.items() if lazy.is_text(array)]:
+            cells[path] = texts.read_cells(fields[path], 0, fields[path].shape[0])
+            fields[path] = texts.encoded(cells[path], columns.keys[path][0], self.log)
         for name, column in columns.text_columns.items():
             if column.path is not None:
                 fields[column.path] = self._text_field(name, cells[name], steps, states)
@@ -314,9 +317,8 @@ class _Segmenter:
         if list(labels.get("metadata", ())) != ["metadata"]:  # an export's "metadata" column is complete
             ids = [_json_value(array, start) for array in labels.get("episode", {}).values()]
             metadata |= {"episode": ids[0] if len(ids) == 1 else ids} if ids else {}
-        first_texts = {}
+        first_texts = {name: next(filter(None, some), "") for name, some in cells.items()}
         for name, (key, path, _) in self.columns.text_columns.items():
-            first_texts[name] = next(filter(None, cells[name]), "")
             text = texts.constant_text(cells[name])
             if text is None and path is None:
                 advice = f"{drop_options([key])} leaves it out without a warning."

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from replaystore._arrays import Ints
 from replaystore.errors import ReplayStoreError
 from replaystore.formats.containers import lazy
 from replaystore.formats.containers.lazy import ArrayLike
@@ -12,6 +13,7 @@ from replaystore.formats.log import ConversionLog
 from replaystore.schema import MAX_TEXT_BYTES, TEXT
 from replaystore.storage.media.rows import EncodedRows
 
+_FIRST_CELLS = 100  # of a column, by which its kind is judged
 Cells = list[str | None]  # "" for a blank cell, and None for one that holds something other than text
 
 
@@ -39,6 +41,10 @@ def read_cells(array: ArrayLike, start: int, stop: int) -> Cells:
 def _as_text(cell: str | bytes | None) -> str | None:
     text = cell.decode(errors="replace") if isinstance(cell, bytes) else cell or ""
     return None if "\0" in text else text
+
+
+def blank_cells(array: ArrayLike) -> Ints:
+    return np.concatenate([start + np.flatnonzero(~block.astype(bool)) for start, block in lazy.blocks(array)])
 
 
 def constant_text(cells: Cells) -> str | None:
@@ -73,9 +79,17 @@ def _as_file(cell: str | None) -> bytes | None:
     return file if file is not None and len(file) <= MAX_TEXT_BYTES else None
 
 
+def holds_words(array: ArrayLike) -> bool:
+    """Whether a column starts with text, and not with other bytes or objects."""
+    if not lazy.is_text(array):
+        return False
+    cells = read_cells(array, 0, min(array.shape[0], _FIRST_CELLS))
+    return any(cells) and not any(cell is None or "\N{REPLACEMENT CHARACTER}" in cell for cell in cells)
+
+
 def has_numbers(array: ArrayLike) -> bool:
     """Whether a column of text starts like one of numbers, in which some cell is faulty."""
-    return any(map(_is_number, np.asarray(array[:100]).tolist()))
+    return any(map(_is_number, np.asarray(array[:_FIRST_CELLS]).tolist()))
 
 
 def _is_number(cell: Any) -> bool:

@@ -15,9 +15,10 @@ TERMINATED, RESUMED, NO_LAST_OBSERVATION = 1, 2, 4
 # Columns of a deletion, after CHECK and ID.
 DELETED_ROW, DELETED_COMMIT, DELETION_COLUMNS = 2, 3, 4
 
-# Columns of an encoded field's index, after CHECK. FRAME is the frame of a clip, or NOT_A_CLIP.
+# Columns of an encoded field's index, after CHECK. FRAME is the frame of a clip, or one of the two marks.
 START, SIZE, FRAME, INDEX_COLUMNS = 1, 2, 3, 4
 NOT_A_CLIP = -1
+SWAPPED = -2  # a picture whose file has red and blue swapped
 
 
 def signed(digest: int) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 from replaystore._arrays import Array, Ints
 from replaystore.errors import ReplayStoreError
 from replaystore.storage.format import records
-from replaystore.storage.format.records import NOT_A_CLIP
+from replaystore.storage.format.records import SWAPPED
 from replaystore.storage.media import packet_table, pictures
 from replaystore.storage.media.index import File, FileBytes
 from replaystore.storage.media.packet_table import BOX_SIZE, PacketTable
@@ -47,7 +47,7 @@ class Decoding:
     def request(self) -> list[Callable[[], None]]:
         """Start fetching the bytes that the rows need, and return the jobs that decode them."""
         is_text = not self._shape
-        singles = [file for file, frames in self._places.items() if is_text or NOT_A_CLIP in frames]
+        singles = [file for file, frames in self._places.items() if is_text or min(frames) < 0]
         clips = sorted(self._places.keys() - singles, key=lambda file: file.start)
         self._data.prefetch([(file.start, file.start + file.size) for file in singles])
         jobs: list[Callable[[], None]] = [partial(self._decode_single, file) for file in singles]
@@ -66,9 +66,10 @@ class Decoding:
             data = self._data.view(file.start, file.start + file.size).tobytes()
             if records.checksum([data]) != file.digest or len(self._places[file]) > 1:
                 raise ValueError("it does not match its checksum")
-            [places] = self._places[file].values()
+            [(mark, places)] = self._places[file].items()
             if self._shape:
-                self._out[places] = resize(pictures.decode(data, self._shape, self._out.dtype), self._size)
+                pixels = resize(pictures.decode(data, self._shape, self._out.dtype), self._size)
+                self._out[places] = pixels[..., ::-1] if mark == SWAPPED else pixels
             else:
                 self._out[places] = np.array(data.decode(), self._out.dtype)
 
@@ -101,8 +102,8 @@ class Decoding:
         size = (table.format.height, table.format.width)
         if size != self._shape[:2] or self._shape[2:] not in ((), (1,), (3,)) or self._out.dtype != np.uint8:
             raise ValueError(f"its frames are {size[0]} x {size[1]}, and the field's are {list(self._shape)}")
-        if frames[0] < 0 or frames[-1] >= len(table.packets):
-            raise ValueError(f"it has no frame {frames[-1] if frames[0] >= 0 else frames[0]}")
+        if frames[-1] >= len(table.packets):
+            raise ValueError(f"it has no frame {frames[-1]}")
 
     def _decode_clip(self, file: File, table: PacketTable, frames: list[int]) -> None:
         def read(start: int, stop: int) -> Array:
@@ -148,7 +149,7 @@ def load_table(data: FileBytes, clip: File) -> PacketTable:
 def check_digest(data: FileBytes, row: Ints) -> None:
     """Raise `ValueError` unless one row of an index matches the file that it points to. Nothing is decoded."""
     file = File(*row[: records.FRAME].tolist())
-    if row[records.FRAME] != NOT_A_CLIP:
+    if row[records.FRAME] >= 0:
         load_table(data, file)
     elif records.checksum([data.view(file.start, file.start + file.size)]) != file.digest:
         raise ValueError("it does not match its checksum")

@@ -43,14 +43,20 @@ class EncodedRows:
 
     @classmethod
     def from_files(
-        cls, encoding: str, files: Sequence[bytes], row_shape: tuple[int, ...], dtype: np.dtype[Any], name: str
+        cls,
+        encoding: str,
+        files: Sequence[bytes],
+        row_shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        name: str,
+        mark: int = NOT_A_CLIP,
     ) -> "EncodedRows":
         """A row for each picture or text. Equal files are kept once. `name` says in errors where they came from."""
         entries: dict[bytes, tuple[int, ...]] = {}
         end = 0
         for file in files:
             if file not in entries:
-                entries[file] = (records.checksum([file]), end, len(file), NOT_A_CLIP)
+                entries[file] = (records.checksum([file]), end, len(file), mark)
                 end += len(file)
         index = np.array([entries[file] for file in files], np.int64).reshape(-1, INDEX_COLUMNS)
         return cls(encoding, row_shape, dtype, MemoryBytes(b"".join(entries), name), index, np.arange(len(files)))

@@ -198,6 +198,19 @@ def test_a_state_that_policies_would_not_find_is_named(tmp_path, name):
     assert ("no 'observation.state'" in " ".join(done.changed)) == (name == "joints")
 
 
+@pytest.mark.parametrize("compression", ["zstd", "jpeg", "video"])
+def test_grey_pictures_keep_their_shape(tmp_path, convert, compression):
+    grey = frames(3, 32, 32)[..., :1]
+    choices = {f"observations/images/{name}": compression for name in ("axis", "flat")}
+    with rs.create(None, compression=choices) as new:
+        new.add_episode(observations={"images": {"axis": grey, "flat": grey[..., 0]}}, actions=np.zeros(3))
+        rs.export(data := new.dataset(), tmp_path / "a", format="lerobot", fps=5)
+    back = convert(tmp_path / "a")
+    for name in ("axis", "flat"):
+        found = back[0]["observations"]["images"][name]
+        np.testing.assert_array_equal(found, data[0]["observations"]["images"][name], strict=True)
+
+
 def test_annotations_follow_the_new_numbers_of_tasks(tmp_path):
     with rs.create(None) as new:
         notes = {"task": [7, 7], "validity": [1, 1]}
@@ -240,12 +253,11 @@ def test_damage_is_not_exported(tmp_path, camera, whole):
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("name", ["made-here-v3", "v20-groot", "v21-g1-subset"])
 def test_round_trip_of_a_public_dataset(tmp_path, convert, sample_files, name, format):
-    videos = name != "v20-groot"  # its timestamps run past the end of its videos
-    data = convert(source := sample_files / "lerobot" / name, partial=True, videos=videos)
+    data = convert(source := sample_files / "lerobot" / name, partial=True)
     done = rs.export(data, tmp_path / "a", format=format)
     back = convert(tmp_path / "a")
     assert "coded again" not in " ".join(done.changed)
-    original = packets_of(source.glob("videos/*/*/*.mp4")) if videos else []
+    original = packets_of(source.glob("videos/*/*/*.mp4"))
     assert packets_of(tmp_path.glob("a/videos/*/*/*.mp4")) == original
     for path in ("actions", "observations/state", *(path for path in data.fields if "images" in path)):
         rows = view_of(data).spans.starts(data.fields[path].kind) + data.lengths - 1

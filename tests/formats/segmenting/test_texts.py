@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import replaystore as rs
 from tests.formats import makers
 from tests.formats.makers import column, features_dict, said, tensor
 
@@ -70,6 +71,36 @@ def test_observed_text_keeps_the_last_observation(convert, has_successor):
     assert column(data, "observations/x") == [[0, 1, 2, 3], [3, 4, 5, 6]]
     last = ["stop", "end"] if has_successor else ["", ""]
     assert column(data, "observations/sign") == [[*WORDS[:3], last[0]], [*WORDS[3:], last[1]]]
+
+
+@pytest.mark.parametrize("dtype", ["U", "S", "O", "T"])
+def test_observations_and_actions_that_are_only_text(convert, dtype):
+    seen, later = np.array([[*"abcxyz"], [*"bcdyzz"]], dtype)
+    said = np.array(["go"] * 6, dtype)
+    data = convert(FLAT | {"observations": seen, "next_observations": later, "actions": said})
+    assert column(data, "observations") == [[*"abcd"], [*"xyzz"]]
+    assert column(data, "actions") == [["go"] * 3] * 2
+    data = convert(FLAT | {"observations": {"mission": said}})
+    assert (column(data, "observations/mission"), metadata(data, "task")) == ([["go"] * 3] * 2, ["go"] * 2)
+
+
+@pytest.mark.parametrize("name", ["a.hdf5", "a.npz", "a.parquet", "a.csv", "minari-v0"])
+def test_a_text_game_comes_back_from_an_export(tmp_path, convert, name):
+    seen = [["a hall", "", "a cave"], ["a hall", "a well"]]
+    said = [["north", ""], ["down"]]
+    with rs.create(None) as writer:
+        for observations, actions in zip(seen, said, strict=True):
+            writer.add_episode(observations=observations, actions=actions, rewards=np.ones(len(actions)))
+        rs.export(writer.dataset(), tmp_path / name, format=None if "." in name else "minari")
+    data = convert(tmp_path / name)
+    assert (column(data, "observations"), column(data, "actions")) == (seen, said)
+
+
+def test_a_row_without_a_word_for_its_action_closes_the_episode(tmp_path, convert):
+    (tmp_path / "a.csv").write_text("episode,obs,action\n0,hall,north\n0,cave,\n1,hall,down\n1,well,\n")
+    data = convert(tmp_path / "a.csv")
+    assert column(data, "observations") == [["hall", "cave"], ["hall", "well"]]
+    assert column(data, "actions") == [["north"], ["down"]]
 
 
 def test_text_follows_the_alignment(convert):

@@ -7,6 +7,7 @@ import numpy as np
 
 from replaystore._nesting import is_under
 from replaystore.dataset import Dataset
+from replaystore.formats.builtin.lerobot.video import GREY_SHAPE
 from replaystore.formats.builtin.shared import writing
 from replaystore.formats.containers import lazy
 from replaystore.formats.log import ConversionLog, listed
@@ -99,10 +100,12 @@ def _feature(field: Field, names: list[Any] | None, has_depth_images: bool, log:
         advice = "For video, which is far smaller but lossy, first save a copy with the compression 'video' for it."
         could_be_video = can_encode("video", field.shape, field.dtype)
         log.assumed(f"{path!r} is written as PNG pictures, which lose nothing", advice if could_be_video else "")
+    info: dict[str, Any] = {"is_depth_map": True} if field.dtype == np.uint16 else {}
+    if shape[2] == 1:
+        info[GREY_SHAPE] = list(shape if has_channels_first(field) else field.shape)
     if field.compression == "video" and shape[2] == 1:
         log.assumed(f"The grey video {path!r} has three equal channels")
         shape = (*shape[:2], 3)
-    info = {"is_depth_map": True} if field.dtype == np.uint16 else None
     dtype = "video" if field.compression == "video" else "image"
     return Feature(key, dtype, shape, field, ["height", "width", "channels"], info)
 

@@ -18,7 +18,7 @@ import numpy as np
 from replaystore._nesting import is_under
 from replaystore.errors import InvalidValueError, NotFoundError
 from replaystore.formats.builtin.lerobot.index import IndexEntry, read_index
-from replaystore.formats.builtin.lerobot.video import Camera, FrameCountError, seems_keepable
+from replaystore.formats.builtin.lerobot.video import Camera, FrameCountError, grey_shape, seems_keepable
 from replaystore.formats.containers import arrow, files
 from replaystore.formats.containers.arrow import pa
 from replaystore.formats.containers.lazy import ArrayLike
@@ -191,20 +191,13 @@ class _EpisodeReader:
     ) -> dict[str, ArrayLike] | None:
         if not self._cameras:
             return {}
-        if "timestamp" in self._options.columns and not self._options.columns["timestamp"]:
-            log.found("Frames are matched to rows by their order, since the timestamps are left out")
-            times = np.arange(episode.length) / self._layout.fps
-        else:
-            times = np.ravel(arrays["timestamp"][:]).astype(np.float64)
+        times = np.ravel(arrays["timestamp"][:]).astype(np.float64)
         try:
             return {
                 key: self._cameras[key].frames(episode.index, clip, times, log) for key, clip in episode.clips.items()
             }
         except (FrameCountError, InvalidValueError) as error:
-            advice = " --no-videos keeps its rows."
-            if isinstance(error, FrameCountError) and round(times[0] * self._layout.fps, 0) == 1:
-                advice += " Its timestamps start a frame late: --column timestamp= matches frames to rows by order."
-            self._refuse_or_skip(episode, str(error).rstrip("."), advice, log)
+            self._refuse_or_skip(episode, str(error).rstrip("."), " --no-videos keeps its rows.", log)
             return None
 
     def _refuse_or_skip(self, episode: IndexEntry, problem: str, advice: str, log: ConversionLog) -> None:
@@ -237,7 +230,8 @@ def _source_rows(
     image_keys = [key for key, feature in wanted.items() if feature["dtype"] == "image" and key not in lacking]
     for key in image_keys:
         arrays.pop(f"{key}/path", None)
-        arrays[key] = Pictures.of(f"{path} (episode {episode.index})", arrays.pop(f"{key}/bytes"))
+        name = f"{path} (episode {episode.index})"
+        arrays[key] = Pictures.of(name, arrays.pop(f"{key}/bytes"), grey_shape(wanted[key]))
     arrays |= frames
     metadata = _metadata(arrays.get("task_index"), episode, layout, log)
     if "task_index" in arrays and "task" not in arrays and ("tasks" in metadata or "task" in options.changing_texts):

@@ -2,7 +2,7 @@
 
 import math
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from replaystore.formats.containers.lazy import ArrayLike
 from replaystore.formats.containers.pictures import unsupported_error
 from replaystore.formats.log import ConversionLog
 
+GREY_SHAPE = "replaystore.grey_shape"  # in the info of an exported camera, since its files do not tell a row's shape
 _DEPTH_BITS = 12
 _DEPTH_DEFAULTS = {"video.depth_min": 0.01, "video.depth_max": 10.0, "video.shift": 3.5, "video.use_log": True}
 _PER_METRE = {"m": 1, "mm": 1000}
@@ -38,6 +39,12 @@ def seems_keepable(feature: dict[str, Any]) -> bool:
     return info.get("video.codec", "av1") in ("av1", "h264", "hevc") and not _is_depth(info)
 
 
+def grey_shape(feature: dict[str, Any]) -> tuple[int, ...] | None:
+    """The shape of a row, if an export says that the camera is grey: (height, width), or with a last axis of 1."""
+    shape = _info(feature).get(GREY_SHAPE)
+    return tuple(map(int, shape)) if shape and len(shape) > 1 and shape[2:] in ([], [1]) else None
+
+
 def _info(feature: dict[str, Any]) -> dict[str, Any]:
     return (feature.get("video_info") or {}) | (feature.get("info") or {})
 
@@ -54,6 +61,7 @@ class Camera:
         self._key = key
         self._fps = fps
         self._info = _info(feature)
+        self._grey_shape = grey_shape(feature)
         self._known = video.Known()
         self._videos: dict[str, video.Video] = {}  # the open one, by its file
         self._stack = ExitStack()
@@ -70,6 +78,10 @@ class Camera:
             self._videos[clip.file] = self._stack.enter_context(video.opened(path, self._fps, self._known))
         source = self._videos[clip.file]
         name = f"{path} (episode {episode})"
+        if self._starts_late(clip, source.end, times):
+            text = f"Timestamps start after 0 and run past the end of {self._key!r:.80}, which has a frame for each row"
+            log.warn(f"{text}. Its frames are taken in order", episodes=1)
+            times = np.arange(len(times)) / self._fps
         self._check_count(clip, source.end, times, log)
         is_depth = _is_depth(self._info)
         if is_depth and source.bits == _DEPTH_BITS:
@@ -82,9 +94,20 @@ class Camera:
         elif source.bits > 8:
             log.warn(f"{self._key!r:.80} has {source.bits} bits a channel, so it is stored as uint16 and not uint8")
         if source.format is not None:
-            return source.encoded(clip.start + times, name)
+            rows = source.encoded(clip.start + times, name)
+            if self._grey_shape and self._grey_shape[:2] == rows.row_shape[:2]:
+                log.found(f"{self._key!r:.80} was exported from grey video, so one of its channels is read")
+                return replace(rows, row_shape=self._grey_shape)
+            return rows
         log.found(f"{self._key!r:.80} is {source.coding}, which a store cannot keep. It is decoded, without loss")
         return source.decoded(clip.start + times, name)
+
+    def _starts_late(self, clip: Clip, file_end: float | None, times: NDArray[np.float64]) -> bool:
+        """Whether the whole file is a frame for each row, and `times` count up by 1/fps from a later start."""
+        if clip.start or file_end is None or round(file_end * self._fps) != len(times) or not np.isfinite(times).all():
+            return False
+        numbers = np.rint((times - times[0]) * self._fps)
+        return bool(times[0] * self._fps >= 0.5) and np.array_equal(numbers, np.arange(len(times)))
 
     def _check_count(self, clip: Clip, file_end: float | None, times: NDArray[np.float64], log: ConversionLog) -> None:
         if not (np.isfinite(times).all() and times.min() > -0.5 / self._fps):

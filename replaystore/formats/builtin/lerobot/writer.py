@@ -123,7 +123,9 @@ class _Writer:
             table = {}
             for feature in columns:
                 if feature.field and feature.is_camera:
-                    table[feature.key] = _image_column(episode.picture_files(feature.field.name, start, stop))
+                    table[feature.key] = _image_column(
+                        episode.picture_files(feature.field.name, start, stop, self._log)
+                    )
                     continue
                 if feature.field:
                     rows = episode.fields[feature.field.name][start:stop]
@@ -166,7 +168,8 @@ class _Writer:
         fps = self._fps.numerator if self._fps.denominator == 1 else float(self._fps)
         for feature in self._features:
             if kinds := self._layout.video_info.get(feature.key):
-                feature.info = kinds[0] | {"video.fps": fps, "video.is_depth_map": False, "has_audio": False}
+                about = {"video.fps": fps, "video.is_depth_map": False, "has_audio": False}
+                feature.info = kinds[0] | about | (feature.info or {})
                 if len(kinds) > 1:
                     names = listed(f"{kind['video.codec']} {kind['video.pix_fmt']}" for kind in kinds)
                     self._log.assumed(f"The files of {feature.key!r} are {names}, and meta/info.json names the first")

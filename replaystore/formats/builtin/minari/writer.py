@@ -57,7 +57,7 @@ def write(data: Dataset, target: ExportTarget, log: ConversionLog) -> None:
         for episode in export_episodes(data, log):
             _ensure_last_observation(episode, data, log)
             if episode.steps:
-                _write_episode(file, log.lengths.total(), episode, keys, as_files)
+                _write_episode(file, log.lengths.total(), episode, keys, as_files, log)
     if not log.lengths:
         raise InvalidValueError("No episode has both a step and the observation after it, which Minari needs.")
 
@@ -158,7 +158,12 @@ def _ensure_last_observation(episode: ExportEpisode, data: Dataset, log: Convers
 
 
 def _write_episode(
-    file: hdf5_writer.Hdf5File, number: int, episode: ExportEpisode, keys: dict[str, str], as_files: list[str]
+    file: hdf5_writer.Hdf5File,
+    number: int,
+    episode: ExportEpisode,
+    keys: dict[str, str],
+    as_files: list[str],
+    log: ConversionLog,
 ) -> None:
     """Write the episode's group with its small arrays in one go, and then its large arrays a block at a time."""
     arrays = episode.end_flags("terminations", "truncations")
@@ -186,16 +191,16 @@ def _write_episode(
             with file.writing() as root:
                 root[f"episode_{number}/{key}"][start : start + len(block)] = block
     for path in as_files:
-        _write_files(file, f"episode_{number}/{keys[path]}", episode, path)
+        _write_files(file, f"episode_{number}/{keys[path]}", episode, path, log)
 
 
-def _write_files(file: hdf5_writer.Hdf5File, key: str, episode: ExportEpisode, path: str) -> None:
+def _write_files(file: hdf5_writer.Hdf5File, key: str, episode: ExportEpisode, path: str, log: ConversionLog) -> None:
     count = episode.fields[path].shape[0]
     size = lazy.block_rows(episode.fields[path])
     with file.writing() as root:
         root.create_dataset(key, (count,), require("h5py", "convert").vlen_dtype(np.uint8))
     for start in range(0, count, size):
-        pictures = episode.picture_files(path, start, min(start + size, count))
+        pictures = episode.picture_files(path, start, min(start + size, count), log)
         with file.writing() as root:
             for row, picture in enumerate(pictures, start):
                 root[key][row] = np.frombuffer(picture, np.uint8)

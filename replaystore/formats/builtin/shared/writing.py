@@ -57,14 +57,18 @@ class ExportEpisode:
 
         return {terminated_key: flags(self.terminated), truncated_key: flags(not self.terminated)}
 
-    def picture_files(self, path: str, start: int, stop: int) -> list[bytes]:
-        """A file for each of these rows: the stored JPEG or PNG file if there is one, and otherwise a new PNG file."""
+    def picture_files(self, path: str, start: int, stop: int, log: ConversionLog) -> list[bytes]:
+        """A file for each of these rows: the stored JPEG or PNG file if it shows the row, or else a new PNG file."""
         rows = self.encoded[path][start:stop] if path in self.encoded else None
         if rows is None:
             return _png_files(self.fields[path][start:stop])
-        in_clip = rows.index[:, records.FRAME] != records.NOT_A_CLIP
-        recoded = iter(_png_files(np.asarray(rows[np.flatnonzero(in_clip)])) if in_clip.any() else [])
-        return [next(recoded) if in_clip[row] else _stored_file(rows, row) for row in range(len(rows))]
+        is_file = rows.index[:, records.FRAME] == records.NOT_A_CLIP
+        recoded: Iterator[bytes] = iter(())
+        if len(others := np.flatnonzero(~is_file)):
+            text = f"{path!r} is written as PNG pictures where it is video, or files with red and blue swapped"
+            log.assumed(text, "They lose nothing, but are larger.", frames=len(others))
+            recoded = iter(_png_files(np.asarray(rows[others])))
+        return [_stored_file(rows, row) if is_file[row] else next(recoded) for row in range(len(rows))]
 
     def step_rows(self, keys: Mapping[str, str]) -> dict[str, ArrayLike]:
         """Each field under its key in `keys`, without the row after the last action."""

@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 import numpy as np
 
+from replaystore._nesting import is_under
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import lazy
 from replaystore.formats.log import ConversionLog
@@ -47,6 +48,8 @@ def _keep_nan_as_values(rows: SourceRows, fields: list[str], log: ConversionLog)
             if len(values := np.setdiff1d(rows.blanks[key], closing)):
                 log.warn_of_blanks(key, values)
             rows.blanks[key] = np.intersect1d(rows.blanks[key], closing)
+        elif is_under(key, "actions") and lazy.is_text(rows.arrays[key]):  # in CSV, "" looks like no text at all
+            rows.blanks[key] = closing
 
 
 def keep_integers_exact(rows: SourceRows, keys: list[str]) -> None:

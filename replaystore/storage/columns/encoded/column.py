@@ -67,7 +67,8 @@ class EncodedColumn(Column):
         good = (
             (starts >= self.data.first) & (starts <= self.data.end) & (sizes >= 0) & (sizes <= self.data.end - starts)
         )
-        good &= np.where(index[:, FRAME] == records.NOT_A_CLIP, sizes <= max_size, index[:, FRAME] >= 0)
+        lowest = records.SWAPPED if self._field.shape[2:] == (3,) else records.NOT_A_CLIP
+        good &= (index[:, FRAME] >= 0) | ((index[:, FRAME] >= lowest) & (sizes <= max_size))
         if is_text(self._field):
             good &= index[:, FRAME] == records.NOT_A_CLIP
         if not good.all():
