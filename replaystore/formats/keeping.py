@@ -12,8 +12,6 @@ from replaystore.formats.log import ConversionLog
 from replaystore.schema import TEXT, Field
 from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.format.records import FRAME
-from replaystore.storage.media.decoding import load_table
-from replaystore.storage.media.index import File
 from replaystore.storage.media.rows import EncodedRows
 
 _MAX_DECODED_FRAMES = 8  # on average, to read one frame at random. With more, sampling is slow
@@ -65,6 +63,6 @@ def _decoded(array: ArrayLike) -> ArrayLike:
 
 def _decoded_frames(rows: EncodedRows) -> float:
     """How many frames are decoded, on average, to read one of the rows of a clip."""
-    table = load_table(rows.data, File(*rows.index[0, :FRAME].tolist()))
+    table = rows.packet_table()
     frames = rows.index[:, FRAME]
     return float(np.mean(table.packet_of[frames] - table.start_of[frames])) + 1

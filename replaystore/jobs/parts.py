@@ -80,7 +80,7 @@ class Job:
         os.mkdir(path)  # the first part becomes the store, so it must not be private, as a temporary folder is
         options = self.options if first else without_ring(self.options)
         attrs = {key: value for key, value in self.attrs.items() if first or key == "fps"}  # clips play at that rate
-        store = Store(Folder(path), False, Root(options, attrs), exist_ok=False)
+        store = Store(Folder(path, syncs_later=first), False, Root(options, attrs), exist_ok=False)
         fields = dict(fields)
         results: list[Any] = []
         links: list[Link] = []
@@ -164,7 +164,7 @@ def split_into_parts(data: Dataset, at_least: int = 1) -> list[Dataset]:
 def add_once(target: str, start: int, fields: dict[str, Field], episodes: Iterable[EpisodeEntry]) -> None:
     """Commit episodes to a store that has `start` episodes. If it has more, an earlier attempt committed them."""
     _require_shared(target)
-    with Store(Folder(target), False, Root(StoreOptions(), {}), exist_ok=True).commit() as commit:
+    with Store(Folder(target, syncs_later=True), False, Root(StoreOptions(), {}), exist_ok=True).commit() as commit:
         if commit.root.end.episodes < start:
             raise _stale_root_error(f"A worker sees {commit.root.end.episodes:,} episodes where {start:,} were written")
         if commit.root.end.episodes == start:

@@ -80,7 +80,7 @@ def without_ring(options: StoreOptions) -> StoreOptions:
 def staged_copy(path: Location, options: StoreOptions, attrs: dict[str, Any]) -> Iterator[Store]:
     """An empty store for a copy. It appears at `path`, synced, only if the block ends without an error."""
     with staged(writable_path(path)) as folder:
-        yield Store(Folder(folder), False, Root(without_ring(options), attrs), exist_ok=False)
+        yield Store(Folder(folder, syncs_later=True), False, Root(without_ring(options), attrs), exist_ok=False)
 
 
 def open_copy(folder: Location) -> View:

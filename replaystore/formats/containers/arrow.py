@@ -101,18 +101,25 @@ def parquet(path: Path, where: tuple[str, Sequence[int]] | None = None) -> Any:
         file = pq.ParquetFile(
             stream, metadata=metadata, read_dictionary=dictionary_columns, buffer_size=1 << 20, pre_buffer=False
         )
-        batches = _batches(path, file, max(batch_rows, 1))
+        # pyarrow 18 cannot read a nested dictionary across row groups, and `repeatable` is that of one group.
+        runs: list[list[int] | None] = [None]
+        if dictionary_columns or repeatable:
+            runs = [[group] for group in range(len(groups))]
+        batches = _batches(path, file, max(batch_rows, 1), runs)
         if where is not None:
             batches = (batch.filter(pc.is_in(batch[where[0]], pa.array(where[1]))) for batch in batches)
         return table_from_batches(file.schema_arrow, batches)
 
 
-def _batches(path: Path, file: Any, rows: int) -> Iterator[Any]:
-    """Read a Parquet file in batches, and count their bytes: the sizes in the footer do not count repeated text."""
+def _batches(path: Path, file: Any, rows: int, runs: Sequence[list[int] | None]) -> Iterator[Any]:
+    """Read a Parquet file in batches, and count their bytes: the sizes in the footer do not count repeated text.
+
+    Each of `runs` lists row groups that a batch may span. None stands for all.
+    """
     schema = file.schema_arrow
     size = 0
-    for group in range(file.num_row_groups):  # pyarrow 18 cannot read a nested dictionary across row groups
-        for batch in file.iter_batches(rows, row_groups=[group]):
+    for groups in runs:
+        for batch in file.iter_batches(rows, row_groups=groups):
             batch = pa.record_batch([*map(_compact, batch.columns)], schema)
             size += batch.nbytes
             _check_expansion(path, size)

@@ -118,6 +118,10 @@ def slice_rows(array: ArrayLike, start: int, stop: int) -> ArrayLike:
         return array.rearranged(lambda source: slice_rows(source, start, stop))
     if (stop - start) * row_bytes(array) <= BLOCK_BYTES:
         return np.asarray(array[start:stop])
+    return lazy_slice(array, start, stop)
+
+
+def lazy_slice(array: ArrayLike, start: int, stop: int) -> ArrayLike:
     return LazyArray((stop - start, *array.shape[1:]), array.dtype, lambda a, b: array[start + a : start + b])
 
 

@@ -1,6 +1,6 @@
 """Finds the frames of a video file by their times. They stay encoded if a store can keep the file's packets."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ from replaystore.formats.containers import files
 from replaystore.formats.containers.lazy import ArrayLike
 from replaystore.formats.containers.pictures import first_plane, unsupported_error
 from replaystore.schema import can_encode
-from replaystore.storage.media import clips, mp4, packet_table, units
+from replaystore.storage.media import clips, mp4, units
 from replaystore.storage.media.packet_table import StreamFormat
 from replaystore.storage.media.rows import EncodedRows
 
@@ -107,10 +107,10 @@ class Video:
             clip, tick = self._cut(self.format, times)
             frames = self._match(clip.times * tick, times)
             rows = EncodedRows.from_clip(clip, frames, (self.format.height, self.format.width, 3), name)
-            table = packet_table.decode(bytes(clip.data[-clip.table_bytes :]), len(clip.data))
+            table = rows.packet_table()
             unusual, parameters = units.unusual_frames(clip.data, table, self._known.parameters[self.format])
-            for _ in EncodedRows.from_clip(clip, unusual, rows.row_shape, name).decoded_blocks():
-                pass  # decoding raises if the clip is at fault
+            if len(unusual):  # decoding raises if the clip is at fault
+                deque(EncodedRows.from_clip(clip, unusual, rows.row_shape, name).decoded_blocks(), maxlen=0)
             self._known.parameters[self.format] |= parameters
         return rows
 

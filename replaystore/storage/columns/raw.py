@@ -18,6 +18,8 @@ from replaystore.storage.system import buffers, disk
 
 # Rows of these dtypes are normalised inside the gather. The empty array tells the kernel the dtype.
 _FUSED = {np.dtype(dtype): np.empty(0, dtype) for dtype in (np.float32, np.float64)}
+_JOIN_BELOW_BYTES = 256 << 10  # smaller pieces, on average, are quicker to copy than to write one by one
+_WRITEBACK_BYTES = 4 << 20
 
 
 class RawColumn(StoredColumn):
@@ -99,7 +101,13 @@ class RawColumn(StoredColumn):
 
 class RawAppender(Appender):
     def _flush(self, last: bool) -> None:
-        layout, data = self._layout, self._take_pending()
+        if sum(map(len, self._pending)) < _JOIN_BELOW_BYTES * len(self._pending):
+            self._write(self._take_pending())
+        while self._pending:
+            self._write(self._pending.pop(0))
+
+    def _write(self, data: Bytes) -> None:
+        layout = self._layout
         while len(data):
             shard, row = divmod(self._written, layout.shard_rows)
             size = min(len(data), (layout.shard_rows - row) * layout.row_bytes)
@@ -114,6 +122,9 @@ class RawAppender(Appender):
                     if offset + size < _file_size(layout, chunks):  # Zarr needs the last chunk at full size
                         disk.write(descriptor, b"\0", _file_size(layout, chunks) - 1)
                     disk.write(descriptor, _index_entries(layout, old_chunks, chunks), old_chunks * ENTRY_BYTES)
+                low, high = (at - at % _WRITEBACK_BYTES for at in (offset, offset + size))
+                if low < high and (self._durable or self._folder.syncs_later):
+                    disk.start_writeback(descriptor, low, high)
             finally:
                 os.close(descriptor)
             data, self._written = data[size:], stop

@@ -20,6 +20,7 @@ from replaystore.storage.media.packet_table import StreamFormat
 
 _BOX = struct.Struct(">I4s")
 _MAX_MOVIE_BYTES = 256 << 20
+_MAX_DESCRIPTION_BYTES = 2 * packet_table.MAX_CONFIG_BYTES  # it is copied into every clip
 _MAX_CLIP_BYTES = 1 << 31
 _CODECS = (b"avc1", b"hvc1", b"hev1", b"av01")
 _NORMAL_RATE = 1 << 16
@@ -71,6 +72,7 @@ def _parse_track(movie: bytes, track: bytes) -> Track:
     tables = _get(track, b"mdia", b"minf", b"stbl")
     description = _get(tables, b"stsd")
     _require(description[4:8] == (1).to_bytes(4) and description[12:16] in _CODECS)
+    _require(len(description) <= _MAX_DESCRIPTION_BYTES)
     sizes_box = _get(tables, b"stsz")
     _require(not any(sizes_box[:8]))  # otherwise all packets have one size
     sizes = _table(sizes_box[4:], 1)[:, 0]

@@ -17,6 +17,7 @@ from replaystore.storage.format.records import FRAME, INDEX_COLUMNS, NOT_A_CLIP,
 from replaystore.storage.media import clips
 from replaystore.storage.media.decoding import Decoding, load_table
 from replaystore.storage.media.index import File, FileBytes, MemoryBytes, stored_size
+from replaystore.storage.media.packet_table import PacketTable
 
 _DECODED_BLOCK_BYTES = 16 << 20
 _MIN_USED_FRACTION = 0.9  # of a clip's frames. Below it, the rest is cut off before the clip is stored again
@@ -120,6 +121,10 @@ class EncodedRows:
         start, size = self.index[row, [START, SIZE]].tolist()
         return self.data.read(start, start + size).tobytes()
 
+    def packet_table(self) -> PacketTable:
+        """That of the first row's clip. Raises `ValueError` with the reason if it is invalid."""
+        return load_table(self.data, File(*self.index[0, :FRAME].tolist()))
+
     def without_unused_frames(self, fps: Fraction) -> "EncodedRows":
         """If these rows are a small part of one clip: the same rows, in a shorter clip. Nothing is decoded."""
         frames = self.index[:, FRAME]
@@ -137,7 +142,7 @@ class EncodedRows:
         return self.data.error(int(self.numbers[0]), int(self.index[0, START]), reason)
 
     def _cut(self, frames: Ints, fps: Fraction) -> "EncodedRows":
-        table = load_table(self.data, File(*self.index[0, :FRAME].tolist()))
+        table = self.packet_table()
         first = int(table.start_of[frames.min()])
         stop = int(table.packet_of[frames].max()) + 1
         if stop - first >= _MIN_USED_FRACTION * len(table.packets):

@@ -40,8 +40,10 @@ class Folder(ByteSource):
     _check: Callable[[object], None] | None = None
     _original: "Folder | None" = None  # kept alive by a copy, since dropping it removes a temporary store
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, *, syncs_later: bool = False) -> None:
+        """`syncs_later` says that all its files will be synced when it is complete, so writing back can start early."""
         self.location = os.path.realpath(path)
+        self.syncs_later = syncs_later
         self._maps: weakref.WeakValueDictionary[tuple[str, int], Bytes] = weakref.WeakValueDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:

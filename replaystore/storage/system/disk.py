@@ -1,5 +1,6 @@
 """Locking, writing and syncing the files of a store."""
 
+import ctypes
 import errno
 import fcntl
 import os
@@ -14,6 +15,8 @@ from replaystore._interrupts import contextmanager, reentry_error
 from replaystore.storage.system.threads import map_io
 
 _UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL, errno.ENOSYS)
+_SYNC_FILE_RANGE_WRITE = 2
+_libc = ctypes.CDLL(None)
 
 _locks: dict[tuple[str, int, int], int] = {}  # the descriptor, by folder, process and thread
 _forking = threading.RLock()
@@ -67,6 +70,12 @@ def write(descriptor: int, data: Any, offset: int) -> None:
     while view:
         written = os.pwrite(descriptor, view, offset)
         view, offset = view[written:], offset + written
+
+
+def start_writeback(descriptor: int, start: int, stop: int) -> None:
+    """Have Linux start writing these bytes to disk, so that a later `sync` waits less. That sync reports any error."""
+    if sys.platform == "linux":
+        _libc.sync_file_range(descriptor, ctypes.c_int64(start), ctypes.c_int64(stop - start), _SYNC_FILE_RANGE_WRITE)
 
 
 def sync(descriptor: int) -> None:

@@ -18,9 +18,9 @@ import numpy as np
 from replaystore._nesting import is_under
 from replaystore.errors import InvalidValueError, NotFoundError
 from replaystore.formats.builtin.lerobot.index import IndexEntry, read_index
+from replaystore.formats.builtin.lerobot.table import SharedTable
 from replaystore.formats.builtin.lerobot.video import Camera, FrameCountError, grey_shape, seems_keepable
 from replaystore.formats.containers import arrow, files
-from replaystore.formats.containers.arrow import pa
 from replaystore.formats.containers.lazy import ArrayLike
 from replaystore.formats.containers.pictures import Pictures
 from replaystore.formats.json_values import plain
@@ -66,7 +66,8 @@ def read(folder: Path, options: ReadOptions, log: ConversionLog) -> SourceDatase
     if (unlisted := info.get("total_episodes", 0) - len(episodes)) > 0:
         files.allow_missing(folder, ["meta/episodes"], options, log, episodes=unlisted)
 
-    paths = {name: files.path_inside(folder, name) for episode in episodes for name in _files_of(episode)}
+    names = dict.fromkeys(name for episode in episodes for name in _files_of(episode))
+    paths = {name: files.path_inside(folder, name) for name in names}
     sizes = {name: path.stat().st_size for name, path in paths.items() if path.is_file()}
     if sizes and (absent := [key for key in cameras if all(e.clips[key].file not in sizes for e in episodes)]):
         _drop_absent_cameras(folder, episodes, absent, options, log)
@@ -151,7 +152,7 @@ class _EpisodeReader:
         for episode in episodes:
             self._indices[tuple(episode.tables)].append(episode.index)
         self._table_names: tuple[str, ...] = ()
-        self._table: Any = None
+        self._table: SharedTable | None = None
 
     def close(self) -> None:
         for camera in self._cameras.values():
@@ -161,30 +162,34 @@ class _EpisodeReader:
         """The episode's rows, unless it is left out. Use them before reading another."""
         path = self._layout.folder / episode.tables[0]
         with files.reading(path):
-            table = self._rows_of(episode, log)
-            if table is None:
+            table = self._table_of(episode, log)
+            found = self._rows_of(episode, table, log)
+            if found is None:
                 return None
-            unwanted = [key for key in self._layout.unwanted if key in table.column_names]
-            found = arrow.arrays(table.drop_columns(unwanted), log)
             frames = self._frames_of(episode, found.arrays, log)
             if frames is None:
                 return None
-            return _source_rows(path, table.column_names, found, frames, episode, self._layout, self._options, log)
+            return _source_rows(path, table.columns, found, frames, episode, self._layout, self._options, log)
 
-    def _rows_of(self, episode: IndexEntry, log: ConversionLog) -> Any:
-        if (names := tuple(episode.tables)) != self._table_names:
-            where = ("episode_index", self._indices[names])
-            self._table = pa.concat_tables(arrow.parquet(self._layout.folder / name, where) for name in names)
+    def _table_of(self, episode: IndexEntry, log: ConversionLog) -> SharedTable:
+        names = tuple(episode.tables)
+        if self._table is None or names != self._table_names:
+            paths = [self._layout.folder / name for name in names]
+            self._table = SharedTable(paths, self._indices[names], self._layout.unwanted, log)
             self._table_names = names
-        rows = np.flatnonzero(self._table["episode_index"].to_numpy() == episode.index)
+        return self._table
+
+    def _rows_of(self, episode: IndexEntry, table: SharedTable, log: ConversionLog) -> arrow.Arrays | None:
+        rows = table.rows_of(episode.index)
         if len(rows) != episode.length or (np.diff(rows) != 1).any():
-            problem = f"it should be {episode.length:,} consecutive rows in {names[0]}, but has {len(rows):,} there"
+            where = episode.tables[0]
+            problem = f"it should be {episode.length:,} consecutive rows in {where}, but has {len(rows):,} there"
             self._refuse_or_skip(episode, problem, "", log)
             return None
         if not episode.length:
             log.left_out("Episodes without a step", quiet=True, episodes=1)
             return None
-        return self._table.slice(rows[0], episode.length)
+        return table.slice(int(rows[0]), int(rows[-1]) + 1)
 
     def _frames_of(
         self, episode: IndexEntry, arrays: dict[str, ArrayLike], log: ConversionLog

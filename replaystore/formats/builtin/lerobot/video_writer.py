@@ -17,9 +17,7 @@ from replaystore.formats.log import ConversionLog
 from replaystore.schema import Field
 from replaystore.storage.format.records import FRAME, START
 from replaystore.storage.media import clips
-from replaystore.storage.media.decoding import load_table
 from replaystore.storage.media.encoding import encode
-from replaystore.storage.media.index import File
 from replaystore.storage.media.packet_table import PacketTable
 from replaystore.storage.media.rows import EncodedRows
 
@@ -42,7 +40,7 @@ class Piece:
         """`rows` are consecutive frames of one clip."""
         wanted = rows.index[:, FRAME]
         with _blaming(rows):
-            table = load_table(rows.data, File(*rows.index[0, :FRAME].tolist()))
+            table = rows.packet_table()
             packets = np.arange(table.start_of[wanted[0]], table.packet_of[wanted].max() + 1)
         shown = table.packets["frame"][packets]
         is_decodable = shown >= shown[0]  # a frame that is shown before the keyframe depends on earlier packets
