@@ -32,7 +32,7 @@ class FieldInput:
     def __init__(self, name: str, value: Any, copy: bool) -> None:
         dtype = getattr(value, "dtype", None)
         shape = getattr(value, "shape", None) or ()
-        if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
+        if isinstance(value, np.ndarray) and hasattr(value, "mask") and np.any(value.mask):
             raise InvalidTypeError(f"Field {name!r} has masked values. Fill them, and store the mask as a field.")
         self.encoded = value if isinstance(value, EncodedRows) else None
         item_bytes = dtype.itemsize if isinstance(dtype, np.dtype) and dtype.kind not in "OUT" else 0

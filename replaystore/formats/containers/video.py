@@ -118,7 +118,7 @@ class Video:
         """A clip with the frames around `times`, and the seconds in a unit of its own times."""
         if (track := self._track) is not None:
             tick = 1 / track.timescale
-            low, high = np.searchsorted(track.times, [(times.min() - 1) / tick, (times.max() + 1) / tick])
+            low, high = np.searchsorted(track.times, [int((times.min() - 1) / tick), int((times.max() + 1) / tick)])
             near = track.times[max(low - 1, 0) : high + 1]
             found = near[self._match(near * tick, times)]
             if clip := mp4.cut(self._file, track, stream_format, int(found.min()), int(found.max()), self._rate):

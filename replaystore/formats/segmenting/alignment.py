@@ -81,7 +81,7 @@ def state_fields(
         if is_under(path, "observations") or has_extra_value:
             states.add(path)
         else:
-            if may_be_state and (lost := len(np.setdiff1d(extra_rows, blank))):
+            if may_be_state and len(extra_rows) and (lost := len(np.setdiff1d(extra_rows, blank))):
                 text = f"The value of {path!r:.80} beside a last observation, since other episodes have none there"
                 log.left_out(text, episodes=lost)
             blank = np.setdiff1d(blank, extra_rows) if len(blank) else blank

@@ -120,7 +120,7 @@ def _log_marks_within_episodes(
     ends: Sequence[int], columns: Columns, flagged: dict[str, Ints], jumps: Ints, log: ConversionLog
 ) -> None:
     """The source lists its episodes' `ends`. Log any flag, id or jump that suggests a boundary between those."""
-    if inside := len(np.setdiff1d(jumps, ends)):
+    if len(jumps) and (inside := len(np.setdiff1d(jumps, ends))):
         text = "The next observation differs from the next row's observation, which was stored"
         log.warn(text, f"The source may be out of order, or skip steps. {_NOT_NEXT_ADVICE}", rows=inside)
     for role in sorted(flagged.keys() & set(END_FLAGS)):
@@ -174,4 +174,5 @@ def boundary_paths(columns: Columns) -> list[str]:
 
 
 def _union(positions: Iterable[Ints | list[int]]) -> Ints:
-    return np.unique(np.concatenate([np.asarray(some, np.int64) for some in ([], *positions)]))
+    found = np.concatenate([np.asarray(some, np.int64) for some in ([], *positions)])
+    return np.unique(found) if len(found) > 1 else found

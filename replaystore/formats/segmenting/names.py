@@ -2,6 +2,7 @@
 
 import difflib
 import fnmatch
+import functools
 import re
 import shlex
 from collections.abc import Collection, Sequence
@@ -30,6 +31,7 @@ _SUCCESSORS = {"obs": "new_obs", "obs_old": "obs_new"}  # as RLlib and imitation
 _CLOCK_NAMES = re.compile(r"((time_?)?step(_index|_number)?|frame_index|transition_number|time(_?stamp)?)(_?[(\[].*)?")
 
 
+@functools.lru_cache(4096)
 def normalize(name: str) -> str:
     """Normalise the case and the word separators of `name`.
 

@@ -66,6 +66,8 @@ def stored_size(index: Ints) -> int | None:
     >>> [stored_size(np.array([[7, 50, 10, 0], [7, 50, 10, 1], [8, start, 5, 0]])) for start in (60, 59)]
     [15, None]
     """
+    if _is_one_file(index):
+        return int(index[0, SIZE])
     files = index[np.lexsort((index[:, SIZE], index[:, START])), :FRAME]
     files = np.concatenate([files[:1], files[1:][(files[1:] != files[:-1]).any(axis=1)]])
     starts, sizes = files[:, START], files[:, SIZE]
@@ -81,14 +83,23 @@ def pack(index: Ints) -> tuple[Ints, list[tuple[int, int]]]:
     >>> new[:, START].tolist(), ranges
     ([0, 10, 0, 15], [(50, 65), (20, 23)])
     """
+    packed = index.copy()
+    if _is_one_file(index):
+        start, size = index[0, START : SIZE + 1].tolist()
+        packed[:, START] = 0
+        return packed, [(start, start + size)]
     order = np.lexsort((index[:, SIZE], index[:, START]))  # stable, so each file's first use comes first
     is_first = np.append(True, np.diff(index[order, START : SIZE + 1], axis=0).any(axis=1))
     first_use = np.empty(len(index), np.int64)
     first_use[order] = order[is_first][np.cumsum(is_first) - 1]
     firsts = np.sort(order[is_first])
     starts, sizes = index[firsts, START], index[firsts, SIZE]
-    packed = index.copy()
     packed[:, START] = (np.cumsum(sizes) - sizes)[np.searchsorted(firsts, first_use)]
     is_apart = starts[1:] != (starts + sizes)[:-1]
     lows, highs = starts[np.append(True, is_apart)], (starts + sizes)[np.append(is_apart, True)]
     return packed, list(zip(lows.tolist(), highs.tolist(), strict=True))
+
+
+def _is_one_file(index: Ints) -> bool:
+    """It is for most episodes of video, which then need no sorting."""
+    return bool(len(index) and (index[:, :FRAME] == index[0, :FRAME]).all())

@@ -91,6 +91,9 @@ def test_rows_that_the_index_does_not_list(robot, convert):
 def test_a_camera_without_any_file(sample_files, convert, refused):
     folder = sample_files / "lerobot/v20-groot"
     refused(folder, "camera 'observation.images.egoview'.*--column observations/images/egoview= or with --partial")
+    with pytest.warns(UserWarning, match="taken in order|time limit"):
+        data = convert(folder, columns={"observations/images/egoview": None})
+    assert (len(data), data.fields["observations/images/ego_view"].compression) == (5, "video")
 
 
 def test_leaving_out_an_absent_camera(tmp_path, convert, refused):

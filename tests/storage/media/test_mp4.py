@@ -69,6 +69,13 @@ def test_a_fragmented_file_is_left_to_pyav(tmp_path):
         assert mp4.read_track(file) is None
 
 
+def test_a_huge_description_is_not_copied_into_clips(tmp_path, monkeypatch):
+    (tmp_path / "a.mp4").write_bytes(videos.foreign_video("av1", videos.frames(2)))
+    with (tmp_path / "a.mp4").open("rb") as file:
+        monkeypatch.setattr(mp4, "_MAX_DESCRIPTION_BYTES", len(mp4.read_track(file).description) - 1)
+        assert mp4.read_track(file) is None
+
+
 def test_damaged_tables_give_a_valid_clip_or_none_or_a_reason(tmp_path):
     data = videos.foreign_video("h264 with B-frames", videos.frames(14))
     with av.open(io.BytesIO(data)) as container:
