@@ -21,7 +21,7 @@ from replaystore.formats.segmenting import facts, meaning, names
 from replaystore.formats.segmenting.clocks import is_clock
 from replaystore.formats.segmenting.meaning import FLAGS, LABELS, ROLES, Meaning
 from replaystore.formats.segmenting.names import USUAL_NAMES, as_list
-from replaystore.formats.segmenting.texts import TextColumn, blank_cells, has_numbers, holds_words
+from replaystore.formats.segmenting.texts import TextColumn, all_have_digits, blank_cells, has_numbers, holds_words
 from replaystore.formats.source import SourceRows
 from replaystore.schema import RESERVED, is_image
 
@@ -97,6 +97,7 @@ def resolve(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Colum
             columns.flags[target] = lazy.with_nan(flag, _blank_rows(keys, rows))
             columns.keys[target] = as_list(keys)
         elif target in in_words:
+            log.found(f"The text in {keys!r:.80} is the field {target!r:.80}")
             _add_field(columns, target, targets, successors, rows, log, is_text=True)
         elif isinstance(keys, str) and holds_encoded_pictures(rows.arrays[keys]):
             if options.videos:
@@ -168,7 +169,10 @@ def _groups_of_text(targets: Meaning, rows: SourceRows, count: int) -> set[str]:
         if not isinstance(keys, str) or rows.arrays[keys].shape not in ((count,), (count + 1,)):
             return False
         array = rows.arrays[keys]
-        return holds_words(array) and (rows.sure or rows.is_export or not has_numbers(array))
+        if not holds_words(array):
+            return False
+        may_be_faulty = has_numbers(array) or (keys in rows.complaints and all_have_digits(array))
+        return rows.sure or rows.is_export or not may_be_faulty
 
     groups = ([target for target in targets if is_under(target, name)] for name in ("observations", "actions"))
     return {target for group in groups if all(is_text(targets[target]) for target in group) for target in group}

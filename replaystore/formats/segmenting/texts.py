@@ -87,6 +87,11 @@ def holds_words(array: ArrayLike) -> bool:
     return any(cells) and not any(cell is None or "\N{REPLACEMENT CHARACTER}" in cell for cell in cells)
 
 
+def all_have_digits(array: ArrayLike) -> bool:
+    """Whether a column of text may be numbers in a notation that is not read, such as "0x10" or "3 kg"."""
+    return all(any(map(str.isdigit, cell)) for cell in read_cells(array, 0, min(array.shape[0], _FIRST_CELLS)) if cell)
+
+
 def has_numbers(array: ArrayLike) -> bool:
     """Whether a column of text starts like one of numbers, in which some cell is faulty."""
     return any(map(_is_number, np.asarray(array[:_FIRST_CELLS]).tolist()))

@@ -91,7 +91,7 @@ def test_rows_that_the_index_does_not_list(robot, convert):
 def test_a_camera_without_any_file(sample_files, convert, refused):
     folder = sample_files / "lerobot/v20-groot"
     refused(folder, "camera 'observation.images.egoview'.*--column observations/images/egoview= or with --partial")
-    with pytest.warns(UserWarning, match="taken in order|time limit"):
+    with pytest.warns(UserWarning, match="taken in order|time limit|few keyframes"):
         data = convert(folder, columns={"observations/images/egoview": None})
     assert (len(data), data.fields["observations/images/ego_view"].compression) == (5, "video")
 
