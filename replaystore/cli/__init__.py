@@ -9,7 +9,10 @@ import click
 from replaystore import _messages, _progress
 from replaystore.errors import ReplayStoreError
 
-_COMMANDS = ("demo", "record", "info", "stats", "verify", "convert", "export", "copy", "merge", "report", "view")
+_COMMANDS = (
+    *("demo", "record", "recover", "info", "stats", "verify"),
+    *("convert", "export", "copy", "merge", "report", "view"),
+)
 
 
 def _printable_lines(message: object) -> str:

@@ -1,7 +1,7 @@
 """`Dataset` and `Writer`. Other folders reach their internals only through `view_of` and `core_of`."""
 
 from replaystore.dataset.dataset import Dataset, can_refresh, is_partition, open, view_of
-from replaystore.dataset.opening import append, create, staged_writer
+from replaystore.dataset.opening import append, create, reopen, staged_writer
 from replaystore.dataset.writer import Writer, WriterCore, core_of
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "create",
     "is_partition",
     "open",
+    "reopen",
     "staged_writer",
     "view_of",
 ]

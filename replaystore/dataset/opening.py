@@ -1,4 +1,4 @@
-"""The functions that open a writer: `create`, `append` and `staged_writer`."""
+"""The functions that open a writer: `create`, `append`, `reopen` and `staged_writer`."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 from replaystore import _arguments as check
 from replaystore._interrupts import contextmanager
 from replaystore._nesting import expand
+from replaystore.dataset.dataset import open as open_dataset
+from replaystore.dataset.takes import warn_of_abandoned_takes
 from replaystore.dataset.writer import Writer
 from replaystore.errors import InvalidValueError
 from replaystore.schema import is_encoded
@@ -73,7 +75,17 @@ def append(path: Location, *, sync: bool = True, **create_options: Any) -> Write
     store.tidy()
     if attrs:
         writer.update_attrs(attrs)
+    warn_of_abandoned_takes(store)
     return writer
+
+
+def reopen(path: Location) -> Writer:
+    """`append` for a store that must exist, with no warning about its takes."""
+    folder = Folder(writable_path(path))
+    open_dataset(path)  # refuses a missing or damaged store
+    store = Store(folder, True, Root(StoreOptions(), {}), exist_ok=True)
+    store.tidy()
+    return Writer(store, {})
 
 
 def _agrees(root: Root, given: StoreOptions, name: str) -> bool:

@@ -1,7 +1,9 @@
 """The split that a new episode gets, and the receipt that tells its id and whether it was committed."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from replaystore.storage.commit import Commit
 from replaystore.storage.format.options import StoreOptions
 from replaystore.views.splits import split_of
 
@@ -23,6 +25,7 @@ class Receipt:
     refused: bool = False
     planned_id: int = -1
     published: list[None] = field(default_factory=list)  # `Commit.published` of the latest attempt to add it
+    claim: Callable[[Commit], None] | None = None  # called under the lock, before the episode is added
 
     @property
     def id(self) -> int | None:

@@ -12,6 +12,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from replaystore._arrays import Ints
+from replaystore.dataset import takes
 from replaystore.dataset.bulk import EpisodeArrays, Reservation
 from replaystore.dataset.dataset import Dataset, from_snapshot, view_of
 from replaystore.dataset.moving import load_small, undecoded_episodes
@@ -51,6 +52,7 @@ class WriterCore:
         on_close: callbacks of unfinished recordings, used as an ordered set. Closing the writer calls each with the
             exception that ended its `with` block, or None. A callback removes itself once its episodes are stored.
             It is a plain dict, because an interrupt cannot split a change to one.
+        on_failed_close: those of `on_close` that are called even if the store can no longer be written to.
     """
 
     def __init__(self, store: Store, dtypes: dict[str, str]) -> None:
@@ -58,6 +60,7 @@ class WriterCore:
         self.declared = StoreOptions(dtypes=dtypes)
         self.default_attrs: dict[str, Any] = {}
         self.on_close: dict[Callable[[BaseException | None], None], None] = {}
+        self.on_failed_close: dict[Callable[[BaseException | None], None], None] = {}
         self.closed = False
         self._open_runs = OpenRuns()
         self._reservation = Reservation()
@@ -181,6 +184,8 @@ class WriterCore:
             is_outdated = commit.root.fields != fields  # another writer's first episode came first
             for given, episode in group:
                 receipt = given.receipt
+                if receipt.claim is not None:
+                    receipt.claim(commit)
                 receipt.planned_id = commit.next_id
                 receipt.published = commit.published
                 needs_run = given.resumed and receipt.run is None
@@ -287,6 +292,15 @@ class Writer:
             error.add_note(f"add_episodes committed the {count} episodes before this.")
             raise
 
+    def recover(self) -> list[int]:
+        """Commit the takes that background recorders left behind, oldest first, and return their ids.
+
+        A take that was finished gets its true ending and metadata. Any other is stored as truncated, with
+        `"recovered": True` in its metadata. The takes of a recorder that is still running are left alone.
+        """
+        self._core.open_store()
+        return takes.recover(self._core)
+
     def delete(self, ids: Iterable[int] | int) -> None:
         """Remove episodes from later versions, atomically. Their bytes stay until `save` makes a compact copy."""
         ids = list(ids) if isinstance(ids, Iterator) else ids  # before taking the lock
@@ -327,7 +341,7 @@ class Writer:
     def _end(self, error: BaseException | None) -> None:
         with ExitStack() as steps:  # all of them run, the last added first, even if one fails
             steps.callback(self._close, statistics=error is None)  # after Ctrl-C nobody wants to wait for a cache
-            for finish in reversed(self._core.on_close if self._store.usable else {}):
+            for finish in reversed(self._core.on_close if self._store.usable else self._core.on_failed_close):
                 steps.callback(finish, error)
 
     def _close(self, statistics: bool) -> None:

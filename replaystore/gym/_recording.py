@@ -45,7 +45,7 @@ class _SubEnvRecorder(Recorder):
         super().__init__(outbox.writer, flush_every=flush_every)
         self._outbox = outbox
 
-    finish = Recorder._finish
+    end = Recorder._finish
 
 
 class Recording:
@@ -128,7 +128,7 @@ class Recording:
     def close(self, error: BaseException | None = None) -> None:
         with self._holding():
             for recorder in self._recorders:
-                recorder.finish(error)
+                recorder.end(error)
         self._outbox.finish(error)
 
     @contextmanager

@@ -129,12 +129,19 @@ def register_early(recorder: object, store_id: str, waiting_values: _WaitingValu
     weakref.finalize(recorder, _early_recorders.pop, id(recorder), None)
 
 
+def early_dtypes(core: WriterCore) -> set[tuple[str, np.dtype[Any]]]:
+    """The dtypes of all recorders' uncommitted numbers, with their field names, while the store is empty."""
+    seen = set()
+    for store_id, reference in list(_early_recorders.values()):
+        if store_id == core.store.root.id and not core.store.root.fields and (waiting_values := reference()):
+            seen |= {(name, value.dtype) for name, value in waiting_values() if isinstance(value, np.ndarray)}
+    return {(name, dtype) for name, dtype in seen if dtype != TEXT}
+
+
 def _widen_first_episode(core: WriterCore, episodes: list[dict[str, Any]]) -> dict[str, Any]:
     """The first of `episodes`, in dtypes that also hold the other episodes and all recorders' uncommitted steps."""
     seen = {(name, values.dtype) for episode in episodes for name, values in episode.items()}
-    for store_id, reference in list(_early_recorders.values()):
-        if store_id == core.store.root.id and (waiting_values := reference()):
-            seen |= {(name, value.dtype) for name, value in waiting_values() if isinstance(value, np.ndarray)}
+    seen |= early_dtypes(core)
     first = dict(episodes[0])
     for name, values in first.items():
         if core.options().declared_dtype(name) is None and values.dtype != TEXT:

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import suppress
 from types import TracebackType
 from typing import Any, Self
@@ -16,12 +17,20 @@ from replaystore._nesting import is_under
 from replaystore.dataset import Writer, core_of
 from replaystore.dataset.runs import Receipt, Run
 from replaystore.errors import InvalidTypeError, InvalidValueError
+from replaystore.recording.background import (
+    NO_EPISODE,
+    NO_STEPS,
+    NOTHING_TO_DISCARD,
+    BackgroundRecording,
+    merged_metadata,
+)
 from replaystore.recording.outbox import FinishedEpisode, Outbox, add_note_once, register_early
 from replaystore.recording.step_schema import Row, State, StepSchema, flat_copies, with_fields
 from replaystore.storage.format.root import check_label
 from replaystore.views.view import encode_metadata
 
 _BOOLS = frozenset({bool, np.bool_})
+_NO_FLUSH = "In the background, steps are on the disk within a second and an episode is never cut. Leave out {}."
 _LEFT_OUT = "The recording's finished episodes are stored. Its unfinished steps were left out."
 
 
@@ -36,9 +45,12 @@ class Recorder:
 
     Args:
         flush_every: `flush` whenever this many steps are waiting.
+        background: for a loop that must keep time, as a robot's does. Threads encode the steps, spool them beside the
+            store and commit each episode, and the call that ends one returns a `Future` of its id. `close` waits for
+            all commits. An episode that an exception or a kill cuts short is kept for `writer.recover`.
     """
 
-    def __init__(self, writer: Writer, *, flush_every: int | None = None) -> None:
+    def __init__(self, writer: Writer, *, flush_every: int | None = None, background: bool = False) -> None:
         self._outbox = Outbox(writer)
         self._core = core_of(writer)
         self._flush_every = math.inf if flush_every is None else integer("flush_every", flush_every)
@@ -47,6 +59,9 @@ class Recorder:
         self._rows: list[Row] = []
         self._labels: dict[str, Any] = {}
         self._run = Run()
+        if flag("background", background) and flush_every is not None:
+            raise InvalidValueError(_NO_FLUSH.format("flush_every"))
+        self._background = BackgroundRecording(self._core) if background else None
         if self._schema is None:
             register_early(self, self._core.store.root.id, self._waiting_values)
 
@@ -67,6 +82,9 @@ class Recorder:
         start = flat_copies(with_fields({"observations": observation}, state_fields))
         if not any(is_under(name, "observations") for name in start):
             raise InvalidValueError(f"reset() needs an observation, not {observation!r:.80}.")
+        if self._background:
+            self._background.reset(start, labels)
+            return
         if self._schema and (self._schema.is_final or self._rows) and self._start:
             self._schema.check_start(start)  # refuse it before the episode in progress is ended
         self.close()
@@ -87,18 +105,20 @@ class Recorder:
         terminated: bool = False,
         truncated: bool = False,
         **fields: Any,
-    ) -> int | None:
+    ) -> int | Future[int] | None:
         """Add the step that took `action`, earned `reward` and led to `observation`. If that commits, return the id.
 
         A field that `reset` was given describes the new observation; any other describes the step. A string makes a
         text field. If `terminated` and `truncated` are both true, the episode counts as terminated.
         """
         start = self._start
-        if start is None:
-            self._core.open_store()
-            raise InvalidValueError("No episode is in progress. Call reset() first, and again after each episode ends.")
         if type(terminated) not in _BOOLS or type(truncated) not in _BOOLS:
             terminated, truncated = flag("terminated", terminated), flag("truncated", truncated)
+        if start is None:
+            if self._background:
+                return self._background.step(action, reward, observation, terminated, truncated, fields)
+            self._core.open_store()
+            raise InvalidValueError(NO_EPISODE)
         if self._schema:
             row = self._schema.row(action, reward, observation, fields)
         else:
@@ -122,19 +142,52 @@ class Recorder:
         # A signal handler has flushed or closed the recorder meanwhile, so `row` may not fit any more.
         return self.step(action, reward, observation, terminated, truncated, **fields)
 
+    def finish(self, *, terminated: bool = False, metadata: Mapping[str, Any] | None = None) -> int | Future[int]:
+        """End the episode after its last step, and return its id. `metadata` is merged over that of `reset`."""
+        terminated = flag("terminated", terminated)
+        if self._background:
+            return self._background.finish(terminated, metadata)
+        refuse_reentry(self._outbox.lock, "The recorder")
+        with self._outbox.lock:
+            if not self._rows:
+                raise InvalidValueError(NO_EPISODE if self._start is None else NO_STEPS)
+            self._labels = self._labels | {"metadata": merged_metadata(self._labels["metadata"], metadata)}
+            receipt = self._move_to_outbox([], terminated, resume=False)
+            self._outbox.commit()
+        return receipt.planned_id
+
+    def discard(self) -> None:
+        """Drop the episode in progress. What `flush` has committed of it stays."""
+        if self._background:
+            self._background.discard()
+            return
+        refuse_reentry(self._outbox.lock, "The recorder")
+        with self._outbox.lock:
+            if self._start is None:
+                raise InvalidValueError(NOTHING_TO_DISCARD)
+            self._start = None
+            self._rows = []
+            self._core.on_close.pop(self._finish, None)
+
     def flush(self) -> int | None:
         """Commit the steps so far, if any, as a truncated episode, and return its id.
 
         The steps that follow form a resumed episode, in the same split.
         """
+        if self._background:
+            raise InvalidValueError(_NO_FLUSH.format("flush()"))
         return self._end(resume=True)
 
     def close(self) -> None:
         """Commit an unfinished episode as truncated. The writer stays open."""
+        if self._background:
+            self._background.close(None)
         self._end()
 
     def _finish(self, error: BaseException | None) -> None:
         """Close, at the end of a `with` block that `error` may have ended."""
+        if self._background:
+            self._background.close(error)
         refuse_reentry(self._outbox.lock, "The recorder")
         if error is not None and self._rows and not isinstance(error, InvalidValueError):
             self._start = None
@@ -192,5 +245,7 @@ class Recorder:
         self._finish(error)
 
     def __repr__(self) -> str:
+        if self._background:
+            return repr(self._background)
         state = "no episode in progress" if self._start is None else f"{counted(len(self._rows), 'step')} waiting"
         return f"<Recorder into {self._outbox.writer.path!r}, {state}>"

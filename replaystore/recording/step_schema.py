@@ -11,7 +11,8 @@ from replaystore.dataset import WriterCore
 from replaystore.dataset.validation import EpisodeInput
 from replaystore.errors import InvalidValueError
 from replaystore.recording.slots import Slot, TextSlot, UntypedSlot, numbers_or_text
-from replaystore.schema import Field, check_names, is_text
+from replaystore.schema import Field, check_names, is_encoded, is_text
+from replaystore.storage.format.options import StoreOptions
 
 State = dict[str, Any]  # a value for each path
 Row = tuple[Any, ...]  # one step: the result of each slot's `take`
@@ -25,6 +26,7 @@ class StepSchema:
 
     def __init__(self, core: WriterCore, fields: Mapping[str, Field], is_final: bool) -> None:
         self.is_final = is_final
+        self.fields = dict(fields)
         self._states = {name for name, field in fields.items() if field.kind == "state"}
         self.slots: dict[str, UntypedSlot] = {}
         is_standard = fields.keys() == set(_STANDARD_FIELDS)
@@ -33,7 +35,7 @@ class StepSchema:
             rounding = name == "rewards" or core.options().declared_dtype(name) is not None
             if is_text(field):
                 self.slots[name] = TextSlot(name, field.shape)
-            elif is_final or rounding:
+            elif is_final or rounding or is_encoded(field):
                 self.slots[name] = Slot(name, field.shape, field.dtype, rounding)
             else:
                 self.slots[name] = UntypedSlot(name, field.shape)
@@ -101,6 +103,13 @@ class StepSchema:
             name: slot.stack((slot.take(start[name]), *taken) if name in start else taken)
             for (name, slot), taken in zip(self.slots.items(), zip(*rows, strict=True), strict=True)
         }
+
+
+def import_encoders(options: StoreOptions) -> None:
+    """Import the packages that fields made with these options may need."""
+    choices = [options.compression] if isinstance(options.compression, str) else options.compression.values()
+    for name in {choice.partition(":")[0] for choice in choices} & _ENCODERS.keys():
+        require(_ENCODERS[name], "video")
 
 
 def with_fields(values: dict[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:

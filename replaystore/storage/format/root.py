@@ -27,6 +27,7 @@ MAX_ARRAY_BYTES = 1 << 48
 MAX_SPLITS = 4096
 MAX_SAVED_STATISTICS = 1024
 MAX_STATISTICS_BYTES = 1 << 30
+TAKE_ID = "[0-9a-f]{32}"  # a pattern
 CACHE_KEY = "_cache/zarr.json"  # cached statistics, which are no part of any commit
 MAX_CACHE_BYTES = 64 << 20
 # The store's own arrays, as keys of `Root.layouts`. The slash keeps them apart from field names.
@@ -68,6 +69,7 @@ class Root:
     fields: dict[str, Field] = field(default_factory=dict)
     layouts: dict[str, ArrayLayout] = field(default_factory=dict)  # of the fields' arrays, and of the store's own
     byte_extents: dict[str, tuple[int, int]] = field(default_factory=dict)  # first and end, for each encoded field
+    takes: tuple[str, ...] = ()  # the ids of committed takes whose spools may still exist
 
     def with_fields(self, fields: list[Field]) -> "Root":
         """This root with the arrays for its first episode laid out."""
@@ -112,7 +114,7 @@ class Root:
         dimension = self.fields[array].kind if array in self.fields else f"{layout.name}:0"
         attributes: dict[str, Any] = {"name": array.lstrip("/").removesuffix(_BYTES)}
         if array in self.byte_extents:
-            attributes["field"] = _entry_of(self.fields[array])
+            attributes["field"] = entry_of(self.fields[array])
         return layout.zarr_metadata(self.extent(array)[1], dimension, attributes)
 
     def encode(self) -> bytes:
@@ -128,11 +130,13 @@ class Root:
             "splits": self.splits,
             "statistics": self.statistics,
             "options": vars(self.options),
-            "fields": [_entry_of(known) for known in self.fields.values()],
+            "fields": [entry_of(known) for known in self.fields.values()],
             "rows": {layout.name: [layout.chunk_rows, layout.shard_rows] for layout in self.layouts.values()},
         }
         if self.byte_extents:
             state["bytes"] = self.byte_extents
+        if self.takes:
+            state["takes"] = self.takes
         arrays = {layout.name: self.zarr_metadata(array) for array, layout in self.layouts.items()}
         data = documents.seal(
             {
@@ -185,8 +189,21 @@ def check_label(what: str, name: Any) -> str:
     return str(name)
 
 
-def _entry_of(known: Field) -> dict[str, Any]:
+def entry_of(known: Field) -> dict[str, Any]:
     return vars(known) | {"dtype": dtype_name(known.dtype)}
+
+
+def parse_field(entry: dict[str, Any]) -> Field:
+    """The inverse of `entry_of`, for an untrusted entry whose name was checked."""
+    found = Field(
+        entry["name"],
+        check.one_of("kind", entry["kind"], ("state", "step")),
+        tuple(check.integer("An axis", size, 1, MAX_ROW_BYTES) for size in entry["shape"][:64]),
+        schema.TEXT if entry["dtype"] == "string" else np.dtype(check.one_of("dtype", entry["dtype"], DTYPES)),
+        check.one_of("compression", entry["compression"], (*ENCODINGS, *schema.ENCODED)),
+    )
+    schema.check_field(found)
+    return found
 
 
 def _arrays_of(known: Field) -> dict[str, tuple[str, np.dtype[Any], tuple[int, ...], str]]:
@@ -222,6 +239,9 @@ def _parse_state(state: dict[str, Any], attrs: Any) -> Root:
         raise ValueError("its counts contradict each other")
     if len(set(splits)) != len(splits) or len(splits) > MAX_SPLITS or splits[:2] != ("train", "val"):
         raise ValueError(f"it must list up to {MAX_SPLITS} distinct splits, train and val first")
+    takes = tuple(state.get("takes", ()))
+    if not all(re.fullmatch(TAKE_ID, take) for take in takes):
+        raise ValueError("the id of a take is not 32 hexadecimal digits")
     statistics = {
         check_label("A name of statistics", name): (
             check.integer("the start of statistics", start, first.statistics),
@@ -250,6 +270,7 @@ def _parse_state(state: dict[str, Any], attrs: Any) -> Root:
         fields=dict(fields),
         layouts=dict(layouts),
         byte_extents=byte_extents,
+        takes=takes,
     )
     if root.format > state["format"]:
         raise ValueError("it uses encodings that its format does not have")
@@ -282,14 +303,7 @@ def parse_arrays(entries: list[Any], rows: dict[str, Any]) -> tuple[dict[str, Fi
     fields = {}
     layouts: dict[str, ArrayLayout] = {}
     for entry in entries:
-        new = fields[entry["name"]] = Field(
-            entry["name"],
-            check.one_of("kind", entry["kind"], ("state", "step")),
-            tuple(check.integer("An axis", size, 1, MAX_ROW_BYTES) for size in entry["shape"][:64]),
-            schema.TEXT if entry["dtype"] == "string" else np.dtype(check.one_of("dtype", entry["dtype"], DTYPES)),
-            check.one_of("compression", entry["compression"], (*ENCODINGS, *schema.ENCODED)),
-        )
-        schema.check_field(new)
+        new = fields[entry["name"]] = parse_field(entry)
         layouts |= {array: layout(*description) for array, description in _arrays_of(new).items()}
     if fields:
         if list(fields) != sorted(fields) or not any(name.partition("/")[0] == "observations" for name in fields):

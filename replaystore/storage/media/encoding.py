@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from fractions import Fraction
 from functools import partial
 from typing import Any
@@ -18,7 +19,7 @@ from replaystore.storage.media.rows import EncodedRows
 from replaystore.storage.media.video_encoder import VideoEncoder
 from replaystore.storage.system.threads import on_all_cores
 
-_MAX_CLIP_BYTES = 512 << 20  # a clip is built in memory, so a longer episode continues in another
+MAX_CLIP_BYTES = 512 << 20  # a clip must fit in memory, so a longer episode continues in another
 
 
 def encode(
@@ -33,12 +34,19 @@ def encode(
             yield _encode_text(field, run)
         elif settings is not None and not can_encode("video", field.shape, field.dtype):
             raise InvalidValueError(f"The store's options ask for lossy coding, which {field!r} cannot have.")
-        elif isinstance(settings, Video) or (field.compression == "video" and settings is None):
+        elif is_video(field, settings):
+            assert isinstance(settings, Video | None)
             yield from _encode_video(field, run, settings, fps)
         else:
+            assert isinstance(settings, Jpeg | None)
             for block in run:
                 files = on_all_cores(partial(pictures.encode, settings=settings), list(block))
                 yield EncodedRows.from_files(field.compression, files, field.shape, field.dtype, field.name)
+
+
+def is_video(field: Field, settings: Video | Jpeg | None) -> bool:
+    """Whether new frames of this field become video, and not single pictures."""
+    return isinstance(settings, Video) or (field.compression == "video" and settings is None)
 
 
 def encode_repeating_last(
@@ -72,21 +80,34 @@ def _encode_text(field: Field, blocks: Iterable[Array]) -> EncodedRows:
     return EncodedRows.from_files("text", [files[text] for text in texts], (), field.dtype, field.name)
 
 
+def as_rgb(frame: Array) -> Array:
+    """A copy of a grey or RGB frame, with three channels."""
+    height, width = frame.shape[:2]
+    return np.broadcast_to(frame.reshape(height, width, -1), (height, width, 3)).copy()
+
+
+@contextmanager
+def encoder_errors(field: Field) -> Iterator[None]:
+    try:
+        yield
+    except require("av", "video").FFmpegError as error:
+        height, width = field.shape[:2]
+        raise InvalidValueError(
+            f"FFmpeg could not encode {field.name!r}, with frames of {height} x {width}: {error.strerror}."
+        ) from error
+
+
 def _encode_video(
     field: Field, blocks: Iterable[Array], settings: Video | None, fps: Fraction
 ) -> Iterator[EncodedRows]:
     height, width = field.shape[:2]
     frames = itertools.chain.from_iterable(blocks)
     for first in frames:
-        try:
+        with encoder_errors(field):
             encoder = VideoEncoder(settings, height, width, fps)
             for frame in itertools.chain([first], frames):
-                encoder.add(np.broadcast_to(frame.reshape(height, width, -1), (height, width, 3)).copy())
-                if encoder.size > _MAX_CLIP_BYTES:
+                encoder.add(as_rgb(frame))
+                if encoder.size > MAX_CLIP_BYTES:
                     break
             clip = encoder.finish()
-        except require("av", "video").FFmpegError as error:
-            raise InvalidValueError(
-                f"FFmpeg could not encode {field.name!r}, with frames of {height} x {width}: {error.strerror}."
-            ) from error
         yield EncodedRows.from_clip(clip, np.arange(len(clip.times)), field.shape, field.name)

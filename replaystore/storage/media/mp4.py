@@ -13,7 +13,8 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from replaystore._arrays import Ints
+from replaystore._arrays import Array, Ints
+from replaystore.errors import InvalidValueError
 from replaystore.storage.media import packet_table, units
 from replaystore.storage.media.clips import Clip
 from replaystore.storage.media.packet_table import StreamFormat
@@ -174,6 +175,21 @@ def _read_packets(file: BinaryIO, sources: Ints, offsets: Ints) -> bytearray:
                 raise ValueError("it ends before the packets that it lists")
             run.release()
     return data
+
+
+def sample_description(clip: bytes) -> bytes:
+    """The `description` of a stored clip's track."""
+    return _get(clip, b"moov", b"trak", b"mdia", b"minf", b"stbl", b"stsd")
+
+
+def around_packets(description: bytes, stream: StreamFormat, entries: Array, fps: Fraction) -> tuple[bytes, bytes]:
+    """What an mp4 file has before and after these packets, which are given as entries of a packet table."""
+    sizes = entries["size"].astype(np.int64)
+    if sizes.sum() > _MAX_CLIP_BYTES:
+        raise InvalidValueError("A clip holds up to 2 GiB, and this video has more than that between keyframes.")
+    head = _FILE_TYPE + _BOX.pack(_BOX.size + int(sizes.sum()), b"mdat")
+    frames = entries["frame"].astype(np.int64)
+    return head, _movie(description, stream, len(head), sizes, frames, entries["is_key"] != 0, fps)
 
 
 def _movie(

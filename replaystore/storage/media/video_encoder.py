@@ -11,26 +11,32 @@ from replaystore.storage.format.lossy import Video
 from replaystore.storage.media import clips
 
 _THREADS = 4  # fixed, since the encoded bytes depend on it
+_PIXELS_PER_SLICE = 400_000  # about what one core encodes in real time, with room to spare
 _BT601, _LIMITED_RANGE = 6, 1  # FFmpeg's codes for what its default conversion from RGB gives
 
 
 class VideoEncoder:
-    """Takes uint8 frames of shape [height, width, 3]. Without `settings`, the clip is lossless."""
+    """Takes uint8 frames of shape [height, width, 3]. Without `settings`, the clip is lossless.
 
-    def __init__(self, settings: Video | None, height: int, width: int, fps: Fraction) -> None:
+    With `low_delay` the encoder holds back no frame to look ahead, and its threads share each frame.
+    """
+
+    def __init__(self, settings: Video | None, height: int, width: int, fps: Fraction, low_delay: bool = False) -> None:
         os.environ.setdefault("SVT_LOG", "1")  # otherwise the AV1 encoder prints its settings for each clip
         self._av = require("av", "video")
         self._fps = fps
         self._file = io.BytesIO()
         self._container = self._av.open(self._file, "w", format="mp4")
         name, pixel_format, options = _encoder_for(settings, is_even=height % 2 == width % 2 == 0)
+        if low_delay:
+            options |= {"svtav1-params": "pred-struct=1"} if name == "libsvtav1" else {"tune": "fastdecode,zerolatency"}
         self._stream = self._container.add_stream(name, rate=fps, options=options)
         codec = self._stream.codec_context
         codec.width, codec.height = width, height
-        codec.pix_fmt = pixel_format
+        codec.pix_fmt = self._pixel_format = pixel_format
         codec.gop_size = (settings or Video()).keyframe_every
-        codec.thread_type = "FRAME"
-        codec.thread_count = _THREADS
+        codec.thread_type = "SLICE" if low_delay else "FRAME"
+        codec.thread_count = min(-(-height * width // _PIXELS_PER_SLICE), _THREADS) if low_delay else _THREADS
         if settings is not None:
             codec.colorspace, codec.color_range = _BT601, _LIMITED_RANGE
         self._reformatter = self._av.video.reformatter.VideoReformatter()
@@ -42,20 +48,26 @@ class VideoEncoder:
         return self._file.tell()
 
     def add(self, pixels: Array) -> None:
+        self._container.mux(self._stream.encode(self._next_frame(pixels)))
+
+    def _next_frame(self, pixels: Array) -> Any:
         frame = self._av.VideoFrame.from_ndarray(pixels, format="rgb24")
-        frame = self._reformatter.reformat(frame, format=self._stream.codec_context.pix_fmt)
+        frame = self._reformatter.reformat(frame, format=self._pixel_format)
         frame.pts = self.frames
-        self._container.mux(self._stream.encode(frame))
         self.frames += 1
+        return frame
 
     def finish(self) -> clips.Clip:
         self._container.mux(self._stream.encode(None))
-        self._container.close()
-        with clips.open_stream(self._file.getvalue()) as stream:
-            clip = clips.remux(stream, [packet for packet in stream.container.demux() if packet.size], self._fps)
+        clip = self._close()
         if len(clip.times) != self.frames:
             raise ValueError(f"the encoder returned {len(clip.times):,} of {self.frames:,} frames")
         return clip
+
+    def _close(self) -> clips.Clip:
+        self._container.close()
+        with clips.open_stream(self._file.getvalue()) as stream:
+            return clips.remux(stream, [packet for packet in stream.container.demux() if packet.size], self._fps)
 
 
 def _encoder_for(settings: Video | None, is_even: bool) -> tuple[str, str, dict[str, Any]]:

@@ -19,7 +19,7 @@ _SYNC_FILE_RANGE_WRITE = 2
 _libc = ctypes.CDLL(None)
 
 _locks: dict[tuple[str, int, int], int] = {}  # the descriptor, by folder, process and thread
-_forking = threading.RLock()
+forking = threading.RLock()  # held while a descriptor is opened that a forked child must close
 
 
 def _drop_locks() -> None:
@@ -28,7 +28,7 @@ def _drop_locks() -> None:
         os.close(_locks.popitem()[1])
 
 
-os.register_at_fork(before=_forking.acquire, after_in_parent=_forking.release, after_in_child=_forking.release)
+os.register_at_fork(before=forking.acquire, after_in_parent=forking.release, after_in_child=forking.release)
 os.register_at_fork(after_in_child=_drop_locks)
 
 
@@ -39,7 +39,7 @@ def locked(folder: str) -> Iterator[None]:
     if holder in _locks:
         raise reentry_error(f"A writer of {folder}")
     try:
-        with _forking:
+        with forking:
             descriptor = _locks[holder] = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield

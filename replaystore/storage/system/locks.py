@@ -1,26 +1,55 @@
-"""Advisory locks between processes, for the download cache and temporary stores. The writers' lock is in `disk`.
+"""Advisory locks between processes, for the download cache, temporary stores and spools.
 
 The system frees such a lock when its descriptor is closed in every process that has it, however those processes end.
+The writers' lock is in `disk`.
 """
 
 import errno
 import fcntl
 import itertools
+import os
 import time
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from io import FileIO
 
 from replaystore._interrupts import contextmanager
 from replaystore.storage.system import disk
-from replaystore.storage.system.threads import pause
+from replaystore.storage.system.threads import after_fork, pause
 
 _UNSUPPORTED = {errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.EBADF}
 
+_uninherited: weakref.WeakSet[FileIO] = weakref.WeakSet()
 
-def try_lock(descriptor: int) -> bool:
-    """Lock an open file or folder until it is closed. Return False at once if there is another holder."""
+
+def open_uninherited(path: str, mode: str) -> FileIO:
+    """Open a file that a forked child closes, so that its lock ends with this process. No link is followed."""
+    with disk.forking:
+        file = FileIO(
+            path, mode, opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
+        )
+        _uninherited.add(file)
+    return file
+
+
+def _close_uninherited() -> None:
+    for file in list(_uninherited):
+        file.close()
+
+
+after_fork(_close_uninherited)
+
+
+def lock(descriptor: int) -> None:
+    """Lock an open file until it is closed, and wait for other holders."""
+    fcntl.flock(descriptor, fcntl.LOCK_EX)
+
+
+def try_lock(descriptor: int, *, shared: bool = False) -> bool:
+    """Lock an open file or folder until it is closed. Return False at once if another holder is in the way."""
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True

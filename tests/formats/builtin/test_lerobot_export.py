@@ -115,7 +115,7 @@ def test_episodes_that_differ_in_codec_get_files_of_their_own(tmp_path):
 @pytest.mark.parametrize("format", FORMATS)
 def test_rows_that_are_not_one_clip(tmp_path, monkeypatch, format):
     clip = next(view_of(stores.foreign(["av1"], [(0, 9)])).stored_episodes())[0].blocks["observations/images/top"]
-    monkeypatch.setattr(encoding, "_MAX_CLIP_BYTES", -1)  # a clip for each frame
+    monkeypatch.setattr(encoding, "MAX_CLIP_BYTES", -1)  # a clip for each frame
     with rs.create(None) as new:
         new.add_episode(observations={"top": next(clip)[np.array([0, 1, 1, 5])]}, actions=np.zeros(4))
         new.add_episode(observations={"top": frames(3, 64, 64)}, actions=np.zeros(3))

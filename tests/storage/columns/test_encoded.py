@@ -157,7 +157,7 @@ def test_writing_copying_and_verifying_decode_nothing(tmp_path, no_decoding, tar
 
 
 def test_a_long_episode_continues_in_another_clip(monkeypatch):
-    monkeypatch.setattr(encoding, "_MAX_CLIP_BYTES", -1)
+    monkeypatch.setattr(encoding, "MAX_CLIP_BYTES", -1)
     with rs.create(None, compression="video") as writer:
         writer.add_episode(observations=videos.frames(3))
         data = writer.dataset()
