@@ -17,7 +17,11 @@ TOGETHER = [  # the tables and the chart that these make need them all
     *("cold.exact", "cold.blocks", "cold.mixing", "cold.moments"),
     *("scale.growth", "scale.ten_million", "scale.start_up", "sharing.run", "cluster.run"),
 ]
-SECTIONS = [*TOGETHER, "video.sampling", "video.moving"]  # each of the others returns a table of goals
+SECTIONS = [  # each of the others returns a table of goals
+    *TOGETHER,
+    *("video.sampling", "video.moving"),
+    *("takes.long_take", "takes.kills"),
+]
 RESULTS = DATA / "results.json"
 _RUN = "import json, sys, benchmarks.{0} as m; json.dump(m.{1}(), open(sys.argv[1], 'w'))"
 

@@ -126,7 +126,7 @@ def test_the_first_episode_gets_dtypes_that_hold_other_recorders_steps(path, kin
 def test_a_take_that_the_store_refuses_gets_a_store_of_its_own(writer):
     recorder = rs.Recorder(writer, background=True)
     record(recorder, 3, PLAIN)
-    writer.add_episode(observations=[1, 2])
+    writer.add_episode(observations={"zstd": [1, 2]})
     with pytest.raises(InvalidValueError, match="is not lost") as raised:
         recorder.finish().result()
     with pytest.raises(InvalidValueError, match="is not lost"):
