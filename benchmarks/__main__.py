@@ -21,6 +21,7 @@ SECTIONS = [  # each of the others returns a table of goals
     *TOGETHER,
     *("video.sampling", "video.moving"),
     *("takes.long_take", "takes.kills"),
+    "rollouts.adding",
 ]
 RESULTS = DATA / "results.json"
 _RUN = "import json, sys, benchmarks.{0} as m; json.dump(m.{1}(), open(sys.argv[1], 'w'))"

@@ -1,6 +1,5 @@
 """Many episodes that are given as arrays, and are checked and converted without a Python loop over them."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -9,7 +8,7 @@ import xxhash
 
 from replaystore._arrays import Array, Ints
 from replaystore._nesting import is_under
-from replaystore.dataset.runs import MAX_OPEN_RUNS, OpenRuns, Run, choose_split
+from replaystore.dataset.runs import MAX_OPEN_RUNS, OpenRuns, choose_split
 from replaystore.dataset.validation import EpisodeInput, cast, check_field_names, check_row_shape, may_round
 from replaystore.errors import InvalidValueError
 from replaystore.schema import TEXT, Field, storable_dtype
@@ -87,20 +86,20 @@ class EpisodeArrays:
         """Each episode's index into the store's splits. Truncated episodes are left in `open_runs`."""
         options = commit.root.options
         given = np.full(len(ids), -1) if self.splits is None else np.asarray(self.splits)
-        if ((stored.flags & records.RESUMED != 0) & (given < 0)).any():
+        if (stored.flags & records.RESUMED).any():
             return self._follow_runs(commit, stored, ids, given, open_runs)
         codes = np.empty(len(ids), np.int64)
         if given.min() < 0:
             codes[:] = are_val(ids, options.val_fraction, options.split_seed)  # every store has train, then val
         if given.max() >= 0:
-            for index in given[np.sort(np.unique(given, return_index=True)[1])].tolist():  # in order of first use
-                if index >= 0:
-                    codes[given == index] = commit.split_code(self.split_names[index])
+            named = given[given >= 0]
+            code_of = np.empty(len(self.split_names), np.int64)
+            for index in dict.fromkeys(named.tolist()):  # new splits are listed in the order of their first use
+                code_of[index] = commit.split_code(self.split_names[index])
+            codes[given >= 0] = code_of[named]
         truncated = np.flatnonzero(stored.flags & records.TERMINATED == 0)[-MAX_OPEN_RUNS:]
         hashes = _observation_hashes(stored, np.cumsum(stored.steps + 1)[truncated] - 1)
-        runs = [Run(commit.root.splits[code]) for code in codes[truncated].tolist()]
-        for last, run in zip(hashes, runs, strict=True):
-            open_runs.leave_open(last, run)
+        open_runs.leave_new_runs_open(hashes, map(commit.root.splits.__getitem__, codes[truncated].tolist()))
         return codes
 
     def _follow_runs(self, commit: Commit, stored: StoredEpisodes, ids: Ints, given: Ints, open_runs: OpenRuns) -> Ints:
@@ -128,9 +127,8 @@ def _observation_hashes(stored: StoredEpisodes, states: Ints) -> list[int]:
 def _row_bytes(rows: Array) -> list[bytes]:
     if rows.dtype == TEXT:
         return [repr([row]).encode() for row in rows.tolist()]
-    data = rows.tobytes()
-    edges = range(0, len(data) + 1, max(rows[:1].nbytes, 1))
-    return [data[start:stop] for start, stop in itertools.pairwise(edges)]
+    pieces: list[bytes] = rows.reshape(-1).view(f"V{rows[0].nbytes}").tolist() if len(rows) else []
+    return pieces
 
 
 class Reservation:

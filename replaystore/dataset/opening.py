@@ -66,9 +66,12 @@ def append(path: Location, *, sync: bool = True, **create_options: Any) -> Write
     conflicts |= {f"attrs[{key!r}]": root.attrs[key] for key in attrs if root.attrs.get(key, attrs[key]) != attrs[key]}
     if conflicts:
         name, value = next(iter(conflicts.items()))
+        otherwise = "or make a new store"
+        if name in ("keep_episodes", "keep_steps") and root.options.is_ring:
+            otherwise = "and change the capacity with writer.set_capacity"
         raise InvalidValueError(
-            f"The {name} given contradicts {store.folder.location}, which was made with {name}={value!r:.200}. "
-            "Leave it out, or make a new store."
+            f"The {name} given contradicts {store.folder.location}, which has {name}={value!r:.200}. "
+            f"Leave it out, {otherwise}."
         )
     writer = Writer(store, options.dtypes)
     writer.dataset()  # refuses a damaged store before anything is added to it

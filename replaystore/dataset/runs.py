@@ -1,6 +1,6 @@
 """The split that a new episode gets, and the receipt that tells its id and whether it was committed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from replaystore.storage.commit import Commit
@@ -10,7 +10,7 @@ from replaystore.views.splits import split_of
 MAX_OPEN_RUNS = 4096
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Run:
     """Episodes that each resume the one before. They share the first one's split, or val would overlap train."""
 
@@ -24,6 +24,7 @@ class Receipt:
     run: Run | None = None  # if the caller knows it
     refused: bool = False
     planned_id: int = -1
+    count: int = 1  # of episodes with consecutive ids, if the receipt is for several
     published: list[None] = field(default_factory=list)  # `Commit.published` of the latest attempt to add it
     claim: Callable[[Commit], None] | None = None  # called under the lock, before the episode is added
 
@@ -51,6 +52,15 @@ class OpenRuns:
         runs[last_observation] = run
         if len(runs) > 2 * MAX_OPEN_RUNS:
             self._runs = dict(list(runs.items())[-MAX_OPEN_RUNS:])
+
+    def leave_new_runs_open(self, last_observations: list[int], splits: Iterable[str]) -> None:
+        """`leave_open` for many episodes that each started a run."""
+        runs = map(Run, splits)
+        if len(last_observations) >= MAX_OPEN_RUNS:  # they replace all the others
+            self._runs = dict(zip(last_observations, runs, strict=True))
+            return
+        for last_observation, run in zip(last_observations, runs, strict=True):
+            self.leave_open(last_observation, run)
 
 
 def choose_split(run: Run, given: str | None, resumed: bool, episode_id: int, options: StoreOptions) -> str:

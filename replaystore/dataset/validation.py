@@ -32,8 +32,7 @@ class FieldInput:
     def __init__(self, name: str, value: Any, copy: bool) -> None:
         dtype = getattr(value, "dtype", None)
         shape = getattr(value, "shape", None) or ()
-        if isinstance(value, np.ndarray) and hasattr(value, "mask") and np.any(value.mask):
-            raise InvalidTypeError(f"Field {name!r} has masked values. Fill them, and store the mask as a field.")
+        refuse_masked(name, value)
         self.encoded = value if isinstance(value, EncodedRows) else None
         item_bytes = dtype.itemsize if isinstance(dtype, np.dtype) and dtype.kind not in "OUT" else 0
         self.large = self.encoded is not None or (bool(shape) and math.prod(shape) * item_bytes > BLOCK_BYTES)
@@ -99,6 +98,11 @@ def _takes_files(field: Field, rows: EncodedRows, options: StoreOptions) -> bool
     """Whether the field keeps the files of these rows. One that was made to be video does not take pictures."""
     is_other_kind = rows.encoding != field.compression and options.lossy_settings(field) is not None
     return is_encoded(field) and field.dtype == rows.dtype and not is_other_kind
+
+
+def refuse_masked(name: str, value: Any) -> None:
+    if isinstance(value, np.ndarray) and hasattr(value, "mask") and np.any(value.mask):
+        raise InvalidTypeError(f"Field {name!r} has masked values. Fill them, and store the mask as a field.")
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -259,12 +263,12 @@ class EpisodeInput:
                 "pictures do not show which one that is, and no floating-point observation was kept beside them. "
                 "Give the episode a split."
             )
-        steps, lacks_last = _episode_length({name: value.count for name, value in rows.items()}, fields)
+        steps, lacks_last = episode_length({name: value.count for name, value in rows.items()}, fields)
         blocks = {name: rows[name].blocks(f, options, lacks_last and f.kind == "state") for name, f in fields.items()}
         return StoredEpisode(blocks, steps, self._flags | records.NO_LAST_OBSERVATION * lacks_last, self._metadata)
 
 
-def _episode_length(counts: dict[str, int], fields: dict[str, Field]) -> tuple[int, bool]:
+def episode_length(counts: dict[str, int], fields: dict[str, Field]) -> tuple[int, bool]:
     """The episode's steps, and whether it lacks its last observation."""
     states, steps = ({counts[name] for name, f in fields.items() if f.kind == kind} for kind in ("state", "step"))
     length = min(steps) if steps else min(states) - 1

@@ -3,7 +3,7 @@
 import itertools
 import json
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from types import TracebackType
@@ -11,11 +11,15 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
+from replaystore import _arguments as check
 from replaystore._arrays import Ints
+from replaystore._messages import counted
 from replaystore.dataset import takes
+from replaystore.dataset.buffering import EpisodeBuffer
 from replaystore.dataset.bulk import EpisodeArrays, Reservation
 from replaystore.dataset.dataset import Dataset, from_snapshot, view_of
 from replaystore.dataset.moving import load_small, undecoded_episodes
+from replaystore.dataset.rollouts import RolloutInput
 from replaystore.dataset.runs import OpenRuns, Receipt, choose_split
 from replaystore.dataset.validation import EpisodeInput
 from replaystore.errors import (
@@ -25,7 +29,7 @@ from replaystore.errors import (
     StaleSnapshotError,
     UnknownNameError,
 )
-from replaystore.schema import Field, is_text
+from replaystore.schema import Field, is_encoded, is_text
 from replaystore.stats import Stats
 from replaystore.storage.commit import Commit, StoredEpisode, encoded_ahead
 from replaystore.storage.format.options import StoreOptions
@@ -37,6 +41,8 @@ from replaystore.views.view import checked_attrs
 
 _GROUP_BYTES = 32 << 20
 _GROUP_EPISODES = 4096
+_BUFFER_EPISODES = 16384
+_FIRST_GROUP_EPISODES = 128  # once they have fixed a new store's fields, the rest can go through a buffer
 _REFUSALS = (InvalidValueError, InvalidTypeError, UnknownNameError)
 
 Group = list[tuple[EpisodeInput, StoredEpisode]]  # episodes for one commit, each as given and as converted
@@ -87,9 +93,7 @@ class WriterCore:
         """Commit episodes together. If one is refused, its receipt says so, and those before it are committed."""
         fields = self.open_store().root.fields
         if not fields:
-            for name in sorted(inputs[0].names & {"done", "dones", "terminal", "terminals"}):
-                message = f"{name!r} is stored like any field. Only terminated= says how an episode ended."
-                warnings.warn(message, stacklevel=3)
+            _warn_of_endings(inputs[0].names, stacklevel=4)
         group: Group = []
         try:
             for given in inputs:
@@ -111,7 +115,7 @@ class WriterCore:
         encoded = stored.encoded(fields, self._root_for_encoding())
         with store.commit() as commit:
             commit.published = episodes.published
-            self._set_first_fields(commit, fields)
+            self._set_first_fields(commit, fields, int(stored.steps.mean()))
             if commit.root.fields != fields:  # another writer's first episode came first
                 stored = episodes.conform(commit.root.fields, self.options())
                 encoded = stored.encoded(commit.root.fields, commit.root)
@@ -168,13 +172,13 @@ class WriterCore:
             given.receipt.refused = True
             raise
 
-    def _set_first_fields(self, commit: Commit, fields: dict[str, Field]) -> None:
+    def _set_first_fields(self, commit: Commit, fields: dict[str, Field], episode_steps: int | None = None) -> None:
         if not commit.root.fields:
             options = commit.root.options
             numeric = {name: f.dtype.name for name, f in fields.items() if not is_text(f)}
             declared = {name: dtype for name, dtype in numeric.items() if self.declared.declared_dtype(name)}
             commit.root = replace(commit.root, options=replace(options, dtypes=declared | options.dtypes))
-            commit.set_fields(list(fields.values()))
+            commit.set_fields(list(fields.values()), episode_steps)
             commit.set_attrs(self.default_attrs | commit.root.attrs)
 
     def _commit_all(self, group: Group, fields: dict[str, Field]) -> None:
@@ -200,6 +204,72 @@ class WriterCore:
                     raise
                 if receipt.run is None and not given.terminated:
                     self._open_runs.leave_open(given.observation_hash(commit.root.fields, last=True), run)
+
+
+def _warn_of_endings(names: Set[str], stacklevel: int) -> None:
+    for name in sorted(names & {"done", "dones", "terminal", "terminals"}):
+        message = f"{name!r} is stored like any field. Only terminated= says how an episode ended."
+        warnings.warn(message, stacklevel=stacklevel)
+
+
+class _Grouping:
+    """The episodes of one call of `add_episodes`. They wait in a buffer if the store allows one, or in a group."""
+
+    def __init__(self, core: WriterCore, options: StoreOptions) -> None:
+        self._core = core
+        self._options = options  # from which a new store's fields are chosen
+        self._fields: dict[str, Field] = {}
+        self._receipts: list[Receipt] = []
+        self._group: Group = []
+        self._size = 0
+        self._buffer: EpisodeBuffer | None = None
+        self._start_group()
+
+    def committed(self) -> list[Receipt]:
+        return [receipt for receipt in self._receipts if receipt.id is not None]
+
+    def add(self, episode: Any) -> None:
+        if self._buffer is None or not self._buffer.take_plain(episode):
+            self._check_and_add(episode)
+        if self._buffer is not None:
+            is_full = self._buffer.size >= _GROUP_BYTES or len(self._buffer.episodes) >= _BUFFER_EPISODES
+        else:
+            limit = _GROUP_EPISODES if self._core.store.root.fields else _FIRST_GROUP_EPISODES
+            is_full = self._size >= _GROUP_BYTES or len(self._group) >= limit
+        if is_full:
+            self.drain()
+            self._start_group()
+
+    def _check_and_add(self, episode: Any) -> None:
+        core = self._core
+        given = EpisodeInput(episode, copy=True)  # a generator may reuse its buffers
+        self._fields = self._fields or given.fields(self._options, core.declared)
+        stored = given.conform(self._fields, core.options())
+        small = load_small(stored)
+        if small is not None and self._buffer is None:
+            self._receipts.append(given.receipt)
+            self._group.append((given, small[0]))
+            self._size += small[1]
+        elif small is None or self._buffer is None or not self._buffer.take_stored(small[0], given.split):
+            self.drain()  # commit it now: the source of a large episode may close at the next one
+            self._receipts.append(given.receipt)
+            core.commit_group([(given, stored)], self._fields)
+            self._start_group()
+
+    def drain(self) -> None:
+        """Commit the episodes that wait. After an interrupt this may be called again."""
+        if self._buffer is not None:
+            self._buffer.drain(self._core.add_arrays)
+        self._core.drain(self._group, self._fields)
+
+    def _start_group(self) -> None:
+        root = self._core.store.root
+        self._fields = root.fields
+        self._size = 0
+        if root.fields and not any(map(is_encoded, root.fields.values())):
+            buffer = EpisodeBuffer(root, self._core.options())
+            self._receipts.append(buffer.receipt)
+            self._buffer = buffer
 
 
 class Writer:
@@ -260,37 +330,69 @@ class Writer:
         if isinstance(episodes, Mapping) or not isinstance(episodes, Iterable):
             raise InvalidTypeError("add_episodes takes a list of episodes. For one, use add_episode(**episode).")
         core = self._core
-        fields = core.open_store().root.fields
-        options = self._store.root.options
+        options = core.open_store().root.options
         if isinstance(episodes, Dataset):  # without a last observation, row counts cannot tell states from steps
             options = replace(options, state_fields=[f.name for f in episodes.fields.values() if f.kind == "state"])
-        receipts: list[Receipt] = []
-        group: Group = []
-        size = 0
+            episodes = undecoded_episodes(view_of(episodes))
+        grouping = _Grouping(core, options)
         try:
             try:
-                for episode in undecoded_episodes(view_of(episodes)) if isinstance(episodes, Dataset) else episodes:
-                    given = EpisodeInput(episode, copy=True)  # a generator may reuse its buffers
-                    fields = fields or given.fields(options, core.declared)
-                    stored = given.conform(fields, core.options())
-                    receipts.append(given.receipt)
-                    if (small := load_small(stored)) is None:  # its source may close at the next episode
-                        core.drain(group, fields)
-                        core.commit_group([(given, stored)], fields)
-                        continue
-                    group.append((given, small[0]))
-                    size += small[1]
-                    if size >= _GROUP_BYTES or len(group) >= _GROUP_EPISODES:
-                        core.drain(group, fields)
-                        size = 0
-                core.drain(group, fields)
+                for episode in episodes:
+                    grouping.add(episode)
+                grouping.drain()
             finally:
-                core.drain(group, fields)  # what an error or an interrupt left: an iterator cannot repeat it
-            return [receipt.planned_id for receipt in receipts]
+                grouping.drain()  # what an error or an interrupt left: an iterator cannot repeat it
+            return [k for r in grouping.committed() for k in range(r.planned_id, r.planned_id + r.count)]
         except BaseException as error:
-            count = sum(receipt.id is not None for receipt in receipts)
+            count = sum(receipt.count for receipt in grouping.committed())
             error.add_note(f"add_episodes committed the {count} episodes before this.")
             raise
+
+    def add_rollouts(
+        self,
+        /,
+        *,
+        observations: Any,
+        actions: Any = None,
+        rewards: Any = None,
+        lengths: Any = None,
+        terminated: Any = False,
+        resumed: Any = False,
+        split: Any = None,
+        metadata: Any = None,
+        **fields: Any,
+    ) -> Ints:
+        """Commit N episodes of up to H steps, all or none, and return their ids. Each is stored as by `add_episode`.
+
+        Args:
+            observations: of shape [N, H+1, ...], or [N, H, ...] if the last observations were never seen.
+            actions, rewards: of shape [N, H, ...].
+            lengths: the steps of each rollout, if not H. The rows after those are padding, and are not stored.
+            terminated, resumed, split, metadata: one value for all rollouts, or N values.
+            fields: step fields and state fields, with the rollouts first and time second.
+        """
+        fields.update(observations=observations, actions=actions, rewards=rewards)
+        given = RolloutInput(fields, lengths, terminated, resumed, split, metadata)
+        root = self._core.open_store().root
+        if not given.count:
+            return np.empty(0, np.int64)
+        if not root.fields:
+            _warn_of_endings(fields.keys(), stacklevel=3)
+        return self._core.add_arrays(given.episodes(root.fields, root.options, self._core.declared))
+
+    def set_capacity(
+        self, *, keep_episodes: int | None = None, keep_steps: int | None = None, evict: bool = False
+    ) -> None:
+        """Replace both limits of a ring buffer. A capacity below what it holds now is refused, unless `evict`."""
+        new = StoreOptions.checked({"keep_episodes": keep_episodes, "keep_steps": keep_steps})
+        evict = check.flag("evict", evict)
+        with self._core.open_store().commit() as commit:
+            count = commit.set_capacity(new.keep_episodes, new.keep_steps)
+            if count and not evict:
+                raise InvalidValueError(
+                    f"That capacity would evict the oldest {counted(count, 'episode')} for good. "
+                    "If you mean that, pass evict=True."
+                )
 
     def recover(self) -> list[int]:
         """Commit the takes that background recorders left behind, oldest first, and return their ids.

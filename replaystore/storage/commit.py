@@ -21,7 +21,7 @@ from replaystore.storage.format.root import DELETED, EPISODES, METADATA, STATIST
 from replaystore.storage.media.clips import frame_rate
 from replaystore.storage.media.encoding import encode, encode_repeating_last
 from replaystore.storage.media.rows import EncodedRows
-from replaystore.storage.ring import evict
+from replaystore.storage.ring import check_capacity, evict
 from replaystore.storage.sources.folder import Folder
 from replaystore.storage.system import disk
 
@@ -104,14 +104,21 @@ class Commit:
         self._steps = root.end.steps
         self._bytes = root.end.metadata
 
-    def set_fields(self, fields: list[Field]) -> None:
+    def set_fields(self, fields: list[Field], episode_steps: int | None = None) -> None:
         recovery.remove_unlisted_arrays(self._folder)
-        self.root = self.root.with_fields(fields)
+        self.root = self.root.with_fields(fields, episode_steps)
         for layout in self.root.layouts.values():
             disk.make_folder(self._folder.path(layout.name))
 
     def set_attrs(self, attrs: dict[str, Any]) -> None:
         self.root = replace(self.root, attrs=attrs)
+
+    def set_capacity(self, keep_episodes: int | None, keep_steps: int | None) -> int:
+        """Change a ring buffer's capacity, and return how many episodes `finish` will evict for it."""
+        options = replace(self.root.options, keep_episodes=keep_episodes, keep_steps=keep_steps)
+        check_capacity(self.root, options)
+        self.root = replace(self.root, options=options)
+        return evict(self._folder, self.root).first.episodes - self.root.first.episodes
 
     def split_code(self, split: str) -> int:
         """The index of a split in the root's list. A new one is added to it."""
@@ -138,10 +145,11 @@ class Commit:
         """As `add` for each episode. `encoded` is from `episodes.encoded`, and `codes` are from `split_code`."""
         self._add_episode_records()
         first_step = self._steps
+        compiled = len(ids) >= checksums.MIN_COMPILED_EPISODES
         for start in range(0, len(ids), _BLOCK_EPISODES):
             block = slice(start, start + _BLOCK_EPISODES)
             steps = episodes.steps[block]
-            table = np.empty((len(steps), records.FIELD_CHECKSUMS + len(self.root.fields)), np.int64)
+            table = np.empty((len(steps), records.FIELD_CHECKSUMS + len(self.root.fields)), np.int64, order="F")
             table[:, records.ID] = ids[block]
             table[:, records.FIRST_STEP] = np.cumsum(steps) - steps + self._steps
             table[:, records.STEPS] = steps
@@ -156,7 +164,8 @@ class Commit:
                 is_state = field.kind == "state"
                 counts = steps + is_state
                 rows = episodes.rows[field.name][self._steps - first_step + start * is_state :][: counts.sum()]
-                table[:, column] = checksums.of_pieces(rows.reshape(-1).view(np.uint8), counts * rows[:1].nbytes)
+                data = rows.reshape(-1).view(np.uint8)
+                table[:, column] = checksums.of_pieces(data, counts * rows[:1].nbytes, compiled)
                 self._appender(field.name).add(rows)
             self._add_records(EPISODES, table)
             self._steps += int(steps.sum())
@@ -212,7 +221,7 @@ class Commit:
         if root.byte_extents:
             extents = {name: (first, self._end_of(bytes_array(name))) for name, (first, _) in root.byte_extents.items()}
             root = replace(root, byte_extents=extents)
-        if root.options.is_ring and EPISODES in self._appenders:
+        if root.options.is_ring:
             root = evict(self._folder, root)
         new_arrays = root.layouts is not self._base.layouts
         if new_arrays:
@@ -237,7 +246,7 @@ class Commit:
     def _add_records(self, array: str, rows: Ints) -> None:
         appender = self._appender(array)
         rows[:, records.CHECK] = records.row_checks(rows, appender.end)
-        appender.add(rows)
+        appender.add(np.ascontiguousarray(rows))
 
     def _appender(self, array: str) -> Appender:
         if array not in self._appenders:

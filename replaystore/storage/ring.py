@@ -1,16 +1,35 @@
-"""Evicting the oldest episodes of a ring buffer."""
+"""Evicting the oldest episodes of a ring buffer, and the capacities that it can change to."""
 
 from dataclasses import replace
 
 import numpy as np
 
+from replaystore.errors import InvalidValueError
 from replaystore.storage.columns.encoded.column import open_field
 from replaystore.storage.columns.encoding import open_column
 from replaystore.storage.episode_table import checked_rows
 from replaystore.storage.format import records
+from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.format.root import DELETED, EPISODES, Root
 from replaystore.storage.media.decoding import check_digest
 from replaystore.storage.sources.folder import Folder
+
+_MAX_SHARD_RATIO = 128  # a new ring has 8 to 16 shards in each array, so a grown one has up to about 2,000
+
+
+def check_capacity(root: Root, options: StoreOptions) -> None:
+    """Refuse a capacity that does not suit the store's shards, whose size was fixed by its first episode."""
+    advice = "Create a store with that capacity, and fill it with add_episodes(rs.open(path))."
+    if not root.options.is_ring:
+        raise InvalidValueError(f"This store is not a ring buffer, and so never evicts. {advice}")
+    if not options.is_ring:
+        raise InvalidValueError("A ring buffer needs keep_steps or keep_episodes. Its save() is an ordinary store.")
+    fitting = replace(root, options=options).with_fields(list(root.fields.values())).layouts
+    if any(fitting[array].shard_rows > _MAX_SHARD_RATIO * layout.shard_rows for array, layout in root.layouts.items()):
+        raise InvalidValueError(
+            f"This ring buffer's files were sized for under 1/{_MAX_SHARD_RATIO} of that capacity, so it would need "
+            f"thousands of them. {advice}"
+        )
 
 
 def evict(folder: Folder, root: Root) -> Root:

@@ -1,15 +1,20 @@
 """Committing many episodes as arrays gives the store that adding them one by one gives."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
 import replaystore as rs
+from replaystore.dataset import buffering
+from replaystore.dataset import writer as writers
 from replaystore.dataset.bulk import EpisodeArrays
 from replaystore.dataset.dataset import view_of
 from replaystore.dataset.writer import core_of
 from replaystore.schema import TEXT
 from replaystore.storage import commit
-from replaystore.storage.format import records
+from replaystore.storage.format import checksums, records, root
 from replaystore.views.splits import are_val, split_of
 from replaystore.views.view import encode_metadata
 
@@ -98,3 +103,169 @@ def test_ids_are_not_given_back_past_another_writer(tmp_path):
     second.close()
     first.close()
     assert rs.append(tmp_path / "a", sync=False).add_episode(observations=[0.0, 1.0]) == 10
+
+
+def one_by_one(writer, given, lengths):
+    """`add_rollouts`, as calls of `add_episode`."""
+    horizon = given["actions"].shape[1]
+    for k, steps in enumerate(lengths):
+
+        def cut(value, k=k, steps=steps):
+            if isinstance(value, dict):
+                return {name: cut(part) for name, part in value.items()}
+            return value[k, : value.shape[1] - horizon + steps] if np.ndim(value) > 1 else value[k]
+
+        writer.add_episode(**cut(given))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("state_rows", [3, 4])
+@pytest.mark.parametrize("lengths", [None, [3, 1, 2, 3, 1, 2]])
+def test_rollouts_give_the_same_store_as_single_episodes(lengths, state_rows, compiled, monkeypatch):
+    monkeypatch.setattr(checksums, "MIN_COMPILED_EPISODES", 1 if compiled else 100)
+    rng = np.random.default_rng(0)
+    given = {
+        "observations": {"arm": rng.random((state_rows, 6, 2)).swapaxes(0, 1), "on": rng.random((6, state_rows)) < 0.5},
+        "actions": rng.integers(0, 9, (6, 3)).astype(">i2"),
+        "rewards": rng.random((6, 3, 1), np.float32),
+        "values": rng.random((6, state_rows)),
+        "task": rng.choice(["lift", "抓"], (6, 3)),
+        "terminated": rng.integers(0, 2, 6).astype(float),
+        "split": [None, "test", None, None, "val", None],
+        "metadata": [{"k": k} if k % 2 else None for k in range(6)],
+    }
+    slow, fast = (rs.create(None, val_fraction=0.5, dtypes={"observations/arm": "float32"}) for _ in range(2))
+    for first_id in (0, 6):
+        one_by_one(slow, given, lengths or [3] * 6)
+        assert fast.add_rollouts(**given, lengths=lengths).tolist() == list(range(first_id, first_id + 6))
+    assert fast.dataset().version == 2
+    assert_same_store(fast, slow)
+    assert rs.verify(fast.path).ok
+
+
+def test_rollouts_as_video_with_one_value_for_all():
+    frames = np.random.default_rng(0).integers(0, 255, (2, 3, 16, 16, 3), np.uint8)
+    slow, fast = (rs.create(None, compression=rs.Video(), attrs={"fps": 5}) for _ in range(2))
+    shared = {"terminated": True, "split": "test", "metadata": {"model": 1}}
+    slow.add_episode(observations=frames[0], actions=[0, 1, 2], **shared)
+    slow.add_episode(observations=frames[1, :2], actions=[3, 4], **shared)
+    fast.add_rollouts(observations=frames, actions=[[0, 1, 2], [3, 4, 5]], lengths=[3, 2], **shared)
+    assert_same_store(fast, slow)
+
+
+@pytest.mark.parametrize("count", [40, 5000])
+def test_a_resumed_episode_joins_the_split_of_the_rollout_that_it_continues(count):
+    writer = rs.create(None, val_fraction=0.5)
+    writer.add_rollouts(observations=np.arange(2 * count).reshape(count, 2))
+    lasts = np.arange(2 * count - 39, 2 * count, 2)
+    writer.add_rollouts(observations=np.stack([lasts[:10], -lasts[:10]], axis=1), resumed=True)
+    for last in lasts[10:]:
+        writer.add_episode(observations=[last, -last], resumed=True)
+    splits = view_of(writer.dataset()).spans.splits
+    assert splits[-20:].tolist() == splits[-40:-20].tolist()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"actions": np.zeros((3, 2), int)}, "same number of rollouts"),
+        ({"actions": np.zeros(2, int)}, r"\[rollouts, time"),
+        ({"actions": np.zeros((2, 5), int)}, "T rows of each step field"),
+        ({"actions": np.zeros((2, 2, 1), int)}, "have shape"),
+        ({"actions": [[0, 0], [0, 0.5]]}, "0.5 without loss"),
+        ({"actions": np.zeros((2, 2), complex)}, "has dtype"),
+        ({"actions": np.ma.masked_equal([[0, 1], [0, 0]], 1)}, "masked"),
+        ({"actions": None}, "lacks actions"),
+        ({"costs": np.zeros((2, 2))}, "adds costs"),
+        ({"lengths": [2, 0]}, "rollout 1 has 0"),
+        ({"lengths": [3, 1]}, "between 1 and 2"),
+        ({"lengths": [1.5, 1]}, "whole numbers"),
+        ({"terminated": np.zeros((2, 2))}, "one for each of 2"),
+        ({"terminated": [0, 2]}, "True or False"),
+        ({"split": ["val"]}, "one for each of 2"),
+        ({"split": ["val", 3]}, "must be text"),
+        ({"metadata": [{}, 3]}, "must be a dict"),
+    ],
+)
+def test_bad_rollouts_are_refused_together(change, message):
+    writer = rs.create(None)
+    good = {"observations": np.zeros((2, 3)), "actions": np.zeros((2, 2), int)}
+    writer.add_rollouts(**good)
+    with pytest.raises(rs.ReplayStoreError, match=message):
+        writer.add_rollouts(**good | change)
+    assert len(writer.dataset()) == 2
+
+
+def test_padding_is_not_checked_and_no_rollouts_are_no_commit():
+    writer = rs.create(None, dtypes={"actions": "int8"})
+    assert len(writer.add_rollouts(observations=np.zeros((0, 3)))) == 0
+    with pytest.warns(UserWarning, match="Only terminated="):
+        writer.add_rollouts(observations=[[0, 1, 2]], actions=[[1, np.nan]], dones=[[0, 0]], lengths=1)
+    assert writer.dataset().version == 1
+    assert writer.dataset()[0]["actions"].tolist() == [1]
+
+
+def varied_episodes(nested):
+    """Most can be copied as they are, and the others need converting or take the long way."""
+    rng = np.random.default_rng(0)
+    for k in range(60):
+        steps = 1 + k % 4
+        cells = rng.integers(0, 2, (steps + (k % 7 != 6), 2)).astype([float, "f4", "i8", ">f8", "?"][k % 5])
+        yield {
+            "observations": {"cells": np.asfortranarray(cells)} if nested else cells,
+            "actions": [True] * steps if k % 11 == 5 else rng.integers(0, 3, steps, np.uint8).view(bool),
+            "rewards": rng.random((steps, 1) if k % 13 == 12 else steps, np.float32),
+            "terminated": [True, np.False_, 0, False][k % 4],
+            "resumed": k % 3 == 0,
+            "split": {20: "test", 21: "val", 30: "test"}.get(k),
+            "metadata": {"k": k} if k % 6 == 0 else None,
+        }
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_buffered_episodes_give_the_same_store_as_single_ones(nested, monkeypatch):
+    monkeypatch.setattr(writers, "_FIRST_GROUP_EPISODES", 2)
+    monkeypatch.setattr(writers, "_BUFFER_EPISODES", 20)
+    slow, fast = (rs.create(None, val_fraction=0.5) for _ in range(2))
+    assert fast.add_episodes(varied_episodes(nested)) == [slow.add_episode(**e) for e in varied_episodes(nested)]
+    assert fast.dataset().version == 4
+    assert_same_store(fast, slow)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"actions": np.array([0.5])}, "without loss"),
+        ({"actions": np.array(1)}, "single value"),
+        ({"actions": np.ma.masked_equal([1], 1)}, "masked"),
+        ({"actions": np.array(["1"])}, "is stored as"),
+        ({"actions": np.zeros(0, int), "observations": np.zeros(1)}, "at least one step"),
+        ({"observations": np.array([2**53 + 1, 0])}, "without loss"),
+        ({"observations": np.zeros(3)}, "T rows"),
+        ({"costs": np.zeros(1)}, "adds costs"),
+        ({"terminated": 2}, "one bool"),
+        ({"metadata": 3}, "must be a dict"),
+        ({"split": "one too many"}, "splits"),
+    ],
+)
+def test_a_refused_episode_keeps_the_buffered_ones_before_it(change, message, monkeypatch):
+    for module in (root, buffering):
+        monkeypatch.setattr(module, "MAX_SPLITS", 3)
+    writer = rs.create(None)
+    good = {"observations": np.zeros(2), "actions": np.zeros(1, int)}
+    writer.add_episode(**good)
+    with pytest.raises(rs.ReplayStoreError, match=message) as caught:
+        writer.add_episodes([good, good | {"split": "test"}, good | change, good])
+    assert caught.value.__notes__ == ["add_episodes committed the 2 episodes before this."]
+    assert len(writer.dataset()) == 3
+
+
+def test_only_a_very_large_commit_loads_numba():
+    program = """
+import sys, numpy as np, replaystore as rs
+writer = rs.create(None)
+writer.add_rollouts(observations=np.zeros((1000, 2)))
+writer.add_episodes([{"observations": np.zeros(2)}] * 21_000)
+assert "numba" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

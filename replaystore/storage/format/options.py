@@ -1,4 +1,4 @@
-"""The choices that are fixed when a store is created."""
+"""The choices that are made when a store is created. Only a ring buffer's capacity can change later."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping
@@ -124,15 +124,17 @@ class StoreOptions:
             suits = suits and is_image(shape, dtype) and (name not in lossy.LOSSY or shape[2:] == (3,))
         return choice if suits else "auto"
 
-    def max_shard_rows(self, row_bytes: int, per_episode: int | None = None) -> float:
+    def max_shard_rows(self, row_bytes: int, per_episode: int | None = None, episode_steps: int | None = None) -> float:
         """A ring buffer frees whole shards, so a shard holds about an eighth of the ring, and at least a few KiB.
 
         Give `per_episode` for an array that grows by about that many rows per episode, and not by one per step.
+        Such an array gets larger shards if episodes are known to have only `episode_steps`.
         """
         rows = math.inf
         scale = (per_episode or _ASSUMED_STEPS) / _ASSUMED_STEPS
         if self.keep_steps is not None:
-            rows = max(self.keep_steps * scale / 8, (4 << 10) / row_bytes)
+            shortness = max(_ASSUMED_STEPS / episode_steps, 1) if episode_steps else 1
+            rows = max(self.keep_steps * scale * shortness / 8, (4 << 10) / row_bytes)
         if self.keep_episodes is not None:
             min_rows = (4 << 10 if per_episode else 32 << 10) / row_bytes
             rows = min(rows, max(self.keep_episodes * _ASSUMED_STEPS * scale / 8, min_rows))

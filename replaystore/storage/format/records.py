@@ -48,5 +48,5 @@ def row_checks(rows: NDArray[np.int64], numbers: NDArray[np.int64] | int) -> NDA
     weights = _powers(rows.shape[1])
     if isinstance(numbers, int):
         numbers = np.arange(numbers, numbers + len(rows))
-    checks: NDArray[np.int64] = (numbers + 1) * weights[0] + rows[:, 1:] @ weights[1:]
+    checks: NDArray[np.int64] = (numbers + 1) * weights[0] + np.einsum("ij,j->i", rows[:, 1:], weights[1:])
     return checks

@@ -71,8 +71,8 @@ class Root:
     byte_extents: dict[str, tuple[int, int]] = field(default_factory=dict)  # first and end, for each encoded field
     takes: tuple[str, ...] = ()  # the ids of committed takes whose spools may still exist
 
-    def with_fields(self, fields: list[Field]) -> "Root":
-        """This root with the arrays for its first episode laid out."""
+    def with_fields(self, fields: list[Field], episode_steps: int | None = None) -> "Root":
+        """This root with the arrays for its first episode laid out. `episode_steps` is a typical length, if known."""
         layouts = {}
         for new in fields:
             for array, (name, dtype, shape, encoding) in _arrays_of(new).items():
@@ -85,7 +85,8 @@ class Root:
             size = dtype.itemsize * math.prod(shape)
             max_rows = (32 << 20) / size
             if array != STATISTICS:  # a ring buffer never frees those
-                max_rows = min(max_rows, self.options.max_shard_rows(size, per_episode=32 if array == METADATA else 1))
+                per_episode = 32 if array == METADATA else 1
+                max_rows = min(max_rows, self.options.max_shard_rows(size, per_episode, episode_steps))
             layouts[array] = choose_layout(array[1:], dtype, shape, "raw", max_rows)
         extents = {new.name: (0, 0) for new in fields if is_encoded(new)}
         return replace(self, fields={new.name: new for new in fields}, layouts=layouts, byte_extents=extents)

@@ -40,6 +40,15 @@ def episode(tag, steps=None):
     }
 
 
+def rollouts(tags, lengths):
+    """The arguments of `add_rollouts` for these episodes."""
+    padded = [episode(tag, max(lengths)) for tag in tags]
+    return {
+        "observations": {name: np.stack([e["observations"][name] for e in padded]) for name in ("image", "state")},
+        "lengths": lengths,
+    } | {name: [e[name] for e in padded] for name in ("rewards", "terminated", "metadata")}
+
+
 def encoded_episode(tag, steps=None):
     """For ENCODED_OPTIONS: with a video of flat frames, and text that repeats or is empty."""
     plain = episode(tag, steps)

@@ -9,19 +9,21 @@ import pytest
 
 import replaystore as rs
 from tests.storage.durability.disk_model import Disk, read_tree, write_tree
-from tests.storage.durability.episodes import OPTIONS, check_with_zarr, contents, episode
+from tests.storage.durability.episodes import OPTIONS, check_with_zarr, contents, episode, rollouts
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 CASES = {  # options, the episodes before, the change, and the episodes after
     "first commit": ({}, [], lambda writer: writer.add_episode(**episode(0)), {0: 0}),
     "append": ({}, [0], lambda writer: writer.add_episode(**episode(1, steps=16)), {0: 0, 1: 1}),
     "ring": ({"keep_steps": 20}, [0], lambda writer: writer.add_episodes([episode(1, 16), episode(2, 5)]), {2: 2}),
+    "rollouts": ({}, [0], lambda writer: writer.add_rollouts(**rollouts([1, 2], [4, 1])), {0: 0, 1: 1, 2: 2}),
     "delete": ({}, [0, 1], lambda writer: writer.delete(0), {1: 1}),
 }
 
 
 @pytest.mark.parametrize(
-    ("case", "fault"), [("first commit", "full"), ("append", "error"), ("ring", "full"), ("delete", "error")]
+    ("case", "fault"),
+    [("first commit", "full"), ("append", "error"), ("ring", "full"), ("rollouts", "full"), ("delete", "error")],
 )
 def test_a_failure_at_each_call_leaves_the_old_version_or_the_new(case, fault, tmp_path):
     options, tags, change, new = CASES[case]

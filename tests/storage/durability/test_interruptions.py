@@ -16,7 +16,7 @@ import replaystore as rs
 from replaystore import _interrupts
 from replaystore.storage import commit, store
 from replaystore.storage.system import disk, threads
-from tests.storage.durability.episodes import OPTIONS, contents, episode
+from tests.storage.durability.episodes import OPTIONS, contents, episode, rollouts
 from tests.storage.durability.storm import is_locked
 
 pytestmark = pytest.mark.usefixtures("small_shards")
@@ -26,6 +26,7 @@ WRITING = {
     str(Path(SOURCE, f"{name}.py").resolve(strict=True))
     for name in (
         "dataset/writer",
+        "dataset/buffering",
         "dataset/opening",
         "storage/columns/appender",
         "storage/columns/raw",
@@ -190,10 +191,22 @@ def test_ctrl_c_anywhere_in_a_last_step_neither_loses_nor_repeats_the_episode(cl
     assert early < 25 < 100 < len(outcomes)
 
 
+def test_ctrl_c_anywhere_in_add_rollouts_keeps_all_or_none(tmp_path):
+    writer = rs.create(tmp_path / "store", sync=False, **OPTIONS)
+    tried, errors, given = set(), [], rollouts([0, 1], [2, 1])
+    while error := interrupted(lambda: writer.add_rollouts(**given), tried):
+        errors.append(error)
+        assert not is_locked(writer.path)
+    held = contents(writer.path)
+    assert len(errors) > 100
+    assert held == {k: k % 2 for k in range(max(len(held) // 2, 1) * 2)}
+    assert rs.verify(writer.path).ok
+
+
 def test_ctrl_c_anywhere_in_add_episodes_keeps_a_leading_part_and_counts_it(tmp_path):
     writer = rs.create(tmp_path / "store", sync=False)
     tried, errors, counts = set(), [], []
-    episodes = [{"observations": [k, k]} for k in range(3)]
+    episodes = [{"observations": [k, k] if k % 2 else np.array([k, k])} for k in range(3)]
     writer.add_episodes(episodes)
     while True:
         before = len(writer.dataset())

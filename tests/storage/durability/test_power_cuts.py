@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 import replaystore as rs
+from replaystore.dataset.writer import core_of
 from tests.storage.durability.disk_model import Disk, Killed, write_tree
 from tests.storage.durability.episodes import (
     ENCODED_OPTIONS,
@@ -13,6 +14,7 @@ from tests.storage.durability.episodes import (
     contents,
     encoded_episode,
     episode,
+    rollouts,
 )
 
 pytestmark = pytest.mark.usefixtures("small_shards")
@@ -41,6 +43,19 @@ def ring(path, disk):
     yield {2: 2, 3: 3}
     writer.add_episodes([episode(tag, steps=6) for tag in (4, 5)])  # frees a shard of each array
     yield {4: 4, 5: 5}
+
+
+def in_bulk(path, disk):
+    """Rollouts as a first commit and as a later one, around a reservation of ids and a change of capacity."""
+    writer = rs.create(path, keep_episodes=3, **OPTIONS)
+    yield {}
+    writer.add_rollouts(**rollouts([0, 1], [1, 2]))
+    yield {0: 0, 1: 1}
+    core_of(writer).reserve_ids(2)
+    writer.add_rollouts(**rollouts([2, 3, 4], [9, 1, 3]))  # into new shards
+    yield {4: 2, 5: 3, 6: 4}
+    writer.set_capacity(keep_episodes=2, evict=True)
+    yield {5: 3, 6: 4}
 
 
 def recovering(path, disk):
@@ -117,12 +132,12 @@ def check(store, allowed, path, thoroughly):
         is_encoded = (path / "words=index").exists()
         writer = rs.append(path, sync=False, **(ENCODED_OPTIONS if is_encoded else OPTIONS))
         new = writer.add_episode(**(encoded_episode if is_encoded else episode)(7, steps=2))
-        kept = {} if held is NO_STORE else dict(list(held.items())[-1:]) if writer._store.root.options.is_ring else held
-        assert contents(path) == kept | {new: 7}
+        added = list(((held or {}) | {new: 7}).items())
+        assert contents(path) == dict(added[-(writer._store.root.options.keep_episodes or len(added)) :])
     shutil.rmtree(path, ignore_errors=True)
 
 
-@pytest.mark.parametrize("history", [plain, ring, recovering, encoded_ring, after_an_unsynced_writer, saving])
+@pytest.mark.parametrize("history", [plain, ring, in_bulk, recovering, encoded_ring, after_an_unsynced_writer, saving])
 def test_a_power_cut_leaves_the_old_version_or_the_new(history, tmp_path, thorough):
     for k, (store, allowed) in enumerate(cuts(history, tmp_path / "live")):
         check(store, allowed, tmp_path / "cut", thoroughly=thorough or k % 16 == 0)
