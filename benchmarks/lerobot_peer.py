@@ -1,6 +1,6 @@
 """LeRobot's side of benchmarks/video.py. It runs in LeRobot's own environment, and does not import replaystore.
 
-lerobot_peer.py write FRAMES.npy ROOT      record the frames as three episodes, with LeRobot's default settings
+lerobot_peer.py write FRAMES.npy N ROOT    record the frames as N episodes, with LeRobot's default settings
 lerobot_peer.py repeat ROOT TIMES NEW      join copies of a dataset
 lerobot_peer.py load ROOT                  for each number of seconds on stdin, print the items loaded a second
 """
@@ -17,14 +17,14 @@ from lerobot.datasets.lerobot_dataset import LeRobotDataset
 CAMERA, FPS, BATCH = "observation.images.top", 30, 32
 
 
-def write(frames, root):
+def write(frames, episodes, root):
     frames = np.load(frames)
     joints = {"dtype": "float32", "shape": (6,), "names": None}
     camera = {"dtype": "video", "shape": frames.shape[1:], "names": ["height", "width", "channels"]}
     features = {CAMERA: camera, "observation.state": joints, "action": joints}
     dataset = LeRobotDataset.create("local/small", FPS, features, root)
     rng = np.random.default_rng(0)
-    for episode in np.array_split(frames, 3):
+    for episode in np.array_split(frames, int(episodes)):
         for frame in episode:
             state, action = rng.random((2, 6), np.float32)
             dataset.add_frame({CAMERA: frame, "observation.state": state, "action": action, "task": "move"})
@@ -33,7 +33,8 @@ def write(frames, root):
 
 
 def repeat(root, times, new):
-    aggregate_datasets(["local/small"] * int(times), "local/large", [Path(root)] * int(times), Path(new))
+    names, roots = ["local/small"] * int(times), [Path(root)] * int(times)
+    aggregate_datasets(names, "local/large", roots, Path(new), video_files_size_in_mb=50)  # joining is quadratic
 
 
 def load(root):

@@ -41,19 +41,24 @@ def _frames():
         return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
 
 
-def _small_source():
-    root = DATA / "lerobot_small"
-    if not root.exists():
+def _written_by_lerobot(name, frames, episodes):
+    if not (DATA / name).exists():
         with tempfile.NamedTemporaryFile(suffix=".npy") as file:
-            np.save(file.name, _frames())
-            _run_peer("write", file.name, root)
-    return root
+            np.save(file.name, frames)
+            _run_peer("write", file.name, episodes, DATA / name)
+    return DATA / name
+
+
+def _small_source():
+    return _written_by_lerobot("lerobot_small", _frames(), 3)
 
 
 def _large_source():
+    """Episodes of a usual length: the frames forwards and then backwards."""
     root = DATA / "lerobot_large"
     if not root.exists():
-        _run_peer("repeat", _small_source(), round(LARGE_BYTES / sharing.stored_bytes(_small_source())), root)
+        one = _written_by_lerobot("lerobot_episode", np.concatenate([_frames(), _frames()[::-1]]), 1)
+        _run_peer("repeat", one, round(LARGE_BYTES / sharing.stored_bytes(one)), root)
     return root
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 import replaystore as rs
 from replaystore import _progress
-from replaystore.dataset import building
+from replaystore.dataset import staged_writer
 
 RECORDED = Path(__file__).parent / "recorded"
 
@@ -23,7 +23,7 @@ def pendulum(path=RECORDED / "pendulum.zarr", episodes=500, seed=0):
         "fps": 20,
         "column_names": {"observations": ["cos_angle", "sin_angle", "angular_velocity"], "actions": ["torque"]},
     }
-    with building(path, attrs=attrs) as writer:
+    with staged_writer(path, attrs=attrs) as writer:
         rs.gym.collect("Pendulum-v1", writer, episodes=episodes, seed=seed)
     return rs.open(path)
 
@@ -37,7 +37,7 @@ def fetch_reach(path=RECORDED / "fetch_reach.zarr", episodes=2000, seed=0, infos
         return np.clip(4 * towards_goal + rng.normal(0, 0.6, 4), -1, 1)
 
     attrs = {"description": "FetchReach-v4 under a noisy proportional controller.", "fps": 25}
-    with building(path, attrs=attrs) as writer:
+    with staged_writer(path, attrs=attrs) as writer:
         rs.gym.collect("FetchReach-v4", writer, policy=controller, episodes=episodes, seed=seed, infos=infos)
     return rs.open(path)
 
@@ -45,7 +45,7 @@ def fetch_reach(path=RECORDED / "fetch_reach.zarr", episodes=2000, seed=0, infos
 def half_cheetah(path=RECORDED / "half_cheetah.zarr", episodes=1000, seed=0):
     """Episodes of 1,000 steps, under random torques, with observations rounded to float32."""
     attrs = {"description": "HalfCheetah-v5 under uniformly random torques.", "fps": 20}
-    with building(path, attrs=attrs, dtypes={"observations": "float32"}) as writer:
+    with staged_writer(path, attrs=attrs, dtypes={"observations": "float32"}) as writer:
         rs.gym.collect("HalfCheetah-v5", writer, episodes=episodes, seed=seed)
     return rs.open(path)
 

@@ -57,9 +57,9 @@ def decoded(monkeypatch):
     """The frames that were asked of a video decoder."""
     frames = []
 
-    def counting(table, read, wanted, size):
+    def counting(owner, table, read, wanted, size):
         frames.extend((id(table), frame) for frame in wanted)
-        return video_decoder.decode_frames(table, read, wanted, size)
+        return video_decoder.decode_frames(owner, table, read, wanted, size)
 
     monkeypatch.setattr(decoding, "decode_frames", counting)
     return frames
