@@ -1,6 +1,7 @@
 """`Recorder(background=True)`, and `finish` and `discard` on both kinds of recorder."""
 
 import errno
+import itertools
 import os
 import subprocess
 import sys
@@ -223,3 +224,37 @@ def test_exit_without_close_commits_finished_takes_and_keeps_the_rest(path):
     with pytest.warns(UserWarning, match="has 1 take "), rs.append(path) as writer:
         assert writer.recover() == [1]
     assert [episode["observations"].tolist() for episode in rs.open(path)] == [[0, 1], [2, 3]]
+
+
+def interrupted(point, call, *arguments):
+    """Raise Ctrl-C where a signal handler could run, at that many points into the call. False if it ends first."""
+    points = itertools.count()
+
+    def profile(frame, event, argument):
+        if event in ("call", "c_return") and argument is not sys.setprofile and next(points) == point:
+            raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(profile)
+        call(*arguments)
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("name", ["step", "finish", "close", "reset"])
+def test_an_interrupt_at_any_point_of_a_call_loses_and_repeats_no_step(path, name):
+    arguments = {"step": (2, 0, 2, True), "reset": (0,)}.get(name, ())
+    with rs.create(path, sync=False) as writer, rs.Recorder(writer, background=True) as recorder:
+        for point in itertools.count():
+            recorder.reset(0)
+            recorder.step(1, 0, 1)
+            if not interrupted(point, getattr(recorder, name), *arguments):
+                break
+    found = [(episode["observations"].tolist(), episode["terminated"]) for episode in rs.open(path)]
+    assert len(found) == point + 1 > 10
+    assert all(episode in [([0, 1], False), ([0, 1, 2], True)] for episode in found)
+    assert not spools(path)
