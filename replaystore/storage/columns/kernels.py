@@ -61,7 +61,8 @@ def _addresses(rows: Ints, pages: Ints, bounds: Ints) -> Ints:
     """The address of each row, or 0 for row -1. Empty if any row is out of bounds or its page is not mapped.
 
     `bounds` is (shift, first, end, the bytes of a row). Rows [first, end) may be read, a page is 2^shift rows, and
-    `pages` holds the pages' addresses, starting with the page of row `first`.
+    `pages` holds the pages' addresses, starting with the page of row `first`. `bounds` may go on with (first, end,
+    address) of further rows, which are one array in memory.
     """
     shift, first, end, size = bounds[0], bounds[1], bounds[2], bounds[3]
     base, mask, sources = first >> shift, (1 << shift) - 1, np.empty_like(rows)
@@ -74,6 +75,8 @@ def _addresses(rows: Ints, pages: Ints, bounds: Ints) -> Ints:
             sources[i] = page + (row & mask) * size
         elif row == -1:
             sources[i] = 0
+        elif len(bounds) > 4 and bounds[4] <= row < bounds[5]:
+            sources[i] = bounds[6] + (row - bounds[4]) * size
         else:
             return sources[:0]
     return sources

@@ -1,6 +1,7 @@
 """The "raw" encoding. After its index, a shard is one contiguous array of rows, which kernels read in place."""
 
 import os
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from replaystore._arrays import Array, Bytes, Ints
 from replaystore.storage.columns.appender import Appender
-from replaystore.storage.columns.base import Affine
+from replaystore.storage.columns.base import Affine, Column
 from replaystore.storage.columns.encoding import Encoding
 from replaystore.storage.columns.stored import Page, StoredColumn, load_kernels
 from replaystore.storage.format.layout import ENTRY_BYTES, ArrayLayout
@@ -22,7 +23,37 @@ _JOIN_BELOW_BYTES = 256 << 10  # smaller pieces, on average, are quicker to copy
 _WRITEBACK_BYTES = 4 << 20
 
 
-class RawColumn(StoredColumn):
+class InPlaceColumn(Column):
+    """Rows that the gather kernels read where they lie."""
+
+    @abstractmethod
+    def _run(self, kernel: Callable[..., bool], rows: Ints, *arguments: Any) -> None:
+        """Call a gather kernel with the addresses of the rows."""
+
+    def take(self, rows: Ints) -> Array:
+        taken: Array = self.gather(rows.reshape(1, -1)).reshape(rows.shape + self.shape)
+        return taken
+
+    def gather(self, rows: Ints, affine: Affine | None = None) -> Array:
+        if affine is not None and self.dtype not in _FUSED:
+            return super().gather(rows, affine)
+        out = buffers.empty(rows.shape + self.shape, self.dtype if affine is None else np.dtype(np.float32))
+        if not rows.size:
+            return out
+        if affine is not None:
+            shift_gain = np.empty((2, *self.shape))
+            shift_gain[0], shift_gain[1] = affine.shift, affine.gain
+            limits = affine.clip_raw, affine.clip
+            arguments = (len(rows), _FUSED[self.dtype], shift_gain.reshape(2, -1), limits, out.ravel())
+            self._run(load_kernels().gather_normalized, rows.ravel(), *arguments)
+        elif (length := rows.size // (len(rows) * rows.shape[1])) >= 8:  # windows, long enough to copy as runs
+            self._run(load_kernels().gather_runs, rows.ravel(), length, out.ravel().view(np.uint8))
+        else:
+            self._run(load_kernels().gather, rows.ravel(), len(rows), out.ravel().view(np.uint8))
+        return out
+
+
+class RawColumn(StoredColumn, InPlaceColumn):
     def __init__(self, source: ByteSource, root: Root, array: str) -> None:
         super().__init__(source, root, array)
         self._bounds = np.array([self.page_rows.bit_length() - 1, self.first, self.end, self.row_bytes])
@@ -65,28 +96,6 @@ class RawColumn(StoredColumn):
         mapped = self._resident
         while not (len(mapped.addresses) and kernel(rows, mapped.addresses, self._bounds, *arguments)):
             mapped = self._map_pages(self._pages_of(rows))
-
-    def take(self, rows: Ints) -> Array:
-        taken: Array = self.gather(rows.reshape(1, -1)).reshape(rows.shape + self.shape)
-        return taken
-
-    def gather(self, rows: Ints, affine: Affine | None = None) -> Array:
-        if affine is not None and self.dtype not in _FUSED:
-            return super().gather(rows, affine)
-        out = buffers.empty(rows.shape + self.shape, self.dtype if affine is None else np.dtype(np.float32))
-        if not rows.size:
-            return out
-        if affine is not None:
-            shift_gain = np.empty((2, *self.shape))
-            shift_gain[0], shift_gain[1] = affine.shift, affine.gain
-            limits = affine.clip_raw, affine.clip
-            arguments = (len(rows), _FUSED[self.dtype], shift_gain.reshape(2, -1), limits, out.ravel())
-            self._run(load_kernels().gather_normalized, rows.ravel(), *arguments)
-        elif (length := rows.size // (len(rows) * rows.shape[1])) >= 8:  # windows, long enough to copy as runs
-            self._run(load_kernels().gather_runs, rows.ravel(), length, out.ravel().view(np.uint8))
-        else:
-            self._run(load_kernels().gather, rows.ravel(), len(rows), out.ravel().view(np.uint8))
-        return out
 
     def prefetch(self, rows: Ints) -> None:
         if rows.size:
