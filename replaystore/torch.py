@@ -69,6 +69,8 @@ def loader(
     if not isinstance(multiprocessing_context, BaseContext | None):
         check.one_of("multiprocessing_context", multiprocessing_context, multiprocessing.get_all_start_methods())
     inner = sampler._sampler if isinstance(sampler, Prioritized) else sampler
+    if inner._is_live and (epoch or workers):
+        raise refusal("A live sampler", "epoch" if epoch else "loader workers")
     make_spec = partial(inner._iteration_spec, shuffle, block_items, pool_blocks)
     make_spec(*_ranks())  # refuses bad arguments at once
     to_tensors = _ToTensors(device, pin_memory)

@@ -36,6 +36,7 @@ class LiveTable:
         self._lock = lock
         self._core = core_of(committer.writer)
         self._view: View | None = None
+        self._columns: dict[str, tuple[int, Column | None]] = {}
         self._backups = 0
         self._root: Root | None = None  # the writer's root when `catch_up` last compared it with the log
         self._evicted_at = -1  # the log's `end_row` when it was last evicted from
@@ -54,7 +55,11 @@ class LiveTable:
     def column(self, name: str) -> Column:
         """It is valid until `lanes.layouts` changes."""
         assert self._view is not None
-        return joined(self._view.column(name) if self._view.fields else None, self.lanes.arrays[name])
+        layouts, column = self._columns.get(name, (-1, None))
+        if column is None or layouts != self.lanes.layouts:
+            column = joined(self._view.column(name) if self._view.fields else None, self.lanes.arrays[name])
+            self._columns[name] = self.lanes.layouts, column
+        return column
 
     def catch_up(self) -> None:
         """Evict, and take in any other change to the store that the writer has seen."""

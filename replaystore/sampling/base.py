@@ -13,6 +13,7 @@ from replaystore._attributes import Guarded, setting
 from replaystore._interrupts import deferred, is_held_by_this_thread, reentry_error, refuse_reentry
 from replaystore.errors import InvalidValueError
 from replaystore.sampling import rng
+from replaystore.sampling.conflicts import refusal
 from replaystore.sampling.iteration.batch_sources import Batch, BatchSource, IterationSpec
 from replaystore.sampling.iteration.iterators import ENDLESS, BatchIterator, Cursor, MixState, Prefetched, Runner
 from replaystore.sampling.iteration.read_ahead import DEFAULT_BYTES, thread_runner
@@ -65,6 +66,8 @@ class TransitionSettings(Guarded):
 
 
 class BaseSampler(Guarded, ABC):
+    _is_live = False  # whether it reads a recorder's open episodes
+
     def __init__(self, seed: int | None) -> None:
         self._seeded = seed is not None
         self._seed = secrets.randbits(53) if seed is None else check.integer("seed", seed, 0, 2**128)
@@ -182,6 +185,10 @@ class BaseSampler(Guarded, ABC):
         if world_size > 1 and not self._seeded:
             raise InvalidValueError("Ranks must agree on the order, so give the sampler the same seed= in each.")
         shuffle = check.flag_or("shuffle", shuffle, "blocks")
+        if self._is_live and epoch is not None:
+            raise refusal("A live sampler", "epoch")
+        if self._is_live and shuffle is not True:
+            raise refusal("A live sampler", "shuffle", f"={shuffle!r}")
         if shuffle != "blocks" and (block_items is not None or pool_blocks is not None):
             raise InvalidValueError('block_items and pool_blocks are for shuffle="blocks". Add that, or omit them.')
         rank = check.integer("rank", rank, 0, world_size - 1)

@@ -3,6 +3,7 @@
 from replaystore.errors import InvalidValueError
 
 _PRIORITIES_CHANGE = "priorities change after every batch, and "
+_ITEMS_CHANGE = "its items change with every step, and "
 _CONTIGUOUS = "a relabelled window is one unbroken run of steps; "
 
 REFUSED = {
@@ -11,6 +12,10 @@ REFUSED = {
     ("Prioritized", "shuffle"): _PRIORITIES_CHANGE
     + 'they alone decide the order. Leave out shuffle="blocks" and shuffle=False',
     ("Prioritized", "Mix"): "priorities belong to the items of one sampler. Draw from each, and join the batches",
+    ("A live sampler", "epoch"): _ITEMS_CHANGE + "an epoch needs fixed ones. Use a sampler of writer.dataset()",
+    ("A live sampler", "shuffle"): _ITEMS_CHANGE
+    + 'so have no lasting order. Leave out shuffle="blocks" and shuffle=False',
+    ("A live sampler", "loader workers"): _ITEMS_CHANGE + "workers would never see that. Use num_workers=0",
     ("Mix", "epoch"): "its sources run out at different times. Use batches, or each sampler's own epoch",
     ("Mix", "take"): "its items have no common numbering. Use each sampler's own take",
     ("Mix", "unlike batches"): (

@@ -48,8 +48,10 @@ class Mix(BaseSampler, TransitionSettings):
         if len({frozenset(s.normalizer._affines if s.normalizer else ()) for s in self._samplers}) > 1:
             raise refusal("Mix", "samplers that normalise different fields")
         in_order = IterationSpec(shuffle=False)
-        rows = [sampler._batch_source(0, in_order, Cursor()).rows(0, 1) for sampler in self._samplers]
-        _check_compatible(rows, self._samplers[0]._builder.key_paths)
+        self._is_live = any(sampler._is_live for sampler in self._samplers)
+        rows = [sampler._batch_source(0, in_order, Cursor()).rows(0, 1) for sampler in self._samplers if len(sampler)]
+        if rows:  # a live sampler that is still empty is checked with the first batch
+            _check_compatible(rows, self._samplers[0]._builder.key_paths)
         if seed is None and all(sampler._seeded for sampler in self._samplers):
             seed = rng.stream(*(sampler._seed for sampler in self._samplers)) % 2**53
         super().__init__(seed)
@@ -120,7 +122,7 @@ class Mix(BaseSampler, TransitionSettings):
         stores = {view_of(sampler.data).store_id for sampler in self._samplers}
         if normalizer is not None and normalizer._quantiles_needed and len(stores) > 1:
             raise InvalidValueError('Quantiles of several stores cannot be pooled. Use method="standard" or "minmax".')
-        fixed = [k for k, sampler in enumerate(self._samplers) if not can_refresh(sampler.data)]
+        fixed = [k for k, sampler in enumerate(self._samplers) if not (sampler._is_live or can_refresh(sampler.data))]
         for k, sampler in enumerate(self._samplers):
             if k not in fixed:
                 sampler.refresh()
@@ -258,7 +260,9 @@ class _MixBatchSource(BatchSource):
 
     def __init__(self, sources: list[BatchSource], mixing: MixState, key_paths: Mapping[str, str]) -> None:
         self._sources, self._key_paths = sources, key_paths
-        self.one_batch_at_a_time = self.runs_user_code = any(source.runs_user_code for source in sources)
+        self.is_live = any(source.is_live for source in sources)
+        self.runs_user_code = any(source.runs_user_code for source in sources)
+        self.one_batch_at_a_time = self.is_live or self.runs_user_code
         self.read_bytes = max(source.read_bytes for source in sources)
         self._shares, self._offsets = _shares(mixing.weights), mixing.offsets
 

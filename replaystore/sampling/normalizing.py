@@ -83,6 +83,16 @@ def normalizer_for(normalize: Any, data: Dataset, hindsight: Hindsight | None) -
     )
 
 
+def live_normalizer_for(normalize: Any, finished: Dataset, hindsight: Hindsight | None) -> Normalizer | None:
+    needs_statistics = isinstance(normalize, bool | np.bool_ | str | list | tuple | set) and normalize
+    if needs_statistics and not len(view_of(finished).whole_store().spans):
+        raise InvalidValueError(
+            "Statistics are of finished episodes, and there is none yet. Leave out normalize=, and after the first "
+            "episodes set sampler.normalizer = rs.Normalizer(sampler.stats())."
+        )
+    return normalizer_for(normalize, finished, hindsight)
+
+
 def warn_if_unused(normalizer: Normalizer | None, paths: Iterable[str]) -> None:
     """Warn if the normalizer covers none of `paths`. An empty normalizer already warned when it was made."""
     if normalizer is not None and normalizer._affines and normalizer._affines.keys().isdisjoint(paths):

@@ -101,6 +101,9 @@ class PriorityTree:
         leaves = self._leaves(np.arange(len(self.builder)))
         return PriorityValues(self._priorities[leaves], self._tree.leaves[leaves])
 
+    def saved(self) -> tuple[ItemNames, PriorityValues]:
+        return item_names(self.builder), self.values()
+
     def with_alpha(self, alpha: float) -> "PriorityTree":
         """A tree with another `alpha`. It shares this tree's priorities, so use only the new tree afterwards."""
         new = object.__new__(PriorityTree)

@@ -9,7 +9,7 @@ import numpy as np
 from replaystore import _arguments as check
 from replaystore._arrays import Array
 from replaystore._attributes import setting
-from replaystore._interrupts import deferred, is_held_by_this_thread
+from replaystore._interrupts import deferred, is_held_by_this_thread, reentry_error
 from replaystore._nesting import nest
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidTypeError, InvalidValueError
@@ -18,6 +18,8 @@ from replaystore.sampling.base import MAX_BATCH, BaseSampler, Settings, Transiti
 from replaystore.sampling.conflicts import refusal
 from replaystore.sampling.item_names import ItemNames
 from replaystore.sampling.iteration.batch_sources import Batch
+from replaystore.sampling.live.builder import LiveBuilder
+from replaystore.sampling.live.priorities import LivePriorities
 from replaystore.sampling.priorities import MaxPriority, PriorityTree, PriorityValues, carried_over, item_names
 from replaystore.sampling.sampler import Sampler
 from replaystore.stats import Normalizer, Stats
@@ -42,11 +44,15 @@ class Prioritized(TransitionSettings):
         self._initial_alpha = alpha = check.real("alpha", alpha, 0, 10)
         builder = sampler._builder
         largest = MaxPriority(1 + _EPSILON, (1 + _EPSILON) ** alpha)
-        values = PriorityValues(*(np.full(len(builder), value) for value in largest))
-        self._priorities = PriorityTree(builder, alpha, values, largest)
+        self._priorities: PriorityTree | LivePriorities
+        if isinstance(builder, LiveBuilder):
+            self._priorities = LivePriorities(builder, alpha, largest, None)
+        else:
+            values = PriorityValues(*(np.full(len(builder), value) for value in largest))
+            self._priorities = PriorityTree(builder, alpha, values, largest)
         self._end_construction()
 
-    def _current(self) -> PriorityTree:
+    def _current(self) -> PriorityTree | LivePriorities:
         """The priorities, caught up with the inner sampler, which any thread may refresh. Its lock must be held."""
         current = self._priorities.refreshed(self._sampler._builder)
         if current is not self._priorities:
@@ -87,9 +93,13 @@ class Prioritized(TransitionSettings):
         keys = self._sampler._next_keys(size, rank)
         with self._sampler._checked_lock():
             priorities = self._current()
-            builder = priorities.builder
-            indices, weights = priorities.draw(rng.units(keys))
-        batch = builder.make(indices, keys, self._sampler._gatherer)
+            if isinstance(priorities, LivePriorities):
+                batch, weights = priorities.sample(keys, self._sampler._gatherer)
+            else:
+                builder = priorities.builder
+                indices, weights = priorities.draw(rng.units(keys))
+        if isinstance(priorities, PriorityTree):  # its items never change, so other threads need not wait
+            batch = builder.make(indices, keys, self._sampler._gatherer)
         batch["weights"] = ((weights.min() / weights) ** self._beta).astype(np.float32)
         return nest(batch)
 
@@ -155,13 +165,16 @@ class Prioritized(TransitionSettings):
         """JSON, as for any sampler, but with two numbers for each item, and three for each episode."""
         # A signal handler works on a copy, so that the interrupted call finds the priorities unchanged.
         in_handler = is_held_by_this_thread(self._sampler._lock)
+        if in_handler and self._sampler._is_live:
+            raise reentry_error("A live sampler")
         with self._sampler._lock:
             while True:
                 current = copy(self._priorities).refreshed(self._sampler._builder) if in_handler else self._current()
                 inner = self._sampler.state_dict()
-                if current.builder.data is self._sampler.data:  # otherwise a refresh came in between
+                if current.builder.reader is self._sampler._builder.reader:  # otherwise a refresh came in between
                     break
-            values = current.values()
+            names, values = current.saved()
+            ring = (current.capacity, current.first_leaf) if isinstance(current, PriorityTree) else (len(names.t) + 1, 0)
             return {
                 "sampler": inner,
                 "alpha": current.alpha,
@@ -171,9 +184,9 @@ class Prioritized(TransitionSettings):
                 "largest": current.largest.weight,
                 "raw_priorities": values.priorities.tolist(),
                 "raw_largest": current.largest.priority,
-                "capacity": current.capacity,
-                "first_leaf": current.first_leaf,
-                "items": item_names(current.builder).to_json(),
+                "capacity": ring[0],
+                "first_leaf": ring[1],
+                "items": names.to_json(),
             }
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
@@ -202,7 +215,10 @@ class Prioritized(TransitionSettings):
                     raise InvalidValueError(
                         f"The state is damaged: it needs a priority above 0 for each of {count} items."
                     )
-            if not has_moved:
+            priorities: PriorityTree | LivePriorities
+            if isinstance(builder, LiveBuilder) and (names is not None or not has_moved):
+                priorities = LivePriorities(builder, alpha, largest, (names or self._current().saved()[0], values))
+            elif not has_moved:
                 priorities = PriorityTree(builder, alpha, values, largest, capacity, first_leaf)
             elif names is not None:
                 values = carried_over(values, largest, item_names(builder).positions_in(names))

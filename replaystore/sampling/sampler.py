@@ -1,6 +1,8 @@
 """`Sampler`, the base of the samplers over one dataset. Each subclass supplies its kind of `Items`."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from replaystore import _arguments as check
@@ -11,6 +13,7 @@ from replaystore._messages import counted
 from replaystore._nesting import expand, is_under, nest
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidTypeError, InvalidValueError, StaleSnapshotError
+from replaystore.recording.live import LiveEpisodes
 from replaystore.sampling import normalizing, rng
 from replaystore.sampling.base import MAX_BATCH, BaseSampler, Settings, Shuffle
 from replaystore.sampling.batch.builder import NO_EPISODES, BatchBuilder, SamplerConfig
@@ -22,6 +25,7 @@ from replaystore.sampling.batch.plan import Items, RewardTransform
 from replaystore.sampling.iteration.batch_sources import Batch, BatchSource, ItemBatchSource, IterationSpec
 from replaystore.sampling.iteration.iterators import Cursor, EpochIterator, Runner
 from replaystore.sampling.iteration.read_ahead import DEFAULT_BYTES, thread_runner
+from replaystore.sampling.live.builder import LiveBatchSource, LiveBuilder
 from replaystore.schema import ITEM_KEYS, Field, is_text
 from replaystore.stats import Normalizer, Stats
 from replaystore.storage.snapshot import ATTEMPTS
@@ -31,15 +35,23 @@ from replaystore.views.statistics import numeric_paths
 
 Normalize = bool | Iterable[str] | Stats | Normalizer | None
 Resize = Sequence[int] | Mapping[str, Any] | None
+# From the data's fields: those to read, and a function that completes `Items` with the arguments that name fields.
+Select = Callable[[Mapping[str, Field]], tuple[list[str], Callable[[Items], Items]]]
 
 
-def checked_fields(data: Any) -> dict[str, Field]:
-    """The fields of `data`, which must be a dataset with episodes."""
-    if not isinstance(data, Dataset):
-        raise InvalidTypeError(f"A sampler takes a Dataset, from rs.open(path) or writer.dataset(), not {data!r:.80}.")
-    if not len(data):
+def check_data(data: Any) -> None:
+    """It must be live, or a dataset with episodes."""
+    if not isinstance(data, Dataset | LiveEpisodes):
+        raise InvalidTypeError(
+            f"A sampler takes a Dataset, from rs.open(path) or writer.dataset(), or recorder.live(), not {data!r:.80}."
+        )
+    if isinstance(data, Dataset) and not len(data):
         raise InvalidValueError(NO_EPISODES)
-    return data.fields
+
+
+def listed(names: Any) -> Any:
+    """An iterator as a list, since a live sampler may read it later, and more than once."""
+    return list(names) if isinstance(names, Iterator) else names
 
 
 def stored_name(key: Any) -> Any:
@@ -54,8 +66,8 @@ def resolve_paths(names: Any, fields: Mapping[str, Field]) -> list[str]:
         if observed and all(is_text(fields[path]) for path in observed):
             warn(f"Batches have no observations, since text is read only if fields= names it: {observed!s:.200}.")
         return numeric_paths(None, fields)
-    listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
-    stored = [stored_name(name) for name in listed if not (isinstance(name, str) and name in ITEM_KEYS)]
+    given = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    stored = [stored_name(name) for name in given if not (isinstance(name, str) and name in ITEM_KEYS)]
     paths = [path for path in expand(stored, fields) if path in stored or not is_text(fields[path])]
     for name in stored:
         if not any(is_under(path, name) for path in paths):
@@ -78,12 +90,25 @@ def _checked_sizes(
     return {path: size for path, size in sizes.items() if path in held}
 
 
+def _configured(
+    select: Select, goals: Any, resize: Resize, config: SamplerConfig, fields: Mapping[str, Field]
+) -> SamplerConfig:
+    """`config` with the arguments that name fields."""
+    paths, for_fields = select(fields)
+    if config.hindsight is not None:
+        config.hindsight._check(fields)
+    goals = checked_goals(goals, fields)
+    sizes = _checked_sizes(resize, fields, paths, goals)
+    items, initial_items = for_fields(config.items), for_fields(config.initial_items)
+    return replace(config, items=items, paths=paths, goals=goals, sizes=sizes, initial_items=initial_items)
+
+
 class Sampler(BaseSampler):
     def __init__(
         self,
-        data: Dataset,
+        data: Dataset | LiveEpisodes,
         items: Items,
-        paths: list[str],
+        select: Select,
         normalize: Normalize,
         reward_transform: RewardTransform | None,
         hindsight: Hindsight | None,
@@ -97,18 +122,26 @@ class Sampler(BaseSampler):
             raise InvalidTypeError(f"reward_transform must be a function such as np.sign, not {reward_transform!r}.")
         if not isinstance(hindsight, Hindsight | None):
             raise InvalidTypeError(f"hindsight must be an rs.Hindsight(reward_fn), not {hindsight!r}.")
-        if hindsight is not None:
-            hindsight._check(data.fields)
-        goals = checked_goals(goals, data.fields)
-        sizes = _checked_sizes(resize, data.fields, paths, goals)
-        config = SamplerConfig(items, paths, reward_transform, hindsight, goals, sizes, checked_keys(metadata), items)
-        builder = BatchBuilder(config, data)
-        self._builder = builder.with_normalizer(normalizing.normalizer_for(normalize, data, hindsight))
+        config = SamplerConfig(items, [], reward_transform, hindsight, {}, {}, checked_keys(metadata), items)
+        configure = partial(_configured, select, goals, resize)
+        builder: BatchBuilder
+        if isinstance(data, LiveEpisodes):
+            builder = LiveBuilder(config, data, configure)
+            self._is_live = True
+            normalizer = normalizing.live_normalizer_for(normalize, data.dataset(), hindsight)
+        else:
+            builder = BatchBuilder(configure(config, data.fields), data)
+            normalizer = normalizing.normalizer_for(normalize, data, hindsight)
+        self._builder = builder.with_normalizer(normalizer)
         self._uses_store_statistics = self.normalizer is not None and not isinstance(normalize, Stats | Normalizer)
         self._gatherer = Gatherer()
         self._end_construction()
         self._warn_if_mostly_unused()
-        normalizing.warn_if_unused(self.normalizer, builder.key_paths.values())
+        self._warn_if_not_normalized()
+
+    def _warn_if_not_normalized(self) -> None:
+        if self._builder.reader.fields:
+            normalizing.warn_if_unused(self.normalizer, self._builder.key_paths.values())
 
     def _warn_if_mostly_unused(self) -> None:
         items = self._builder.config.items
@@ -129,7 +162,7 @@ class Sampler(BaseSampler):
             older = self._builder
             newer = change(older)
             changes: dict[str, Any] = {"_builder": newer}
-            if newer.data is not older.data:  # a state cannot resume an epoch of other episodes
+            if newer.reader is not older.reader:  # a state cannot resume an epoch of other episodes
                 changes["_passes"] = {kind: started for kind, started in self._passes.items() if kind != "epoch"}
                 changes["_resuming"] = self._resuming - {"epoch"}
             if attributes["_builder"] is older:
@@ -151,7 +184,7 @@ class Sampler(BaseSampler):
 
     @property
     def data(self) -> Dataset:
-        """The dataset that is being sampled."""
+        """The dataset that is being sampled. A live sampler commits its finished episodes, and gives those."""
         return self._builder.data
 
     @property
@@ -163,7 +196,7 @@ class Sampler(BaseSampler):
     def normalizer(self, normalizer: Normalizer | None) -> None:
         self._update_builder(lambda builder: builder.with_normalizer(normalizer))
         self._uses_store_statistics = False
-        normalizing.warn_if_unused(normalizer, self._builder.key_paths.values())
+        self._warn_if_not_normalized()
 
     def stats(self, *, quantiles: Iterable[float] = ()) -> Stats:
         """The statistics that `normalize=True` would use, which are those of the snapshot's train split.
@@ -177,8 +210,16 @@ class Sampler(BaseSampler):
         """Sample the store's newest version from now on. An epoch that is under way finishes on its own snapshot.
 
         The normalizer stays, unless `renormalize` refits it to the new train statistics with the same options.
+        A live sampler needs this only to refit, or to see at once what other writers have added.
         """
         renormalize = check.flag("renormalize", renormalize)
+        if isinstance(live := self._builder, LiveBuilder):
+            with live.table.reading():
+                live.table.compact()
+            if renormalize and live.normalizer is not None:
+                refitted = normalizing.refitted(live.normalizer, live.data, live.config.hindsight)
+                self._update_builder(lambda builder: builder.with_normalizer(refitted))
+            return
         for attempts_left in reversed(range(ATTEMPTS)):
             older = self._builder
             data, normalizer = older.data.refresh(), older.normalizer
@@ -266,7 +307,10 @@ class Sampler(BaseSampler):
         return self._builder, self._loads
 
     def _batch_source(self, stream_id: int, spec: IterationSpec, cursor: Cursor) -> BatchSource:
-        return ItemBatchSource(self._builder, self._gatherer, stream_id, spec)
+        builder = self._builder
+        if isinstance(builder, LiveBuilder):
+            return LiveBatchSource(builder, self._gatherer, stream_id ^ spec.rank)
+        return ItemBatchSource(builder, self._gatherer, stream_id, spec)
 
     def _settings(self) -> tuple[Settings, Settings]:
         config = self._builder.config
@@ -286,8 +330,8 @@ class Sampler(BaseSampler):
         return f"{items!r}, fields={config.paths}" + "".join(f", {k}={v!r}" for k, v in extras.items() if v)
 
     def _identity(self, settings: Settings) -> dict[str, Any]:
-        arguments = f"{type(self).__name__}({self._describe_arguments(settings)})"
-        return {"arguments": arguments, "fingerprint": self.data.fingerprint}
+        fingerprint = self._builder.fingerprint()
+        return {"arguments": f"{type(self).__name__}({self._describe_arguments(settings)})", "fingerprint": fingerprint}
 
     def _normalizers(self) -> Any:
         normalizer = self.normalizer
@@ -305,9 +349,9 @@ class Sampler(BaseSampler):
         return lambda: self._update_builder(restore)
 
     def __repr__(self) -> str:
-        normalised = ", normalised" * (self.normalizer is not None)
+        normalised = ", normalised" * (self.normalizer is not None) + ", live" * self._is_live
         unused, _ = self._builder.count_unused()
-        size = f"{counted(len(self), 'item')} in {counted(len(self.data) - unused, 'episode')}"
+        size = f"{counted(len(self), 'item')} in {counted(self._builder.count_episodes(), 'episode')}"
         if unused:
             size += f" ({unused:,} more {'is' if unused == 1 else 'are'} too short)"
         return f"<{type(self).__name__}: {size}, {self._describe_arguments({})}{normalised}>"

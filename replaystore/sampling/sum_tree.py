@@ -27,6 +27,10 @@ class SumTree:
         """If a leaf is given twice, the last weight wins."""
         _set(self._nodes, self._level_starts, leaves, weights)
 
+    def sum_above(self, leaves: Ints) -> None:
+        """`rebuild`, if no other `leaves` were written to than these and their siblings."""
+        _sum_above(self._nodes, self._level_starts, leaves)
+
     def draw(self, units: Floats) -> Ints:
         """A leaf with a weight above zero for each number in [0, 1)."""
         return _draw(self._nodes, self._level_starts, units)
@@ -56,10 +60,20 @@ def _sum_levels(nodes: Floats, starts: Ints) -> None:
 def _set(nodes: Floats, starts: Ints, leaves: Ints, weights: Floats) -> None:
     for i in range(len(leaves)):
         nodes[leaves[i]] = weights[i]
+    _sum_above(nodes, starts, leaves)
+
+
+@kernel
+def _sum_above(nodes: Floats, starts: Ints, leaves: Ints) -> None:
     for level in range(1, len(starts)):
+        below, here = starts[level - 1], starts[level]
+        if (here - below) // _WIDTH <= len(leaves):  # near the root, there are fewer nodes than changes
+            for node in range((here - below) // _WIDTH):
+                nodes[here + node] = _sum_children(nodes, below + node * _WIDTH)
+            continue
         for leaf in leaves:
             node = leaf >> 3 * level
-            nodes[starts[level] + node] = _sum_children(nodes, starts[level - 1] + node * _WIDTH)
+            nodes[np.uint64(here + node)] = _sum_children(nodes, below + node * _WIDTH)
 
 
 @kernel

@@ -1,7 +1,8 @@
 """`Transitions`: the sampler of n-step transitions, then how its items are counted and planned."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,14 @@ from replaystore._nesting import expand
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidValueError
 from replaystore.sampling.base import TransitionSettings
+from replaystore.recording.live import LiveEpisodes
 from replaystore.sampling.batch.goals import Goals
 from replaystore.sampling.batch.hindsight import Hindsight
 from replaystore.sampling.batch.index import ItemLocations
 from replaystore.sampling.batch.metadata import Metadata
-from replaystore.sampling.batch.plan import Items, Plan, RewardTransform
-from replaystore.sampling.sampler import Normalize, Resize, Sampler, checked_fields, resolve_paths
-from replaystore.schema import is_text
+from replaystore.sampling.batch.plan import Items, OpenRule, Plan, RewardTransform
+from replaystore.sampling.sampler import Normalize, Resize, Sampler, check_data, listed, resolve_paths
+from replaystore.schema import Field, is_text
 from replaystore.views.spans import Spans
 
 
@@ -38,6 +40,7 @@ class Transitions(Sampler, TransitionSettings):
     so that the learning target is always `rewards + discounts * V(next_observations)`.
 
     Args:
+        data: a dataset, or `recorder.live()`. An open episode has the items that `n_step` steps have followed.
         history: stacks states t - history + 1 to t, with zeros before the episode's start. The first steps of a
             resumed episode have no true history, so they are skipped.
         fields: the fields or groups to read; all by default. Text is read only if its own field is named.
@@ -54,7 +57,7 @@ class Transitions(Sampler, TransitionSettings):
 
     def __init__(
         self,
-        data: Dataset,
+        data: Dataset | LiveEpisodes,
         *,
         n_step: int = 1,
         gamma: float = 0.99,
@@ -69,17 +72,21 @@ class Transitions(Sampler, TransitionSettings):
         metadata: Metadata = None,
         seed: int | None = None,
     ) -> None:
-        known = checked_fields(data)
+        check_data(data)
         if isinstance(fields, Mapping):
             raise InvalidValueError("Positions in fields= are for Windows. Give Transitions a list of names.")
-        sums = [path for path in expand(summed, {"rewards": None, **known}) if path != "rewards"]
-        if states := [path for path in sums if known[path].kind == "state"]:
-            raise InvalidValueError(f"Only step fields can be summed, and {states[0]!r} is a state field.")
-        if texts := [path for path in sums if is_text(known[path])]:
-            raise InvalidValueError(f"{texts[0]!r} is text, which cannot be summed. Leave it out of summed=.")
-        items = TransitionItems(n_step, gamma, check.integer("history", history, 1, 1 << 20) - 1, sums)
-        paths = resolve_paths(fields, known)
-        super().__init__(data, items, paths, normalize, reward_transform, hindsight, goals, seed, resize, metadata)
+        items = TransitionItems(n_step, gamma, check.integer("history", history, 1, 1 << 20) - 1)
+        select = partial(_select, listed(fields), listed(summed))
+        super().__init__(data, items, select, normalize, reward_transform, hindsight, goals, seed, resize, metadata)
+
+
+def _select(fields: Any, summed: Any, known: Mapping[str, Field]) -> tuple[list[str], Callable[[Any], Items]]:
+    sums = [path for path in expand(summed, {"rewards": None, **known}) if path != "rewards"]
+    if states := [path for path in sums if known[path].kind == "state"]:
+        raise InvalidValueError(f"Only step fields can be summed, and {states[0]!r} is a state field.")
+    if texts := [path for path in sums if is_text(known[path])]:
+        raise InvalidValueError(f"{texts[0]!r} is text, which cannot be summed. Leave it out of summed=.")
+    return resolve_paths(fields, known), partial(replace, summed=sums)
 
 
 @dataclass
@@ -93,6 +100,7 @@ class TransitionItems(Items):
     def __post_init__(self) -> None:
         self.horizon = check.integer("n_step", self.horizon)
         self.gamma = check.real("gamma", self.gamma, 0, 1)
+        self.open_rule = OpenRule(self.horizon, if_resumed=self.lookback)
 
     def counts(self, spans: Spans) -> Ints:
         usable = spans.steps - (spans.lacks_last & ~spans.terminated)

@@ -1,7 +1,8 @@
 """`Windows`: the sampler of fixed-length windows. A window is like a small episode, with one more state than steps."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,14 @@ from replaystore._jit import kernel
 from replaystore._nesting import is_under
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidValueError, OutOfRangeError
+from replaystore.recording.live import LiveEpisodes
 from replaystore.sampling.batch.goals import Goals
 from replaystore.sampling.batch.hindsight import Hindsight
 from replaystore.sampling.batch.index import ItemLocations
 from replaystore.sampling.batch.metadata import Metadata
-from replaystore.sampling.batch.plan import Items, Plan, RewardTransform
+from replaystore.sampling.batch.plan import Items, OpenRule, Plan, RewardTransform
 from replaystore.sampling.conflicts import refusal
-from replaystore.sampling.sampler import Normalize, Resize, Sampler, checked_fields, resolve_paths, stored_name
+from replaystore.sampling.sampler import Normalize, Resize, Sampler, check_data, listed, resolve_paths, stored_name
 from replaystore.schema import Field
 from replaystore.views.selections import checked_positions
 from replaystore.views.spans import Spans
@@ -50,7 +52,7 @@ class Windows(Sampler):
 
     def __init__(
         self,
-        data: Dataset,
+        data: Dataset | LiveEpisodes,
         *,
         steps: int,
         stride: int = 1,
@@ -66,7 +68,7 @@ class Windows(Sampler):
         metadata: Metadata = None,
         seed: int | None = None,
     ) -> None:
-        known = checked_fields(data)
+        check_data(data)
         steps = check.integer("steps", steps, 1, 1 << 30)
         if not isinstance(pad, tuple | list | np.ndarray) or len(np.atleast_1d(np.array(pad, object))) != 2:
             raise InvalidValueError(f"pad must be a pair (before, after), not {pad!r}.")
@@ -76,16 +78,25 @@ class Windows(Sampler):
             0 if per_episode is None else check.integer("per_episode", per_episode, 1, 1 << 30),
             check.integer("frameskip", frameskip, 1, 1 << 30),
             (check.integer("pad[0]", pad[0], 0, steps - 1), check.integer("pad[1]", pad[1], 0, steps - 1)),
-            _positions(fields, known, steps) if isinstance(fields, Mapping) else {},
+            {},
         )
         if items.per_episode and items.stride != 1:
             raise InvalidValueError("stride and per_episode each choose the starts. Give only one.")
-        conflicts = {"frameskip": frameskip > 1, "pad": any(pad), "positions in fields": items.positions}
+        conflicts = {"frameskip": frameskip > 1, "pad": any(pad)}
         for feature, is_used in conflicts.items():
             if hindsight is not None and is_used:
                 raise refusal("hindsight", feature)
-        paths = resolve_paths(fields, known)
-        super().__init__(data, items, paths, normalize, reward_transform, hindsight, goals, seed, resize, metadata)
+        select = partial(_select, listed(fields), steps, hindsight)
+        super().__init__(data, items, select, normalize, reward_transform, hindsight, goals, seed, resize, metadata)
+
+
+def _select(
+    fields: Any, steps: int, hindsight: Hindsight | None, known: Mapping[str, Field]
+) -> tuple[list[str], Callable[[Any], Items]]:
+    positions = _positions(fields, known, steps) if isinstance(fields, Mapping) else {}
+    if hindsight is not None and positions:
+        raise refusal("hindsight", "positions in fields")
+    return resolve_paths(fields, known), partial(replace, positions=positions)
 
 
 def _positions(fields: Mapping[str, Any], known: Mapping[str, Field], steps: int) -> dict[str, list[int]]:
@@ -122,6 +133,8 @@ class WindowItems(Items):
     def __post_init__(self) -> None:
         self.horizon = self.steps * self.frameskip
         self._pad_before, self._pad_after = (size * self.frameskip for size in self.pad)
+        if not self.per_episode:  # whose starts depend on the episode's length
+            self.open_rule = OpenRule(self.horizon - self._pad_before, self.stride)
 
     def counts(self, spans: Spans) -> Ints:
         usable = spans.steps - (spans.lacks_last & ~spans.terminated & (not self._pad_after))

@@ -12,10 +12,10 @@ from replaystore.dataset import Dataset, view_of
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.sampling import rng
 from replaystore.sampling.batch import goals
-from replaystore.sampling.batch.gather import ColumnRead, Gatherer
+from replaystore.sampling.batch.gather import ColumnRead, FieldReader, Gatherer
 from replaystore.sampling.batch.goals import Goals
 from replaystore.sampling.batch.hindsight import Hindsight, Relabelled
-from replaystore.sampling.batch.index import ItemIndex, ItemLocations
+from replaystore.sampling.batch.index import ItemIndex, ItemLocations, Locator
 from replaystore.sampling.batch.metadata import EpisodeMetadata, MetadataKey
 from replaystore.sampling.batch.plan import Items, RewardTransform
 from replaystore.sampling.batch.rewards import PendingSums
@@ -50,12 +50,17 @@ class SamplerConfig:
         """Whether making a batch runs the user's code."""
         return self.hindsight is not None or self.reward_transform is not None
 
+    @property
+    def has_random_goals(self) -> bool:
+        makers: list[Goals | Hindsight | None] = [*self.goals.values(), self.hindsight]
+        return any(maker and "random" in maker._strategy.weights for maker in makers)
+
 
 class BatchBuilder:
     def __init__(self, config: SamplerConfig, data: Dataset, older: "BatchBuilder | None" = None) -> None:
         """`older` is a builder on an earlier snapshot of the same selection. Its item counts are reused."""
         self.config, self.data, self.view = config, data, view_of(data)
-        fields, spans = self.view.fields, self.view.spans
+        spans = self.view.spans
         older_metadata = older._metadata if older is not None else None
         if older is not None and older.view.edits != self.view.edits:
             older = None
@@ -65,28 +70,33 @@ class BatchBuilder:
         if not len(self.item_index):
             problem = f"No episode is long enough for a {config.items.noun}: the longest has {spans.steps.max()} steps."
             raise InvalidValueError(f"{problem} {config.items.short_episode_advice()}")
-        self._state_index: ItemIndex | None = None
-        goal_makers: list[Goals | Hindsight | None] = [*config.goals.values(), config.hindsight]
-        if any(maker and "random" in maker._strategy.weights for maker in goal_makers):
-            self._state_index = _index(spans, lambda part: part.counts("state"), older._state_index if older else None)
-        self.goal_paths = {name: goal._paths(name, fields, config.paths) for name, goal in config.goals.items()}
-        self._goal_streams = {name: rng.stream("goals", name) for name in config.goals}
-        goal_fields = [path for paths in self.goal_paths.values() for path in paths.values()]
-        self.paths_read = {*config.paths, *goal_fields, *(config.hindsight._paths(fields) if config.hindsight else ())}
-        self.read_bytes = sum(self.view.column(path).row_bytes for path in self.paths_read)
-        for path in self.paths_read:
-            self.view.column(path).prepare()
+        self._states: ItemIndex | None = None
+        if config.has_random_goals:
+            self._states = _index(spans, lambda part: part.counts("state"), older._states if older else None)
+        self._state_index: Locator | None = self._states
+        self.reader: FieldReader = self.view
+        self._open_columns()
         if self.view.options.is_ring:
             self.view.map_episode_table()
-        self._columns = {path: self._column(path, config.sizes.get(path)) for path in self.paths_read}
-        self._outputs = [(path, self._columns[path], self._role(path)) for path in config.paths]
-        self._shared_columns = {self._columns[path] for path in goal_fields if is_encoded(fields[path])}
-        self._metadata: EpisodeMetadata | None = None
+        self._metadata: Any = None  # has `of(locs)`
         if config.metadata:
             self._metadata = EpisodeMetadata(config.metadata, self.view, older_metadata)
             self.config = replace(config, metadata=self._metadata.keys)
         self.normalizer: Normalizer | None = None
         self._affines: Mapping[str, Affine] = {}
+
+    def _open_columns(self) -> None:
+        config, fields = self.config, self.reader.fields
+        self.goal_paths = {name: goal._paths(name, fields, config.paths) for name, goal in config.goals.items()}
+        self._goal_streams = {name: rng.stream("goals", name) for name in config.goals}
+        goal_fields = [path for paths in self.goal_paths.values() for path in paths.values()]
+        self.paths_read = {*config.paths, *goal_fields, *(config.hindsight._paths(fields) if config.hindsight else ())}
+        self.read_bytes = sum(self.reader.column(path).row_bytes for path in self.paths_read)
+        for path in self.paths_read:
+            self.reader.column(path).prepare()
+        self._columns = {path: self._column(path, config.sizes.get(path)) for path in self.paths_read}
+        self._outputs = [(path, self._columns[path], self._role(path)) for path in config.paths]
+        self._shared_columns = {self._columns[path] for path in goal_fields if is_encoded(fields[path])}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self.config, self.data, self.normalizer)
@@ -102,17 +112,17 @@ class BatchBuilder:
         return len(self.item_index)
 
     def _column(self, path: str, size: Size | None) -> Column:
-        column = self.view.column(path)
+        column = self.reader.column(path)
         return column if size is None else column.resized(size)
 
     def _role(self, path: str) -> str:
         """Which rows of a `Plan` the field reads: "summed", "observed" (with a next_ key), "state" or "step"."""
         if path == "rewards" or path in self.config.items.summed:
             return "summed"
-        return "observed" if is_under(path, "observations") else self.view.fields[path].kind
+        return "observed" if is_under(path, "observations") else self.reader.fields[path].kind
 
     def _copy(self) -> "BatchBuilder":
-        new = object.__new__(BatchBuilder)
+        new = object.__new__(type(self))
         vars(new).update(vars(self))
         return new
 
@@ -131,24 +141,34 @@ class BatchBuilder:
         empty = self.view.spans[np.flatnonzero(totals[1:] == totals[:-1])]
         return len(empty), empty.total_steps
 
+    def count_episodes(self) -> int:
+        """How many have an item."""
+        return len(self.data) - self.count_unused()[0]
+
+    def fingerprint(self) -> str:
+        return self.data.fingerprint
+
     def with_normalizer(self, normalizer: Normalizer | None) -> "BatchBuilder":
         if not isinstance(normalizer, Normalizer | None):
             raise InvalidTypeError(f"normalizer must be a Normalizer or None, not {type(normalizer).__name__}.")
-        fields = self.view.fields
         new = self._copy()
         new.normalizer = normalizer
         new._affines = {} if normalizer is None else normalizer._affines
-        if new._affines and fields.keys().isdisjoint(new._affines):
-            raise InvalidValueError(
-                f"The normalizer is for {', '.join(new._affines)}, but the data has {', '.join(fields)}."
-            )
-        for path, affine in new._affines.items():
-            if path in fields:
-                self._check_affine(path, affine)
+        new._check_normalizer()
         return new
 
+    def _check_normalizer(self) -> None:
+        fields = self.reader.fields
+        if self._affines and fields and fields.keys().isdisjoint(self._affines):
+            raise InvalidValueError(
+                f"The normalizer is for {', '.join(self._affines)}, but the data has {', '.join(fields)}."
+            )
+        for path, affine in self._affines.items():
+            if path in fields:
+                self._check_affine(path, affine)
+
     def _check_affine(self, path: str, affine: Affine) -> None:
-        field = self.view.fields[path]
+        field = self.reader.fields[path]
         if is_text(field):
             raise InvalidValueError(f"{path!r} is text, which cannot be normalised. Leave it out of the normalizer.")
         shape = self._columns[path].shape if path in self._columns else field.shape
@@ -181,7 +201,7 @@ class BatchBuilder:
         locs = self.locate(indices)
         gatherer.begin_batch()
         if hindsight is not None:
-            relabelled = hindsight._relabel(self.view, gatherer, locs, keys, items.horizon, self._state_index)
+            relabelled = hindsight._relabel(self.reader, gatherer, locs, keys, items.horizon, self._state_index)
         plan = items.plan(locs)
         rows = {"observed": plan.states, "state": plan.states[:1], "step": plan.steps, "summed": plan.terms[None]}
         reads = []
@@ -207,7 +227,7 @@ class BatchBuilder:
                 continue
             if relabelled is not None and hindsight is not None and path == hindsight._desired:
                 written = self._with_resized_goals(relabelled, hindsight)
-                written.write_goals(values, read.rows, self.view.fields[path].dtype, read.affine)
+                written.write_goals(values, read.rows, self.reader.fields[path].dtype, read.affine)
             batch[path] = values[0]
             if len(values) > 1:
                 batch["next_" + path] = values[1]

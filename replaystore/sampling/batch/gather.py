@@ -1,15 +1,24 @@
 """Gathering the planned rows into arrays, with prefetching while the data is not in the page cache."""
 
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from replaystore._arrays import Array, Ints
+from replaystore.schema import Field
 from replaystore.storage.columns.base import Affine, Column
 from replaystore.storage.system.memory import major_page_faults
 
 _ROWS_PER_MISS = 200  # one wait for the disk costs about as much as prefetching this many cached rows
+
+
+class FieldReader(Protocol):
+    """A `View`, or the table of a live sampler."""
+
+    @property
+    def fields(self) -> Mapping[str, Field]: ...
+    def column(self, name: str) -> Column: ...
 
 
 class ColumnRead(NamedTuple):

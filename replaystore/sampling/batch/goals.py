@@ -11,7 +11,7 @@ from replaystore._attributes import Guarded
 from replaystore._nesting import expand
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.sampling import rng
-from replaystore.sampling.batch.index import ItemIndex, ItemLocations
+from replaystore.sampling.batch.index import ItemLocations, Locator
 from replaystore.schema import RESERVED, Field, is_text
 
 
@@ -32,7 +32,7 @@ class Strategy:
         self.discount = discount
 
     def choose(
-        self, stream_id: int, keys: Ints, locs: ItemLocations, state_index: ItemIndex | None, chance: float = 1.0
+        self, stream_id: int, keys: Ints, locs: ItemLocations, state_index: Locator | None, chance: float = 1.0
     ) -> Ints:
         """The state row of each goal, or -1 for a row that gets none. Only "random" needs `state_index`."""
         count = len(state_index) if state_index is not None else 0

@@ -14,12 +14,11 @@ from replaystore._jit import kernel
 from replaystore._nesting import is_under, nest
 from replaystore.errors import InvalidTypeError, InvalidValueError, UnknownNameError
 from replaystore.sampling import rng
-from replaystore.sampling.batch.gather import ColumnRead, Gatherer
+from replaystore.sampling.batch.gather import ColumnRead, FieldReader, Gatherer
 from replaystore.sampling.batch.goals import Strategy
-from replaystore.sampling.batch.index import ItemIndex, ItemLocations
+from replaystore.sampling.batch.index import ItemLocations, Locator
 from replaystore.schema import TEXT, Field, is_text
 from replaystore.storage.columns.base import Affine
-from replaystore.views.view import View
 
 GoalFunction = Callable[[Any, Any, Any], Any]
 _STREAM = rng.stream("hindsight")
@@ -115,7 +114,7 @@ class Hindsight(Guarded):
         return [self._achieved, self._desired, *_info_paths(fields)]
 
     def _relabel(
-        self, view: View, gatherer: Gatherer, locs: ItemLocations, keys: Ints, horizon: int, states: ItemIndex | None
+        self, view: FieldReader, gatherer: Gatherer, locs: ItemLocations, keys: Ints, horizon: int, states: Locator | None
     ) -> Relabelled:
         """Draw goals, and update `locs.end` and `locs.terminated` to where each row now ends."""
         goal_rows = self._strategy.choose(_STREAM, keys, locs, states, self._chance)
@@ -130,7 +129,7 @@ class Hindsight(Guarded):
             _terminate_early(done, batch_rows, first_steps, locs.t, locs.end, locs.terminated)
         return Relabelled(self._reward_fn, chosen, first_steps, achieved, goals, infos, rows[1])
 
-    def _clear_goal_terminations(self, view: View, gatherer: Gatherer, locs: ItemLocations, at_end: Ints) -> None:
+    def _clear_goal_terminations(self, view: FieldReader, gatherer: Gatherer, locs: ItemLocations, at_end: Ints) -> None:
         """Clear the terminations that came from reaching the stored goal. Others, such as a fall, stay."""
         rows = at_end[locs.terminated[at_end] == 1]
         if len(rows) and self._terminated_fn is not None:
@@ -141,7 +140,7 @@ class Hindsight(Guarded):
             locs.terminated[rows[reached.astype(bool)]] = 0
 
     def _read_arguments(
-        self, view: View, gatherer: Gatherer, locs: ItemLocations, batch_rows: Ints, rows: Ints
+        self, view: FieldReader, gatherer: Gatherer, locs: ItemLocations, batch_rows: Ints, rows: Ints
     ) -> tuple[Array, Any]:
         """The achieved goals at the state rows `rows`, and the infos of the steps that led to `rows[0]`."""
         names = _info_paths(view.fields)

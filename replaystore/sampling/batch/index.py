@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,11 @@ class ItemLocations(NamedTuple):
     resumed: Ints  # 1 if the span starts in the middle of an episode
     episode_id: Ints
     first_t: Ints  # where the span starts in its episode
+
+
+class Locator(Protocol):
+    def __len__(self) -> int: ...
+    def locate(self, indices: Ints) -> ItemLocations: ...
 
 
 class ItemIndex:

@@ -67,12 +67,11 @@ class EpisodeMetadata:
     def _add(self, ids: list[int], episodes: list[dict[str, Any]]) -> None:
         keys = []
         for k, key in enumerate(self.keys):
-            values = [_value(key, episode_id, episode) for episode_id, episode in zip(ids, episodes, strict=True)]
-            key = key._replace(type=_common_type(key, ids, values))
+            key, values = checked_values(key, ids, episodes)
             array = self._arrays[k]
             if array.values.dtype != _DTYPES[key.type]:  # the first values, or the first fraction after whole numbers
-                array = AppendOnlyArray(_as_array(key, array.values.tolist()))
-            self._arrays[k] = array.drop_and_append(0, _as_array(key, values))
+                array = AppendOnlyArray(as_array(key, array.values.tolist()))
+            self._arrays[k] = array.drop_and_append(0, as_array(key, values))
             keys.append(key)
         self.keys = tuple(keys)
 
@@ -85,6 +84,12 @@ class EpisodeMetadata:
             values = array.values.take(places)
             batch["metadata/" + key.name] = values.astype(TEXT) if key.type is str else values
         return batch
+
+
+def checked_values(key: MetadataKey, ids: list[int], episodes: list[dict[str, Any]]) -> tuple[MetadataKey, list[Any]]:
+    """The key with the type that also fits these episodes, and its value in each."""
+    values = [_value(key, episode_id, episode) for episode_id, episode in zip(ids, episodes, strict=True)]
+    return key._replace(type=_common_type(key, ids, values)), values
 
 
 def _value(key: MetadataKey, episode_id: int, episode: dict[str, Any]) -> Any:
@@ -117,7 +122,7 @@ def _common_type(key: MetadataKey, ids: list[int], values: list[Any]) -> type | 
     return common
 
 
-def _as_array(key: MetadataKey, values: list[Any]) -> Array:
+def as_array(key: MetadataKey, values: list[Any]) -> Array:
     if key.type is str:
         distinct = {text: text for text in values}  # so that a text which many episodes share is held once
         as_text("metadata/" + key.name, list(distinct))  # refuses what a string array cannot hold

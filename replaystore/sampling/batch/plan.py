@@ -18,11 +18,23 @@ class Plan(NamedTuple):
     flags: dict[str, Array]  # the keys of the batch that need no reading
 
 
+class OpenRule(NamedTuple):
+    """An open episode has its first item at `needed` steps, plus `if_resumed`, and one more every `stride` steps.
+
+    These must be its first items, with the same values, however the episode ends.
+    """
+
+    needed: int
+    stride: int = 1
+    if_resumed: int = 0
+
+
 class Items(ABC):
     noun: ClassVar[str]  # what messages call an item
     horizon: int  # the most steps that an item reaches ahead
     lookback: int = 0  # the most steps that an item reaches back
     summed: Collection[str] = ()  # the fields other than rewards that are summed over an item's steps
+    open_rule = OpenRule(needed=1 << 61)  # by default, an episode has items only once it has ended
 
     @abstractmethod
     def counts(self, spans: Spans) -> Ints:

@@ -34,7 +34,7 @@ class IterationSpec:
 
 
 @cache
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Allocate and free one large block, untouched, to raise glibc's mmap and trim thresholds.
 
     Otherwise glibc returns each batch's memory to the system when it is freed, and the next batch faults it in again.
@@ -47,6 +47,7 @@ class BatchSource(ABC):
 
     runs_user_code: bool
     one_batch_at_a_time: bool  # whether the user's code prevents groups, and must stay in one thread
+    is_live = False  # whether the items change, so that no batch may be made before it is asked for
     batch_bytes = 0  # of the first batch made
     read_bytes = 0  # the least that an item decodes, which can be far more than it adds to a batch
 
@@ -101,7 +102,7 @@ class ItemBatchSource(BatchSource):
     """The batches of one `BatchBuilder`, in the order that `spec` asks for."""
 
     def __init__(self, builder: BatchBuilder, gatherer: Gatherer, stream_id: int, spec: IterationSpec) -> None:
-        _keep_freed_memory()
+        keep_freed_memory()
         self._builder, self._gatherer = builder, gatherer
         self.runs_user_code = builder.config.runs_user_code
         self.read_bytes = builder.read_bytes

@@ -24,6 +24,10 @@ def _read_ahead(source: BatchSource, start: int, stop: int, batch_size: int, max
 
     An error is raised when its batch is due. The threads start with the second batch, and end with this generator.
     """
+    if source.is_live:
+        for at in range(start, stop, batch_size):
+            yield from source.batches(at, min(at + batch_size, stop), batch_size)
+        return
     yield from source.batches(start, min(start + batch_size, stop), batch_size)
     start += batch_size
     threads = 1 if source.one_batch_at_a_time else min(core_count(), _MAX_THREADS)  # user code may not be thread-safe

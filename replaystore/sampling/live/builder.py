@@ -40,7 +40,7 @@ class LiveBuilder(BatchBuilder):
         self.table = self.reader = live.table
         self._configure: Configure | None = configure
         self.index = LiveIndex(live, config.items.counts)
-        self._states: LiveIndex | None = None
+        self._live_states: LiveIndex | None = None
         self._state_index = None
         self._metadata = self._live_metadata = LiveMetadata(config.metadata, live) if config.metadata else None
         self._layouts = -1
@@ -67,8 +67,8 @@ class LiveBuilder(BatchBuilder):
         if self.table.lanes.layouts != self._layouts and self.table.fields:
             self._bind()
         self.index.catch_up(self.config.items.open_rule)
-        if self._states is not None:
-            self._states.catch_up(_STATES)
+        if self._live_states is not None:
+            self._live_states.catch_up(_STATES)
         if self._live_metadata is not None:
             self._live_metadata.catch_up()
         return self.index.size
@@ -77,7 +77,7 @@ class LiveBuilder(BatchBuilder):
         if self._configure is not None:
             config = self._configure(self.config, self.table.fields)
             if config.has_random_goals:
-                self._state_index = self._states = LiveIndex(self.live, lambda spans: spans.counts("state"))
+                self._state_index = self._live_states = LiveIndex(self.live, lambda spans: spans.counts("state"))
             self.config = config
             self._open_columns()
             self._check_normalizer()
@@ -94,7 +94,6 @@ class LiveBuilder(BatchBuilder):
         return 0, 0  # an episode that is too short now may grow
 
     def count_episodes(self) -> int:
-        """How many have an item."""
         with self.table.reading():
             self.catch_up()
             return int(np.count_nonzero(np.diff(self.index.episodes()[1])))

@@ -12,6 +12,7 @@ from replaystore._arrays import Array, Floats, Ints
 from replaystore._jit import kernel
 from replaystore.recording.lanes import ENV, ID, EpisodeLog
 from replaystore.sampling import rng
+from replaystore.sampling.batch.builder import BatchBuilder
 from replaystore.sampling.batch.gather import Gatherer
 from replaystore.sampling.item_names import ItemNames
 from replaystore.sampling.live.builder import LiveBuilder
@@ -84,7 +85,8 @@ class LivePriorities:
                 values = carried_over(saved[1], largest, self._names(np.arange(count)).positions_in(saved[0]))
             self._leaves = _Leaves.of(builder.index, values)
 
-    def refreshed(self, builder: LiveBuilder) -> "LivePriorities":
+    def refreshed(self, builder: BatchBuilder) -> "LivePriorities":
+        assert isinstance(builder, LiveBuilder)
         self.builder = builder
         return self
 
