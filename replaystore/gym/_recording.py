@@ -1,13 +1,13 @@
-"""`Recording` keeps a recorder for each sub-environment, and commits their episodes together."""
+"""`Recording`: what the wrappers record of any environment, and how they record a single one."""
 
 import math
-from collections.abc import Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
 
-from replaystore._interrupts import contextmanager
 from replaystore._nesting import flatten, is_under
 from replaystore._spaces import is_text
 from replaystore.dataset import Writer, core_of
@@ -16,6 +16,7 @@ from replaystore.gym import _inspection, _values
 from replaystore.gym._infos import InfoFields, InfoKeys
 from replaystore.gym._making import AnyEnv
 from replaystore.recording import Recorder
+from replaystore.recording.live import LiveEpisodes
 from replaystore.recording.outbox import FinishedEpisode, Outbox
 from replaystore.recording.slots import numbers_or_text
 from replaystore.schema import Field
@@ -24,23 +25,15 @@ _RESERVED_NAMES = ("self", "action", "reward", "observation", "terminated", "tru
 
 
 class _EnvOutbox(Outbox):
-    """Keeps the ids of what it commits, and sets `attrs["env"]` after the first commit."""
-
-    def __init__(self, writer: Writer) -> None:
+    def __init__(self, writer: Writer, on_committed: Callable[[list[FinishedEpisode]], None]) -> None:
         super().__init__(writer)
-        self.ids: set[int] = set()
-        self.description: dict[str, Any] | None = None
+        self._callback = on_committed
 
     def _on_committed(self, episodes: list[FinishedEpisode]) -> None:
-        self.ids.update(episode.receipt.planned_id for episode in episodes)
-        if self.description:
-            self.writer.update_attrs({"env": self.description})
-            self.description = None
+        self._callback(episodes)
 
 
-class _SubEnvRecorder(Recorder):
-    """One sub-environment's recorder. All share an outbox."""
-
+class _EnvRecorder(Recorder):
     def __init__(self, outbox: Outbox, flush_every: int | None) -> None:
         super().__init__(outbox.writer, flush_every=flush_every)
         self._outbox = outbox
@@ -48,23 +41,21 @@ class _SubEnvRecorder(Recorder):
     end = Recorder._finish
 
 
-class Recording:
-    """A recorder for each sub-environment; a single environment has one.
+class Recording(ABC):
+    """`episodes_left` and `steps_left` count down. At zero, further episodes or steps are not recorded.
 
-    `episodes_left` and `steps_left` count down. At zero, further episodes or steps are not recorded.
+    `ids` are those of the committed episodes, until the recording is live.
     """
 
-    def __init__(self, env: AnyEnv, num_envs: int, writer: Writer, infos: InfoKeys, flush_every: int | None) -> None:
+    def __init__(self, env: AnyEnv, writer: Writer, infos: InfoKeys) -> None:
         self.writer = writer
         self.infos = InfoFields(infos)
         self.observation_space, self.action_space = _inspection.single_spaces(env)
         self.episodes_left = math.inf
         self.steps_left = math.inf
         self.episodes_ended = 0
-        self._outbox = _EnvOutbox(writer)
-        self.ids = self._outbox.ids
-        self._recorders = [_SubEnvRecorder(self._outbox, flush_every) for _ in range(num_envs)]
-        self._in_episode: set[int] = set()
+        self.ids: set[int] = set()
+        self._description: dict[str, Any] | None = None
 
         description = _inspection.describe(env)
         core = core_of(writer)
@@ -76,7 +67,7 @@ class Recording:
             _check_shapes(leaves, root.fields, stored_id, description["id"])
         self._metadata: dict[str, Any] = {}
         if not (stored_env and root.fields):
-            self._outbox.description = description
+            self._description = description
         elif isinstance(stored_env, dict) and stored_id != description["id"]:
             self._metadata["env_id"] = description["id"]  # `attrs["env"]` describes another environment
         core.declare_dtypes({path: np.dtype(leaf.dtype).name for path, leaf in leaves.items() if not is_text(leaf)})
@@ -84,8 +75,21 @@ class Recording:
             core.default_attrs.setdefault("fps", fps)
 
     @property
+    @abstractmethod
+    def has_open_episodes(self) -> bool: ...
+
+    @abstractmethod
+    def flush(self) -> None: ...
+
+    @abstractmethod
+    def live(self, split: str | None) -> LiveEpisodes: ...
+
+    @abstractmethod
+    def close(self, error: BaseException | None = None) -> None: ...
+
+    @property
     def finished(self) -> bool:
-        return not self.steps_left or not (self.episodes_left or self._in_episode)
+        return not self.steps_left or not (self.episodes_left or self.has_open_episodes)
 
     def observations(self, value: Any) -> Any:
         return _values.as_fields(self.observation_space, value, "observations")
@@ -103,53 +107,54 @@ class Recording:
                 )
         return _values.as_fields(self.action_space, action, "actions"), copies
 
-    def begin(self, index: int, observation: Any, metadata: Mapping[str, Any]) -> None:
+    def _describe_env(self) -> None:
+        """Set `attrs["env"]`, after the first commit."""
+        if self._description:
+            self.writer.update_attrs({"env": self._description})
+            self._description = None
+
+
+class SingleRecording(Recording):
+    def __init__(self, env: AnyEnv, writer: Writer, infos: InfoKeys, flush_every: int | None) -> None:
+        self._recorder = _EnvRecorder(_EnvOutbox(writer, self._on_committed), flush_every)
+        super().__init__(env, writer, infos)
+        self._in_episode = False
+
+    def _on_committed(self, episodes: list[FinishedEpisode]) -> None:
+        self.ids.update(episode.receipt.planned_id for episode in episodes)
+        self._describe_env()
+
+    @property
+    def has_open_episodes(self) -> bool:
+        return self._in_episode
+
+    def begin(self, observation: Any, metadata: Mapping[str, Any]) -> None:
         if self.episodes_left:
-            self._recorders[index].reset(observation, metadata={**self._metadata, **metadata})
-            self._in_episode.add(index)
+            self._recorder.reset(observation, metadata={**self._metadata, **metadata})
+            self._in_episode = True
             self.episodes_left -= 1
 
-    def step(self, index: int, action: Any, fields: dict[str, Any], outcome: tuple[Any, ...]) -> None:
+    def step(self, action: Any, fields: dict[str, Any], outcome: tuple[Any, ...]) -> None:
         observation, reward, terminated, truncated, info = outcome
-        if index not in self._in_episode or not self.steps_left:
+        if not self._in_episode or not self.steps_left:
             return
         fields = fields | self.infos.fields(info)
-        self._recorders[index].step(action, reward, observation, terminated, truncated, **fields)
+        self._recorder.step(action, reward, observation, terminated, truncated, **fields)
         self.steps_left -= 1
         if terminated or truncated:
-            self._in_episode.remove(index)
+            self._in_episode = False
             self.episodes_ended += 1
 
     def flush(self) -> None:
-        with self.single_commit():
-            for recorder in self._recorders:
-                recorder.flush()
+        self._recorder.flush()
+
+    def live(self, split: str | None) -> LiveEpisodes:
+        episodes = self._recorder.live(split)
+        episodes.table.committer.on_commit = lambda ids: self._describe_env()
+        return episodes
 
     def close(self, error: BaseException | None = None) -> None:
-        with self._holding():
-            for recorder in self._recorders:
-                recorder.end(error)
-        self._outbox.finish(error)
-
-    @contextmanager
-    def single_commit(self) -> Iterator[None]:
-        """Commit the episodes that end in the block together, with one sync. After an interrupt they stay queued."""
-        try:
-            with self._holding():
-                yield
-        except Exception:
-            self._outbox.commit()
-            raise
-        self._outbox.commit()
-
-    @contextmanager
-    def _holding(self) -> Iterator[None]:
-        was_holding = self._outbox.holding
-        try:
-            self._outbox.holding = True
-            yield
-        finally:
-            self._outbox.holding = was_holding
+        self._recorder.end(error)
 
 
 def _check_shapes(leaves: dict[str, Space[Any]], fields: dict[str, Field], stored_id: Any, own_id: str | None) -> None:

@@ -69,13 +69,6 @@ def as_action(space: Space[Any], value: Any, batch: tuple[int, ...], *, cast: bo
     return array[()]  # environments use discrete actions as keys, which an array cannot be
 
 
-def row(fields: Any, index: int) -> Any:
-    """One sub-environment's part of a batch: an array or a tuple of strings, or dicts of these."""
-    if isinstance(fields, dict):
-        return {name: row(part, index) for name, part in fields.items()}
-    return fields[index]
-
-
 def _subspaces(space: Space[Any], value: Any, path: str) -> Mapping[Any, Space[Any]]:
     """The parts of a Dict or Tuple space, after checking that `value` has the same parts."""
     if isinstance(space, spaces.Dict):

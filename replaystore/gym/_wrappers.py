@@ -14,9 +14,12 @@ from replaystore._nesting import flatten
 from replaystore.dataset import Writer
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.gym import _inspection, _making
-from replaystore.gym._infos import InfoKeys, unbatch
-from replaystore.gym._recording import Recording
-from replaystore.gym._values import row
+from replaystore.gym._infos import InfoKeys
+from replaystore.gym._recording import Recording, SingleRecording
+from replaystore.gym._vector_recording import VectorRecording, VectorStep
+from replaystore.recording.lane_calls import checked_mask, flat_values
+from replaystore.recording.live import LiveEpisodes
+from replaystore.recording.step_schema import with_fields
 
 _Step = tuple[Any, Any, Any, Any, dict[str, Any]]
 
@@ -31,6 +34,10 @@ class _RecordingMixin:
     def flush(self) -> None:
         """Commit the steps so far as truncated episodes. The steps that follow form resumed episodes."""
         self._recording.flush()
+
+    def live(self, split: str | None = None) -> LiveEpisodes:
+        """The store's episodes and the open ones, for a sampler that sees each step at once. See `Recorder.live`."""
+        return self._recording.live(split)
 
     def __enter__(self) -> Self:
         return self
@@ -59,11 +66,13 @@ class _RecordingMixin:
 class RecordingEnv(_RecordingMixin, gymnasium.Wrapper[Any, Any, Any, Any]):  # type: ignore[misc]
     """A `gymnasium.Env` that records its episodes. Get one from `record`."""
 
+    _recording: SingleRecording
+
     def __init__(
         self, env: gymnasium.Env[Any, Any], writer: Writer, *, infos: InfoKeys = (), flush_every: int | None = None
     ) -> None:
         super().__init__(env)
-        self._recording = Recording(env, 1, writer, infos, flush_every)
+        self._recording = SingleRecording(env, writer, infos, flush_every)
 
     @property
     def spec(self) -> EnvSpec | None:  # type: ignore[override]
@@ -75,7 +84,7 @@ class RecordingEnv(_RecordingMixin, gymnasium.Wrapper[Any, Any, Any, Any]):  # t
         """Reset the environment. An episode in progress is stored as truncated."""
         self._ready = False
         observation, info = self.env.reset(seed=seed, options=options)
-        self._recording.begin(0, self._recording.observations(observation), {} if seed is None else {"seed": int(seed)})
+        self._recording.begin(self._recording.observations(observation), {} if seed is None else {"seed": int(seed)})
         self._ready = True
         return observation, info
 
@@ -92,7 +101,7 @@ class RecordingEnv(_RecordingMixin, gymnasium.Wrapper[Any, Any, Any, Any]):  # t
         inputs = recording.inputs(action, fields, ())
         self._begin_step()
         observation, reward, terminated, truncated, info = self.env.step(action)
-        recording.step(0, *inputs, (recording.observations(observation), reward, terminated, truncated, info))
+        recording.step(*inputs, (recording.observations(observation), reward, terminated, truncated, info))
         self._ready = not (terminated or truncated)
         return observation, reward, terminated, truncated, info
 
@@ -110,13 +119,15 @@ class _CopyFinalObservation(gymnasium.Wrapper[Any, Any, Any, Any]):
 class RecordingVectorEnv(_RecordingMixin, VectorWrapper):
     """A `gymnasium.vector.VectorEnv` that records each sub-environment's episodes. Get one from `record`."""
 
+    _recording: VectorRecording
+
     def __init__(
         self, env: VectorEnv[Any, Any, Any], writer: Writer, *, infos: InfoKeys = (), flush_every: int | None = None
     ) -> None:
         super().__init__(env)
         _inspection.check_shared_memory(env)
         self._mode = _inspection.autoreset_mode(env)
-        self._recording = Recording(env, env.num_envs, writer, infos, flush_every)
+        self._recording = VectorRecording(env, writer, infos, flush_every)
         self._ended = np.zeros(env.num_envs, bool)  # sub-environments that have ended, and were not yet reset
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -126,12 +137,11 @@ class RecordingVectorEnv(_RecordingMixin, VectorWrapper):
         self._ready = False
         observations, infos = self.env.reset(seed=seed, options=options)
         batch = self._check_batch(observations)
-        indices = range(self.num_envs) if mask is None else np.flatnonzero(mask).tolist()
-        with self._recording.single_commit():
-            for index in indices:
-                self._recording.begin(index, row(batch, index), self._metadata_of(index, seed))
-                self._ended[index] = False
-        self._ready = was_ready or len(indices) == self.num_envs
+        envs = np.arange(self.num_envs) if mask is None else np.flatnonzero(mask)
+        seeds = None if seed is None else [self._seed_metadata(index, seed) for index in envs.tolist()]
+        self._recording.reset(envs, batch, seeds)
+        self._ended[envs] = False
+        self._ready = was_ready or len(envs) == self.num_envs
         return observations, infos
 
     def step(self, actions: Any, **fields: Any) -> _Step:
@@ -156,22 +166,14 @@ class RecordingVectorEnv(_RecordingMixin, VectorWrapper):
         self._begin_step()
         observations, rewards, terminated, truncated, infos = self._step_inner(actions)
         batch = self._check_batch(observations)
-        with recording.single_commit():
-            for index in range(self.num_envs):
-                observation = row(batch, index)
-                if self._ended[index]:  # NEXT_STEP: this step only reset the sub-environment, and ignored the action
-                    recording.begin(index, observation, self._metadata_of(index))
-                    self._ended[index] = False
-                    continue
-                ended = bool(terminated[index] or truncated[index])
-                was_reset = ended and self._mode is AutoresetMode.SAME_STEP
-                info = unbatch(infos, index) if was_reset or recording.infos else {}
-                reached, info = self._before_reset(info) if was_reset else (observation, info)
-                outcome = reached, rewards[index], terminated[index], truncated[index], info
-                recording.step(index, row(taken, index), row(fields, index), outcome)
-                if was_reset:
-                    recording.begin(index, observation, self._metadata_of(index))
-                self._ended[index] = ended and not was_reset
+        is_terminated = checked_mask("terminated", terminated, self.num_envs)
+        ended = (is_terminated | checked_mask("truncated", truncated, self.num_envs)) & ~self._ended
+        resets_at_once = self._mode is AutoresetMode.SAME_STEP
+        values = flat_values({"actions": taken, "rewards": rewards}, with_fields(batch, fields))
+        # Under NEXT_STEP, this step only reset the sub-environments that had ended, and ignored their actions.
+        starting = ended if resets_at_once else self._ended
+        recording.step(VectorStep(values, is_terminated, ended, starting, resets_at_once, infos))
+        self._ended = ended & (not resets_at_once)
         self._ready = True
         return observations, rewards, terminated, truncated, infos
 
@@ -187,9 +189,10 @@ class RecordingVectorEnv(_RecordingMixin, VectorWrapper):
         finally:
             base.envs = originals
 
-    def _check_batch(self, observations: Any) -> Any:
-        batch = self._recording.observations(observations)
-        for path, values in flatten({"observations": batch}).items():
+    def _check_batch(self, observations: Any) -> dict[str, Any]:
+        """The observations by path."""
+        batch = flatten({"observations": self._recording.observations(observations)})
+        for path, values in batch.items():
             if np.shape(values)[:1] != (self.num_envs,):
                 raise InvalidValueError(
                     f"{path} must have one row for each of {self.num_envs} environments, but has the shape "
@@ -197,22 +200,11 @@ class RecordingVectorEnv(_RecordingMixin, VectorWrapper):
                 )
         return batch
 
-    def _before_reset(self, info: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
-        """The last observation and info of an episode whose sub-environment was reset in the same step."""
-        if info.get("final_obs") is None:
-            raise InvalidValueError(
-                'Under SAME_STEP, an episode\'s last observation must be in info["final_obs"], but info has only '
-                f"{list(info)}. Check that this is the environment's real autoreset mode."
-            )
-        return self._recording.observations(info["final_obs"]), info.get("final_info") or {}
-
-    def _metadata_of(self, index: int, seed: Any = None) -> dict[str, Any]:
-        if seed is None:
-            return {"env_index": index}
+    def _seed_metadata(self, index: int, seed: Any) -> dict[str, Any]:
         if not _inspection.seeds_separately(self.env):
-            return {"env_index": index, "vector_seed": np.asarray(seed).tolist()}
+            return {"vector_seed": np.asarray(seed).tolist()}
         own = seed + index if isinstance(seed, int) else seed[index]
-        return {"env_index": index} if own is None else {"env_index": index, "seed": int(own)}
+        return {} if own is None else {"seed": int(own)}
 
 
 @overload

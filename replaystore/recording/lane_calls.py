@@ -1,7 +1,7 @@
 """`Recorder`'s calls on a `LaneRecorder`: for `num_envs`, and for one environment that is sampled live."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,13 +12,14 @@ from replaystore._messages import counted
 from replaystore._nesting import flatten
 from replaystore.dataset import Writer, core_of
 from replaystore.errors import InvalidTypeError, InvalidValueError
+from replaystore.recording.background import NO_EPISODE, NO_STEPS, NOTHING_TO_DISCARD, merged_metadata
 from replaystore.recording.lane_recorder import NO_ENVS, LaneRecorder
 from replaystore.recording.lanes import ID
 from replaystore.recording.slots import numbers_or_text
 from replaystore.recording.step_schema import with_fields
 from replaystore.storage.format.records import RESUMED, TERMINATED
 from replaystore.storage.format.root import check_label
-from replaystore.views.view import encode_metadata
+from replaystore.views.view import encode_metadata, parse_metadata
 
 _BOOLS = frozenset({bool, np.bool_})
 
@@ -38,7 +39,11 @@ def checked_mask(name: str, value: Any, count: int) -> NDArray[np.bool_]:
     mask = np.asarray(value)
     if mask.shape == (count,) and mask.dtype == np.bool_:
         return mask
-    if mask.shape not in ((), (count,), (count, 1)) or mask.dtype.kind not in "biuf" or ((mask != 0) & (mask != 1)).any():
+    if (
+        mask.shape not in ((), (count,), (count, 1))
+        or mask.dtype.kind not in "biuf"
+        or ((mask != 0) & (mask != 1)).any()
+    ):
         raise InvalidTypeError(f"{name} must be a bool for each of {count} environments, not {value!r:.80}.")
     return np.broadcast_to(mask.reshape(-1) != 0, count)
 
@@ -88,8 +93,8 @@ class VectorCalls(LaneCalls):
         values = {name: rows_of(name, value, envs, count) for name, value in given.items()}
         with recorder.changing():
             code = self._split_code(split)
-            states = recorder.schema.states(values, (len(envs),), len(envs) == count)
             recorder.make_room()
+            states = recorder.schema.states(values, (len(envs),), len(envs) == count)
             recorder.end(envs)
             self._splits[envs] = code
             recorder.begin(envs, states, np.array(encoded, object), code)
@@ -105,12 +110,14 @@ class VectorCalls(LaneCalls):
             if recorder.lanes.idle:
                 self._core.open_store()
                 idle = np.flatnonzero(recorder.lanes.steps() < 0).tolist()
-                raise InvalidValueError(f"The environments {idle!s:.80} have no episode in progress. Call reset() first.")
+                raise InvalidValueError(
+                    f"The environments {idle!s:.80} have no episode in progress. Call reset() first."
+                )
             finals = self._pop_finals(fields) if fields else None
             given = flat_values({"actions": actions, "rewards": rewards, "observations": observations}, fields)
+            recorder.make_room()
             values = recorder.schema.step(given, (count,))
             if not len(ended):
-                recorder.make_room()
                 recorder.step(None, values, ended, 0)
                 recorder.settle()
                 return
@@ -120,11 +127,10 @@ class VectorCalls(LaneCalls):
                 if finals.keys() != starts.keys():
                     raise InvalidValueError(
                         f"An episode's last state has the fields {', '.join(names)}, but was given "
-                        f"{', '.join(finals)}. Give final_observations=, and likewise final_NAME= for other state fields."
+                        f"{', '.join(finals)}. Give final_observations=, and final_NAME= for other state fields."
                     )
                 last = {name: rows_of("final_" + name, value, ended, count) for name, value in finals.items()}
                 finals = recorder.schema.checked(last, (len(ended),))
-            recorder.make_room()
             recorder.step(None, values, ended, terminated.take(ended) * TERMINATED, finals)
             recorder.begin(ended, starts, None, self._splits.take(ended))
             recorder.settle()
@@ -133,6 +139,12 @@ class VectorCalls(LaneCalls):
         """The values of `final_observations` and its like, by the path of their state field."""
         groups = {name.partition("/")[0] for name, field in self.recorder.lanes.fields.items() if field.kind == "state"}
         return flat_values({group: fields.pop("final_" + group, None) for group in groups}, {}) or None
+
+    def finish(self, terminated: bool, metadata: Any) -> NoReturn:
+        raise InvalidValueError("finish() is for one environment. With num_envs, end episodes in step() or reset().")
+
+    def discard(self) -> NoReturn:
+        raise InvalidValueError("discard() is for one environment. With num_envs, delete episodes after they end.")
 
     def flush(self) -> None:
         with self.recorder.changing():
@@ -150,8 +162,8 @@ class SingleCalls(LaneCalls):
             self._begin(start, labels["metadata"], labels["split"], RESUMED * labels.get("resumed", False))
             steps = min((len(rows) - (name in start) for name, rows in columns.items()), default=0)
             for t in range(steps):
-                values = recorder.schema.step({name: rows[t + (name in start)] for name, rows in columns.items()}, ())
                 recorder.make_room()
+                values = recorder.schema.step({name: rows[t + (name in start)] for name, rows in columns.items()}, ())
                 recorder.step(None, values, NO_ENVS, 0)
 
     def reset(self, observation: Any, metadata: Any, split: str | None, fields: dict[str, Any]) -> None:
@@ -164,8 +176,8 @@ class SingleCalls(LaneCalls):
         recorder = self.recorder
         encoded = np.array([encode_metadata(metadata)], object)
         code = self._split_code(split)
-        states = recorder.schema.states(values, (), is_all=True)
         recorder.make_room()
+        states = recorder.schema.states(values, (), is_all=True)
         recorder.end(recorder.all_envs)
         recorder.begin(recorder.all_envs, states, encoded, code, flags)
 
@@ -178,10 +190,10 @@ class SingleCalls(LaneCalls):
         with recorder.changing():
             if lanes.idle:
                 self._core.open_store()
-                raise InvalidValueError("No episode is in progress. Call reset() first, and again after each episode ends.")
+                raise InvalidValueError(NO_EPISODE)
             given = flat_values({"actions": action, "rewards": reward, "observations": observation}, fields)
-            values = recorder.schema.step(given, ())
             recorder.make_room()
+            values = recorder.schema.step(given, ())
             episode_id = lanes.open.item(ID, 0)
             end_row = lanes.log.end_row
             ended = recorder.all_envs if terminated or truncated else NO_ENVS
@@ -190,6 +202,22 @@ class SingleCalls(LaneCalls):
                 return None
             recorder.settle()
             return episode_id
+
+    def finish(self, terminated: bool, metadata: Any) -> int:
+        recorder, lanes = self.recorder, self.recorder.lanes
+        with recorder.changing():
+            if lanes.steps()[0] < 1:
+                raise InvalidValueError(NO_EPISODE if lanes.idle else NO_STEPS)
+            lanes.metadata[0] = encode_metadata(merged_metadata(parse_metadata(lanes.metadata[0]), metadata))
+            recorder.end(recorder.all_envs, TERMINATED * terminated)
+            recorder.settle()
+            return lanes.open.item(ID, 0)
+
+    def discard(self) -> None:
+        with self.recorder.changing():
+            if self.recorder.lanes.idle:
+                raise InvalidValueError(NOTHING_TO_DISCARD)
+            self.recorder.lanes.discard(self.recorder.all_envs)
 
     def flush(self) -> int | None:
         lanes = self.recorder.lanes

@@ -9,7 +9,7 @@ import numpy as np
 from replaystore._arguments import integer
 from replaystore._arrays import Array, Ints
 from replaystore._caller import warn
-from replaystore._interrupts import deferred, reentry_error
+from replaystore._interrupts import deferred, reentry_error, refuse_reentry
 from replaystore.dataset import Writer, core_of
 from replaystore.errors import InvalidValueError
 from replaystore.recording.group_commit import GroupCommitter
@@ -60,7 +60,10 @@ class LaneRecorder:
         yield from self.lanes.arrays.items()
 
     def make_room(self) -> None:
-        """Call this once before a `step` and the `begin` that follows it, or before a `begin` alone."""
+        """Call this once before a `step` and the `begin` that follows it, or before a `begin` alone.
+
+        It may change the lanes' dtypes, so check values afterwards.
+        """
         while not self.lanes.claim_room():
             if self._table is not None:
                 self._table.compact()
@@ -78,6 +81,7 @@ class LaneRecorder:
         lanes = self.lanes
         self._core.open_store()
         self._core.on_close[self.close] = None
+        self._core.on_failed_close[self.close] = None
         lanes.open[FLAGS, envs] = flags
         lanes.open[ID, envs] = -1
         lanes.open[SPLIT, envs] = splits
@@ -179,7 +183,10 @@ class LaneRecorder:
         options = self._core.store.root.options
         episodes = len(self.all_envs)
         steps = self._finished_steps * episodes // self._finished_episodes
-        for name, kept, needed in ("keep_episodes", options.keep_episodes, episodes), ("keep_steps", options.keep_steps, steps):
+        for name, kept, needed in (
+            ("keep_episodes", options.keep_episodes, episodes),
+            ("keep_steps", options.keep_steps, steps),
+        ):
             if kept is not None and kept < needed:
                 self._checks_ring = False
                 warn(
@@ -189,24 +196,32 @@ class LaneRecorder:
 
     def close(self, error: BaseException | None = None) -> None:
         """Store the open episodes as truncated, and commit. `error` is what ended a `with` block, as in `Recorder`."""
-        if self._lock._is_owned():  # type: ignore[attr-defined]
-            raise reentry_error("The recorder")
+        refuse_reentry(self._lock, "The recorder")
         with self._lock:
             steps = self.lanes.steps()
             if error is not None and not isinstance(error, InvalidValueError) and steps.max() > 0:
                 self.lanes.discard(np.flatnonzero(steps >= 0))
                 add_note_once(error, LEFT_OUT)
             self.end(self.all_envs)
-            if error is None or self._core.store.usable:
-                try:
-                    with self.committer.lock:
-                        self.committer.commit_locked()
-                finally:
-                    if not self.committer.is_waiting:
-                        self._core.on_close.pop(self.close, None)
-                self.committer.raise_error()
-            elif self.committer.is_waiting:
-                add_note_once(error, NOT_STORED)
+            try:
+                self._commit_last(error)
+            finally:
+                if not self.committer.is_waiting or not self._core.store.usable:
+                    self._core.on_close.pop(self.close, None)
+                    self._core.on_failed_close.pop(self.close, None)
+
+    def _commit_last(self, error: BaseException | None) -> None:
+        committer = self.committer
+        refuse_reentry(committer.lock, "The recorder")
+        with committer.lock:
+            if self._core.store.usable:
+                committer.commit_locked()
+            elif error is not None:
+                if committer.is_waiting:
+                    add_note_once(error, NOT_STORED)
+                return
+            committer.raise_error()
+            committer.commit_locked()  # raises if episodes wait for a writer that has stopped
 
     def live(self, split: str | None) -> LiveEpisodes:
         with self.changing():

@@ -72,7 +72,9 @@ class LaneSchema:
                 raise InvalidValueError("reset() needs an observation.")
             arrays = {name: _with_batch(name, value, batch) for name, value in values.items()}
             lanes.discard(np.flatnonzero(lanes.steps() == 0))
-            self._set_fields({name: Field(name, "state", a.shape[len(batch) :], a.dtype, "") for name, a in arrays.items()})
+            self._set_fields(
+                {name: Field(name, "state", a.shape[len(batch) :], a.dtype, "") for name, a in arrays.items()}
+            )
         names = {name for name, field in lanes.fields.items() if field.kind == "state"}
         if values.keys() != names:
             raise InvalidValueError(

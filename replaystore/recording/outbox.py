@@ -19,7 +19,8 @@ from replaystore.errors import InvalidTypeError, ReplayStoreError
 from replaystore.recording.step_schema import Row, State, StepSchema
 from replaystore.schema import TEXT
 
-_NOT_STORED = "A finished episode of the recording could not be stored."
+NOT_STORED = "A finished episode of the recording could not be stored."
+LEFT_OUT = "The recording's finished episodes are stored. Its unfinished steps were left out."
 
 _WaitingValues = Callable[[], Iterator[tuple[str, Any]]]  # a recorder's uncommitted values, with their field names
 _early_recorders: dict[int, tuple[str, weakref.WeakMethod[_WaitingValues]]] = {}  # each with its store's id
@@ -45,15 +46,12 @@ class FinishedEpisode:
 
 
 class Outbox:
-    """Several recorders may share an outbox. While `holding` is set, their episodes collect for a single commit."""
-
     def __init__(self, writer: Writer) -> None:
         if not isinstance(writer, Writer):
             raise InvalidTypeError(f"Recording needs a writer, from rs.create or rs.append, not {writer!r:.80}.")
         self.writer = writer
         self._core = core_of(writer)
         self.waiting: list[FinishedEpisode] = []
-        self.holding = False
         self.lock = threading.RLock()  # held while an episode is ended or committed
 
     def finish(self, error: BaseException | None) -> None:
@@ -62,7 +60,7 @@ class Outbox:
         if error is None or self._core.store.usable:
             self.commit()
         elif any(episode.receipt.id is None for episode in self.waiting):
-            add_note_once(error, _NOT_STORED)
+            add_note_once(error, NOT_STORED)
         if not self.waiting:
             self._core.on_close.pop(self.finish, None)
 
@@ -71,7 +69,7 @@ class Outbox:
 
     def commit(self) -> None:
         """Empty the outbox. An episode that is refused goes into a store of its own, and the error says where."""
-        if self.holding or not self.waiting:
+        if not self.waiting:
             return
         with self.lock:
             while uncommitted := self._uncommitted():
@@ -97,7 +95,7 @@ class Outbox:
     def _add(self, episodes: list[FinishedEpisode]) -> None:
         columns = [episode.columns() for episode in episodes]
         if not self._core.open_store().root.fields:
-            columns[0] = _widen_first_episode(self._core, columns)
+            columns[0] = widen_first_episode(self._core, columns)
         inputs = []
         for episode, arrays in zip(episodes, columns, strict=True):
             episode.receipt.refused = False
@@ -138,7 +136,7 @@ def early_dtypes(core: WriterCore) -> set[tuple[str, np.dtype[Any]]]:
     return {(name, dtype) for name, dtype in seen if dtype != TEXT}
 
 
-def _widen_first_episode(core: WriterCore, episodes: list[dict[str, Any]]) -> dict[str, Any]:
+def widen_first_episode(core: WriterCore, episodes: list[dict[str, Any]]) -> dict[str, Any]:
     """The first of `episodes`, in dtypes that also hold the other episodes and all recorders' uncommitted steps."""
     seen = {(name, values.dtype) for episode in episodes for name, values in episode.items()}
     seen |= early_dtypes(core)

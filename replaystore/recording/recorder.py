@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from replaystore._arguments import flag, integer
-from replaystore._interrupts import refuse_reentry
+from replaystore._interrupts import deferred, refuse_reentry
 from replaystore._messages import counted
 from replaystore._nesting import is_under
 from replaystore.dataset import Writer, core_of
@@ -24,14 +24,16 @@ from replaystore.recording.background import (
     BackgroundRecording,
     merged_metadata,
 )
-from replaystore.recording.outbox import FinishedEpisode, Outbox, add_note_once, register_early
+from replaystore.recording.lane_calls import SingleCalls, VectorCalls
+from replaystore.recording.live import LiveEpisodes
+from replaystore.recording.outbox import LEFT_OUT, FinishedEpisode, Outbox, add_note_once, register_early
 from replaystore.recording.step_schema import Row, State, StepSchema, flat_copies, with_fields
 from replaystore.storage.format.root import check_label
 from replaystore.views.view import encode_metadata
 
 _BOOLS = frozenset({bool, np.bool_})
+_NO_BACKGROUND = "{} keeps episodes in memory, and background=True spools them to the disk. Use only one."
 _NO_FLUSH = "In the background, steps are on the disk within a second and an episode is never cut. Leave out {}."
-_LEFT_OUT = "The recording's finished episodes are stored. Its unfinished steps were left out."
 
 
 class Recorder:
@@ -48,9 +50,15 @@ class Recorder:
         background: for a loop that must keep time, as a robot's does. Threads encode the steps, spool them beside the
             store and commit each episode, and the call that ends one returns a `Future` of its id. `close` waits for
             all commits. An episode that an exception or a kill cuts short is kept for `writer.recover`.
+        num_envs: record this many environments at once, with a row for each in every value. `reset` then also takes
+            a list of `metadata` and a `reset_mask`. Where `step` ends an episode, its `observation` starts the next,
+            and `final_observations=` ends this one. Without that, the episode lacks its last observation.
+            Finished episodes are committed in groups: within a second, and at `flush` and `close`.
     """
 
-    def __init__(self, writer: Writer, *, flush_every: int | None = None, background: bool = False) -> None:
+    def __init__(
+        self, writer: Writer, *, flush_every: int | None = None, background: bool = False, num_envs: int | None = None
+    ) -> None:
         self._outbox = Outbox(writer)
         self._core = core_of(writer)
         self._flush_every = math.inf if flush_every is None else integer("flush_every", flush_every)
@@ -61,6 +69,11 @@ class Recorder:
         self._run = Run()
         if flag("background", background) and flush_every is not None:
             raise InvalidValueError(_NO_FLUSH.format("flush_every"))
+        if background and num_envs is not None:
+            raise InvalidValueError(_NO_BACKGROUND.format("num_envs"))
+        self._lanes: VectorCalls | SingleCalls | None = None
+        if num_envs is not None:
+            self._lanes = VectorCalls(writer, integer("num_envs", num_envs, 1, 1 << 24), flush_every)
         self._background = BackgroundRecording(self._core) if background else None
         if self._schema is None:
             register_early(self, self._core.store.root.id, self._waiting_values)
@@ -74,6 +87,9 @@ class Recorder:
         **state_fields: Any,
     ) -> None:
         """Start an episode. Each of `state_fields` describes `observation`, and must be given to every `step` too."""
+        if self._lanes:
+            self._lanes.reset(observation, metadata, split, state_fields)
+            return
         self._core.open_store()
         labels = {
             "metadata": json.loads(encode_metadata(metadata) or "{}"),
@@ -111,6 +127,8 @@ class Recorder:
         A field that `reset` was given describes the new observation; any other describes the step. A string makes a
         text field. If `terminated` and `truncated` are both true, the episode counts as terminated.
         """
+        if self._lanes:
+            return self._lanes.step(action, reward, observation, terminated, truncated, fields)
         start = self._start
         if type(terminated) not in _BOOLS or type(truncated) not in _BOOLS:
             terminated, truncated = flag("terminated", terminated), flag("truncated", truncated)
@@ -145,6 +163,8 @@ class Recorder:
     def finish(self, *, terminated: bool = False, metadata: Mapping[str, Any] | None = None) -> int | Future[int]:
         """End the episode after its last step, and return its id. `metadata` is merged over that of `reset`."""
         terminated = flag("terminated", terminated)
+        if self._lanes:
+            return self._lanes.finish(terminated, metadata)
         if self._background:
             return self._background.finish(terminated, metadata)
         refuse_reentry(self._outbox.lock, "The recorder")
@@ -158,6 +178,9 @@ class Recorder:
 
     def discard(self) -> None:
         """Drop the episode in progress. What `flush` has committed of it stays."""
+        if self._lanes:
+            self._lanes.discard()
+            return
         if self._background:
             self._background.discard()
             return
@@ -176,23 +199,55 @@ class Recorder:
         """
         if self._background:
             raise InvalidValueError(_NO_FLUSH.format("flush()"))
-        return self._end(resume=True)
+        return self._lanes.flush() if self._lanes else self._end(resume=True)
+
+    def live(self, split: str | None = None) -> LiveEpisodes:
+        """The store's episodes and the open ones, or those of a split. A sampler of these sees each step at once.
+
+        From now on an episode gets its id when it starts, and finished ones are committed in groups: within a second,
+        and at `flush` and `close`.
+        """
+        if self._background:
+            raise InvalidValueError(_NO_BACKGROUND.format("live()"))
+        if not self._lanes:
+            self._move_to_lanes()
+        assert self._lanes
+        return self._lanes.recorder.live(split)
+
+    def _move_to_lanes(self) -> None:
+        refuse_reentry(self._outbox.lock, "The recorder")
+        with self._outbox.lock:
+            self._outbox.commit()
+            lanes = SingleCalls(self._outbox.writer, None if self._flush_every == math.inf else int(self._flush_every))
+            with deferred():
+                if self._start:
+                    columns = self._schema.columns(self._start, self._rows) if self._schema and self._rows else {}
+                    split = self._run.split if self._labels.get("resumed") else self._labels["split"]
+                    lanes.take_over(self._start, columns, self._labels | {"split": split})
+                self._lanes = lanes
+                self._start = None
+                self._rows = []
+                self._core.on_close.pop(self._finish, None)
 
     def close(self) -> None:
         """Commit an unfinished episode as truncated. The writer stays open."""
+        if self._lanes:
+            self._lanes.recorder.close()
         if self._background:
             self._background.close(None)
         self._end()
 
     def _finish(self, error: BaseException | None) -> None:
         """Close, at the end of a `with` block that `error` may have ended."""
+        if self._lanes:
+            self._lanes.recorder.close(error)
         if self._background:
             self._background.close(error)
         refuse_reentry(self._outbox.lock, "The recorder")
         if error is not None and self._rows and not isinstance(error, InvalidValueError):
             self._start = None
             self._rows = []
-            add_note_once(error, _LEFT_OUT)
+            add_note_once(error, LEFT_OUT)
         with self._outbox.lock:
             self._move_to_outbox([], terminated=False, resume=False)
         self._outbox.finish(error)
@@ -248,4 +303,4 @@ class Recorder:
         if self._background:
             return repr(self._background)
         state = "no episode in progress" if self._start is None else f"{counted(len(self._rows), 'step')} waiting"
-        return f"<Recorder into {self._outbox.writer.path!r}, {state}>"
+        return f"<Recorder into {self._outbox.writer.path!r}, {self._lanes.describe() if self._lanes else state}>"

@@ -174,7 +174,9 @@ class Prioritized(TransitionSettings):
                 if current.builder.reader is self._sampler._builder.reader:  # otherwise a refresh came in between
                     break
             names, values = current.saved()
-            ring = (current.capacity, current.first_leaf) if isinstance(current, PriorityTree) else (len(names.t) + 1, 0)
+            ring = (
+                (current.capacity, current.first_leaf) if isinstance(current, PriorityTree) else (len(names.t) + 1, 0)
+            )
             return {
                 "sampler": inner,
                 "alpha": current.alpha,

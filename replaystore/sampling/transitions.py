@@ -14,8 +14,8 @@ from replaystore._jit import kernel
 from replaystore._nesting import expand
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidValueError
-from replaystore.sampling.base import TransitionSettings
 from replaystore.recording.live import LiveEpisodes
+from replaystore.sampling.base import TransitionSettings
 from replaystore.sampling.batch.goals import Goals
 from replaystore.sampling.batch.hindsight import Hindsight
 from replaystore.sampling.batch.index import ItemLocations

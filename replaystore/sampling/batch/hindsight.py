@@ -114,7 +114,13 @@ class Hindsight(Guarded):
         return [self._achieved, self._desired, *_info_paths(fields)]
 
     def _relabel(
-        self, view: FieldReader, gatherer: Gatherer, locs: ItemLocations, keys: Ints, horizon: int, states: Locator | None
+        self,
+        view: FieldReader,
+        gatherer: Gatherer,
+        locs: ItemLocations,
+        keys: Ints,
+        horizon: int,
+        states: Locator | None,
     ) -> Relabelled:
         """Draw goals, and update `locs.end` and `locs.terminated` to where each row now ends."""
         goal_rows = self._strategy.choose(_STREAM, keys, locs, states, self._chance)
@@ -129,7 +135,9 @@ class Hindsight(Guarded):
             _terminate_early(done, batch_rows, first_steps, locs.t, locs.end, locs.terminated)
         return Relabelled(self._reward_fn, chosen, first_steps, achieved, goals, infos, rows[1])
 
-    def _clear_goal_terminations(self, view: FieldReader, gatherer: Gatherer, locs: ItemLocations, at_end: Ints) -> None:
+    def _clear_goal_terminations(
+        self, view: FieldReader, gatherer: Gatherer, locs: ItemLocations, at_end: Ints
+    ) -> None:
         """Clear the terminations that came from reaching the stored goal. Others, such as a fall, stay."""
         rows = at_end[locs.terminated[at_end] == 1]
         if len(rows) and self._terminated_fn is not None:

@@ -99,7 +99,9 @@ class LiveIndex:
         """The id of each episode, and the number of its first item followed by the count of all items."""
         log = self.log
         starts = self.totals[log.first : log.count] - self.totals[log.first]
-        return np.append(log.table[ID, log.first : log.count], self._lanes.open[ID]), np.append(starts, self.open_totals)
+        return np.append(log.table[ID, log.first : log.count], self._lanes.open[ID]), np.append(
+            starts, self.open_totals
+        )
 
     def find(self, indices: Ints) -> Ints:
         """The arrays of `ItemLocations`, stacked. `indices` must lie in range(len(self))."""

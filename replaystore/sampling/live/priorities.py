@@ -179,7 +179,9 @@ class LivePriorities:
             weights = priorities**self.alpha
             self.largest = MaxPriority(*_maxima(priorities, weights, *self.largest))
             leaves.version = None
-            changed = _set(indices, priorities, weights, leaves.layout, index.open_totals, leaves.priorities, leaves.tree.leaves)
+            changed = _set(
+                indices, priorities, weights, leaves.layout, index.open_totals, leaves.priorities, leaves.tree.leaves
+            )
             leaves.tree.sum_above(changed)
             leaves.version = index.version
 
@@ -209,7 +211,9 @@ class LivePriorities:
 
 
 @kernel
-def _fill(first: int, stop: int, values: tuple[float, float], leaves: tuple[Floats, Floats], changed: list[int]) -> None:
+def _fill(
+    first: int, stop: int, values: tuple[float, float], leaves: tuple[Floats, Floats], changed: list[int]
+) -> None:
     """Give these leaves a priority and a weight. `changed` gets a leaf for each node above them."""
     for leaf in range(first, stop):
         leaves[0][leaf], leaves[1][leaf] = values
