@@ -24,7 +24,16 @@ def prioritized(data):
     return rs.Prioritized(rs.Transitions(data))
 
 
+def live():
+    return rs.Transitions(rs.Recorder(rs.create(None)).live())
+
+
 PAIRS = {
+    ("A live sampler", "epoch"): lambda data: live().epoch(1),
+    ("A live sampler", "shuffle"): lambda data: rs.Mix([rs.Transitions(data), live()], [1, 1]).batches(
+        1, shuffle=False
+    ),
+    ("A live sampler", "loader workers"): lambda data: rs.torch.loader(live(), 1, num_workers=1),
     ("Prioritized", "loader workers"): lambda d: rs.torch.loader(prioritized(d), 4, num_workers=1),
     ("Prioritized", "epoch"): lambda d: prioritized(d).epoch(4),
     ("Prioritized", "shuffle"): lambda d: prioritized(d).batches(4, shuffle="blocks"),
