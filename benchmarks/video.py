@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+import warnings
 from functools import cache, partial
 from pathlib import Path
 
@@ -108,7 +109,8 @@ def sampling(rounds=5, turn=1.5):
     ]
 
 
-def moving(rounds=3):
+def moving(rounds=5):
+    warnings.simplefilter("ignore")  # `merge` finds that the episodes repeat
     source = _large_source()
     data = kept("video_large", lambda path: rs.convert(source, path))
     store = DATA / "video_large.zarr"
