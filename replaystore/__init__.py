@@ -10,7 +10,7 @@ from replaystore.errors import ReplayStoreError
 
 if TYPE_CHECKING:
     from replaystore import gym, torch
-    from replaystore.dataset import Dataset, Writer, append, create, open
+    from replaystore.dataset import Dataset, Writer, append, concat, create, open
     from replaystore.formats import convert, export
     from replaystore.jobs import merge, transform
     from replaystore.recording import Recorder
@@ -38,6 +38,7 @@ __all__ = [
     "Windows",
     "Writer",
     "append",
+    "concat",
     "convert",
     "create",
     "export",
@@ -54,7 +55,7 @@ __all__ = [
 
 _NAMES_BY_MODULE = {
     "jobs": ("merge", "transform"),
-    "dataset": ("Dataset", "Writer", "append", "create", "open"),
+    "dataset": ("Dataset", "Writer", "append", "concat", "create", "open"),
     "formats": ("convert", "export"),
     "recording": ("Recorder",),
     "returns": ("gae", "lambda_returns", "returns_to_go"),

@@ -3,15 +3,30 @@
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from replaystore._extras import require
 from replaystore.errors import StorageError
 
+if TYPE_CHECKING:
+    from replaystore.dataset import Dataset
+
 OUTPUT_FILE = click.Path(dir_okay=False, path_type=Path)
 _CONNECT_SECONDS = 10
+
+
+def stores(name: str = "store") -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Add an argument that takes one store or several. The command gets a tuple, for `open_stores`."""
+    return click.argument(name, nargs=-1, required=True)
+
+
+def open_stores(locations: Sequence[str]) -> "Dataset":
+    """Several stores are read as their `rs.concat`."""
+    from replaystore import dataset
+
+    return dataset.open(locations[0]) if len(locations) == 1 else dataset.concat(locations)
 
 
 def store_folder(context: click.Context, parameter: click.Parameter, text: str | None) -> Path | None:

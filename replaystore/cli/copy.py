@@ -7,7 +7,6 @@ from typing import Any
 
 import click
 
-import replaystore as rs
 from replaystore._messages import counted
 from replaystore.cli import _options
 from replaystore.cli.verify import describe_damage
@@ -26,7 +25,7 @@ def _parse_resize(context: click.Context, parameter: click.Parameter, items: Seq
 
 
 @click.command("copy")
-@click.argument("source")
+@_options.stores("source")
 @click.argument("target")
 @click.option("--skip-damaged", is_flag=True, help="Rescue the episodes that match their checksums, and name the rest.")
 @_options.compression("Other fields keep their bytes.")
@@ -43,7 +42,7 @@ def _parse_resize(context: click.Context, parameter: click.Parameter, items: Seq
 @click.option("--private", is_flag=True, help="Create a new Hub repository as private. Without this, it is public.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(
-    source: str,
+    source: Sequence[str],
     target: str,
     skip_damaged: bool,
     compression: Any,
@@ -56,19 +55,21 @@ def command(
 
     SOURCE and TARGET are folders, zips or URLs. The copy is compact and keeps ids, splits, metadata and saved
     statistics. The copy appears only when it is complete, and overwrites nothing. To resume an
-    interrupted transfer, run the same command again.
+    interrupted transfer, run the same command again. Several sources become one store, with the ids of rs.concat.
     """
     if skip_damaged and (compression, resize) != (None, None):
         raise click.UsageError("--skip-damaged only moves bytes. Rescue first, and then recode or resize the copy.")
+    if skip_damaged and len(source) > 1:
+        raise click.UsageError("--skip-damaged rescues one store. Rescue each, and then copy them together.")
     from replaystore.transfer.rescue import rescue
 
     verification = None
     attrs = {key: text for key, text in attributes.items() if text is not None}
     if skip_damaged:
-        verification = rescue(source, target, attrs, private or None)
+        verification = rescue(source[0], target, attrs, private or None)
         episodes = verification.sound_episodes
     else:
-        data = rs.open(source)
+        data = _options.open_stores(source)
         data.save(target, attrs=attrs, private=private or None, compression=compression, resize=resize)
         episodes = len(data)
     if as_json:

@@ -1,6 +1,7 @@
 """`replaystore info`."""
 
 import json
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import click
@@ -9,7 +10,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-import replaystore as rs
+from replaystore.cli._options import open_stores, stores
 from replaystore.cli._output import console, number, table, text
 
 if TYPE_CHECKING:
@@ -20,13 +21,13 @@ _MAX_CHARACTERS = 600  # of a text from the store; --json prints all of it
 
 
 @click.command("info")
-@click.argument("store")
+@stores()
 @click.option("--scan/--no-scan", default=None, help="Count NaN and infinite values.  [default: unless STORE is a URL]")
 @click.option("--card", "as_card", is_flag=True, help="Print the dataset card, as Markdown for a README.md.")
 @click.option("--check", is_flag=True, help="Run the health checks too, and exit with 1 on an error or a warning.")
 @click.option("--json", "as_json", is_flag=True, help="Print the facts as JSON.")
-def command(store: str, scan: bool | None, as_card: bool, check: bool, as_json: bool) -> None:
-    """Show what a store holds: episodes, splits and fields."""
+def command(store: Sequence[str], scan: bool | None, as_card: bool, check: bool, as_json: bool) -> None:
+    """Show what a store holds: episodes, splits and fields. Several stores are shown as one."""
     from replaystore.dataset import view_of
     from replaystore.report import health
     from replaystore.transfer.card import card
@@ -36,12 +37,14 @@ def command(store: str, scan: bool | None, as_card: bool, check: bool, as_json: 
         raise click.UsageError("--card prints Markdown, and --json prints JSON. Give only one.")
     if as_card and check:
         raise click.UsageError("--card prints the card alone. Run --check by itself.")
-    data = rs.open(store)
+    if as_card and len(store) > 1:
+        raise click.UsageError("--card describes one store. Join these first, with `replaystore merge`.")
+    data = open_stores(store)
     view = view_of(data)
     facts = Overview(view, scan=scan)
     checked = health.check(data) if check else None
     if as_card:
-        click.echo(card(view, view.location if "://" in view.location else store, facts.bytes_on_disk), nl=False)
+        click.echo(card(view, view.location if "://" in view.location else store[0], facts.bytes_on_disk), nl=False)
     elif as_json:
         click.echo(json.dumps(facts.to_dict() | (checked.to_dict() if checked else {}), indent=2, allow_nan=False))
     else:

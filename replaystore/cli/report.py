@@ -8,13 +8,12 @@ from pathlib import Path
 import click
 from rich.filesize import decimal
 
-import replaystore as rs
-from replaystore.cli._options import OUTPUT_FILE
+from replaystore.cli._options import OUTPUT_FILE, open_stores, stores
 from replaystore.cli._output import replacing
 
 
 @click.command("report")
-@click.argument("store")
+@stores()
 @click.option("-o", "--output", type=OUTPUT_FILE, default="report.html", show_default=True, help="The page to write.")
 @click.option(
     "--episodes",
@@ -23,10 +22,10 @@ from replaystore.cli._output import replacing
     help="The ids of up to 12 episodes to show, such as 3,17,20-22.  [default: the best, median and worst]",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
-def command(store: str, output: Path, episodes: Sequence[str], as_json: bool) -> None:
+def command(store: Sequence[str], output: Path, episodes: Sequence[str], as_json: bool) -> None:
     """Write one HTML page about a store: health checks, distributions and episodes that play.
 
-    The page works offline, and can be sent to anyone.
+    The page works offline, and can be sent to anyone. Several stores are shown as one, with the ids of rs.concat.
 
     \b
     Examples:
@@ -39,7 +38,7 @@ def command(store: str, output: Path, episodes: Sequence[str], as_json: bool) ->
 
     from replaystore.report.html.page import page
 
-    data = rs.open(store)
+    data = open_stores(store)
     with replacing(output) as scratch:
         size = scratch.write_bytes(page(data, ids).encode(errors="replace"))
     click.echo(json.dumps({"report": str(output), "bytes": size}) if as_json else f"Wrote {output} ({decimal(size)}).")

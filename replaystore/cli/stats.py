@@ -9,7 +9,7 @@ import click
 
 import replaystore as rs
 from replaystore._messages import counted
-from replaystore.cli._options import scheduler
+from replaystore.cli._options import open_stores, scheduler, stores
 from replaystore.cli._output import console, number, table, text
 from replaystore.errors import InvalidValueError
 
@@ -21,7 +21,7 @@ _MAX_FEATURES = 64  # shown for each field, unless --field is given
 
 
 @click.command("stats")
-@click.argument("store")
+@stores()
 @click.option("--split", metavar="NAME", help="Only the episodes of this split.  [default: all episodes]")
 @click.option("--field", "fields", metavar="NAME", multiple=True, help="Only this field or group. May be repeated.")
 @click.option(
@@ -31,12 +31,17 @@ _MAX_FEATURES = 64  # shown for each field, unless --field is given
 @click.option("--json", "as_json", is_flag=True, help="Print the statistics as JSON.")
 @scheduler
 def command(
-    store: str, split: str | None, fields: Sequence[str], levels: Sequence[float], save: str | None, as_json: bool
+    store: Sequence[str],
+    split: str | None,
+    fields: Sequence[str],
+    levels: Sequence[float],
+    save: str | None,
+    as_json: bool,
 ) -> None:
     """Show the mean, spread and range of each feature.
 
     Images are summarised by channel; video, JPEG and PNG from a sample of 1,000 frames. Text is skipped. NaN and
-    infinite values are counted and left out.
+    infinite values are counted and left out. Several stores are pooled.
 
     \b
     Examples:
@@ -45,7 +50,9 @@ def command(
     """
     from replaystore.dataset import view_of
 
-    data = rs.open(store)
+    if save is not None and len(store) > 1:
+        raise click.UsageError("--save keeps statistics in the one store that they describe. Use --json instead.")
+    data = open_stores(store)
     view = view_of(data)
     if save is not None and not view.is_live:  # refused now, since the statistics may take long
         raise InvalidValueError("--save needs a store in a local folder. Use `replaystore copy` first.")
@@ -56,7 +63,7 @@ def command(
     levels = sorted(set(levels))
     stats = data.stats(fields or None, quantiles=levels)
     if save is not None:
-        with rs.append(store) as writer:
+        with rs.append(store[0]) as writer:
             writer.save_stats(save, stats)
     if as_json:
         by_field = {name: _to_json(field, levels) for name, field in stats.items()}

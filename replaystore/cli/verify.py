@@ -2,14 +2,14 @@
 
 import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import click
 
 import replaystore as rs
 from replaystore._messages import counted
-from replaystore.cli._options import scheduler
+from replaystore.cli._options import scheduler, stores
 
 if TYPE_CHECKING:
     from replaystore.transfer.verification import Verification
@@ -18,26 +18,35 @@ _MAX_LISTED = 20
 
 
 @click.command("verify")
-@click.argument("store")
+@stores()
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every damaged file and episode.")
 @scheduler
-def command(store: str, as_json: bool) -> None:
+def command(store: Sequence[str], as_json: bool) -> None:
     """Check every checksum, and name what is damaged.
 
-    Reads all of STORE (a folder, zip or URL) and changes nothing. Exits with 1 if anything is damaged.
+    Reads all of STORE (a folder, zip or URL) and changes nothing. Exits with 1 if anything is damaged. Several
+    stores are checked one by one, and --json then prints a list.
     """
-    result = rs.verify(store)
+    results = []
+    for location in store:
+        results.append(rs.verify(location))
+        if not as_json:
+            _show(results[-1])
     if as_json:
-        click.echo(json.dumps(result.to_dict(), indent=2))
-    elif result.ok:
+        plain = [result.to_dict() for result in results]
+        click.echo(json.dumps(plain if len(plain) > 1 else plain[0], indent=2))
+    if not all(result.ok for result in results):
+        raise SystemExit(1)
+
+
+def _show(result: "Verification") -> None:
+    if result.ok:
         click.echo(f"{result.location} is intact: {counted(result.sound_episodes, 'episode')} checked.")
     else:
         click.echo("\n".join([f"{result.location} is damaged.", *describe_damage(result)]))
         if result.sound_episodes:
             rescue = f"replaystore copy --skip-damaged {shlex.quote(result.location)} NEW_STORE"
             click.echo(f"Rescue {counted(result.sound_episodes, 'sound episode')} with: {rescue}")
-    if not result.ok:
-        raise SystemExit(1)
 
 
 def describe_damage(result: "Verification") -> Iterator[str]:

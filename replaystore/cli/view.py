@@ -1,21 +1,21 @@
 """`replaystore view`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
-import replaystore as rs
-from replaystore.cli._options import OUTPUT_FILE
+from replaystore.cli._options import OUTPUT_FILE, open_stores, stores
 from replaystore.cli._output import replacing
 from replaystore.errors import InvalidValueError
 
 
 @click.command("view")
-@click.argument("store")
+@stores()
 @click.option("--episode", type=click.IntRange(0), metavar="ID", help="The episode's id.  [default: the first]")
 @click.option("--save", type=OUTPUT_FILE, help="Write the recording to this .rrd file, instead of opening the viewer.")
-def command(store: str, episode: int | None, save: Path | None) -> None:
-    """Play an episode in the Rerun viewer.
+def command(store: Sequence[str], episode: int | None, save: Path | None) -> None:
+    """Play an episode in the Rerun viewer. With several stores, ids are those of rs.concat.
 
     \b
     Examples:
@@ -26,9 +26,9 @@ def command(store: str, episode: int | None, save: Path | None) -> None:
         raise click.BadParameter(f"{save} must end in .rrd, so that Rerun opens it.", param_hint="--save")
     from replaystore.report.rerun import play
 
-    data = rs.open(store)
+    data = open_stores(store)
     if not len(data):
-        raise InvalidValueError(f"{store} has no episodes to view yet.")
+        raise InvalidValueError(f"{' + '.join(store)} has no episodes to view yet.")
     episode = int(data.ids[0]) if episode is None else episode
     if save is None:
         play(data, episode)

@@ -1,5 +1,6 @@
 """`Dataset` and `Writer`. Other folders reach their internals only through `view_of` and `core_of`."""
 
+from replaystore.dataset.concatenation import concat
 from replaystore.dataset.dataset import Dataset, can_refresh, is_partition, open, view_of
 from replaystore.dataset.opening import append, create, reopen, staged_writer
 from replaystore.dataset.writer import Writer, WriterCore, core_of
@@ -10,6 +11,7 @@ __all__ = [
     "WriterCore",
     "append",
     "can_refresh",
+    "concat",
     "core_of",
     "create",
     "is_partition",

@@ -16,6 +16,7 @@ from replaystore.errors import InvalidValueError, UnknownNameError
 from replaystore.schema import TEXT, Field, check_field, check_names, storable_dtype
 from replaystore.stats import Stats
 from replaystore.storage.columns.base import MemoryColumn
+from replaystore.storage.concat import AnySnapshot
 from replaystore.storage.format.documents import parse_object
 from replaystore.storage.format.lossy import Jpeg, Video
 from replaystore.storage.snapshot import Snapshot
@@ -52,7 +53,7 @@ class Dataset:
     def _apply_rule(self, rule: Rule) -> "Dataset":
         if self._live is None:
             return Dataset(replace(self._view, spans=rule(self._view.spans)), None, self._derivations)
-        return from_snapshot(self._view.snapshot, (*self._live.rules, rule))
+        return from_snapshot(self._live.snapshot, (*self._live.rules, rule))
 
     def __len__(self) -> int:
         return len(self._view.spans)
@@ -81,7 +82,7 @@ class Dataset:
 
     @property
     def version(self) -> int:
-        """The number of the commit, for `rs.open(path, version=...)`."""
+        """The number of the commit, for `rs.open(path, version=...)`. A concat has the sum of its stores'."""
         return self._view.version
 
     @property
@@ -107,13 +108,21 @@ class Dataset:
 
     def split(self, name: str) -> "Dataset":
         """The episodes that were given to this split when they were written."""
+        return self._apply_rule(InSplit(self._split_code(name)))
+
+    def _split_code(self, name: str) -> int:
         known = self._view.split_names
         if name not in known:
             raise UnknownNameError(f"There is no split {name!r}. Choose from: {', '.join(known)}.")
-        return self._apply_rule(InSplit(known.index(name)))
+        return known.index(name)
 
     def latest(self, episodes: int | None = None, steps: int | None = None) -> "Dataset":
         """The newest episodes that fit both limits, uncut. There is always at least the newest episode."""
+        if self._view.is_concat:
+            raise InvalidValueError(
+                "The stores of a concat have no common order in time. Take the latest episodes of each: "
+                "rs.concat([rs.open(path).latest(...) for path in paths])."
+            )
         if episodes is None and steps is None:
             raise InvalidValueError("latest needs a limit: episodes=, steps= or both.")
         episodes = None if episodes is None else check.integer("episodes", episodes)
@@ -166,26 +175,32 @@ class Dataset:
 
     def refresh(self) -> "Dataset":
         """The store's newest version, under the same `split` and `latest`. Only the new episodes are examined."""
-        snapshot = self._view.snapshot
         if self._live is None:
             raise InvalidValueError(
                 f"refresh cannot carry {' or '.join(sorted(self._derivations))} over to new episodes. "
                 "Refresh the dataset that this one came from, and derive it again."
             )
+        snapshot = self._live.snapshot
         if not snapshot.source.live:
             raise InvalidValueError("refresh is for local folders: remote and zipped stores do not grow.")
         newest = Snapshot.open(snapshot.source, snapshot)
         return self if newest is snapshot else from_snapshot(newest, self._live.rules, self._live)
 
-    def table(self) -> "pd.DataFrame":
-        """A row per episode: id, length, return, terminated, split, metadata (a dict) and resumed."""
-        import pandas as pd
+    def _can_refresh(self) -> bool:
+        return self._live is not None and self._view.is_live
 
-        view, spans = self._view, self._view.spans
-        columns = {"id": spans.ids, "length": spans.steps, "return": view.returns(), "terminated": spans.terminated}
-        names = np.array(view.split_names, object)[spans.splits]
-        metadata = pd.Series(view.metadata(), dtype=object)
-        return pd.DataFrame({**columns, "split": names, "metadata": metadata, "resumed": spans.resumed})
+    def table(self, metadata: bool | str | Iterable[str] | Mapping[str, Any] | None = None) -> "pd.DataFrame":
+        """A row per episode: id, length, return, terminated, split, metadata (a dict) and resumed.
+
+        A concat also has store and id_in_store.
+
+        Args:
+            metadata: keys to give a column each, or True for all. "a/b" is a key in a nested dict. A dict gives each
+                key a value for the episodes that lack it. A key such as "split" gets the column "metadata/split".
+        """
+        from replaystore.views.table import episode_table
+
+        return episode_table(self._view, metadata)
 
     def stats(self, fields: str | Iterable[str] | None = None, *, quantiles: Iterable[float] = ()) -> Stats:
         """Statistics of exactly these episodes. Text has none, and of video and pictures 1,000 frames are sampled."""
@@ -249,7 +264,9 @@ class Dataset:
         return display.as_html(self._view)
 
 
-def _restore(snapshot: Snapshot, rows: Any, cuts: Ints | None, assigned: Any, derivations: frozenset[str]) -> Dataset:
+def _restore(
+    snapshot: AnySnapshot, rows: Any, cuts: Ints | None, assigned: Any, derivations: frozenset[str]
+) -> Dataset:
     rows = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows.copy()
     spans = Spans(snapshot.table, rows, None if cuts is None else cuts.copy())
     return Dataset(View(snapshot, spans, assigned), None, derivations)
@@ -273,7 +290,7 @@ def view_of(data: Dataset) -> View:
 
 
 def can_refresh(data: Dataset) -> bool:
-    return data._live is not None and data._view.is_live
+    return data._can_refresh()
 
 
 def is_partition(data: Dataset) -> bool:

@@ -456,7 +456,7 @@ class Writer:
             self._store.tidy()
             if statistics:
                 with suppress(StaleSnapshotError):  # another writer evicted these episodes, and will update the cache
-                    train_statistics.update_cache(self._store, view_of(self.dataset()).snapshot)
+                    train_statistics.update_cache(self._store, *view_of(self.dataset()).snapshot.stores)
         self._latest = None
 
     def __enter__(self) -> Self:

@@ -10,18 +10,18 @@ import numpy as np
 from replaystore import _arguments as check
 from replaystore import _progress
 from replaystore._arrays import Ints
-from replaystore._messages import advice
 from replaystore.dataset import Dataset, create, open, view_of
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.jobs import task_indices
 from replaystore.jobs.duplicates import Sources, describe_duplicates, first_copies
-from replaystore.jobs.merged_attrs import merged_attrs
 from replaystore.jobs.parts import add_once, require_totals, split_into_parts
-from replaystore.schema import Field, dtype_name, is_encoded
-from replaystore.storage.format.lossy import Jpeg, Video
+from replaystore.schema import Field
 from replaystore.storage.sources.locations import Location, writable_path
 from replaystore.storage.store import staged
 from replaystore.storage.tasks import run_task
+from replaystore.views.common_attrs import common_attrs
+from replaystore.views.joining import common_fields, common_options, short_names
+from replaystore.views.tasks import FIELD as TASK_FIELD
 from replaystore.views.view import EpisodeEntry, encode_metadata, parse_metadata
 
 Input = Dataset | Location
@@ -45,12 +45,14 @@ def merge(datasets: Iterable[Input] | Mapping[str, Input], path: Location, *, du
     """
     drop = check.one_of("duplicates", duplicates, ("keep", "drop")) == "drop"
     sources = _open_named(datasets)
-    fields = _common_fields(sources)
+    fields = common_fields([(name, data.fields) for name, data in sources], "merge")
     renumberings, task_warnings = task_indices.reconcile(sources, fields)
     first = _first_copies(sources, fields, renumberings)
     kept = first == np.arange(len(first)) if drop else np.ones(len(first), bool)
     repeats, repeat_warnings = describe_duplicates(sources, first, kept)
-    attrs, differing, mixed = merged_attrs(sources)
+    described = [(name, data) for name, data in sources if len(data)] or sources
+    origin = "Each episode's metadata has its origin_store."
+    attrs, differing, mixed = common_attrs([(n, d.attrs) for n, d in described], fields.keys(), "The new store", origin)
     messages = ["\n".join(mixed)] if mixed else []
     messages += task_warnings + repeat_warnings
     attrs["merged"] = {
@@ -63,9 +65,7 @@ def merge(datasets: Iterable[Input] | Mapping[str, Input], path: Location, *, du
         "differing_attrs": differing,
         "warnings": messages,
     }
-    first_options = view_of(sources[0][1]).options
-    options: dict[str, Any] = {"val_fraction": first_options.val_fraction, "split_seed": first_options.split_seed}
-    options["compression"] = _common_lossy_settings(sources, fields) or "auto"
+    options = vars(common_options([view_of(data) for _, data in sources], fields))
     masks = np.split(kept, np.cumsum([len(data) for _, data in sources])[:-1])
     count, steps = 0, 0
     with staged(writable_path(path)) as target, _progress.task("Merging episodes", int(kept.sum())) as advance:
@@ -87,7 +87,7 @@ def _first_copies(sources: Sources, fields: dict[str, Field], renumbering: list[
     views = [view_of(data) for _, data in sources]
     if not any(renumbering):
         return first_copies(views, list(fields))
-    others = first_copies(views, [name for name in fields if name != task_indices.FIELD])
+    others = first_copies(views, [name for name in fields if name != TASK_FIELD])
     tasks = [key for view, new in zip(views, renumbering, strict=True) for key in task_indices.checksums(view, new)]
     _, first, which = np.unique(np.stack([others, tasks], axis=1), axis=0, return_index=True, return_inverse=True)
     return first[which.ravel()]
@@ -100,10 +100,8 @@ def _add_part(
         for new, (episode, old, split) in enumerate(view_of(data).stored_episodes(), start):
             metadata = {"origin_store": name, "origin_id": old} | parse_metadata(episode.metadata)
             if tasks:
-                blocks = (
-                    task_indices.renumber(np.asarray(block), tasks) for block in episode.blocks[task_indices.FIELD]
-                )
-                episode = episode._replace(blocks={**episode.blocks, task_indices.FIELD: blocks})
+                blocks = (task_indices.renumber(np.asarray(block), tasks) for block in episode.blocks[TASK_FIELD])
+                episode = episode._replace(blocks={**episode.blocks, TASK_FIELD: blocks})
                 metadata = task_indices.renumber_metadata(metadata, tasks)
             yield episode._replace(metadata=encode_metadata(metadata)), new, split
 
@@ -118,59 +116,5 @@ def _open_named(datasets: Any) -> Sources:
     if not opened:
         raise InvalidValueError("merge needs at least one dataset.")
     locations = [view_of(data).location for data in opened]
-    names = map(str, datasets) if isinstance(datasets, Mapping) else _short_names(locations)
+    names = map(str, datasets) if isinstance(datasets, Mapping) else short_names(locations)
     return list(zip(names, opened, strict=True))
-
-
-def _short_names(locations: list[str]) -> list[str]:
-    """The shortest path suffixes that tell the locations apart. Full paths would leak if the new store is shared.
-
-    >>> _short_names(["/home/me/lab/a.zarr", "/home/me/b.zarr"]), _short_names(["/left/run.zarr", "/right/run.zarr"])
-    (['a.zarr', 'b.zarr'], ['left/run.zarr', 'right/run.zarr'])
-    """
-    for depth in range(1, max(location.count("/") for location in locations) + 1):
-        names = ["/".join(location.rstrip("/").split("/")[-depth:]) for location in locations]
-        if len(set(names)) == len(set(locations)):
-            return names
-    return locations
-
-
-def _common_fields(sources: Sources) -> dict[str, Field]:
-    """The fields of the first dataset that has any, if the others differ from them in compression at most.
-
-    A field that any dataset holds as video or pictures is encoded, so that those files are kept.
-    """
-
-    def describe(field: Field | None) -> str:
-        return "missing" if field is None else f"a {field.kind} field of {dtype_name(field.dtype)}{list(field.shape)}"
-
-    with_fields = [(name, data.fields) for name, data in sources if data.fields]
-    if not with_fields:
-        return {}
-    first, fields = with_fields[0]
-    mismatches = [
-        f"{path!r} is {describe(fields.get(path))} in {first!r}, but {describe(theirs.get(path))} in {name!r}"
-        for name, theirs in with_fields[1:]
-        for path in sorted(fields.keys() | theirs.keys())
-        if describe(fields.get(path)) != describe(theirs.get(path))
-    ]
-    if mismatches:
-        more = f"; and {len(mismatches) - 20:,} more" if len(mismatches) > 20 else ""
-        fix = advice(
-            python="Make them agree with rs.transform, which takes dtypes= and a function that changes the fields.",
-            command="Make one of them again with `replaystore convert`, where --dtype FIELD=TYPE sets a field's dtype, "
-            "or with `replaystore copy`, where --resize sets the size of pictures.",
-        )
-        raise InvalidValueError(f"Datasets to merge need the same fields: {'; '.join(mismatches[:20])}{more}. {fix}")
-    return {path: max((theirs[path] for _, theirs in with_fields), key=is_encoded) for path in fields}
-
-
-def _common_lossy_settings(sources: Sources, fields: dict[str, Field]) -> dict[str, Video | Jpeg]:
-    """The settings that every dataset has for a field. They apply to no merged episode, only to those added later."""
-    views = [view_of(data) for _, data in sources if data.fields]
-    common = {}
-    for path in fields:
-        first, *others = (view.options.lossy_settings(view.fields[path]) for view in views)
-        if first is not None and all(other == first for other in others):
-            common[path] = first
-    return common

@@ -1,11 +1,6 @@
-"""Renumbering `task_index` in a merge, so that each index still stands for one task.
-
-Each LeRobot dataset numbers its own tasks from 0. `convert` keeps the number as a field, and the text in each episode's
-metadata: under "task" for the first step, and under "tasks", by number, if the task changes within the episode.
-"""
+"""Renumbering `task_index` in a merge, so that each index still stands for one task."""
 
 import itertools
-import math
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -17,10 +12,8 @@ from replaystore.dataset import Dataset, view_of
 from replaystore.errors import InvalidValueError
 from replaystore.schema import Field, is_text
 from replaystore.storage.format import records
+from replaystore.views.tasks import FIELD, Texts, episode_indices, has_indices, texts_by_index
 from replaystore.views.view import View
-
-FIELD = "task_index"
-Texts = dict[int, set[str]]  # for each index in a dataset, the texts that episodes give it
 
 
 class _Use(NamedTuple):
@@ -33,10 +26,10 @@ class _Use(NamedTuple):
 def reconcile(sources: list[tuple[str, Dataset]], fields: dict[str, Field]) -> tuple[list[dict[int, int]], list[str]]:
     """For each dataset the indices that change (old -> new), and warnings. Earlier datasets keep their numbers."""
     unchanged: list[dict[int, int]] = [{} for _ in sources]
-    field = fields.get(FIELD)
-    if field is None or field.dtype.kind not in "iuf" or math.prod(field.shape) != 1:
+    if not has_indices(fields):
         return unchanged, []
-    texts_by_source = [_task_texts(view_of(data)) for _, data in sources]
+    field = fields[FIELD]
+    texts_by_source = [texts_by_index(view_of(data)) for _, data in sources]
     uses: dict[int, list[_Use]] = {}
     for (name, _), table in zip(sources, texts_by_source, strict=True):
         for index, texts in table.items():
@@ -99,29 +92,6 @@ def _renumbering(texts_by_source: list[Texts], used: set[int]) -> list[dict[int,
     return renumbered
 
 
-def _episode_indices(view: View) -> Iterator[Array]:
-    """Each episode's task indices."""
-    if not len(view.spans):
-        return
-    column = view.column(FIELD)
-    kind = view.fields[FIELD].kind
-    for group in view.groups(column.row_bytes):
-        counts = group.counts(kind)
-        yield from np.split(column.read_runs(group.starts(kind), counts).ravel(), np.cumsum(counts)[:-1])
-
-
-def _task_texts(view: View) -> Texts:
-    table: Texts = {}
-    for indices, metadata in zip(_episode_indices(view), view.metadata(), strict=True):
-        by_index = metadata.get("tasks")
-        given = by_index if isinstance(by_index, dict) else {str(indices[0]).removesuffix(".0"): metadata.get("task")}
-        for index in np.unique(indices[np.isfinite(indices)]).astype(np.int64).tolist():
-            texts = table.setdefault(index, set())
-            if isinstance(text := given.get(str(index)), str):
-                texts.add(text)
-    return table
-
-
 def renumber(indices: Array, numbers: dict[int, int]) -> Array:
     """
     >>> renumber(np.array([0, 1, 1, 2]), {0: 1, 1: 5})
@@ -145,4 +115,4 @@ def renumber_metadata(metadata: dict[str, Any], numbers: dict[int, int]) -> dict
 
 def checksums(view: View, numbers: dict[int, int]) -> Iterator[int]:
     """A checksum of each episode's renumbered indices."""
-    return (records.checksum([renumber(indices, numbers).data]) for indices in _episode_indices(view))
+    return (records.checksum([renumber(indices, numbers).data]) for indices in episode_indices(view))

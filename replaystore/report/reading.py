@@ -101,8 +101,8 @@ def sample_spans(spans: Spans, max_rows: float) -> Spans:
 def text_changes(view: View, field: Field) -> Iterator[tuple[int, str]]:
     """The first row of a text field in the only episode of `view`, and each row that differs from the one before."""
     reader = FieldReader(view, field)
-    column = reader.column
-    start = int(view.spans.starts(field.kind)[0])
+    [(column, _, starts)] = reader.column.by_part(view.spans.starts(field.kind))
+    start = int(starts[0])
     stop = start + reader.rows.total
     if isinstance(column, EncodedColumn):  # equal texts share a file, so repeats need no decoding
         keys = column.read_encoded(start, stop).index[:, :FRAME]

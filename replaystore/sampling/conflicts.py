@@ -37,6 +37,9 @@ REFUSED = {
         "each store would scale its rows in its own way. Give every sampler the same "
         "normalize=a.stored_stats() + b.stored_stats()"
     ),
+    ("Mix", "pooled statistics of overlapping concats"): (
+        "a store that is in two of them would count twice. Use stored_stats() of one rs.concat of all the stores"
+    ),
     ("resize", "statistics for each pixel"): (
         "they describe another size. Leave the field out of normalize=, or give it a value for each channel with "
         "rs.Normalizer.from_values"

@@ -112,6 +112,9 @@ class Mix(BaseSampler, TransitionSettings):
             store_id = view_of(sampler.data).store_id
             if store_id not in stores or sampler.data.version >= stores[store_id].data.version:
                 stores[store_id] = sampler
+        store_ids = [own for sampler in stores.values() for own in view_of(sampler.data).store_ids]
+        if len(set(store_ids)) < len(store_ids):
+            raise refusal("Mix", "pooled statistics of overlapping concats")
         first, *others = map(stats_of, stores.values())
         return sum(others, first)
 

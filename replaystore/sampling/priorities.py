@@ -128,7 +128,7 @@ class PriorityTree:
         evicted = new.dropped - old.dropped
         if new.lineage is not old.lineage or evicted < 0 or not 0 <= len(old) - evicted <= len(new) <= self.capacity:
             # The items were renumbered, or no longer fit. Copy the priorities of the episodes that remain.
-            _, before, after = np.intersect1d(old.spans.rows, new.spans.rows, True, return_indices=True)
+            _, before, after = np.intersect1d(old.spans.ids, new.spans.ids, True, return_indices=True)
             sources, targets = _items_in_spans(old, before), _items_in_spans(new, after)
             values = PriorityValues(*(np.full(len(new), largest) for largest in self.largest))
             for part, kept in zip(values, self.values(), strict=True):

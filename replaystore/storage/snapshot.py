@@ -69,6 +69,11 @@ class Snapshot:
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.source, self.root, self._history.marks)
 
+    @property
+    def stores(self) -> tuple["Snapshot", ...]:
+        """The snapshot of each store, of which only a concat has several."""
+        return (self,)
+
     def at_version(self, version: int) -> "Snapshot":
         """The episodes that the store held at an earlier commit."""
         root = self.root

@@ -68,7 +68,7 @@ def moved_row_bytes(view: View) -> float:
             return files + column.index.row_bytes
         return column.row_bytes
 
-    return sum(size(view.column(name)) for name in view.fields)
+    return sum(max(map(size, view.column(name).parts)) for name in view.fields)
 
 
 def without_ring(options: StoreOptions) -> StoreOptions:

@@ -110,22 +110,27 @@ class Overview:
         return {name: counts.get(name, 0) for name in self.view.fields}
 
     @cached_property
-    def _folder_bytes(self) -> dict[str, int]:
-        return {} if self.view.is_remote else _bytes_by_folder(self.view.location)
+    def _folder_bytes(self) -> list[dict[str, int]]:
+        """For each store."""
+        return [{} if self.view.is_remote else _bytes_by_folder(location) for location in self.view.locations]
 
     @property
     def bytes_on_disk(self) -> int | None:
         """The size of the whole store, whichever episodes are selected."""
-        return sum(self._folder_bytes.values()) if self._folder_bytes else None
+        return sum(sum(sizes.values()) for sizes in self._folder_bytes) if all(self._folder_bytes) else None
 
     def field_bytes(self, name: str) -> int | None:
         """The size of one field in the whole store."""
         if name not in self.view.stored_fields:
             return None
-        arrays = [name, bytes_array(name)] if is_encoded(self.view.fields[name]) else [name]
-        folders = [self.view.snapshot.root.layouts[array].name for array in arrays]
-        sizes = [self._folder_bytes[folder] for folder in folders if folder in self._folder_bytes]
-        return sum(sizes) if sizes else None
+        total = 0
+        for store, sizes in zip(self.view.snapshot.stores, self._folder_bytes, strict=True):
+            layouts = store.root.layouts
+            folders = [layouts[array].name for array in (name, bytes_array(name)) if array in layouts]
+            if folders and sizes.keys().isdisjoint(folders):  # a zip or a URL
+                return None
+            total += sum(sizes.get(folder, 0) for folder in folders)
+        return total
 
     def decoded_bytes(self, name: str) -> int | None:
         """The size of one field in the whole store once it is decoded. Text is counted as UTF-8."""
@@ -133,14 +138,19 @@ class Overview:
             return None
         field, column = self.view.fields[name], self.view.column(name)
         rows = self._store_rows[field.kind]
-        if not (is_text(field) and isinstance(column, EncodedColumn)):
+        if not is_text(field):
             return rows.total * row_bytes(field)
         if not self._scan:
             return None
         runs = (
             rows.runs(at, min(at + _INDEX_BLOCK_ROWS, rows.total)) for at in range(0, rows.total, _INDEX_BLOCK_ROWS)
         )
-        return sum(int(column.index.read_runs(*run)[:, records.SIZE].sum()) for run in runs)
+        return sum(
+            int(part.index.read_runs(own, counts[places])[:, records.SIZE].sum())
+            for starts, counts in runs
+            for part, places, own in column.by_part(starts)
+            if isinstance(part, EncodedColumn)
+        )
 
     @cached_property
     def _store_rows(self) -> dict[str, RowIndex]:

@@ -47,6 +47,7 @@ class LiveSelection:
     """The episodes that `rules` select from a snapshot. Given the `older` selection, only new episodes are examined."""
 
     def __init__(self, snapshot: Snapshot, rules: tuple[Rule, ...] = (), older: "LiveSelection | None" = None) -> None:
+        self.snapshot = snapshot
         self.rules = rules
         self.end = snapshot.root.end
         self.edits = snapshot.root.edits

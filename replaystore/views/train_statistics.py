@@ -5,6 +5,7 @@ Those of video and pictures need decoding, so they are not in the store's cache,
 
 import weakref
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -12,13 +13,14 @@ from replaystore import _arguments as check
 from replaystore.errors import DamagedStoreError, InvalidValueError, StaleSnapshotError
 from replaystore.schema import is_encoded
 from replaystore.stats import FieldStats, Moments, Stats, feature_shape
+from replaystore.storage.concat import AnySnapshot
 from replaystore.storage.format import documents, records
 from replaystore.storage.format.root import CACHE_KEY, EPISODES, MAX_CACHE_BYTES, Root
 from replaystore.storage.history import NEWEST_ROWS
 from replaystore.storage.snapshot import Snapshot
 from replaystore.storage.sources.base import ByteSource
 from replaystore.storage.store import Store
-from replaystore.views.selections import InSplit, LiveSelection
+from replaystore.views.selections import InSplit
 from replaystore.views.statistics import Tally, summarize, tally
 from replaystore.views.view import View
 
@@ -39,21 +41,25 @@ class _Entry(NamedTuple):
 
 
 _entries_by_source: weakref.WeakKeyDictionary[ByteSource, dict[str, _Entry]] = weakref.WeakKeyDictionary()
-_decoded_by_snapshot: weakref.WeakKeyDictionary[Snapshot, dict[str, FieldStats]] = weakref.WeakKeyDictionary()
+_decoded_by_snapshot: weakref.WeakKeyDictionary[AnySnapshot, dict[str, FieldStats]] = weakref.WeakKeyDictionary()
 
 
 def train_statistics(view: View, names: Iterable[str]) -> Stats:
-    """The statistics of the whole snapshot's train split, whatever `view` selects."""
+    """The statistics of the whole snapshot's train split, whatever `view` selects. A concat pools its stores'."""
     snapshot = view.snapshot
     fields = {name: view.stored_fields[name] for name in names}
-    entries = _current_entries(snapshot, [name for name, field in fields.items() if not is_encoded(field)])
-    if entries is None:
+    exact = [name for name, field in fields.items() if not is_encoded(field)]
+    by_store = [entries for store in snapshot.stores if (entries := _current_entries(store, exact)) is not None]
+    if not by_store:
         raise _no_train_episodes(snapshot)
-    found = {name: FieldStats(entry.tally.total, fields[name].dtype) for name, entry in entries.items()}
+    found = {}
+    for name in exact:
+        first, *others = (entries[name].tally.total for entries in by_store)
+        found[name] = FieldStats(sum(others, first), fields[name].dtype)
     return Stats({name: found[name] if name in found else _decoded_statistics(snapshot, name) for name in fields})
 
 
-def _decoded_statistics(snapshot: Snapshot, name: str) -> FieldStats:
+def _decoded_statistics(snapshot: AnySnapshot, name: str) -> FieldStats:
     known = _decoded_by_snapshot.setdefault(snapshot, {})
     if name not in known:
         train = _train_view(snapshot)
@@ -63,13 +69,14 @@ def _decoded_statistics(snapshot: Snapshot, name: str) -> FieldStats:
     return known[name]
 
 
-def _train_view(snapshot: Snapshot) -> View:
-    return View(snapshot, LiveSelection(snapshot, (InSplit(0),)).spans)
+def _train_view(snapshot: AnySnapshot) -> View:
+    whole = View.of_snapshot(snapshot)
+    return replace(whole, spans=InSplit(0)(whole.spans))
 
 
-def _no_train_episodes(snapshot: Snapshot) -> InvalidValueError:
+def _no_train_episodes(snapshot: AnySnapshot) -> InvalidValueError:
     return InvalidValueError(
-        f"{snapshot.source.location} has no episodes in its train split, and so no train statistics. "
+        f"{View.of_snapshot(snapshot).location} has no episodes in its train split, and so no train statistics. "
         "Use data.stats() for those of the episodes at hand."
     )
 

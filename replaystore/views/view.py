@@ -19,6 +19,7 @@ from replaystore.storage.columns.base import BLOCK_BYTES, Column, run_rows
 from replaystore.storage.columns.encoded.column import EncodedColumn
 from replaystore.storage.columns.encoded.episode import ReadBudget, stream_episode
 from replaystore.storage.commit import StoredEpisode
+from replaystore.storage.concat import AnySnapshot, ConcatSnapshot
 from replaystore.storage.format import records
 from replaystore.storage.format.documents import encode_user_json, parse_object
 from replaystore.storage.format.options import StoreOptions
@@ -26,7 +27,6 @@ from replaystore.storage.format.root import EPISODES, METADATA, Counts
 from replaystore.storage.media.clips import frame_rate
 from replaystore.storage.media.encoding import encode
 from replaystore.storage.media.rows import EncodedRows
-from replaystore.storage.snapshot import Snapshot
 from replaystore.storage.sources.locations import read_root
 from replaystore.views.spans import Spans
 
@@ -37,12 +37,12 @@ EpisodeEntry = tuple[StoredEpisode, int, str]  # the arguments of `Commit.add`: 
 class View:
     """Get one from `view_of(data)`. Code above `dataset/` uses the accessors, and never `snapshot`."""
 
-    snapshot: Snapshot
+    snapshot: AnySnapshot
     spans: Spans
     assigned: Mapping[str, tuple[Field, Column]] = field(default_factory=dict)  # in memory, from `Dataset.assign`
 
     @classmethod
-    def of_snapshot(cls, snapshot: Snapshot) -> "View":
+    def of_snapshot(cls, snapshot: AnySnapshot) -> "View":
         """Every episode that is neither deleted nor evicted."""
         return cls(snapshot, Spans(snapshot.table, snapshot.live_rows()))
 
@@ -102,17 +102,35 @@ class View:
         return list(self.snapshot.root.statistics)
 
     @property
+    def is_concat(self) -> bool:
+        """Whether this reads several stores, so that its ids and its version are not those of any store."""
+        return isinstance(self.snapshot, ConcatSnapshot)
+
+    @property
+    def store_ids(self) -> frozenset[str]:
+        return frozenset(store.root.id for store in self.snapshot.stores)
+
+    @property
+    def locations(self) -> list[str]:
+        return [store.source.location for store in self.snapshot.stores]
+
+    @property
     def location(self) -> str:
-        return self.snapshot.source.location
+        """The store's address. For a concat it is only a description."""
+        return describe_stores(self.locations)
 
     @property
     def is_remote(self) -> bool:
-        return self.snapshot.source.remote
+        return any(store.source.remote for store in self.snapshot.stores)
 
     @property
     def is_live(self) -> bool:
-        """Whether the store is a local folder, to which writers can add."""
-        return self.snapshot.source.live
+        """Whether a store is a local folder, to which writers can add."""
+        return any(store.source.live for store in self.snapshot.stores)
+
+    @property
+    def has_ring(self) -> bool:
+        return any(store.root.options.is_ring for store in self.snapshot.stores)
 
     def whole_store(self) -> "View":
         """Every episode of the same snapshot."""
@@ -121,15 +139,17 @@ class View:
     def has_grown(self) -> bool:
         """Whether episodes were added to the store after this snapshot. False if the store cannot be read any more."""
         try:
-            return self.is_live and read_root(self.snapshot.source).end.episodes > self.totals.episodes
+            live = (store for store in self.snapshot.stores if store.source.live)
+            return any(read_root(store.source).end.episodes > store.root.end.episodes for store in live)
         except ReplayStoreError:
             return False
 
     def map_episode_table(self) -> None:
         """Memory-map what `fingerprint` needs, so that it stays readable after a ring buffer has freed the files."""
-        columns = self.snapshot.columns
-        for array in (EPISODES, METADATA) if self.has_stored_checksums else columns:
-            columns[array].prepare()
+        for store in self.snapshot.stores:
+            for array, column in store.columns.items():
+                if array in (EPISODES, METADATA) or not self.has_stored_checksums:
+                    column.prepare()
 
     def field_checksums(self, names: Sequence[str]) -> Iterator[Ints]:
         """Blocks of shape [spans, len(names)]: each span's checksum of each of these fields."""
@@ -170,9 +190,8 @@ class View:
         uncut episode are all read, they are compared with the stored checksum.
         """
         stored_names = list(self.stored_fields)
-        budgets: dict[str, ReadBudget] = {}
-        columns = map(self.column, self.fields)  # a group reads an encoded field's index, and not its files
-        row_bytes = sum((each.index if isinstance(each, EncodedColumn) else each).row_bytes for each in columns)
+        budgets: dict[Column, ReadBudget] = {}
+        row_bytes = sum(max(map(_grouped_row_bytes, self.column(name).parts)) for name in self.fields)
         for group in self.groups(row_bytes):
             rows = self.snapshot.records(group.rows)
             ids = group.ids.tolist()
@@ -180,15 +199,9 @@ class View:
             blocks: dict[str, list[Iterator[Any]]] = {}  # by field, an iterator for each span
             for name, known in self.fields.items():
                 starts, counts = group.starts(known.kind), group.counts(known.kind, with_copy=True)
-                column = self.column(name)
+                blocks[name] = _stored_blocks(self.column(name), starts, counts, ids, budgets)
                 if name in self.assigned:
-                    blocks[name] = _blocks(column, starts, counts)
                     continue
-                if isinstance(column, EncodedColumn):
-                    budget = budgets.setdefault(name, ReadBudget(column.data))
-                    blocks[name] = _encoded_blocks(column, starts, counts, ids, budget)
-                else:
-                    blocks[name] = _blocks(column, starts, counts)
                 checksums = rows[:, records.FIELD_CHECKSUMS + stored_names.index(name)].tolist()
                 for k in uncut:
                     check = partial(self._compare_checksum, checksums[k], name, int(starts[k]), ids[k])
@@ -268,6 +281,42 @@ def encode_metadata(metadata: Any) -> bytes:
 
 def parse_metadata(data: bytes) -> dict[str, Any]:
     return parse_object(data) or {}
+
+
+def metadata_value(metadata: dict[str, Any], name: str) -> Any:
+    """A name with slashes is a key as it stands, or else a path through nested dicts. None if it is not there."""
+    value: Any = metadata
+    for part in [name] if name in metadata else name.split("/"):
+        value = value.get(part) if isinstance(value, dict) else None
+    return value
+
+
+def describe_stores(names: list[str]) -> str:
+    """
+    >>> describe_stores(["a"]), describe_stores(["a", "b"]), describe_stores(list("abcde"))
+    ('a', 'a + b', 'a + b + 3 more')
+    """
+    return " + ".join(names if len(names) <= 3 else [*names[:2], f"{len(names) - 2:,} more"])
+
+
+def _grouped_row_bytes(column: Column) -> int:
+    """A group of episodes reads an encoded field's index, and not its files."""
+    return (column.index if isinstance(column, EncodedColumn) else column).row_bytes
+
+
+def _stored_blocks(
+    column: Column, starts: Ints, counts: Ints, ids: list[int], budgets: dict[Column, ReadBudget]
+) -> list[Iterator[Any]]:
+    """For each row range, an iterator over its blocks, in the form that its own store has them in."""
+    found: dict[int, Iterator[Any]] = {}
+    for part, places, own_starts in column.by_part(starts):
+        if isinstance(part, EncodedColumn):
+            budget = budgets.setdefault(part, ReadBudget(part.data))
+            blocks = _encoded_blocks(part, own_starts, counts[places], [ids[k] for k in places], budget)
+        else:
+            blocks = _blocks(part, own_starts, counts[places])
+        found.update(zip(places.tolist(), blocks, strict=True))
+    return [found[k] for k in range(len(starts))]
 
 
 def _joined(blocks: list[Any]) -> Array:

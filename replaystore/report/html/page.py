@@ -17,7 +17,10 @@ from replaystore.dataset import Dataset, view_of
 from replaystore.report import health
 from replaystore.report.html import charts, distributions, episodes
 from replaystore.schema import dtype_name
+from replaystore.storage.sources.locations import is_url
+from replaystore.views.joining import short_names
 from replaystore.views.overview import Overview, episode_shape, storage_label
+from replaystore.views.view import describe_stores
 
 _MAX_CHECKED_BYTES = 500 << 20
 _DEFAULT_FPS = 20  # for a dataset without an fps attribute
@@ -55,10 +58,11 @@ def page(data: Dataset, episode_ids: Sequence[int] | None = None) -> str:
     templates.filters["bytes"] = lambda size: "" if size is None else decimal(size)
     templates.filters["as_text"] = lambda item: item if isinstance(item, str) else json.dumps(item, ensure_ascii=False)
     script = resources.files(__package__).joinpath("templates/player.js").read_text()
-    name = view.location.rstrip("/").rpartition("/")[2]
+    names = short_names(view.locations)
+    addresses = [location if is_url(location) else name for location, name in zip(view.locations, names, strict=True)]
     html: str = templates.get_template("report.html").render(
-        name=name,
-        address=repr(view.location if view.is_remote else name),
+        name=describe_stores(names),
+        opening=f"concat({addresses!r})" if view.is_concat else f"open({addresses[0]!r})",
         facts=facts,
         view=view,
         health=checked,

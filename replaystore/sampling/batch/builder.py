@@ -61,7 +61,7 @@ class BatchBuilder:
         """`older` is a builder on an earlier snapshot of the same selection. Its item counts are reused."""
         self.config, self.data, self.view = config, data, view_of(data)
         spans = self.view.spans
-        older_metadata = older._metadata if older is not None else None
+        older_metadata = older._metadata if older is not None and not self.view.is_concat else None
         if older is not None and older.view.edits != self.view.edits:
             older = None
         self.item_index: ItemIndex = _index(spans, config.items.counts, older.item_index if older else None)
@@ -76,7 +76,7 @@ class BatchBuilder:
         self._state_index: Locator | None = self._states
         self.reader: FieldReader = self.view
         self._open_columns()
-        if self.view.options.is_ring:
+        if self.view.has_ring:
             self.view.map_episode_table()
         self._metadata: Any = None  # has `of(locs)`
         if config.metadata:

@@ -12,7 +12,7 @@ from replaystore.dataset.validation import as_text
 from replaystore.errors import InvalidTypeError, InvalidValueError, UnknownNameError
 from replaystore.sampling.batch.index import ItemLocations
 from replaystore.schema import TEXT
-from replaystore.views.view import View
+from replaystore.views.view import View, metadata_value
 
 Metadata = str | Iterable[str] | Mapping[str, Any] | None
 _DTYPES: dict[type | None, Any] = {str: object, bool: np.bool_, int: np.int64, float: np.float64}
@@ -93,10 +93,7 @@ def checked_values(key: MetadataKey, ids: list[int], episodes: list[dict[str, An
 
 
 def _value(key: MetadataKey, episode_id: int, episode: dict[str, Any]) -> Any:
-    """A name with slashes is a key as it stands, or else a path through nested dicts."""
-    value: Any = episode
-    for part in [key.name] if key.name in episode else key.name.split("/"):
-        value = value.get(part) if isinstance(value, dict) else None
+    value = metadata_value(episode, key.name)
     if value is None and key.default is None:
         has = [name for name, item in episode.items() if item is not None]
         raise UnknownNameError(

@@ -3,8 +3,8 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -40,6 +40,14 @@ def run_rows(starts: Ints, counts: Ints) -> Ints:
     return rows
 
 
+class ColumnPart(NamedTuple):
+    """Those of some rows that one store holds: their `places` among the rows, and their numbers in its `column`."""
+
+    column: "Column"
+    places: Ints
+    rows: Ints
+
+
 class Column(ABC):
     """`dtype`, `shape` and `row_bytes` describe a decoded row."""
 
@@ -50,6 +58,20 @@ class Column(ABC):
     @abstractmethod
     def take(self, rows: Ints) -> Array:
         """A new array of shape `rows.shape + self.shape`. Row -1 reads as zeros."""
+
+    def take_tasks(self, rows: Ints, out: Array, places: Ints) -> list[Callable[[], None]]:
+        """Start to put `rows[i]` in `out[places[i]]`. Return what is left to do, as tasks for `on_all_cores`."""
+        out[places] = self.take(rows)
+        return []
+
+    @property
+    def parts(self) -> Sequence["Column"]:
+        """The column of each store, of which only a concat has several."""
+        return (self,)
+
+    def by_part(self, rows: Ints) -> Iterator[ColumnPart]:
+        """Divide a flat list of rows among `parts`. Row -1 may be left out."""
+        yield ColumnPart(self, np.arange(len(rows)), rows)
 
     def read(self, start: int, stop: int) -> Array:
         """Rows [start, stop), for streaming: a stored column reads them without mapping or caching anything."""

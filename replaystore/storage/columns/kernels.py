@@ -83,6 +83,24 @@ def _addresses(rows: Ints, pages: Ints, bounds: Ints) -> Ints:
 
 
 @kernel
+def rows_in_joined_pages(rows: Ints, bits: int, routes: Ints, page_bits: int) -> Ints:
+    """Rows of a concat, renumbered for `_addresses` with the parts' page tables end to end. A bad row becomes -2.
+
+    Row r is in part r >> bits. The part's route is: what to subtract from r, its first row, its end, the log2 of its
+    rows in a page, and what to add to its page numbers. In the result, every page takes 2^page_bits numbers.
+    """
+    out = np.empty_like(rows)
+    for i in range(len(rows)):
+        part = np.uint64(rows[i] >> bits)
+        out[i] = -1 if rows[i] == -1 else -2
+        if part < np.uint64(len(routes)):
+            row, shift = rows[i] - routes[part, 0], routes[part, 3]
+            if routes[part, 1] <= row < routes[part, 2]:
+                out[i] = (((row >> shift) + routes[part, 4]) << page_bits) + (row & ((1 << shift) - 1))
+    return out
+
+
+@kernel
 def _prefetch_row(address: int, size: int) -> None:
     for offset in range(0, min(size, 384), 64):
         _prefetch(address + offset)

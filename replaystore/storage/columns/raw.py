@@ -95,7 +95,7 @@ class RawColumn(StoredColumn, InPlaceColumn):
         """Call a gather kernel. If it reports that a page is not mapped, map the pages and call it again."""
         mapped = self._resident
         while not (len(mapped.addresses) and kernel(rows, mapped.addresses, self._bounds, *arguments)):
-            mapped = self._map_pages(self._pages_of(rows))
+            mapped = self.map_rows(rows)
 
     def prefetch(self, rows: Ints) -> None:
         if rows.size:

@@ -1,7 +1,7 @@
 """The base class for reading one Zarr array of a store. It memory-maps the array's files, a page at a time."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple, Self
@@ -57,7 +57,7 @@ class StoredColumn(Column):
         if page_bytes is not None:
             wanted = power_of_two_within(page_bytes / self.row_bytes)
             self.page_rows = min(max(wanted, layout.chunk_rows), layout.shard_rows)
-        self._all_pages = self._pages_between(self.first, self.end)
+        self.all_pages = self._pages_between(self.first, self.end)
         self._fetched_indexes: set[int] = set()
         self._resident = MappedPages({}, np.zeros(0, np.int64))
         self._old_last_page: Page | None = None
@@ -91,11 +91,11 @@ class StoredColumn(Column):
         changed = older.end // self.page_rows if self.end > older.end else -1
         self._old_last_page = pages.get(changed, older._old_last_page)  # keeps its mapping alive for reuse
         if pages:
-            self._set_pages({n: page for n, page in pages.items() if n != changed and n in self._all_pages})
+            self._set_pages({n: page for n, page in pages.items() if n != changed and n in self.all_pages})
 
     def prepare(self) -> None:
-        if not self.source.remote and len(self._all_pages) <= self._max_pages:
-            self._map_pages(list(self._all_pages))
+        if not self.source.remote and len(self.all_pages) <= self._max_pages:
+            self._map_pages(list(self.all_pages))
 
     def read(self, start: int, stop: int) -> Array:
         try:
@@ -146,6 +146,10 @@ class StoredColumn(Column):
             self._bytes_of(pages[page], max(start - page * rows, 0), stop - page * rows) for page, start, stop in parts
         ]
 
+    def map_rows(self, rows: Ints) -> MappedPages:
+        """The mapped pages, among which are those of `rows`."""
+        return self._map_pages(self._pages_of(rows) if len(rows) else [])
+
     def _map_pages(self, wanted: list[int]) -> MappedPages:
         """Map these pages. If that exceeds the limit, unmap the oldest other pages."""
         mapped = self._resident
@@ -178,9 +182,9 @@ class StoredColumn(Column):
 
     def _set_pages(self, pages: dict[int, Page], older: MappedPages | None = None) -> MappedPages:
         """Make `pages` the mapped pages. Those that `older` has too must be the same objects."""
-        first = self._all_pages.start
+        first = self.all_pages.start
         known = older.pages if older else {}
-        addresses = np.zeros(len(self._all_pages), np.int64)
+        addresses = np.zeros(len(self.all_pages), np.int64)
         if older and known:
             places = np.fromiter(pages, np.int64, len(pages)) - first
             addresses[places] = older.addresses[places]
@@ -211,3 +215,16 @@ class StoredColumn(Column):
                         )
                     ) from error
             raise
+
+
+def share_mappings(columns: Sequence[StoredColumn]) -> None:
+    """Have the columns of several stores keep no more pages mapped than one store may, each in proportion to its size.
+
+    A remote source maps its cache files, not single pages, and limits those itself.
+    """
+    local = [column for column in columns if not column.source.remote]
+    total = sum(len(column.all_pages) for column in local)
+    if total > ByteSource.max_views:
+        for column in local:
+            share = max(len(column.all_pages) * ByteSource.max_views // total, 1)
+            column._max_pages = min(column._max_pages, share)

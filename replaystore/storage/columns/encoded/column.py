@@ -1,7 +1,7 @@
 """Reading an encoded field."""
 
 import bisect
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
@@ -43,8 +43,12 @@ class EncodedColumn(Column):
         places = np.flatnonzero(flat != -1)
         out = self._empty(len(flat))
         out[flat == -1] = np.zeros((), self.dtype)
-        self.encoded(flat[places], self.index.take(flat[places])).decode_into(out, places)
+        self.take_tasks(flat[places], out, places)
         return out.reshape(rows.shape + self.shape)
+
+    def take_tasks(self, rows: Ints, out: Array, places: Ints) -> list[Callable[[], None]]:
+        self.encoded(rows, self.index.take(rows)).decode_into(out, places)
+        return []
 
     def read(self, start: int, stop: int) -> Array:
         out = self._empty(stop - start)

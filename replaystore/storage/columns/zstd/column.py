@@ -1,6 +1,7 @@
 """Reading zstd chunks. Each chunk that a batch needs is decoded once, on all cores."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -55,7 +56,7 @@ class ZstdColumn(StoredColumn):
 
     def _reload_last_page(self) -> None:
         """If reloading fails, the old mapping stays. It may be the only copy of rows that a ring buffer freed."""
-        last = self._all_pages[-1]
+        last = self.all_pages[-1]
         if last in self._resident.pages:
             with self._detecting_staleness():
                 (page,) = self._load([last])
@@ -117,35 +118,39 @@ class ZstdColumn(StoredColumn):
     def take(self, rows: Ints) -> Array:
         out = buffers.empty(rows.shape + self.shape, self.dtype)
         out[rows == -1] = 0
-        flat = rows.ravel()
-        order = np.argsort(flat)[np.count_nonzero(flat == -1) :]
-        pages = self._pages_of(flat)
-        if not pages:
-            return out
-        chunk_of, within = np.divmod(flat[order], self.layout.chunk_rows)
-        chunks, starts, slots = np.unique(chunk_of, return_index=True, return_inverse=True)
-        starts = np.append(starts, len(order))
-        offsets = slots * self.layout.chunk_bytes + within * self.row_bytes  # in the decoded chunks, end to end
-        targets = address_of(out) + order * self.row_bytes
+        places = np.flatnonzero(rows != -1)
+        wanted = rows.ravel()[places]
 
         def attempt() -> None:
-            frames = self._frames(chunks, self._map_pages(pages))
-
-            def task(low: int) -> None:
-                high = min(low + self._task_chunks, len(chunks))
-                decoded = codec.decompress_together(frames[low:high], self.layout.chunk_bytes)
-                if decoded is None:  # the slow path finds the damaged chunk, and names it
-                    decoded = np.concatenate(self._decode(frames[low:high], chunks[low:high]))
-                part = slice(starts[low], starts[high])
-                sources = offsets[part] + (address_of(decoded) - low * self.layout.chunk_bytes)
-                load_kernels().scatter(sources, targets[part], self.row_bytes)
-                codec.recycle(decoded)
-                assert out is not None  # this reference keeps `out` alive if the task outlives an interrupted batch
-
-            on_all_cores(task, range(0, len(chunks), self._task_chunks))
+            on_all_cores(lambda task: task(), self.take_tasks(wanted, out, places))
 
         self._retry_once(attempt, uses_pages=True)
         return out
+
+    def take_tasks(self, rows: Ints, out: Array, places: Ints) -> list[Callable[[], None]]:
+        pages = self._pages_of(rows)
+        if not pages:
+            return []
+        order = np.argsort(rows)
+        chunk_of, within = np.divmod(rows[order], self.layout.chunk_rows)
+        chunks, starts, slots = np.unique(chunk_of, return_index=True, return_inverse=True)
+        starts = np.append(starts, len(order))
+        offsets = slots * self.layout.chunk_bytes + within * self.row_bytes  # in the decoded chunks, end to end
+        targets = address_of(out) + places[order] * self.row_bytes
+        frames = self._frames(chunks, self._map_pages(pages))
+
+        def task(low: int) -> None:
+            high = min(low + self._task_chunks, len(chunks))
+            decoded = codec.decompress_together(frames[low:high], self.layout.chunk_bytes)
+            if decoded is None:  # the slow path finds the damaged chunk, and names it
+                decoded = np.concatenate(self._decode(frames[low:high], chunks[low:high]))
+            part = slice(starts[low], starts[high])
+            sources = offsets[part] + (address_of(decoded) - low * self.layout.chunk_bytes)
+            load_kernels().scatter(sources, targets[part], self.row_bytes)
+            codec.recycle(decoded)
+            assert out is not None  # this reference keeps `out` alive if the task outlives an interrupted batch
+
+        return [partial(task, low) for low in range(0, len(chunks), self._task_chunks)]
 
     def prefetch(self, rows: Ints) -> None:
         if pages := self._pages_of(rows.ravel()):

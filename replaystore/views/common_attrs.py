@@ -1,9 +1,7 @@
-"""The attrs of a merged store, and warnings about the attrs in which the merged datasets differ."""
+"""The attrs that several stores agree on, and warnings about those in which they differ."""
 
-from collections.abc import Iterator
-from typing import Any
-
-from replaystore.dataset import Dataset
+from collections.abc import Iterator, Set
+from typing import Any, NamedTuple
 
 Attrs = dict[str, Any]
 KeyPath = tuple[str, ...]
@@ -21,22 +19,28 @@ _WHAT_IS_MIXED: dict[KeyPath, str] = {
 }
 
 
-def merged_attrs(sources: list[tuple[str, Dataset]]) -> tuple[Attrs, list[str], list[str]]:
-    """The attrs that all datasets agree on, the paths of the others, and warnings. Empty datasets are ignored."""
-    sources = [(name, data) for name, data in sources if len(data)] or sources
+class CommonAttrs(NamedTuple):
+    agreed: Attrs
+    differing: list[str]  # the paths of the others
+    warnings: list[str]
+
+
+def common_attrs(sources: list[tuple[str, Attrs]], fields: Set[str], subject: str, origin: str) -> CommonAttrs:
+    """Compare named stores' attrs. Warnings call the result `subject`, and `origin` says how to trace an episode."""
     names = [name for name, _ in sources]
-    all_attrs = [{key: value for key, value in data.attrs.items() if key != "merged"} for _, data in sources]
-    agreed, differing = _common_attrs(all_attrs, set(sources[0][1].fields))
+    all_attrs = [{key: value for key, value in attrs.items() if key != "merged"} for _, attrs in sources]
+    agreed, differing = _common_attrs(all_attrs, fields)
     meaningful = [path for path in differing if path[0] not in _DESCRIPTIVE_KEYS]
     if len({repr(_value_at(attrs, _ROBOT_TYPE)) for attrs in all_attrs}) > 1:
         meaningful.append(_ROBOT_TYPE)
-    warnings = [_warning(path, names, [_value_at(attrs, path) for attrs in all_attrs]) for path in meaningful]
+    mixed = (_what_is_mixed(path, names, [_value_at(attrs, path) for attrs in all_attrs]) for path in meaningful)
+    warnings = [f"{subject} {text} {origin}" for text in mixed]
     if others := ["/".join(path) for path in differing if path not in meaningful]:
         warnings.append(f"These attrs differ between the datasets, and were left out: {others}.")
-    return agreed, ["/".join(path) for path in differing], warnings
+    return CommonAttrs(agreed, ["/".join(path) for path in differing], warnings)
 
 
-def _common_attrs(all_attrs: list[Attrs], fields: set[str], top: bool = True) -> tuple[Attrs, list[KeyPath]]:
+def _common_attrs(all_attrs: list[Attrs], fields: Set[str], top: bool = True) -> tuple[Attrs, list[KeyPath]]:
     """The equal attrs, and the paths of the others. "env" and attrs keyed by field are compared entry by entry."""
     agreed: dict[str, Any] = {}
     differing: list[KeyPath] = []
@@ -61,7 +65,7 @@ def _value_at(value: Any, path: KeyPath) -> Any:
     return value
 
 
-def _warning(path: KeyPath, names: list[str], values: list[Any]) -> str:
+def _what_is_mixed(path: KeyPath, names: list[str], values: list[Any]) -> str:
     label = "/".join(path)
     stated = [value for value in values if value is not _UNSET and value is not None]
     if path[0] == "column_names" and len(path) == 2:
@@ -72,10 +76,7 @@ def _warning(path: KeyPath, names: list[str], values: list[Any]) -> str:
     differences = list(_differences(label, values))
     shown = [f"{where:.120} is {_values_by_store(names, found)}" for where, found in differences[:_MAX_SHOWN]]
     details = _join_truncated(shown, len(differences), "; ")
-    return (
-        f"The new store {verb} {mixed}: {details}. The attr {label!r:.80} was left out. "
-        "Each episode's metadata has its origin_store."
-    )
+    return f"{verb} {mixed}: {details}. The attr {label!r:.80} was left out."
 
 
 def _differences(label: str, values: list[Any]) -> Iterator[tuple[str, list[Any]]]:
