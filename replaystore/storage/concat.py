@@ -59,7 +59,7 @@ class ConcatSnapshot:
         self.root = ConcatRoot(
             options,
             attrs,
-            id=xxhash.xxh3_128_hexdigest("".join(sorted(root.id for root in roots))),
+            id=xxhash.xxh3_128_hexdigest("".join(sorted(root.id for root in roots)).encode()),
             commit=sum(root.commit for root in roots),
             next_id=max(root.next_id for root in roots) * len(roots),
             end=Counts(*map(sum, zip(*(root.end for root in roots), strict=True))),
