@@ -33,7 +33,7 @@ def episode_table(view: View, keys: Any) -> pd.DataFrame:
 def _defaults_by_key(keys: Any, metadata: list[dict[str, Any]]) -> dict[str, Any]:
     if keys is None or keys is False:
         return {}
-    known = dict.fromkeys(key for episode in metadata for key in episode)
+    known = dict.fromkeys(sorted({key for episode in metadata for key in episode}))
     if keys is True:
         return known
     names = [keys] if isinstance(keys, str) or not isinstance(keys, Iterable) else list(keys)

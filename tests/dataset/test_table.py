@@ -27,7 +27,7 @@ def test_all_keys_keep_their_values_and_hide_no_column(data):
     plain, table = data.table(), data.table(metadata=True)
     assert list(plain) == ["id", "length", "return", "terminated", "split", "metadata", "resumed"]
     assert table[list(plain)].equals(plain)
-    assert list(table)[7:] == ["task", "success", "seed", "arm", "metadata/split", "score", "tags"]
+    assert list(table)[7:] == ["arm", "score", "seed", "metadata/split", "success", "tags", "task"]
     assert table["seed"].tolist() == [2**60 + 1, 3, None]
     assert table["tags"].tolist() == [None, [1, 2], [3, 4]]
     np.testing.assert_array_equal(table["score"], [1, 0.5, np.nan])

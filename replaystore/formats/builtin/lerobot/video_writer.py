@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from replaystore._arrays import Ints
+from replaystore._arrays import Array, Ints
 from replaystore._extras import require
 from replaystore.errors import ReplayStoreError
 from replaystore.formats.log import ConversionLog
@@ -88,8 +88,14 @@ def episode_video(field: Field, rows: EncodedRows, fps: Fraction, may_lead: bool
                 text = f"{field.name!r} stays HEVC with B-frames, on which LeRobot's default decoder can fail"
                 log.assumed(text, "Load it with video_backend='pyav'.")
             return EpisodeVideo(pieces[0], iter(pieces), delay)
+    return lossless_video(field, rows.decoded_blocks(), fps, reason, log)
+
+
+def lossless_video(
+    field: Field, blocks: Iterator[Array], fps: Fraction, reason: str, log: ConversionLog
+) -> EpisodeVideo:
     log.assumed(f"{field.name!r} is coded again, without loss, in episodes that {reason}", _RECODE_ADVICE, episodes=1)
-    recoded = map(Piece.of, encode(field, rows.decoded_blocks(), None, fps))
+    recoded = map(Piece.of, encode(field, blocks, None, fps))
     first = next(recoded)
     return EpisodeVideo(first, chain([first], recoded), 0)
 

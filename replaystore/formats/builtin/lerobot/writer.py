@@ -15,7 +15,7 @@ from replaystore.errors import InvalidValueError
 from replaystore.formats.builtin.lerobot.features import END_FLAGS, Feature, has_channels_first, plan_features
 from replaystore.formats.builtin.lerobot.layouts import Layout, Version3, Version21
 from replaystore.formats.builtin.lerobot.statistics import Statistics, sample_frames
-from replaystore.formats.builtin.lerobot.video_writer import episode_video
+from replaystore.formats.builtin.lerobot.video_writer import episode_video, lossless_video
 from replaystore.formats.builtin.shared import writing
 from replaystore.formats.builtin.shared.writing import ExportEpisode, ExportTarget
 from replaystore.formats.containers import lazy
@@ -96,8 +96,12 @@ class _Writer:
         pixels = episode.fields[field.name]
         encoded = episode.encoded.get(field.name)
         if feature.dtype == "video":
-            rows = episode.encoded[field.name][: episode.steps]
-            layout.add_video(feature.key, episode_video(field, rows, self._fps, layout.shares_files, self._log))
+            if encoded is None:  # of a concat's store that has plain frames
+                blocks = lazy.blocks(lazy.slice_rows(pixels, 0, episode.steps))
+                video = lossless_video(field, (block for _, block in blocks), self._fps, "are not video", self._log)
+            else:
+                video = episode_video(field, encoded[: episode.steps], self._fps, layout.shares_files, self._log)
+            layout.add_video(feature.key, video)
         for steps in sample_frames(episode.steps, self._data.num_steps, layout.episodes, lazy.block_rows(pixels)):
             self._count(feature.key, lazy.gather(pixels, steps) if encoded is None else np.asarray(encoded[steps]))
 

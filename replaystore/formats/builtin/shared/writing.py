@@ -18,6 +18,7 @@ from replaystore.formats.containers.lazy import BLOCK_BYTES, ArrayLike, block_ro
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.schema import is_encoded, is_text
 from replaystore.storage.columns.base import Column
+from replaystore.storage.columns.encoded.column import EncodedColumn
 from replaystore.storage.columns.encoded.episode import stream_episode
 from replaystore.storage.format import records
 from replaystore.storage.format.records import NO_LAST_OBSERVATION, RESUMED, TERMINATED
@@ -93,6 +94,7 @@ def export_episodes(data: Dataset, log: ConversionLog, paths: Sequence[str] = ()
     Each is then counted in `log.lengths`, so a writer that drops steps must reduce `episode.steps`.
     """
     view = view_of(data)
+    first_rows = {kind: view.spans.starts(kind) for kind in ("state", "step")}
     with _progress.task("Exporting", data.num_steps) as advance:
         for position, (stored, episode_id, split) in enumerate(view.stored_episodes()):
             has_last = not stored.flags & NO_LAST_OBSERVATION
@@ -100,9 +102,9 @@ def export_episodes(data: Dataset, log: ConversionLog, paths: Sequence[str] = ()
             encoded: dict[str, EncodedRows] = {}
             for path in paths or stored.blocks:
                 kind = view.fields[path].kind
-                column = view.column(path)
+                [(column, _, starts)] = view.column(path).by_part(first_rows[kind][position : position + 1])
                 count = stored.steps + (has_last and kind == "state")
-                if is_encoded(view.fields[path]) and path not in view.assigned:
+                if isinstance(column, EncodedColumn):
                     [rows] = stored.blocks[path]
                     assert isinstance(rows, EncodedRows)
                     stream_episode([rows])  # verifies the checksum, and decodes nothing
@@ -115,8 +117,7 @@ def export_episodes(data: Dataset, log: ConversionLog, paths: Sequence[str] = ()
                     fields[path] = np.concatenate(list(stored.blocks[path]))[:count]
                 else:
                     deque(stored.blocks[path], maxlen=0)  # reading every block verifies the checksum
-                    first = int(view.spans[position : position + 1].starts(kind)[0])
-                    fields[path] = _lazy_rows(column, first, count)
+                    fields[path] = _lazy_rows(column, int(starts[0]), count)
             episode = ExportEpisode(
                 id=episode_id,
                 steps=stored.steps,
