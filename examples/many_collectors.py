@@ -3,8 +3,8 @@
     python examples/many_collectors.py
 
 Part of the way through, a worker is killed. Its store keeps every committed episode, the learner goes on, and dask
-runs the task again, which appends to the same store. On a real cluster, give `Client` the scheduler's address, and
-`--folder` a path that the learner and the workers share. Needs the extras gym and cluster.
+runs the task on another worker, where it appends to the same store. On a real cluster, the stores must be on a file
+system that the learner and the workers share. Needs the extras gym and cluster.
 """
 
 import argparse
@@ -42,7 +42,7 @@ class Learner:
         self.weights = np.zeros(5)
 
     def train(self):
-        self.sampler.refresh()
+        self.sampler.refresh(renormalize=True)
         for _ in range(20):
             batch = self.sampler.sample(256)
             inputs = np.column_stack([batch["observations"], batch["actions"], np.ones(256)])
@@ -70,10 +70,13 @@ def main(folder, workers=3, episodes=20):
         rs.create(path).close()  # empty, so that the learner can open them before any collector starts
     loopback = {"host": "127.0.0.1", "dashboard_address": None}
     loopback["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
-    with LocalCluster(n_workers=workers, threads_per_worker=1, **loopback) as cluster, Client(cluster) as client:
+    # Each worker has a spare thread, for the task of one that dies.
+    with LocalCluster(n_workers=workers, threads_per_worker=2, **loopback) as cluster, Client(cluster) as client:
         stop = Event()
         victim = client.submit(os.getpid, workers=[0], pure=False).result()
-        futures = [client.submit(collect, path, stop, workers=[k]) for k, path in enumerate(paths)]
+        futures = [
+            client.submit(collect, path, stop, workers=[k], allow_other_workers=True) for k, path in enumerate(paths)
+        ]
         learner = Learner(paths)
         learner.train_until("started", episodes, futures)
         os.kill(victim, signal.SIGKILL)

@@ -100,7 +100,7 @@ def test_instructed_reach_scores_each_store():
 
 def test_a_learner_outlives_a_collector_that_is_killed(tmp_path):
     command = [sys.executable, EXAMPLES / "many_collectors.py", f"--folder={tmp_path}", "--workers=2", "--episodes=3"]
-    *progress, last = subprocess.check_output(command, text=True, timeout=240).splitlines()
+    *progress, last = subprocess.check_output(command, text=True, timeout=120).splitlines()
     started, restarted = (dict(word.split("=") for word in line.split()[1:]) for line in progress)
     before, after = (np.array(report["episodes"].split(","), int) for report in (started, restarted))
     assert after[0] >= before[0] + 3 and after[1] > before[1]
