@@ -5,15 +5,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from replaystore._arrays import Array, Ints
 from replaystore._nesting import is_under
-from replaystore.dataset.runs import MAX_OPEN_RUNS, OpenRuns, choose_split
+from replaystore.dataset.runs import NewRuns, OpenRuns, choose_split
 from replaystore.dataset.validation import EpisodeInput, cast, check_field_names, check_row_shape, may_round
 from replaystore.errors import InvalidValueError
 from replaystore.schema import TEXT, Field, storable_dtype
 from replaystore.storage.commit import Commit, StoredEpisodes
-from replaystore.storage.format import records
+from replaystore.storage.format import checksums, records
 from replaystore.storage.format.options import StoreOptions
 from replaystore.views.splits import are_val
 
@@ -86,6 +87,7 @@ class EpisodeArrays:
         """Each episode's index into the store's splits. Truncated episodes are left in `open_runs`."""
         options = commit.root.options
         given = np.full(len(ids), -1) if self.splits is None else np.asarray(self.splits)
+        open_runs.make_room(len(ids))
         if (stored.flags & records.RESUMED).any():
             return self._follow_runs(commit, stored, ids, given, open_runs)
         codes = np.empty(len(ids), np.int64)
@@ -97,16 +99,17 @@ class EpisodeArrays:
             for index in dict.fromkeys(named.tolist()):  # new splits are listed in the order of their first use
                 code_of[index] = commit.split_code(self.split_names[index])
             codes[given >= 0] = code_of[named]
-        truncated = np.flatnonzero(stored.flags & records.TERMINATED == 0)[-MAX_OPEN_RUNS:]
-        hashes = _observation_hashes(stored, np.cumsum(stored.steps + 1)[truncated] - 1)
-        open_runs.leave_new_runs_open(hashes, map(commit.root.splits.__getitem__, codes[truncated].tolist()))
+        truncated = np.flatnonzero(stored.flags & records.TERMINATED == 0)
+        if len(truncated):
+            hashes = _observation_hashes(stored, np.cumsum(stored.steps + 1)[truncated] - 1)
+            open_runs.leave_new_runs_open(NewRuns(hashes, codes[truncated], commit.root.splits))
         return codes
 
     def _follow_runs(self, commit: Commit, stored: StoredEpisodes, ids: Ints, given: Ints, open_runs: OpenRuns) -> Ints:
         """`split_codes`, one episode after another, because each may resume the one before."""
         ends = np.cumsum(stored.steps + 1)
-        firsts = _observation_hashes(stored, ends - stored.steps - 1)
-        lasts = _observation_hashes(stored, ends - 1)
+        firsts = _observation_hashes(stored, ends - stored.steps - 1).tolist()
+        lasts = _observation_hashes(stored, ends - 1).tolist()
         codes = np.empty(len(ids), np.int64)
         for k, flags in enumerate(stored.flags.tolist()):
             resumed = bool(flags & records.RESUMED)
@@ -118,17 +121,22 @@ class EpisodeArrays:
         return codes
 
 
-def _observation_hashes(stored: StoredEpisodes, states: Ints) -> list[int]:
-    """What `EpisodeInput.observation_hash` gives for each of these state rows."""
-    parts = [_row_bytes(rows[states]) for name, rows in stored.rows.items() if is_under(name, "observations")]
-    return list(map(xxhash.xxh3_64_intdigest, map(b"".join, zip(*parts, strict=True))))
+def _observation_hashes(stored: StoredEpisodes, states: Ints) -> NDArray[np.uint64]:
+    """What `EpisodeInput.observation_hash` gives for each of these state rows, of which there is at least one."""
+    observed = [rows.take(states, 0) for name, rows in stored.rows.items() if is_under(name, "observations")]
+    if any(rows.dtype == TEXT for rows in observed):
+        pieces = map(b"".join, zip(*map(_row_bytes, observed), strict=True))
+        return np.fromiter(map(xxhash.xxh3_64_intdigest, pieces), np.uint64, len(states))
+    parts = [rows.reshape(len(states), -1).view(np.uint8) for rows in observed]
+    data = np.hstack(parts) if len(parts) > 1 else parts[0]
+    compiled = len(states) >= checksums.MIN_COMPILED_EPISODES
+    return checksums.of_pieces(data.reshape(-1), np.full(len(states), data.shape[1]), compiled).view(np.uint64)
 
 
 def _row_bytes(rows: Array) -> list[bytes]:
     if rows.dtype == TEXT:
         return [repr([row]).encode() for row in rows.tolist()]
-    pieces: list[bytes] = rows.reshape(-1).view(f"V{rows[0].nbytes}").tolist() if len(rows) else []
-    return pieces
+    return [row.tobytes() for row in rows.reshape(len(rows), -1)]
 
 
 class Reservation:

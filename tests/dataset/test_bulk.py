@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import replaystore as rs
-from replaystore.dataset import buffering
+from replaystore.dataset import buffering, runs
 from replaystore.dataset import writer as writers
 from replaystore.dataset.bulk import EpisodeArrays
 from replaystore.dataset.dataset import view_of
@@ -163,6 +163,29 @@ def test_a_resumed_episode_joins_the_split_of_the_rollout_that_it_continues(coun
         writer.add_episode(observations=[last, -last], resumed=True)
     splits = view_of(writer.dataset()).spans.splits
     assert splits[-20:].tolist() == splits[-40:-20].tolist()
+
+
+@pytest.mark.parametrize("extra", [{}, {"far": np.int8(3)}, {"note": "é"}])
+def test_every_rollout_of_a_large_call_can_be_resumed_in_any_order(extra, monkeypatch):
+    monkeypatch.setattr(runs, "MIN_OPEN_RUNS", 4)
+    monkeypatch.setattr(runs, "_MAX_UNLISTED_COMMITS", 2)
+    writer = rs.create(None, val_fraction=0.5)
+    rng = np.random.default_rng(0)
+
+    def observations(envs, t):
+        values = {name: np.full((len(envs), 2), value) for name, value in extra.items()}
+        return values | {"at": 100.0 * envs[:, None] + [t, t + 1]}
+
+    for envs in np.arange(200).reshape(5, 40):
+        writer.add_rollouts(observations=observations(envs, 0))
+    for t in range(1, 6):
+        writer.add_rollouts(observations=observations(rng.permutation(envs), t), resumed=True)
+    for env in envs[:10]:
+        last = observations(np.array([env]), 6)
+        writer.add_episode(observations={name: rows[0] for name, rows in last.items()}, resumed=True)
+    found = {(episode["observations"]["at"][0] // 100, episode["split"]) for episode in writer.dataset()}
+    assert len(found) == 200
+    assert {split for env, split in found if env >= 160} == {"train", "val"}
 
 
 @pytest.mark.parametrize(
