@@ -99,6 +99,31 @@ def test_no_call_waits_for_a_commit_and_a_ring_gets_the_takes_in_order(path):
     assert len(core_of(writer).store.root.takes) == 1
 
 
+@pytest.mark.parametrize("name", ["write", "sync", "remove"])
+def test_a_commit_or_sync_that_waits_for_the_disk_does_not_hold_up_the_next_take(path, monkeypatch, name):
+    is_waiting = threading.Event()
+    go_on = threading.Event()
+    call = getattr(disk, name)
+
+    def slow(*given):
+        if threading.current_thread().name != "replaystore-spool":
+            is_waiting.set()
+            go_on.wait(120)
+        return call(*given)
+
+    with rs.create(path, compression=COMPRESSION) as writer, rs.Recorder(writer, background=True) as recorder:
+        monkeypatch.setattr(disk, name, slow)
+        try:
+            future = record(recorder, 2, terminated=True)
+            assert is_waiting.wait(60)
+            record(recorder, 3)
+            spooled(recorder)
+            assert not future.done()
+        finally:
+            go_on.set()
+    assert [check(episode) for episode in rs.open(path)] == [2, 3]
+
+
 def test_the_first_take_decides_the_dtypes_before_it_is_committed(path):
     with rs.create(path) as writer, rs.Recorder(writer, background=True) as recorder, disk.locked(writer.path):
         recorder.reset(0)

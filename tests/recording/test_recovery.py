@@ -7,6 +7,7 @@ import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 from click.testing import CliRunner
@@ -16,7 +17,7 @@ from replaystore import cli
 from replaystore.storage.commit import Commit
 from replaystore.storage.spool.files import Kind, Record, SpoolFile, new_take_id, open_if_abandoned
 from replaystore.storage.spool.reading import SpooledTake
-from replaystore.storage.system import disk
+from replaystore.storage.system import disk, locks
 from tests.recording.takes import COMPRESSION, PLAIN, check, leave_unfinished, observation, record, spooled, spools
 
 pytestmark = pytest.mark.filterwarnings("ignore:Encoding or the disk is slower", "ignore:.*fork:DeprecationWarning")
@@ -125,6 +126,22 @@ def test_a_living_recorders_take_is_left_alone(writer, recwarn):
         assert rs.append(writer.path).recover() == []
     assert [check(episode) for episode in writer.dataset()] == [2]
     assert not [warning for warning in recwarn if "uncommitted" in str(warning.message)]
+
+
+def test_a_slow_recovery_leaves_the_spool_that_replaced_an_empty_one(writer, monkeypatch):
+    take = new_take_id()
+    SpoolFile.create(writer.path, take).file.close()
+    try_lock = locks.try_lock
+    with ExitStack() as files:
+
+        def lock_late(descriptor, shared):
+            os.remove(f"{writer.path}.take-{take}")  # as another recovery does, after which the recorder tries again
+            files.enter_context(SpoolFile.create(writer.path, take).file)
+            return try_lock(descriptor, shared=shared)
+
+        monkeypatch.setattr(locks, "try_lock", lock_late)
+        assert writer.recover() == []
+        assert len(spools(writer.path)) == 1
 
 
 def test_a_take_of_an_earlier_store_at_the_path_is_set_aside(tmp_path):

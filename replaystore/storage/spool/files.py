@@ -138,4 +138,6 @@ def open_if_abandoned(location: str, take: str) -> Iterator[SpoolFile | None]:
     with file:
         if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
             raise OSError(errno.EINVAL, "It is not a regular file")
-        yield SpoolFile(location, take, file) if locks.try_lock(file.fileno(), shared=True) else None
+        is_free = locks.try_lock(file.fileno(), shared=True)
+        # If it was removed before the lock, its name may now be that of a recorder's second try: see `create`.
+        yield SpoolFile(location, take, file) if is_free and os.fstat(file.fileno()).st_nlink else None
