@@ -22,6 +22,7 @@ SECTIONS = [  # each of the others returns a table of goals
     *("video.sampling", "video.moving"),
     *("takes.long_take", "takes.kills"),
     "rollouts.adding",
+    *("many_stores.sampling", "many_stores.copying"),
 ]
 RESULTS = DATA / "results.json"
 _RUN = "import json, sys, benchmarks.{0} as m; json.dump(m.{1}(), open(sys.argv[1], 'w'))"

@@ -9,7 +9,7 @@ from typing import Any
 
 from replaystore import _progress
 from replaystore.dataset import Dataset, Writer, append, open
-from replaystore.dataset.runs import OpenRuns, choose_split
+from replaystore.dataset.runs import OpenRuns, Run, choose_split
 from replaystore.jobs.parts import Job, Link, Part, WrittenPart, require_totals
 from replaystore.schema import Field
 from replaystore.storage.format.options import StoreOptions
@@ -25,7 +25,7 @@ def build(
     *,
     description: str,
     finish: Callable[[Writer, list[Any]], None] | None = None,
-    numbered: bool = False,
+    next_id: int | None = None,
     like: dict[str, Field] | None = None,
     **create_options: Any,
 ) -> tuple[Dataset, list[Any]]:
@@ -38,7 +38,7 @@ def build(
         description: for the progress bar.
         finish: called in this process with a writer and the results, before the store appears. It may set attrs
             or raise, and must add no episodes.
-        numbered: whether parts yield `NumberedEpisode`s, which keep their ids.
+        next_id: if it is given, parts yield `NumberedEpisode`s with ids below it, and new ids start from it.
         like: fields to take kinds and compressions from, where the first episode and the options do not decide them.
         create_options: those of `rs.create`.
     """
@@ -47,7 +47,7 @@ def build(
     options = StoreOptions.checked(create_options)
     path = writable_path(path)
     with staged(path) as target:
-        job = Job(target + ".parts", target, options, attrs, numbered, like or {})
+        job = Job(target + ".parts", target, options, attrs, next_id, like or {})
         joined = []
         os.mkdir(job.scratch)
         try:
@@ -72,32 +72,40 @@ def _write_and_join(job: Job, parts: list[Part]) -> Iterator[WrittenPart]:
     """The job's first episode fixes the fields. A part that started earlier and inferred other fields is run again."""
     fields: dict[str, Field] = {}
     count = 0
+    new_ids = 0
     runs = OpenRuns()
     attempts = (partial(job.attempt, part, k == 0, dict(fields)) for k, part in enumerate(parts))
     with closing(run_tasks(attempts)) as outcomes:
         for k, written in enumerate(outcomes):
             if written is None or (fields and written.episodes and written.fields != fields):
                 written = run_task(partial(job.write, parts[k], False, fields))
-            inherited = _inherited_splits(runs, written.links, 0 if job.numbered else count, job.options)
+            inherited = _inherited_splits(runs, written.links, job, new_ids)
             written = written._replace(links=[])
             if k == 0:
                 os.rename(written.path, job.target)
             else:
                 if written.episodes:
-                    run_task(partial(job.join, written._replace(result=None), count, inherited))
+                    run_task(partial(job.join, written._replace(result=None), count, new_ids, inherited))
                 shutil.rmtree(written.path)
             fields.update(written.fields)
             count += written.episodes
+            new_ids += written.new_ids
             yield written
 
 
-def _inherited_splits(runs: OpenRuns, links: list[Link], id_offset: int, options: StoreOptions) -> dict[int, str]:
-    """The splits of the next part's resumed episodes, by id, as one writer would choose them. Runs can span parts."""
+def _inherited_splits(runs: OpenRuns, links: list[Link], job: Job, given_before: int) -> dict[int, str]:
+    """The splits of the next part's resumed episodes and pieces, by id, as one writer would choose them.
+
+    Runs can span parts.
+    """
     splits = {}
+    run = Run()
     for link in links:
-        run = runs.find(link.first)
-        split = choose_split(run, link.given, link.first is not None, link.episode_id + id_offset, options)
+        episode_id = job.final_id(link.episode_id, given_before)
+        follows = link.is_piece or link.first is not None
+        run = run if link.is_piece else runs.find(link.first)
+        split = choose_split(run, link.given, follows, episode_id, job.options)
         runs.leave_open(link.last, run)
-        if link.first is not None:
-            splits[link.episode_id + id_offset] = split
+        if follows:
+            splits[episode_id] = split
     return splits

@@ -14,34 +14,38 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from replaystore._arrays import Ints
 from replaystore.dataset import Dataset, open, view_of
-from replaystore.dataset.runs import OpenRuns, choose_split
+from replaystore.dataset.runs import OpenRuns, Run, choose_split
 from replaystore.dataset.validation import EpisodeInput
 from replaystore.errors import InvalidValueError, NotFoundError, StorageError
 from replaystore.schema import Field, is_encoded
+from replaystore.storage.columns.chunk_reuse import reusing_chunks
 from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.format.root import Root
 from replaystore.storage.sources.folder import Folder
 from replaystore.storage.store import Store
 from replaystore.transfer.copying import add_stored, add_to_commit, moved_row_bytes, without_ring
 from replaystore.views.splits import split_of
-from replaystore.views.view import EpisodeEntry
+from replaystore.views.view import EpisodeEntry, View
 
 _PART_BYTES = 256 << 20  # before zstd
 _PART_EPISODES = 1 << 16
 _UNDECIDED = "decided by the final id"  # the split of an episode in a part, if none was given
 
-NumberedEpisode = tuple[int, Any]  # the id that an episode must keep, and the episode
+# The id that an episode must keep, and the episode. Further episodes with the same id are pieces, and get new ids.
+NumberedEpisode = tuple[int, Any]
 Part = Callable[[], Iterable[Mapping[str, Any] | NumberedEpisode]]
 
 
 class Link(NamedTuple):
     """What connects an episode of a part to its run: hashes of its first and last observations."""
 
-    episode_id: int  # within the part, unless the job is numbered
+    episode_id: int  # within the part: see `Job.final_id`
     first: int | None  # None unless the episode is resumed
     last: int | None  # None if the episode terminated
     given: str | None  # the split that the episode was given
+    is_piece: bool  # whether it was cut from the same episode as the one before
 
 
 class WrittenPart(NamedTuple):
@@ -49,6 +53,7 @@ class WrittenPart(NamedTuple):
     fields: dict[str, Field]
     episodes: int
     steps: int
+    new_ids: int  # how many of its episodes have no id of their own
     links: list[Link]
     result: Any  # what the part's generator returned
 
@@ -61,8 +66,12 @@ class Job:
     target: str
     options: StoreOptions
     attrs: dict[str, Any]
-    numbered: bool
+    next_id: int | None
     like: dict[str, Field]
+
+    def final_id(self, episode_id: int, given_before: int) -> int:
+        """Each part gives out the same new ids. They are moved past those that the parts before it have given."""
+        return episode_id + given_before if episode_id >= (self.next_id or 0) else episode_id
 
     def attempt(self, part: Part, first: bool, fields: dict[str, Field]) -> WrittenPart | None:
         """`write`, but return None for a refused episode if the fields were a guess: it may fit the real fields."""
@@ -73,6 +82,7 @@ class Job:
                 raise
             return None
 
+    @reusing_chunks
     def write(self, part: Part, first: bool, fields: dict[str, Field]) -> WrittenPart:
         """Write a part with these fields or, if there are none yet, with those of its own first episode."""
         _require_shared(self.scratch)
@@ -93,35 +103,42 @@ class Job:
             entries = self._entries(given, fields, first, links)
             head = list(itertools.islice(entries, 1))  # fills `fields`, if it is empty
             add_stored(store, fields.values(), itertools.chain(head, entries))
-        return WrittenPart(path, fields, store.root.end.episodes, store.root.end.steps, links, results[0])
+        new_ids = sum(link.episode_id >= (self.next_id or 0) for link in links)
+        return WrittenPart(path, fields, store.root.end.episodes, store.root.end.steps, new_ids, links, results[0])
 
     def _entries(
         self, episodes: Iterator[Any], fields: dict[str, Field], first: bool, links: list[Link]
     ) -> Iterator[EpisodeEntry]:
         """Check and convert a part's episodes. This fills `fields` from the first episode, and appends to `links`."""
         runs = OpenRuns()
-        for position, given in enumerate(episodes):
+        run = Run()
+        new_ids = itertools.count(self.next_id or 0)
+        previous_id = None
+        for given in episodes:
             _require_shared(self.scratch)  # a job that fails elsewhere removes the folder, which stops this task
-            episode_id, given = given if self.numbered else (position, given)
+            source_id, given = (None, given) if self.next_id is None else given
+            is_piece = source_id is not None and source_id == previous_id
+            episode_id = next(new_ids) if source_id is None or is_piece else source_id
+            previous_id = source_id
             try:
                 episode_input = EpisodeInput(given, copy=True, like=self.like)
                 fields.update(fields or self._fields_of(episode_input))
                 episode = episode_input.conform(fields, self.options)
             except InvalidValueError as error:
-                if self.numbered:
-                    raise type(error)(f"In what was made of episode {episode_id}: {error}") from None
+                if source_id is not None:
+                    raise type(error)(f"In what was made of episode {source_id}: {error}") from None
                 raise
             # The part may reuse a large buffer while its last rows still wait to be written.
             large = [name for name, rows in episode_input.rows.items() if rows.large and rows.encoded is None]
             copies = {name: (np.array(block) for block in episode.blocks[name]) for name in large}
             episode = episode._replace(blocks={**episode.blocks, **copies})
             start = episode_input.observation_hash(fields, last=False) if episode_input.resumed else None
-            run = runs.find(start)
-            split = choose_split(run, episode_input.split, episode_input.resumed, episode_id, self.options)
+            run = run if is_piece else runs.find(start)
+            split = choose_split(run, episode_input.split, episode_input.resumed or is_piece, episode_id, self.options)
             yield episode, episode_id, split if first or episode_input.split else _UNDECIDED
             end = None if episode_input.terminated else episode_input.observation_hash(fields, last=True)
             runs.leave_open(end, run)
-            links.append(Link(episode_id, start, end, episode_input.split))
+            links.append(Link(episode_id, start, end, episode_input.split, is_piece))
 
     def _fields_of(self, episode_input: EpisodeInput) -> dict[str, Field]:
         fields = episode_input.fields(self.options, StoreOptions())
@@ -136,12 +153,12 @@ class Job:
             fields[name] = new
         return fields
 
-    def join(self, written: WrittenPart, start: int, inherited: dict[int, str]) -> None:
-        """Add a part after the `start` episodes before it. `inherited` has the splits of resumed episodes, by id."""
+    def join(self, written: WrittenPart, start: int, given_before: int, inherited: dict[int, str]) -> None:
+        """Add a part after the `start` episodes before it. `inherited` has the splits that runs decide, by id."""
 
         def renumbered() -> Iterator[EpisodeEntry]:
             for episode, episode_id, split in view_of(open(written.path)).stored_episodes():
-                episode_id += 0 if self.numbered else start
+                episode_id = self.final_id(episode_id, given_before)
                 if split == _UNDECIDED:
                     default = split_of(episode_id, self.options.val_fraction, self.options.split_seed)
                     split = inherited.get(episode_id, default)
@@ -158,7 +175,19 @@ def split_into_parts(data: Dataset, at_least: int = 1) -> list[Dataset]:
     sizes = np.maximum(sizes, _PART_BYTES / _PART_EPISODES)
     size = min(_PART_BYTES, sizes.sum() / at_least)
     edges = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // size)) + 1
+    edges = _on_chunk_borders(view_of(data), edges)
     return [data[low:high] for low, high in itertools.pairwise([0, *edges.tolist(), len(data)])]
+
+
+def _on_chunk_borders(view: View, edges: Ints) -> Ints:
+    """Move each edge on to where the compressed chunks end, if that is before the next. They can then be moved whole."""
+    is_border = np.ones(len(view.spans), bool)
+    for name, field in view.fields.items():
+        if (rows := view.column(name).parts[0].rows_coded_together) > 1:
+            is_border &= np.cumsum(view.spans.counts(field.kind, with_copy=True)) % rows == 0
+    borders = np.append(np.flatnonzero(is_border) + 1, len(view.spans))
+    moved = borders[np.searchsorted(borders, edges)]
+    return np.where(moved < np.append(edges[1:], len(view.spans)), moved, edges)
 
 
 def add_once(target: str, start: int, fields: dict[str, Field], episodes: Iterable[EpisodeEntry]) -> None:

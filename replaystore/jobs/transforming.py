@@ -2,9 +2,9 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from replaystore import _arguments as check
 from replaystore._nesting import is_under
@@ -15,6 +15,7 @@ from replaystore.jobs.building import build
 from replaystore.jobs.column_names import ColumnTrace, carried_names, copy_columns, named_columns, update_trace
 from replaystore.jobs.lazy_pictures import DecodingRows, LazyEpisode
 from replaystore.jobs.parts import NumberedEpisode, split_into_parts
+from replaystore.jobs.pieces import detached, labelled
 from replaystore.schema import Field
 from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.media.rows import EncodedRows
@@ -22,9 +23,14 @@ from replaystore.storage.sources.locations import Location
 from replaystore.storage.tasks import thread_count
 from replaystore.views.view import checked_attrs
 
-EpisodeFunction = Callable[..., Mapping[str, Any] | None]
+EpisodeFunction = Callable[..., Mapping[str, Any] | Iterable[Mapping[str, Any]] | None]
 _INHERITED = ("terminated", "resumed", "split", "metadata")
 _PARTS_PER_THREAD = 4
+
+
+class _PartResult(NamedTuple):
+    trace: ColumnTrace
+    all_terminated: int | None  # the id of a terminated episode whose pieces are all terminated
 
 
 def transform(
@@ -38,6 +44,10 @@ def transform(
     Episodes keep their order and ids. They also keep `terminated`, `resumed`, `split` and `metadata`, unless `fn`
     returns those keys. `attrs` carry over, except the spaces of fields whose shape, dtype or column order has changed.
     Column names follow their values to a renamed field or another position. Saved statistics do not carry over.
+
+    To cut an episode up, return a list of pieces, or yield them. The first keeps the id, and the others get new ones.
+    All share one split, and their metadata gains `cut_from`, the id. Unless they have those keys, only the last piece
+    can be `terminated`, and all after the first are `resumed`.
 
     Video and pictures are decoded when `fn` looks them up. A field whose frames are all unchanged keeps its bytes, and
     any other is coded without loss, unless `compression=` says otherwise.
@@ -54,12 +64,12 @@ def transform(
     view = view_of(data)
     messages: list[str] = []
 
-    def finish(writer: Writer, traces: list[ColumnTrace]) -> None:
+    def finish(writer: Writer, results: list[_PartResult]) -> None:
         new = writer.dataset()
         if len(data) and not len(new):
             raise InvalidValueError("The function returned None for every episode. Return each that is to be kept.")
         attrs = data.attrs
-        names = carried_names(attrs, data.fields, new.fields, traces)
+        names = carried_names(attrs, data.fields, new.fields, (result.trace for result in results))
         if isinstance(attrs.get("column_names"), dict):
             attrs["column_names"] = names.kept
         _drop_outdated_spaces(attrs, data.fields, new.fields, names.reordered)
@@ -68,8 +78,13 @@ def transform(
                 f"The column names of {names.lost!r:.300} were left out, because the function changed these fields and "
                 'the names may no longer be true. To name the new columns, pass attrs={"column_names": {FIELD: NAMES}}.'
             )
+        if suspects := [result.all_terminated for result in results if result.all_terminated is not None]:
+            messages.append(
+                f"Every piece of episode {suspects[0]} is terminated, as `episode | {{...}}` makes them. Unless the "
+                'task ends in each, leave "terminated" and "resumed" out of the pieces, and they are set for you.'
+            )
         with core_of(writer).open_store().commit() as commit:
-            commit.next_id = view.next_id  # the id of an episode that was left out is not given to another
+            commit.next_id = max(commit.next_id, view.next_id)  # the id of an episode that was left out is not reused
             commit.set_attrs(attrs | new.attrs)
 
     options: dict[str, Any] = {"val_fraction": view.options.val_fraction, "split_seed": view.options.split_seed}
@@ -79,7 +94,9 @@ def transform(
     asked = StoreOptions.checked({"compression": options.get("compression", "auto")})
     selections = split_into_parts(data, _PARTS_PER_THREAD * thread_count())
     parts = [partial(_transform_part, selection, fn, with_id, asked) for selection in selections]
-    new, _ = build(path, parts, description="Transforming", finish=finish, numbered=True, like=data.fields, **options)
+    new, _ = build(
+        path, parts, description="Transforming", finish=finish, next_id=view.next_id, like=data.fields, **options
+    )
     for message in messages:
         warnings.warn(message, stacklevel=2)
     return new
@@ -101,38 +118,50 @@ def _check_parameters(fn: EpisodeFunction, with_id: bool) -> None:
 
 def _transform_part(
     data: Dataset, fn: EpisodeFunction, with_id: bool, asked: StoreOptions
-) -> Generator[NumberedEpisode, None, ColumnTrace]:
+) -> Generator[NumberedEpisode, None, _PartResult]:
     view = view_of(data)
     named = list(named_columns(view.attrs, data.fields))
     trace: ColumnTrace = {}
+    all_terminated = None
     for k, (episode_id, episode) in enumerate(zip(data.ids.tolist(), undecoded_episodes(view), strict=True)):
         before = copy_columns(episode, named)
+        is_terminated = episode["terminated"]
         lazy = LazyEpisode(episode)
         try:
-            result = _apply(fn, lazy, episode_id, with_id)
+            results = _apply(fn, lazy, episode_id, with_id)
         except Exception:
             if not lazy.is_outdated:
                 raise
-            result = None
+            results = []
         if lazy.is_outdated:  # read it again, since `fn` may have changed it in place
             [episode] = undecoded_episodes(view_of(data[k : k + 1]))
-            result = _apply(fn, LazyEpisode(episode), episode_id, with_id)
-        if result is not None:
+            results = _apply(fn, LazyEpisode(episode), episode_id, with_id)
+        for result in results:
             result = _decoded_where_asked(result, asked)
             yield episode_id, result
             update_trace(trace, before, result)  # after the writer has accepted the result
-    return trace
+        if all_terminated is None and is_terminated and len(results) > 1 and all(one["terminated"] for one in results):
+            all_terminated = episode_id
+    return _PartResult(trace, all_terminated)
 
 
-def _apply(fn: EpisodeFunction, lazy: LazyEpisode, episode_id: int, with_id: bool) -> Any:
-    """What `fn` makes of an episode, with the labels that it inherits."""
+def _apply(fn: EpisodeFunction, lazy: LazyEpisode, episode_id: int, with_id: bool) -> list[Any]:
+    """The episodes that `fn` makes of one, with the labels that they inherit."""
     inherited = {key: lazy.given[key] for key in _INHERITED}
     try:
         result = fn(lazy.given, episode_id) if with_id else fn(lazy.given)
+        if isinstance(result, Iterator):
+            result = [detached(lazy.with_files(piece)) for piece in result]
+        elif isinstance(result, list | tuple):
+            result = list(map(lazy.with_files, result))
     except Exception as error:
         error.add_note(f"The function raised this for the episode with id {episode_id}.")
         raise
-    return {**inherited, **lazy.with_files(result)} if isinstance(result, Mapping) else result
+    if isinstance(result, list):
+        return labelled(result, inherited, episode_id)
+    if isinstance(result, Mapping):
+        return [{**inherited, **lazy.with_files(result)}]
+    return [] if result is None else [result]  # the writer refuses it
 
 
 def _decoded_where_asked(value: Any, asked: StoreOptions, path: str = "") -> Any:

@@ -9,6 +9,7 @@ from replaystore import _progress
 from replaystore._interrupts import contextmanager
 from replaystore.schema import Field
 from replaystore.storage.columns.base import Column
+from replaystore.storage.columns.chunk_reuse import reusing_chunks
 from replaystore.storage.columns.encoded.column import EncodedColumn
 from replaystore.storage.commit import Commit
 from replaystore.storage.format.options import StoreOptions
@@ -25,6 +26,7 @@ from replaystore.views.view import EpisodeEntry, View
 _EPISODES_PER_COMMIT = 1 << 14
 
 
+@reusing_chunks
 def add_to_commit(commit: Commit, fields: Collection[Field], entries: Iterable[EpisodeEntry]) -> int:
     """Add episodes with the given ids and splits, and return their count. A store without fields gets `fields`."""
     if fields and not commit.root.fields:

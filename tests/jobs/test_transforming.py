@@ -79,7 +79,7 @@ def fail_at_17(one):
     [
         (fail_at_17, ZeroDivisionError, "episode with id 17"),
         (lambda one: None, InvalidValueError, "None for every episode"),
-        (lambda one: [one], InvalidTypeError, "episode 0: An episode is a dict"),
+        (lambda one: one["rewards"], InvalidTypeError, "episode 0: An episode is a dict"),
         (lambda one: one | {"x": one["rewards"]} if one["metadata"]["seed"] > 20 else one, InvalidValueError, "21.*x"),
         ("rewards * 2", InvalidTypeError, "takes a function"),
     ],

@@ -51,6 +51,8 @@ class ColumnPart(NamedTuple):
 class Column(ABC):
     """`dtype`, `shape` and `row_bytes` describe a decoded row."""
 
+    rows_coded_together = 1  # a copy can move stored bytes only in runs of this many rows
+
     def __init__(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
         self.dtype, self.shape = dtype, shape
         self.row_bytes = math.prod(shape) * dtype.itemsize

@@ -5,7 +5,9 @@ import os
 
 import numpy as np
 
+from replaystore._arrays import Bytes
 from replaystore.storage.columns.appender import Appender
+from replaystore.storage.columns.chunk_reuse import read_chunks
 from replaystore.storage.columns.zstd import codec
 from replaystore.storage.format.layout import ENTRY_BYTES, ArrayLayout
 from replaystore.storage.sources.folder import Folder
@@ -18,6 +20,7 @@ class ZstdAppender(Appender):
 
     def __init__(self, folder: Folder, layout: ArrayLayout, end: int, durable: bool) -> None:
         super().__init__(folder, layout, end, durable)
+        self._reusable = read_chunks.get()
         self._cursor = layout.index_bytes  # where the next chunk goes in the last shard
         shard, row = divmod(end, layout.shard_rows)
         if row:
@@ -40,12 +43,15 @@ class ZstdAppender(Appender):
             self._pending = [data[full_bytes:].copy()]  # the caller may reuse its buffer for the next block
         step = max((256 << 10) // layout.chunk_bytes, 1)
         groups = [chunks[at : at + step] for at in range(0, len(chunks), step)]
-        frames = list(itertools.chain(*on_all_cores(lambda group: list(map(codec.compress, group)), groups)))
+        frames = list(itertools.chain(*on_all_cores(lambda group: list(map(self._compress, group)), groups)))
         while frames:
             shard, row = divmod(self._written, layout.shard_rows)
             room = (layout.shard_rows - row) // layout.chunk_rows
             self._write(shard, row // layout.chunk_rows, frames[:room])
             frames = frames[room:]
+
+    def _compress(self, chunk: Bytes) -> bytes:
+        return (self._reusable and self._reusable.find(chunk)) or codec.compress(chunk)
 
     def _write(self, shard: int, chunk: int, frames: list[bytes]) -> None:
         rewrites = self._written < self._committed

@@ -7,6 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from replaystore._arrays import Array, Bytes, Ints
+from replaystore.storage.columns.chunk_reuse import read_chunks
 from replaystore.storage.columns.stored import MappedPages, Page, StoredColumn, load_kernels
 from replaystore.storage.columns.zstd import codec
 from replaystore.storage.format.damage import DamagedFileError
@@ -24,6 +25,7 @@ _TASK_BYTES = 1 << 20  # decoded per task: large enough to hide the task's overh
 class ZstdColumn(StoredColumn):
     def __init__(self, source: ByteSource, root: Root, array: str) -> None:
         super().__init__(source, root, array)
+        self.rows_coded_together = self.layout.chunk_rows
         self._indexes: dict[int, Ints] = {}
         self._task_chunks = max(_TASK_BYTES // self.layout.chunk_bytes, 1)
 
@@ -76,6 +78,7 @@ class ZstdColumn(StoredColumn):
     def _read_shard(self, shard: int, start: int, out: Array) -> None:
         layout, flat = self.layout, out.reshape(-1).view(np.uint8)
         low, high = start // layout.chunk_rows, -(-(start + len(out)) // layout.chunk_rows)
+        reusable = read_chunks.get()
 
         def task(first: int) -> None:
             entries = self._index(shard)[first : min(first + self._task_chunks, high)].tolist()
@@ -88,6 +91,8 @@ class ZstdColumn(StoredColumn):
                 frames = [self.source.read(layout.key(shard), *entry) for entry in entries]
             numbers = shard * (layout.shard_rows // layout.chunk_rows) + first + np.arange(len(frames))
             for number, chunk in enumerate(self._decode(frames, numbers), first):
+                if reusable is not None:
+                    reusable.add(chunk, frames[number - first])
                 at = number * layout.chunk_bytes - start * self.row_bytes
                 flat[max(at, 0) : at + len(chunk)] = chunk[max(-at, 0) : len(flat) - at]
 
