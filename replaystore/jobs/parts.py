@@ -180,7 +180,7 @@ def split_into_parts(data: Dataset, at_least: int = 1) -> list[Dataset]:
 
 
 def _on_chunk_borders(view: View, edges: Ints) -> Ints:
-    """Move each edge on to where the compressed chunks end, if that is before the next. They can then be moved whole."""
+    """Move each edge on to where compressed chunks end, if that is before the next edge, so that they stay whole."""
     is_border = np.ones(len(view.spans), bool)
     for name, field in view.fields.items():
         if (rows := view.column(name).parts[0].rows_coded_together) > 1:

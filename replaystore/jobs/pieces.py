@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from replaystore._nesting import flatten
 from replaystore.errors import InvalidTypeError, InvalidValueError
 
 
@@ -35,3 +36,15 @@ def labelled(pieces: list[Any], whole: dict[str, Any], episode_id: int) -> list[
             )
         result.append(piece)
     return result
+
+
+def state_count(episode: Mapping[str, Any]) -> int:
+    """The rows of an episode's observations, which may be encoded."""
+    rows = next(iter(flatten({"observations": episode["observations"]}).values()))
+    return int(rows.shape[0]) if hasattr(rows, "shape") else len(rows)
+
+
+def all_copy_the_ending(pieces: list[dict[str, Any]], states: int) -> bool:
+    """Whether all pieces of an episode with that many states are terminated, although they are not all whole copies."""
+    all_terminated = len(pieces) > 1 and all(piece["terminated"] for piece in pieces)
+    return all_terminated and any(state_count(piece) < states for piece in pieces)

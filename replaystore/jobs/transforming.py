@@ -15,7 +15,7 @@ from replaystore.jobs.building import build
 from replaystore.jobs.column_names import ColumnTrace, carried_names, copy_columns, named_columns, update_trace
 from replaystore.jobs.lazy_pictures import DecodingRows, LazyEpisode
 from replaystore.jobs.parts import NumberedEpisode, split_into_parts
-from replaystore.jobs.pieces import detached, labelled
+from replaystore.jobs.pieces import all_copy_the_ending, detached, labelled, state_count
 from replaystore.schema import Field
 from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.media.rows import EncodedRows
@@ -126,6 +126,7 @@ def _transform_part(
     for k, (episode_id, episode) in enumerate(zip(data.ids.tolist(), undecoded_episodes(view), strict=True)):
         before = copy_columns(episode, named)
         is_terminated = episode["terminated"]
+        states = state_count(episode)
         lazy = LazyEpisode(episode)
         try:
             results = _apply(fn, lazy, episode_id, with_id)
@@ -140,7 +141,7 @@ def _transform_part(
             result = _decoded_where_asked(result, asked)
             yield episode_id, result
             update_trace(trace, before, result)  # after the writer has accepted the result
-        if all_terminated is None and is_terminated and len(results) > 1 and all(one["terminated"] for one in results):
+        if all_terminated is None and is_terminated and all_copy_the_ending(results, states):
             all_terminated = episode_id
     return _PartResult(trace, all_terminated)
 

@@ -1,6 +1,7 @@
 """`transform` with a function that returns several episodes."""
 
 import itertools
+import warnings
 
 import numpy as np
 import pytest
@@ -70,6 +71,8 @@ def test_a_generator_may_reuse_its_dict_and_arrays(data, tmp_path):
 def test_pieces_that_all_copy_the_ending_are_warned_of(data, tmp_path):
     with pytest.warns(UserWarning, match="Every piece of episode 4 is terminated"):
         rs.transform(data, lambda one: [one | piece for piece in threes(one)], tmp_path / "new")
+    with warnings.catch_warnings(action="error"):  # whole copies, as for augmentation, do all end as the episode does
+        rs.transform(data, lambda one: [one, one | {"actions": -one["actions"]}], tmp_path / "mirrored")
 
 
 def failing(episode):
