@@ -79,8 +79,8 @@ def _psnr(data):
 
 def _items(data, **options):
     """Two frames and states, and 16 actions."""
-    fields = {"observations": [0, 1], "actions": range(1, 17)}
-    return partial(rs.Windows(data, steps=17, pad=(1, 15), fields=fields, seed=0, **options).sample, BATCH)
+    offsets = {"observations": [-1, 0], "actions": range(16)}
+    return partial(rs.Steps(data, offsets=offsets, fields=list(offsets), seed=0, **options).sample, BATCH)
 
 
 def sampling(rounds=5, turn=1.5):
@@ -150,8 +150,8 @@ def _fetching(store, local, count=200):
     """Random frames of 20 episodes, once the first frame of each has been read."""
     with sharing.served(store) as (server, url):
         data = rs.open(url)[:: len(local) // 20]
-        sampler = rs.Windows(data, steps=1, fields={CAMERA: [0]}, pad=(0, 0), seed=0)
-        sampler.take(np.cumsum(data.lengths - 1) - 1)
+        sampler = rs.Steps(data, fields=[CAMERA], seed=0)
+        sampler.take(np.cumsum(data.lengths) - data.lengths)
         requests, sent = len(server.log), server.sent()
         for item in np.random.default_rng(0).choice(len(sampler), count, replace=False):
             sampler.take([item])

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from replaystore.jobs import merge, transform
     from replaystore.recording import Recorder
     from replaystore.returns import gae, lambda_returns, returns_to_go
-    from replaystore.sampling import Goals, Hindsight, Mix, Prioritized, Transitions, Windows
+    from replaystore.sampling import Goals, Hindsight, Mix, Prioritized, Sequences, Steps, Transitions, Windows
     from replaystore.stats import Normalizer, Stats
     from replaystore.storage.format.lossy import Jpeg, Video
     from replaystore.transfer.verification import verify
@@ -32,7 +32,9 @@ __all__ = [
     "Prioritized",
     "Recorder",
     "ReplayStoreError",
+    "Sequences",
     "Stats",
+    "Steps",
     "Transitions",
     "Video",
     "Windows",
@@ -59,7 +61,7 @@ _NAMES_BY_MODULE = {
     "formats": ("convert", "export"),
     "recording": ("Recorder",),
     "returns": ("gae", "lambda_returns", "returns_to_go"),
-    "sampling": ("Goals", "Hindsight", "Mix", "Prioritized", "Transitions", "Windows"),
+    "sampling": ("Goals", "Hindsight", "Mix", "Prioritized", "Sequences", "Steps", "Transitions", "Windows"),
     "stats": ("Normalizer", "Stats"),
     "storage.format.lossy": ("Jpeg", "Video"),
     "transfer.verification": ("verify",),

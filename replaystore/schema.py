@@ -36,6 +36,7 @@ ITEM_KEYS = frozenset({"discounts", "terminations", "truncations", "valid", "val
 BATCH_KEYS = ITEM_KEYS | {"relabeled", "weights", "source"}  # added by Hindsight, Prioritized and Mix
 EPISODE_KEYS = frozenset({"terminated", "truncated", "resumed", "split", "metadata"})
 RESERVED = BATCH_KEYS | EPISODE_KEYS | {"next_observations"}
+SEQUENCE_KEYS = ("is_first", "is_last", "is_terminal")  # added by Sequences, which does not read fields so named
 _PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-")
 
 

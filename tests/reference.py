@@ -119,3 +119,61 @@ def window(episode, t, steps, frameskip=1, pad=(0, 0), transform=None, affines=N
         "episode_id": np.int64(episode.id),
         "t": np.int64(episode.first_t + t),
     }
+
+
+def step_starts(episodes):
+    return [(episode, t) for episode in episodes for t in range(episode.T)]
+
+
+def float_rewards(episode, transform):
+    rewards = np.array(episode.steps["rewards"], float)
+    return np.float32(transform(rewards) if transform else rewards)
+
+
+def step(episode, t, offsets, transform=None, affines=None):
+    affines = affines or {}
+    observed = {path: rows[: episode.last + 1] for path, rows in episode.states.items()}
+    row = {}
+    for path, rows in (observed | episode.steps | {"rewards": float_rewards(episode, transform)}).items():
+        rows = affines.get(path, np.asarray)(rows)
+        row[path] = rows[t]
+        for name in offsets:
+            if f"{path}/".startswith(f"{name}/"):
+                times = [t + offset for offset in offsets[name]]
+                row[path] = rows[np.clip(times, 0, len(rows) - 1)]
+                row[f"valid/{name}"] = np.array([0 <= time < len(rows) for time in times])
+    return row | {
+        "terminations": np.bool_(t == episode.T - 1 and episode.terminated),
+        "truncations": np.bool_(t == episode.T - 1 and not episode.terminated),
+        "episode_id": np.int64(episode.id),
+        "t": np.int64(episode.first_t + t),
+    }
+
+
+def sequence_rows(episode, transform=None, affines=None):
+    affines = affines or {}
+    fields = {path: affines.get(path, np.asarray)(rows) for path, rows in (episode.states | episode.steps).items()}
+    rewards = float_rewards(episode, transform)
+    final = episode.T if episode.terminated else episode.last
+    return [
+        {path: fields[path][t] for path in episode.states}
+        | {path: fields[path][t] if t < final else np.zeros_like(fields[path][0]) for path in episode.steps}
+        | {
+            "rewards": rewards[t - 1] if t else np.float32(0),
+            "is_first": np.bool_(t == 0),
+            "is_last": np.bool_(t == final),
+            "is_terminal": np.bool_(t == final and episode.terminated),
+            "valid_states": np.bool_(t <= episode.last),
+            "episode_id": np.int64(episode.id),
+            "t": np.int64(episode.first_t + t),
+        }
+        for t in range(final + 1)
+    ]
+
+
+def runs_of(rows, steps):
+    return [stack(rows[start : start + steps]) for start in range(len(rows) - steps + 1)]
+
+
+def sequences(episodes, steps, **options):
+    return runs_of([row for episode in episodes for row in sequence_rows(episode, **options)], steps)

@@ -156,7 +156,7 @@ class LiveTable:
 
 
 class LiveEpisodes:
-    """A store's episodes together with those that a recorder has open. Give it to `Transitions` or `Windows`.
+    """A store's episodes together with those that a recorder has open. Give it to a sampler.
 
     Get one from `recorder.live()` or `env.live()`.
     """

@@ -1,6 +1,6 @@
 """Samplers, which turn a dataset into batches.
 
-An *item* is one transition or one window, and a *position* counts the items that a pass has handed out.
+An *item* is one row of a batch, such as a window, and a *position* counts the items that a pass has handed out.
 `iteration` maps positions to item numbers and streams the batches. `batch` locates, plans, gathers and normalises.
 """
 
@@ -8,7 +8,9 @@ from replaystore.sampling.batch.goals import Goals
 from replaystore.sampling.batch.hindsight import Hindsight
 from replaystore.sampling.mix import Mix
 from replaystore.sampling.prioritized import Prioritized
+from replaystore.sampling.sequences import Sequences
+from replaystore.sampling.steps import Steps
 from replaystore.sampling.transitions import Transitions
 from replaystore.sampling.windows import Windows
 
-__all__ = ["Goals", "Hindsight", "Mix", "Prioritized", "Transitions", "Windows"]
+__all__ = ["Goals", "Hindsight", "Mix", "Prioritized", "Sequences", "Steps", "Transitions", "Windows"]

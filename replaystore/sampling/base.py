@@ -1,4 +1,4 @@
-"""`BaseSampler`: what `Transitions`, `Windows` and `Mix` share. That is `sample`, `batches` and the saved state."""
+"""`BaseSampler`: what every `Sampler` and `Mix` share. That is `sample`, `batches` and the saved state."""
 
 import secrets
 import weakref

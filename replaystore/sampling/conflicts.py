@@ -5,12 +5,14 @@ from replaystore.errors import InvalidValueError
 _PRIORITIES_CHANGE = "priorities change after every batch, and "
 _ITEMS_CHANGE = "its items change with every step, and "
 _CONTIGUOUS = "a relabelled window is one unbroken run of steps; "
+_MANY_EPISODES = "a goal belongs to one episode, and a sequence goes through several. Use Windows"
 
 REFUSED = {
     ("Prioritized", "loader workers"): _PRIORITIES_CHANGE + "workers would never see that. Use num_workers=0",
     ("Prioritized", "epoch"): "an epoch gives each item once, whatever its priority. Use the inner sampler's epoch",
     ("Prioritized", "shuffle"): _PRIORITIES_CHANGE
     + 'they alone decide the order. Leave out shuffle="blocks" and shuffle=False',
+    ("Prioritized", "indexing"): "whoever chooses the indices ignores the priorities. Use sample, or rs.torch.loader",
     ("Prioritized", "Mix"): "priorities belong to the items of one sampler. Draw from each, and join the batches",
     ("A live sampler", "epoch"): _ITEMS_CHANGE + "an epoch needs fixed ones. Use a sampler of writer.dataset()",
     ("A live sampler", "shuffle"): _ITEMS_CHANGE
@@ -18,6 +20,7 @@ REFUSED = {
     ("A live sampler", "loader workers"): _ITEMS_CHANGE + "workers would never see that. Use num_workers=0",
     ("Mix", "epoch"): "its sources run out at different times. Use batches, or each sampler's own epoch",
     ("Mix", "take"): "its items have no common numbering. Use each sampler's own take",
+    ("Mix", "indexing"): "its items have no common numbering. Use rs.torch.loader, or index each sampler",
     ("Mix", "unlike batches"): (
         "the rows of a batch must have the same keys and shapes. Give every sampler the same options, and use fields= "
         "to read only the fields that the stores have in common"
@@ -44,6 +47,9 @@ REFUSED = {
         "they describe another size. Leave the field out of normalize=, or give it a value for each channel with "
         "rs.Normalizer.from_values"
     ),
+    ("Steps", "hindsight"): "relabelling needs an unbroken run of steps. Use goals=, or Transitions or Windows",
+    ("Sequences", "hindsight"): _MANY_EPISODES,
+    ("Sequences", "goals"): _MANY_EPISODES,
     ("hindsight", "frameskip"): _CONTIGUOUS + "leave frameskip at 1",
     ("hindsight", "pad"): _CONTIGUOUS + "leave pad at (0, 0)",
     ("hindsight", "positions in fields"): _CONTIGUOUS + "give fields as a list of names",

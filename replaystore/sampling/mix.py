@@ -41,7 +41,7 @@ class Mix(BaseSampler, TransitionSettings):
         if any(isinstance(sampler, Prioritized) for sampler in self._samplers):
             raise refusal("Prioritized", "Mix")
         if not all(isinstance(sampler, Sampler) for sampler in self._samplers):
-            raise InvalidTypeError(f"Mix takes Transitions or Windows, not {self._samplers!r:.120}.")
+            raise InvalidTypeError(f"Mix takes Transitions, Windows, Steps or Sequences, not {self._samplers!r:.120}.")
         self._weights = self._initial_weights = self._checked_weights(weights)
         if len({view_of(s.data).store_id for s in self._samplers if s._uses_store_statistics}) > 1:
             raise refusal("Mix", "normalize=True on different stores")
@@ -164,6 +164,9 @@ class Mix(BaseSampler, TransitionSettings):
 
     def take(self, indices: Any) -> NoReturn:
         raise refusal("Mix", "take")
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise refusal("Mix", "indexing")
 
     def _revision(self) -> object:
         return [self._loads, self._weights, *(sampler._revision() for sampler in self._samplers)]

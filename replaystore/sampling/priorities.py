@@ -130,6 +130,8 @@ class PriorityTree:
             # The items were renumbered, or no longer fit. Copy the priorities of the episodes that remain.
             _, before, after = np.intersect1d(old.spans.ids, new.spans.ids, True, return_indices=True)
             sources, targets = _items_in_spans(old, before), _items_in_spans(new, after)
+            in_both = (sources < len(old)) & (targets < len(new))  # the last sequences may not fit in one
+            sources, targets = sources[in_both], targets[in_both]
             values = PriorityValues(*(np.full(len(new), largest) for largest in self.largest))
             for part, kept in zip(values, self.values(), strict=True):
                 part[targets] = kept[sources]
@@ -168,7 +170,7 @@ class PriorityTree:
     def _search(self, ids: Ints, times: Ints) -> Ints:
         """The only index that each (id, t) can have, by binary search. The item may be gone: check with `_matches`."""
         item_index = self.builder.item_index
-        known, totals = item_index.spans.ids, item_index.totals - item_index.dropped
+        known, totals = item_index.spans.ids, np.minimum(item_index.totals - item_index.dropped, len(item_index))
         order = np.argsort(known, kind="stable")
         spans = order[np.minimum(np.searchsorted(known, ids, sorter=order), len(known) - 1)]
         low: Ints = np.minimum(totals[spans], totals[-1] - 1)

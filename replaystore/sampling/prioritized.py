@@ -39,7 +39,7 @@ class Prioritized(TransitionSettings):
         if isinstance(sampler, BaseSampler) and not isinstance(sampler, Sampler):
             raise refusal("Prioritized", "Mix")
         if not isinstance(sampler, Sampler):
-            raise InvalidTypeError(f"Prioritized takes a Transitions or a Windows, not {sampler!r:.80}.")
+            raise InvalidTypeError(f"Prioritized takes Transitions, Windows, Steps or Sequences, not {sampler!r:.80}.")
         self._sampler, self.beta = sampler, beta
         self._initial_alpha = alpha = check.real("alpha", alpha, 0, 10)
         builder = sampler._builder
@@ -121,13 +121,15 @@ class Prioritized(TransitionSettings):
             raise InvalidTypeError(
                 f"update takes a batch from this sampler, and one array or tensor with a number per row: {error!r}."
             ) from error
-        if values.shape[1:] not in ((), (1,)) or any(part.shape != (values.size,) for part in (indices, ids, times)):
+        if ids.ndim == times.ndim == indices.ndim + 1:  # a sequence is named by its first row
+            ids, times = ids[..., 0], times[..., 0]
+        if values.shape not in (indices.shape, (*indices.shape, 1)) or not indices.shape == ids.shape == times.shape:
             raise InvalidValueError(f"update needs one priority for each row of {indices.shape}, not {values.shape}.")
         magnitudes = np.abs(values.reshape(-1))
         if not magnitudes.max(initial=0) < _MAX_PRIORITY:
             raise InvalidValueError("Priorities must be finite, and below 1e28. Has training diverged?")
         with self._sampler._checked_lock():
-            self._current().set(indices, ids, times, magnitudes + _EPSILON)
+            self._current().set(indices.ravel(), ids.ravel(), times.ravel(), magnitudes + _EPSILON)
 
     def __len__(self) -> int:
         return len(self._sampler)
@@ -153,10 +155,13 @@ class Prioritized(TransitionSettings):
             with self._sampler._checked_lock():
                 self._current()  # releases the old snapshot
 
-    def take(self, indices: Iterable[int]) -> Batch:
+    def take(self, indices: Iterable[Any]) -> Batch:
         """These items. They were not drawn by priority, so their weights are 1."""
         batch = self._sampler.take(indices)
-        return batch | {"weights": np.ones(len(batch["index"]), np.float32)}
+        return batch | {"weights": np.ones(batch["index"].shape, np.float32)}
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise refusal("Prioritized", "indexing")
 
     def epoch(self, *args: Any, **options: Any) -> NoReturn:
         raise refusal("Prioritized", "epoch")

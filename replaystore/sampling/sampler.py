@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from replaystore import _arguments as check
-from replaystore._arrays import Ints
+from replaystore._arrays import Array, Ints
 from replaystore._attributes import FixedAttributeError
 from replaystore._caller import warn
 from replaystore._messages import counted
@@ -14,7 +14,7 @@ from replaystore._nesting import expand, is_under, nest
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidTypeError, InvalidValueError, StaleSnapshotError
 from replaystore.recording.live import LiveEpisodes
-from replaystore.sampling import normalizing, rng
+from replaystore.sampling import indexing, normalizing, rng
 from replaystore.sampling.base import MAX_BATCH, BaseSampler, Settings, Shuffle
 from replaystore.sampling.batch.builder import NO_EPISODES, BatchBuilder, SamplerConfig
 from replaystore.sampling.batch.gather import Gatherer
@@ -22,6 +22,7 @@ from replaystore.sampling.batch.goals import Goals, checked_goals
 from replaystore.sampling.batch.hindsight import Hindsight
 from replaystore.sampling.batch.metadata import Metadata, checked_keys
 from replaystore.sampling.batch.plan import Items, RewardTransform
+from replaystore.sampling.conflicts import refusal
 from replaystore.sampling.iteration.batch_sources import Batch, BatchSource, ItemBatchSource, IterationSpec
 from replaystore.sampling.iteration.iterators import Cursor, EpochIterator, Runner
 from replaystore.sampling.iteration.read_ahead import DEFAULT_BYTES, thread_runner
@@ -30,7 +31,6 @@ from replaystore.schema import ITEM_KEYS, Field, is_text
 from replaystore.stats import Normalizer, Stats
 from replaystore.storage.snapshot import ATTEMPTS
 from replaystore.views.resizing import Size, picture_sizes
-from replaystore.views.selections import checked_positions
 from replaystore.views.statistics import numeric_paths
 
 Normalize = bool | Iterable[str] | Stats | Normalizer | None
@@ -241,13 +241,39 @@ class Sampler(BaseSampler):
 
         self._update_builder(refreshed)
 
-    def take(self, indices: Iterable[int]) -> Batch:
-        """These items, numbered in episode order and then in time order. Goals are drawn anew at each call."""
+    def take(self, indices: Iterable[Any]) -> Batch:
+        """These items, numbered in episode order and then in time order. Goals are drawn anew at each call.
+
+        The shape of `indices`, such as [ensemble, B], takes the place of the batch's first axis.
+        """
         builder = self._builder  # another thread may refresh meanwhile
-        checked = checked_positions("item", indices, len(builder), negative=False)
-        if not len(checked):
-            raise InvalidValueError("take needs at least one index.")
-        return nest(builder.make(checked, self._next_keys(len(checked)), self._gatherer))
+        checked = indexing.checked_indices(indices, len(builder), negative=False)
+        batch = builder.make(checked.ravel(), self._next_keys(checked.size), self._gatherer)
+        return nest(indexing.reshaped(batch, checked.shape or (1,)))
+
+    def __getitem__(self, index: Any) -> Batch:
+        """One item without a batch axis, as torch's `DataLoader` wants it. A list or a slice gives a batch.
+
+        Text is a string, or lists of strings. In a worker, goals also depend on the seed that torch drew for it.
+        """
+        batch, shape = self._indexed(range(len(self))[index] if isinstance(index, slice) else index)
+        return nest(indexing.collatable(indexing.reshaped(batch, shape)))
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Batch]:
+        """`[self[i] for i in indices]`, read as one batch. torch's `DataLoader` calls this."""
+        batch, _ = self._indexed(indices)
+        items = ({key: values[i : i + 1] for key, values in batch.items()} for i in range(len(batch["index"])))
+        return [nest(indexing.collatable(indexing.reshaped(item, ()))) for item in items]
+
+    def _indexed(self, indices: Any) -> tuple[dict[str, Array], tuple[int, ...]]:
+        """A flat batch, and the shape of the indices. Workers are copies, so each needs random keys of its own."""
+        worker_seed = indexing.worker_seed()
+        if self._is_live and worker_seed is not None:
+            raise refusal("A live sampler", "loader workers")
+        builder = self._builder
+        checked = indexing.checked_indices(indices, len(builder), negative=True)
+        keys = self._next_keys(checked.size, worker_seed or 0)
+        return builder.make(checked.ravel(), keys, self._gatherer), checked.shape
 
     def _next_keys(self, count: int, rank: int = 0) -> Ints:
         """The next `count` random keys for items that no order chose."""

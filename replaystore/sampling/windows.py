@@ -115,7 +115,7 @@ def _positions(fields: Mapping[str, Any], known: Mapping[str, Field], steps: int
         warn(
             f"The positions of {backwards[0]!r} are rows {positions[backwards[0]]} of the window, which is not in time "
             "order. Position 0 is the window's first row, and -1 is its last, not the row before the window. "
-            "For the previous and the current row, use [0, 1] with pad=(1, 0)."
+            "For the previous and the current row, use [0, 1] with pad=(1, 0), or rs.Steps with offsets [-1, 0]."
         )
     return positions
 

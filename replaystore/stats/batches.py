@@ -9,7 +9,7 @@ import numpy as np
 from replaystore import _arguments, _nesting
 from replaystore._arrays import Array
 from replaystore.errors import InvalidValueError
-from replaystore.schema import BATCH_KEYS, EPISODE_KEYS, TEXT
+from replaystore.schema import BATCH_KEYS, EPISODE_KEYS, SEQUENCE_KEYS, TEXT
 from replaystore.stats.features import as_numeric_array
 
 _MASK_OF_GROUP = {"observations": "valid_states", "actions": "valid", "rewards": "valid"}
@@ -21,11 +21,23 @@ def rows_in(batch: Any, leading: int | Mapping[str, int] | None) -> dict[str, Ar
         batch = {"observations": batch}
     goals = [key for key in batch if f"{key}_offset" in batch] if "episode_id" in batch else []
     skipped = BATCH_KEYS | EPISODE_KEYS | {f"{goal}_offset" for goal in goals}
+    named = batch["valid"] if isinstance(batch.get("valid"), Mapping) else {}  # the masks of `Steps`
+    mask_keys = [key for key in ("valid", "valid_states") if key in batch and not named]
+    masks = {key: as_numeric_array(key, batch[key]).astype(bool) for key in mask_keys}
+    if mask_keys == ["valid_states"] and all(key in batch for key in SEQUENCE_KEYS):
+        skipped |= set(SEQUENCE_KEYS)
+        named = {"actions": np.logical_not(batch["is_last"]), "rewards": np.logical_not(batch["is_first"])}
     fields = _nesting.flatten({key: value for key, value in batch.items() if key not in skipped})
-    masks = {key: as_numeric_array(key, batch[key]).astype(bool) for key in ("valid", "valid_states") if key in batch}
+    own_masks = {
+        path: as_numeric_array(name, mask).astype(bool)
+        for name, mask in _nesting.flatten(named).items()
+        for path in fields
+        if _nesting.is_under(path, name)
+    }
 
     goal_axes = {goal: as_numeric_array(goal, batch[f"{goal}_offset"]).ndim for goal in goals}
     leading_axes = dict.fromkeys(fields, next(iter(masks.values())).ndim if masks else 1)
+    leading_axes |= {path: mask.ndim for path, mask in own_masks.items()}
     if leading is not None and not isinstance(leading, Mapping):
         leading = dict.fromkeys(fields, leading)
     for name, count in [*goal_axes.items(), *(leading or {}).items()]:
@@ -43,7 +55,8 @@ def rows_in(batch: Any, leading: int | Mapping[str, int] | None) -> dict[str, Ar
                 "Say how many do with leading=; a single row has 0."
             )
         row_shape = array.shape[axes:]
-        mask = None if path in goal_paths else _mask_for(path, array.shape[:axes], masks)
+        candidates = {"valid": own_masks[path]} if path in own_masks else masks
+        mask = None if path in goal_paths else _mask_for(path, array.shape[:axes], candidates)
         if mask is not None:
             array = array[mask]
         rows[path] = array.reshape(math.prod(array.shape[: array.ndim - len(row_shape)]), *row_shape)

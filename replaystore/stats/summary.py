@@ -153,7 +153,8 @@ class Stats(Guarded, Mapping[str, Any]):
     def of(cls, batch: Any, *, leading: int | Mapping[str, int] | None = None) -> "Stats":
         """Compute the statistics of a batch, an episode or any dict of arrays. A bare array counts as observations.
 
-        The first axis counts rows. In a batch of windows the first two do, and padding is left out. `leading` gives
+        The first axis counts rows. In windows, sequences and fields with offsets the first two do, and padding is left
+        out. Step fields of sequences, other than actions and rewards, keep the zeros of last rows. `leading` gives
         another number of such axes, for all fields or by name: `{"observations": 2}` for a batch with history, 0 for
         a single row. Flags, ids, discounts, weights, metadata and text are skipped. A padded batch is refused if a
         field has only some positions of the window, since the batch does not say which. That is detected by the field's

@@ -54,6 +54,11 @@ PAIRS = {
     ("resize", "statistics for each pixel"): lambda d: rs.Transitions(
         dataset_of([{"observations": np.zeros((2, 16, 16, 3))}]), normalize=True, resize=(8, 8)
     ),
+    ("Prioritized", "indexing"): lambda d: prioritized(d)[0],
+    ("Mix", "indexing"): lambda d: mix(d)[0],
+    ("Steps", "hindsight"): lambda d: rs.Steps(d, hindsight=HINDSIGHT),
+    ("Sequences", "hindsight"): lambda d: rs.Sequences(d, steps=2, hindsight=HINDSIGHT),
+    ("Sequences", "goals"): lambda d: rs.Sequences(d, steps=2, goals={"goal": rs.Goals("final")}),
     ("hindsight", "frameskip"): lambda d: rs.Windows(d, steps=2, frameskip=2, hindsight=HINDSIGHT),
     ("hindsight", "pad"): lambda d: rs.Windows(d, steps=2, pad=(0, 1), hindsight=HINDSIGHT),
     ("hindsight", "positions in fields"): lambda d: rs.Windows(
@@ -114,6 +119,28 @@ BAD = [
     (lambda d: rs.Windows(d, steps=3, pad=1), ValueError, "pair"),
     (lambda d: rs.Windows(d, steps=3, stride=2, per_episode=2), ValueError, "only one"),
     (lambda d: rs.Windows(d, steps=3, fields={"actions": [3]}), IndexError, "position 3"),
+    (lambda d: rs.Steps(d, offsets=[0, 1]), TypeError, "offsets must be a dict"),
+    (lambda d: rs.Steps(d, offsets={"actions": 16}), TypeError, "must be a list"),
+    (lambda d: rs.Steps(d, offsets={"actions": [-0.1, 0]}), TypeError, "steps and not seconds"),
+    (lambda d: rs.Steps(d, offsets={"actions": []}), ValueError, "has no offsets"),
+    (lambda d: rs.Steps(d, offsets={"action": [0]}), KeyError, "no field 'action'"),
+    (lambda d: rs.Steps(d, offsets={"actions": [0]}, fields=["rewards"]), ValueError, "does not read"),
+    (lambda d: rs.Steps(d, offsets={"observations": [0], "observations/achieved_goal": [1]}), ValueError, "its group"),
+    (
+        lambda d: rs.Steps(
+            dataset_of([counting(1, x={"a": [0], "b": [0, 1]})], state_fields=["x/b"]), offsets={"x": [1]}
+        ),
+        ValueError,
+        "both state",
+    ),
+    (lambda d: rs.Steps(d, fields={"actions": [0]}), ValueError, "and offsets="),
+    (lambda d: rs.Sequences(d, steps=11), ValueError, "together have 10 rows"),
+    (lambda d: rs.Sequences(d, steps=2, fields={"actions": [0]}), ValueError, "Give Sequences a list"),
+    (lambda d: rs.Sequences(d.assign(is_last=np.zeros(8)), steps=2), ValueError, "name of a flag"),
+    (lambda d: rs.Sequences(d, steps=4).take([7]), IndexError, "position 7: there are 7"),
+    (lambda d: rs.Transitions(d).take([[0, 1], [2]]), TypeError, "rows of one length"),
+    (lambda d: rs.Transitions(d).take([[0], [8]]), IndexError, "position 8"),
+    (lambda d: rs.Transitions(d)["actions"], TypeError, "whole numbers, not 'actions'"),
     (lambda d: rs.Transitions(d).sample(0), ValueError, "batch_size"),
     (lambda d: rs.Transitions(d).sample(2.0), TypeError, "batch_size"),
     (lambda d: rs.Transitions(d).take([8]), IndexError, "position 8: there are 8"),

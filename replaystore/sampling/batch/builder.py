@@ -17,7 +17,7 @@ from replaystore.sampling.batch.goals import Goals
 from replaystore.sampling.batch.hindsight import Hindsight, Relabelled
 from replaystore.sampling.batch.index import ItemIndex, ItemLocations, Locator
 from replaystore.sampling.batch.metadata import EpisodeMetadata, MetadataKey
-from replaystore.sampling.batch.plan import Items, RewardTransform
+from replaystore.sampling.batch.plan import Items, Plan, RewardTransform
 from replaystore.sampling.batch.rewards import PendingSums
 from replaystore.sampling.conflicts import refusal
 from replaystore.schema import is_encoded, is_text
@@ -64,12 +64,12 @@ class BatchBuilder:
         older_metadata = older._metadata if older is not None and not self.view.is_concat else None
         if older is not None and older.view.edits != self.view.edits:
             older = None
-        self.item_index: ItemIndex = _index(spans, config.items.counts, older.item_index if older else None)
+        older_index = older.item_index if older else None
+        self.item_index: ItemIndex = _index(spans, config.items.counts, older_index, config.items.overhang)
         if not len(spans):
             raise InvalidValueError(NO_EPISODES)
         if not len(self.item_index):
-            problem = f"No episode is long enough for a {config.items.noun}: the longest has {spans.steps.max()} steps."
-            raise InvalidValueError(f"{problem} {config.items.short_episode_advice()}")
+            raise InvalidValueError(config.items.why_no_items(spans))
         self._states: ItemIndex | None = None
         if config.has_random_goals:
             self._states = _index(spans, lambda part: part.counts("state"), older._states if older else None)
@@ -186,6 +186,9 @@ class BatchBuilder:
         self.config.items.set_times(locs)
         return locs
 
+    def _locate_parts(self, indices: Ints) -> ItemLocations:
+        return self.item_index.locate_parts(indices)
+
     def make(self, indices: Ints, keys: Ints, gatherer: Gatherer) -> dict[str, Array]:
         """A flat batch. Each row depends on its own index and key alone, so several batches can be made as one."""
         batch, rewards = self.read(indices, keys, gatherer)
@@ -198,7 +201,7 @@ class BatchBuilder:
         config, affines = self.config, self._affines
         items, hindsight = config.items, config.hindsight
         relabelled = pending_rewards = None
-        locs = self.locate(indices)
+        locs = self._locate_parts(indices) if items.overhang else self.locate(indices)
         gatherer.begin_batch()
         if hindsight is not None:
             relabelled = hindsight._relabel(self.reader, gatherer, locs, keys, items.horizon, self._state_index)
@@ -207,7 +210,8 @@ class BatchBuilder:
         reads = []
         for path, column, role in self._outputs:
             affine = None if role == "summed" else affines.get(path)  # `PendingSums` normalises those
-            reads.append(ColumnRead(column, items.select_positions(path, rows[role]), affine))
+            wanted = plan.own_rows[path] if path in plan.own_rows else items.select_positions(path, rows[role])
+            reads.append(ColumnRead(column, wanted, affine))
         batch: dict[str, Array] = {}
         goal_rows = {}
         for name, goal in config.goals.items():
@@ -231,14 +235,16 @@ class BatchBuilder:
             batch[path] = values[0]
             if len(values) > 1:
                 batch["next_" + path] = values[1]
-        batch |= plan.flags | {"index": indices, "episode_id": locs.episode_id.copy(), "t": locs.first_t + locs.t}
+        batch |= plan.flags | {"index": indices, "episode_id": _for_rows(locs.episode_id, plan, len(indices))}
+        if plan.lengths is None:
+            batch["t"] = locs.first_t + locs.t
         if relabelled is not None:
             batch["relabeled"] = relabelled.mask
         for name, chosen in goal_rows.items():
             batch |= {key: next(gathered)[0] for key in self.goal_paths[name]}
             batch[name + "_offset"] = goals.offsets(chosen, locs)
         if self._metadata is not None:
-            batch |= self._metadata.of(locs)
+            batch |= {key: _for_rows(values, plan, len(indices)) for key, values in self._metadata.of(locs).items()}
         return batch, pending_rewards
 
     def _with_resized_goals(self, relabelled: Relabelled, hindsight: Hindsight) -> Relabelled:
@@ -249,8 +255,15 @@ class BatchBuilder:
         return relabelled._replace(goals=self._column(hindsight._achieved, size).take(relabelled.goal_rows))
 
 
-def _index(spans: Spans, counts: Callable[[Spans], Ints], older: ItemIndex | None) -> ItemIndex:
-    return older.refreshed(spans) if older else ItemIndex(spans, counts)
+def _for_rows(values: Array, plan: Plan, count: int) -> Array:
+    """A new array of the values of `locs`: one for each of `count` items, or for each row of those sequences."""
+    if plan.lengths is None:
+        return values.copy()
+    return values.repeat(plan.lengths).reshape(count, -1)
+
+
+def _index(spans: Spans, counts: Callable[[Spans], Ints], older: ItemIndex | None, overhang: int = 0) -> ItemIndex:
+    return older.refreshed(spans) if older else ItemIndex(spans, counts, overhang)
 
 
 def _restore(config: SamplerConfig, data: Dataset, normalizer: Normalizer | None) -> BatchBuilder:

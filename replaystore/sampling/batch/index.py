@@ -38,10 +38,12 @@ class ItemIndex:
     """The cumulative item counts of the spans, and for each bucket of 2^shift items the span of its first item.
 
     The counts run on from the first snapshot, so a refresh only drops entries at the front and appends others.
+    The last `overhang` numbers can be located, but are not items: one that started there would not fit.
     """
 
-    def __init__(self, spans: Spans, counts: Callable[[Spans], Ints]) -> None:
+    def __init__(self, spans: Spans, counts: Callable[[Spans], Ints], overhang: int = 0) -> None:
         self._counts = counts
+        self._overhang = overhang
         self._ascending = bool((spans.rows[1:] > spans.rows[:-1]).all())
         self._set_spans(spans)
         self._totals = AppendOnlyArray.empty(len(spans) + 1, np.int64)
@@ -70,17 +72,17 @@ class ItemIndex:
         return int(self.totals[0])
 
     def __len__(self) -> int:
-        return int(self.totals[-1] - self.totals[0])
+        return max(int(self.totals[-1] - self.totals[0]) - self._overhang, 0)
 
     def _best_shift(self) -> int:
-        return (len(self) // max(len(self.spans), 1)).bit_length()
+        return ((len(self) + self._overhang) // max(len(self.spans), 1)).bit_length()
 
     def refreshed(self, spans: Spans) -> "ItemIndex":
         """The index of a later selection by the same rules, with no edit in between."""
         drop = int(np.searchsorted(self.spans.rows, spans.rows[0])) if len(spans) else len(self.spans)
         kept = len(self.spans) - drop
         if not kept or kept > len(spans) or spans.rows[kept - 1] != self.spans.rows[-1]:
-            return ItemIndex(spans, self._counts)
+            return ItemIndex(spans, self._counts, self._overhang)
         new = copy.copy(self)
         new._set_spans(spans)
         new._dropped_spans += drop
@@ -105,6 +107,11 @@ class ItemIndex:
             found, self._rows, cuts, table.first, self._ids, table.step_starts, table.step_stops, table.flags
         )
         return ItemLocations(*arrays)
+
+    def locate_parts(self, indices: Ints) -> ItemLocations:
+        """Where each item starts, followed by the start of each later span that its overhang reaches."""
+        spans = _find_spans(indices, self.totals, self._buckets.values, self._shift, self._dropped_spans)[0]
+        return self.locate(part_starts(indices, spans, self.totals, self._overhang))
 
 
 def _compact(values: Ints, ascending: bool) -> Ints:
@@ -152,6 +159,24 @@ def _find_spans(indices: Ints, totals: Ints, buckets: Ints, shift: int, first_sp
                 low, high = (middle, high) if totals[middle] <= item else (low, middle - 1)
         span[i], number[i] = low, item - totals[low]
     return out
+
+
+@kernel
+def part_starts(indices: Ints, spans: Ints, totals: Ints, overhang: int) -> Ints:
+    """Each index, which lies in its span of `spans`, and then the first number of each span up to `overhang` later."""
+    out = np.empty(len(indices) * (overhang + 1), np.int64)
+    count = 0
+    for i in range(len(indices)):
+        out[count] = indices[i]
+        count += 1
+        for span in range(spans[i] + 1, len(totals) - 1):
+            start = totals[span] - totals[0]
+            if start > indices[i] + overhang:
+                break
+            if totals[span + 1] > totals[span]:
+                out[count] = start
+                count += 1
+    return out[:count]
 
 
 @kernel

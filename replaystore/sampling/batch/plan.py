@@ -16,6 +16,8 @@ class Plan(NamedTuple):
     terms: Ints  # [batch, ..., n]: the step rows that each reward sums, with -1 for those that do not count
     weights: Floats  # [n]: what each term is multiplied by
     flags: dict[str, Array]  # the keys of the batch that need no reading
+    own_rows: Mapping[str, Ints] = {}  # [1, batch, ...], for the fields that read other rows than the above
+    lengths: Ints | None = None  # if `locs` are parts of sequences: the rows in each. `flags` then has each row's "t".
 
 
 class OpenRule(NamedTuple):
@@ -33,6 +35,7 @@ class Items(ABC):
     noun: ClassVar[str]  # what messages call an item
     horizon: int  # the most steps that an item reaches ahead
     lookback: int = 0  # the most steps that an item reaches back
+    overhang: int = 0  # how many of the next items' starts an item covers, in its own span or in later ones
     summed: Collection[str] = ()  # the fields other than rewards that are summed over an item's steps
     open_rule = OpenRule(needed=1 << 61)  # by default, an episode has items only once it has ended
 
@@ -45,7 +48,8 @@ class Items(ABC):
         """In place, turn each item's number within its span into its time `t`, and set the `end` that it may reach."""
 
     @abstractmethod
-    def plan(self, locs: ItemLocations) -> Plan: ...
+    def plan(self, locs: ItemLocations) -> Plan:
+        """With an `overhang`, `locs` has an entry for each span that an item reaches into, without `set_times`."""
 
     @abstractmethod
     def short_episode_advice(self) -> str:
@@ -54,6 +58,10 @@ class Items(ABC):
     @abstractmethod
     def __repr__(self) -> str:
         """The arguments as text. It is written into saved states and compared on loading, so it must stay stable."""
+
+    def why_no_items(self, spans: Spans) -> str:
+        problem = f"No episode is long enough for a {self.noun}: the longest has {spans.steps.max()} steps."
+        return f"{problem} {self.short_episode_advice()}"
 
     def settings(self) -> dict[str, Any]:
         """The arguments that can be changed later. None of them may affect `counts` or `set_times`."""

@@ -102,6 +102,7 @@ def _request_runs(builder: BatchBuilder, runs: list[tuple[int, int]]) -> None:
     totals = item_index.totals
     firsts, lasts = [], []
     for start, stop in runs:  # cut at the borders of spans, which need not be neighbours on the disk
+        stop += items.overhang
         low, high = np.searchsorted(totals, [start + item_index.dropped, stop + item_index.dropped], side="right")
         edges = np.unique(np.concatenate([[start, stop], totals[low:high] - item_index.dropped]))
         firsts.append(edges[:-1])

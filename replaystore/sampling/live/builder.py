@@ -39,7 +39,7 @@ class LiveBuilder(BatchBuilder):
         self.live = live
         self.table = self.reader = live.table
         self._configure: Configure | None = configure
-        self.index = LiveIndex(live, config.items.counts)
+        self.index = LiveIndex(live, config.items.counts, config.items.overhang)
         self._live_states: LiveIndex | None = None
         self._state_index = None
         self._metadata = self._live_metadata = LiveMetadata(config.metadata, live) if config.metadata else None
@@ -113,6 +113,9 @@ class LiveBuilder(BatchBuilder):
         self.config.items.set_times(locs)
         return locs
 
+    def _locate_parts(self, indices: Ints) -> ItemLocations:
+        return self.index.locate_parts(indices)
+
     def make(self, indices: Ints, keys: Ints, gatherer: Gatherer) -> dict[str, Array]:
         with self.table.reading():
             return self.build(checked_positions("item", indices, self.catch_up(), negative=False), keys, gatherer)
@@ -125,7 +128,8 @@ class LiveBuilder(BatchBuilder):
 
     def build(self, indices: Ints, keys: Ints, gatherer: Gatherer) -> dict[str, Array]:
         batch = super().make(indices, keys, gatherer)
-        batch["truncations"][indices >= self.index.open_totals[0]] = False  # an open episode goes on
+        if "truncations" in batch:
+            batch["truncations"][indices >= self.index.open_totals[0]] = False  # an open episode goes on
         return batch
 
     def refuse_empty(self) -> NoReturn:

@@ -10,7 +10,7 @@ from replaystore._arrays import Ints
 from replaystore._jit import kernel
 from replaystore.recording.lanes import FIRST_STEP, FLAGS, ID, PLACE, ROW, SPLIT, STEPS, EpisodeLog
 from replaystore.recording.live import LiveEpisodes
-from replaystore.sampling.batch.index import ItemLocations
+from replaystore.sampling.batch.index import ItemLocations, part_starts
 from replaystore.sampling.batch.plan import OpenRule
 from replaystore.storage.columns.joined import IN_MEMORY
 from replaystore.storage.format.records import NO_LAST_OBSERVATION, RESUMED, TERMINATED
@@ -47,10 +47,11 @@ class LiveIndex:
         version: changes whenever the items do.
     """
 
-    def __init__(self, live: LiveEpisodes, counts: Callable[[Spans], Ints]) -> None:
+    def __init__(self, live: LiveEpisodes, counts: Callable[[Spans], Ints], overhang: int = 0) -> None:
         self._lanes = live.table.lanes
         self._split = live.split_code
         self._counts = counts
+        self._overhang = overhang  # as in `ItemIndex`, for the finished episodes
         self.log = EpisodeLog()
         self.totals = np.zeros(1, np.int64)
         self._dropped = self._counted = 0
@@ -69,7 +70,7 @@ class LiveIndex:
             log = lanes.log
             if log is not self.log or log.dropped != self._dropped or log.count != self._counted:
                 self._count_finished(log)
-            finished = self.totals.item(log.count) - self.totals.item(log.first)
+            finished = max(self.totals.item(log.count) - self.totals.item(log.first) - self._overhang, 0)
             self.size = _count_open(lanes.open, lanes.heads, self._split, *rule, finished, self.open_totals)
             self.version = version
 
@@ -95,10 +96,20 @@ class LiveIndex:
         self._dropped = log.dropped
         self._counted = log.count
 
+    def locate_parts(self, indices: Ints) -> ItemLocations:
+        """As `ItemIndex.locate_parts`. An item of an open episode has one part."""
+        log, lanes = self.log, self._lanes
+        totals = self.totals[log.first : log.count + 1]
+        skipped = totals[-1] - totals[0] - self.open_totals[0]  # the starts in finished episodes that do not fit yet
+        numbers = indices + skipped * (indices >= self.open_totals[0])
+        starts = part_starts(numbers, totals.searchsorted(numbers + totals[0], "right") - 1, totals, self._overhang)
+        finished = log.table, self.totals, log.first, log.count, log.stored
+        return ItemLocations(*_locate(starts, *finished, lanes.open, lanes.heads, self.open_totals + skipped))
+
     def episodes(self) -> tuple[Ints, Ints]:
         """The id of each episode, and the number of its first item followed by the count of all items."""
         log = self.log
-        starts = self.totals[log.first : log.count] - self.totals[log.first]
+        starts = np.minimum(self.totals[log.first : log.count] - self.totals[log.first], self.open_totals[0])
         return np.append(log.table[ID, log.first : log.count], self._lanes.open[ID]), np.append(
             starts, self.open_totals
         )

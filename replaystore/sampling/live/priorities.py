@@ -40,7 +40,8 @@ class _Leaves:
     @classmethod
     def of(cls, index: LiveIndex, values: PriorityValues) -> "_Leaves":
         log, counts = index.log, np.diff(index.open_totals)
-        low, high = index.totals[[log.first, log.count]].tolist()
+        low = index.totals.item(log.first)
+        high = low + index.open_totals.item(0)
         capacity, lane = (2 * int(count) + _MIN_LEAVES for count in (high - low, counts.max()))
         tree = SumTree(capacity + len(counts) * lane)
         layout = np.array([low, low, high, log.dropped + log.count, capacity, lane])
@@ -55,6 +56,7 @@ class _Leaves:
     def episodes(self) -> tuple[Ints, Ints, Ints]:
         """Each episode's id, first leaf and number of items."""
         ids, totals = self.finished
+        totals = np.minimum(totals, self.layout[HIGH])
         lanes = self.layout[CAPACITY] + np.arange(self.lanes.shape[1]) * self.layout[LANE]
         firsts = np.append(totals[:-1] - self.layout[BASE], lanes)
         return np.append(ids, self.lanes[0]), firsts, np.append(np.diff(totals), self.lanes[1])
@@ -242,7 +244,8 @@ def _follow(
     Return leaves above which the tree must be summed again. If the items do not fit, change nothing and return [-1].
     """
     base, capacity, lane = layout[BASE], layout[CAPACITY], layout[LANE]
-    fits = totals[count] - base <= capacity
+    high = totals[first] + open_totals[0]  # below `totals[count]` if the last sequences do not fit yet
+    fits = high - base <= capacity
     for env in range(len(open_ids)):
         fits &= open_totals[env + 1] - open_totals[env] <= lane
     if not fits:
@@ -250,9 +253,9 @@ def _follow(
     leaves, largest, zero = (priorities, weights), (priority, weight), (0.0, 0.0)
     changed = [0][:0]
     _fill(layout[LOW] - base, min(totals[first], layout[HIGH]) - base, zero, leaves, changed)
+    _fill(max(layout[HIGH], totals[first]) - base, high - base, largest, leaves, changed)
     for entry in range(max(layout[SEEN] - dropped, first), count):
-        start, stop, env = totals[entry] - base, totals[entry + 1] - base, table[ENV, entry]
-        _fill(start, stop, largest, leaves, changed)
+        start, stop, env = totals[entry] - base, min(totals[entry + 1], high) - base, table[ENV, entry]
         if env >= 0 and lanes[0, env] == table[ID, entry]:
             for k in range(min(lanes[1, env], stop - start)):
                 source = capacity + env * lane + k
@@ -262,7 +265,7 @@ def _follow(
         _fill(start + items, start + lanes[1, env], zero, leaves, changed)
         _fill(start + (lanes[1, env] if lanes[0, env] == open_ids[env] else 0), start + items, largest, leaves, changed)
         lanes[0, env], lanes[1, env] = open_ids[env], items
-    layout[LOW], layout[HIGH], layout[SEEN] = totals[first], totals[count], dropped + count
+    layout[LOW], layout[HIGH], layout[SEEN] = totals[first], high, dropped + count
     return np.array(changed)
 
 

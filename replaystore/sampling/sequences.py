@@ -1,0 +1,167 @@
+"""`Sequences`: the sampler of runs of states that go on from one episode into the next, as in Dreamer."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaystore import _arguments as check
+from replaystore._arrays import Ints
+from replaystore._jit import kernel
+from replaystore.dataset import Dataset
+from replaystore.errors import InvalidValueError
+from replaystore.recording.live import LiveEpisodes
+from replaystore.sampling.batch.goals import Goals
+from replaystore.sampling.batch.hindsight import Hindsight
+from replaystore.sampling.batch.index import ItemLocations
+from replaystore.sampling.batch.metadata import Metadata
+from replaystore.sampling.batch.plan import Items, OpenRule, Plan, RewardTransform
+from replaystore.sampling.conflicts import refusal
+from replaystore.sampling.sampler import Normalize, Resize, Sampler, check_data, listed, resolve_paths
+from replaystore.schema import SEQUENCE_KEYS, Field
+from replaystore.views.spans import Spans
+
+
+class Sequences(Sampler):
+    """Runs of `steps` rows through the episodes, laid end to end. Every start that fits is an item.
+
+    A row is a state, so an episode of T steps has T + 1. A batch of B sequences holds:
+
+        observations, other state fields   state t                                      [B, steps, ...]
+        actions, other step fields         step t, taken from it; zeros on a last row   [B, steps, ...]
+        rewards                            of step t - 1, which led to it; 0 if first   [B, steps] float32
+        is_first, is_last, is_terminal     of an episode, or of a piece of one          [B, steps] bool
+        valid_states                       false for a state that was never observed    [B, steps] bool
+        episode_id, t, metadata            of each row                                  [B, steps]
+        index                              which item it is                             [B] int64
+
+    An episode without its last observation ends a row earlier, unless it terminated. Its last row then repeats the
+    state before, so that the last reward and `is_terminal` are not lost.
+
+    Args:
+        data: a dataset, or `recorder.live()`. Finished episodes then lie in the order in which they ended, and an open
+            episode has the sequences that lie within its steps so far.
+        hindsight, goals: refused, since a sequence has no single episode.
+
+    The other arguments are as in `Transitions`.
+    """
+
+    def __init__(
+        self,
+        data: Dataset | LiveEpisodes,
+        *,
+        steps: int,
+        fields: Iterable[str] | None = None,
+        normalize: Normalize = False,
+        reward_transform: RewardTransform | None = None,
+        hindsight: Hindsight | None = None,
+        goals: Mapping[str, Goals] | None = None,
+        resize: Resize = None,
+        metadata: Metadata = None,
+        seed: int | None = None,
+    ) -> None:
+        check_data(data)
+        if isinstance(fields, Mapping):
+            raise InvalidValueError("Positions in fields= are for Windows. Give Sequences a list of names.")
+        if hindsight is not None or goals:
+            raise refusal("Sequences", "goals" if goals else "hindsight")
+        items = SequenceItems(check.integer("steps", steps, 1, 1 << 30))
+        select = partial(_select, listed(fields))
+        super().__init__(data, items, select, normalize, reward_transform, None, None, seed, resize, metadata)
+
+
+def _select(fields: Any, known: Mapping[str, Field]) -> tuple[list[str], Callable[[Any], Items]]:
+    paths = resolve_paths(fields, known)
+    if taken := [path for path in paths if path.partition("/")[0] in SEQUENCE_KEYS]:
+        raise InvalidValueError(
+            f"The field {taken[0]!r} has the name of a flag that Sequences adds. Name the other fields in fields=."
+        )
+    return paths, lambda items: items
+
+
+@dataclass
+class SequenceItems(Items):
+    noun = "sequence"
+    lookback = 1  # for the reward
+    steps: int
+
+    def __post_init__(self) -> None:
+        self.horizon = self.steps
+        self.overhang = self.steps - 1
+        self.open_rule = OpenRule(self.steps)
+
+    def counts(self, spans: Spans) -> Ints:
+        return spans.steps + (spans.terminated | ~spans.lacks_last)
+
+    def set_times(self, locs: ItemLocations) -> None:
+        """An item's number within its span is the time of its first row."""
+
+    def plan(self, locs: ItemLocations) -> Plan:
+        lengths = _lengths(locs.t, locs.end, locs.last, locs.terminated, self.steps)
+        rows, marks = _plan(locs.state, locs.step, locs.t, locs.end, locs.last, locs.terminated, lengths)
+        states, steps, terms = rows.reshape(3, 1, -1, self.steps)
+        flags = dict(zip((*SEQUENCE_KEYS, "valid_states"), marks.reshape(4, -1, self.steps), strict=True))
+        flags["t"] = _times(locs.first_t + locs.t, lengths).reshape(-1, self.steps)
+        return Plan(states, steps, terms[0, ..., None], np.ones(1), flags, lengths=lengths)
+
+    def why_no_items(self, spans: Spans) -> str:
+        rows = self.counts(spans).sum()
+        return f"All episodes together have {rows} rows, which is too few for a sequence of {self.steps}. Lower steps=."
+
+    def short_episode_advice(self) -> str:
+        return "Lower steps=."
+
+    def __repr__(self) -> str:
+        return f"steps={self.steps}"
+
+
+@kernel
+def _lengths(t: Ints, end: Ints, last: Ints, terminated: Ints, steps: int) -> Ints:
+    """The rows in each part of the sequences. A part goes on to the end of its span, or of its sequence."""
+    lengths = np.empty(len(t), np.int64)
+    left = steps
+    for i in range(len(t)):
+        lengths[i] = min((end[i] if terminated[i] else last[i]) + 1 - t[i], left)
+        left = left - lengths[i] or steps
+    return lengths
+
+
+@kernel
+def _plan(
+    state: Ints, step: Ints, t: Ints, end: Ints, last: Ints, terminated: Ints, lengths: Ints
+) -> tuple[Ints, NDArray[np.bool_]]:
+    """The rows of states, steps and rewards, and the four flags, for all parts end to end."""
+    rows = np.empty((3, lengths.sum()), np.int64)
+    marks = np.zeros((4, rows.shape[1]), np.bool_)
+    is_first, is_last, is_terminal, valid_states = marks[0], marks[1], marks[2], marks[3]
+    valid_states[:] = True
+    stop = 0
+    for i in range(len(t)):
+        start, stop = stop, stop + lengths[i]
+        first_state, first_step = state[i] + t[i], step[i] + t[i]
+        states, steps, terms = rows[0, start:stop], rows[1, start:stop], rows[2, start:stop]  # these vectorise
+        for j in range(len(states)):
+            states[j], steps[j], terms[j] = first_state + j, first_step + j, first_step + j - 1
+        if t[i] == 0:
+            is_first[start], terms[0] = True, -1
+        final = end[i] if terminated[i] else last[i]
+        if t[i] + lengths[i] - 1 == final:
+            is_last[stop - 1], steps[-1] = True, -1
+            is_terminal[stop - 1] = terminated[i] == 1
+            valid_states[stop - 1] = final == last[i]
+    return rows, marks
+
+
+@kernel
+def _times(firsts: Ints, lengths: Ints) -> Ints:
+    times = np.empty(lengths.sum(), np.int64)
+    start = 0
+    for i in range(len(firsts)):
+        part, first = times[start : start + lengths[i]], firsts[i]
+        for j in range(len(part)):
+            part[j] = first + j
+        start += lengths[i]
+    return times
