@@ -1,5 +1,6 @@
-"""LeRobot itself loads our exports. `make test-lerobot` runs this file, since it needs LeRobot's environments."""
+"""LeRobot loads our exports, and gives what `Steps` gives. `make test-lerobot` builds its environments."""
 
+import json
 import os
 import subprocess
 from pathlib import Path
@@ -20,8 +21,12 @@ MISREAD = {"torchcodec": "hevc", "pyav": "h264 in BT.709"}
 
 def loaded(data, folder, format, backend):
     rs.export(data, folder / "export", format=format)
+    return run_in_lerobot(folder, format, "load.py", folder / "export", backend)
+
+
+def run_in_lerobot(folder, format, script, *arguments):
     python = Path(os.environ[ENVIRONMENTS[format]], "bin/python")
-    command = [python, "-I", Path(__file__).with_name("load.py"), folder / "export", backend, folder / "items.npz"]
+    command = [python, "-I", Path(__file__).with_name(script), *arguments, folder / "items.npz"]
     subprocess.run(command, check=True, env=os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(folder / "cache")})
     with np.load(folder / "items.npz") as items:
         return dict(items)
@@ -66,3 +71,33 @@ def test_a_dataset_that_lerobot_wrote(tmp_path, sample_files, format):
     items = loaded(data, tmp_path, format, "torchcodec")
     assert_same_frames(items["observation.images.top"], steps_of(data, "observations/images/top"))
     assert items["task"].tolist() == [e["metadata"]["task"] for e in data for _ in e["actions"]]
+
+
+def assert_steps_are_lerobots_items(source, folder, format, offsets):
+    keys = {path: path.replace("/", ".").replace("observations", "observation").removesuffix("s") for path in offsets}
+    given = json.dumps({keys[path]: list(steps) for path, steps in offsets.items()})
+    items = run_in_lerobot(folder, format, "load_offsets.py", source, given)
+    sampler = rs.Steps(rs.convert(source, folder / "store.zarr"), offsets=offsets, fields=list(offsets))
+    assert len(sampler) == len(items["index"])
+    for batch in map(flatten, sampler.epoch(8, shuffle=False)):
+        theirs = {key: values[batch["index"]] for key, values in items.items()}
+        assert batch["t"].tolist() == theirs["frame_index"].tolist()
+        for path, key in keys.items():
+            assert (~batch[f"valid/{path}"]).tolist() == theirs[f"{key}_is_pad"].tolist(), key
+            if "images" in path:
+                assert_same_frames(batch[path][:, :, ::8, ::8], theirs[key])
+            else:
+                assert batch[path].tolist() == theirs[key].tolist(), key
+
+
+OFFSETS = {"observations/images/top": [-1, 1], "observations/state": [-4, 0, 1, 3], "actions": range(-1, 16)}
+
+
+@pytest.mark.parametrize("format", ENVIRONMENTS)
+def test_steps_of_short_episodes_are_delta_timestamps(tmp_path, format):
+    rs.export(stores.robot(), tmp_path / "export", format=format)
+    assert_steps_are_lerobots_items(tmp_path / "export", tmp_path, format, OFFSETS)
+
+
+def test_steps_of_a_dataset_that_lerobot_wrote_are_delta_timestamps(tmp_path, sample_files):
+    assert_steps_are_lerobots_items(sample_files / "lerobot/made-here-v3", tmp_path, "lerobot", OFFSETS)
