@@ -23,6 +23,7 @@ SECTIONS = [  # each of the others returns a table of goals
     *("takes.long_take", "takes.kills"),
     "rollouts.adding",
     *("many_stores.sampling", "many_stores.copying"),
+    "steps.cost",
 ]
 RESULTS = DATA / "results.json"
 _RUN = "import json, sys, benchmarks.{0} as m; json.dump(m.{1}(), open(sys.argv[1], 'w'))"
