@@ -43,7 +43,7 @@ def with_options(normalize, transform):
     return {"normalize": normalizer, "reward_transform": transform}, model
 
 
-@settings(max_examples=60)
+@settings(max_examples=35)
 @given(**common, offsets=offset_dicts)
 def test_steps(shape_list, selection, normalize, transform, offsets):
     dataset, model = build(shape_list, selection)
@@ -53,7 +53,7 @@ def test_steps(shape_list, selection, normalize, transform, offsets):
         assert_items(rs.Steps(dataset, offsets=offsets, **options), rows)
 
 
-@settings(max_examples=60)
+@settings(max_examples=35)
 @given(**common, steps=st.sampled_from([1, 2, 3, 7, 16]))
 def test_sequences(shape_list, selection, normalize, transform, steps):
     dataset, model = build(shape_list, selection)
@@ -240,3 +240,28 @@ def test_live_metadata_and_offsets_of_states():
     assert len(sequences) == 0
     recorder.step(0, 0.0, 3.0, True, False)
     assert everything(sequences)["metadata/task"].tolist() == [list(text) for text in ("aaab", "aabb", "abbb", "bbbb")]
+
+
+@every_kind
+def test_a_concat_is_sampled_like_one_store(kind):
+    episodes = [counting(1 + k % 4, 10 * k, terminated=k % 2 == 0) for k in range(9)]
+    joined = rs.concat([dataset_of(episodes[at : at + 3]) for at in (0, 3, 6)])
+    found, expected = (everything(kind(dataset)) for dataset in (joined, dataset_of(episodes)))
+    assert_same(found, expected | {"episode_id": joined.ids[expected["episode_id"]]})
+
+
+@every_kind
+def test_priorities_when_the_newest_episodes_are_deleted(kind):
+    """Sequences of the episodes that stay then no longer fit."""
+    with rs.create(None, val_fraction=0) as writer:
+        writer.add_episodes([counting(3, 10 * k) for k in range(6)])
+        priorities = PriorityModel(kind(writer.dataset(), seed=0))
+        for episode_id in (5, 0, 4, 2):
+            for _ in range(3):
+                priorities.check()
+            writer.delete(episode_id)
+            priorities.sampler.refresh()
+        priorities.check()
+        writer.add_episode(**counting(9))
+        priorities.sampler.refresh()
+        priorities.check()

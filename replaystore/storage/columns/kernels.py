@@ -150,24 +150,37 @@ def gather(rows: Ints, pages: Ints, bounds: Ints, groups: int, out: NDArray[np.u
 @kernel
 def gather_runs(rows: Ints, pages: Ints, bounds: Ints, length: int, out: NDArray[np.uint8]) -> bool:
     """`gather` for windows of `length` rows. Consecutive rows in one page are copied in one call."""
-    windows, span, target = rows.reshape(-1, length), length * bounds[3], np.int64(out.ctypes.data)
-    firsts = np.empty(len(windows), np.int64)
-    for i in range(len(windows)):
-        window, mismatch = windows[i], 0
+    firsts, starts = _runs(rows, bounds, length)
+    sources, size, target = _addresses(firsts, pages, bounds), bounds[3], np.int64(out.ctypes.data)
+    for i in range(len(sources)):
+        ahead = min(i + 8, len(sources) - 1)
+        _prefetch(sources[ahead])  # only the two ends, to load the TLB: the hardware prefetcher does the rest
+        _prefetch(sources[ahead] + (starts[ahead + 1] - starts[ahead]) * size - 1)
+        _copy_row(target + starts[i] * size, sources[i], (starts[i + 1] - starts[i]) * size)
+    return len(sources) > 0
+
+
+@kernel
+def _runs(rows: Ints, bounds: Ints, length: int) -> tuple[Ints, Ints]:
+    """The first row of each run of consecutive stored rows in one page; and where each run starts, then `len(rows)`."""
+    shift, end = bounds[0], bounds[2]
+    firsts, starts = np.empty(len(rows), np.int64), np.empty(len(rows) + 1, np.int64)
+    count = 0
+    for at in range(0, len(rows), length):
+        window, mismatch = rows[at : at + length], 0
         for j in range(length):
             mismatch |= window[j] - j - window[0]
-        is_run = mismatch == 0 and window[0] >> bounds[0] == window[-1] >> bounds[0] and window[-1] < bounds[2]
-        firsts[i] = window[0] if is_run else -1
-    sources = _addresses(firsts, pages, bounds)
-    for i in range(len(sources)):
-        ahead = sources[min(i + 6, len(sources) - 1)]
-        _prefetch(ahead)  # only the two ends, to load the TLB: the hardware prefetcher does the rest
-        _prefetch(ahead + span - 1)
-        if sources[i]:
-            _memcpy(target + i * span, sources[i], span)
-        elif not gather(windows[i], pages, bounds, 1, out[i * span :]):
-            return False
-    return len(sources) > 0
+        firsts[count], starts[count] = window[0], at
+        count += 1
+        in_one_page = window[0] >> shift == window[-1] >> shift
+        if mismatch or not in_one_page or window[-1] >= end:
+            for j in range(1, length):
+                row = window[j]
+                if row != window[j - 1] + 1 or row & ((1 << shift) - 1) == 0 or row >= end:
+                    firsts[count], starts[count] = row, at + j
+                    count += 1
+    starts[count] = len(rows)
+    return firsts[:count], starts[: count + 1]
 
 
 @kernel

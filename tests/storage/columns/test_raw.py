@@ -1,0 +1,23 @@
+"""Windows of rows are copied as runs, wherever those break."""
+
+import numpy as np
+import pytest
+
+from replaystore.dataset import view_of
+from tests.helpers import dataset_of
+from tests.storage.durability.episodes import shrink_shards
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_runs_that_jump_repeat_cross_pages_or_hold_row_minus_one(shape, monkeypatch):
+    shrink_shards(monkeypatch)
+    values = np.random.default_rng(0).normal(size=(100, *shape))
+    column = view_of(dataset_of([{"observations": values}])).column("observations")
+    assert column.page_rows == 16
+    rng = np.random.default_rng(0)
+    moves = rng.choice([1, 0, 2, -7], (1, 300, 10), p=[0.88, 0.04, 0.04, 0.04])
+    rows = (rng.integers(-5, 100, (1, 300, 1)) + moves.cumsum(axis=2)).clip(-1, 99)
+    rows[rng.random(rows.shape) < 0.02] = -1
+    np.testing.assert_array_equal(column.gather(rows), np.concatenate([values, np.zeros((1, *shape))])[rows])
+    with pytest.raises(IndexError):
+        column.gather(np.arange(93, 101).reshape(1, 1, 8))
