@@ -11,7 +11,7 @@ WITHOUT := $(if $(shell command -v chromium),,-m "not browser")
 demo: $(VENV)/.has-gym
 	$(BIN)/replaystore demo
 
-test: $(VENV)/.has-test
+test: $(VENV)/.has-d3rlpy
 	$(if $(WITHOUT),@echo "Chromium is not on PATH: leaving out the tests that need a browser.")
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile $(WITHOUT) $(ARGS)
 
@@ -29,9 +29,7 @@ lint: $(VENV)/.has-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# d3rlpy pins an old Gymnasium, so it comes without its requirements, which the extra lists instead.
-benchmark: $(VENV)/.has-benchmark | $(LEROBOT)/bin/lerobot-train
-	$(BIN)/pip install -q --no-deps d3rlpy
+benchmark: $(VENV)/.has-benchmark $(VENV)/.has-d3rlpy | $(LEROBOT)/bin/lerobot-train
 	LEROBOT_PYTHON=$(abspath $(LEROBOT))/bin/python $(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/python:
@@ -39,6 +37,11 @@ $(BIN)/python:
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e ".[$*]"
+	touch $@
+
+# d3rlpy pins an old Gymnasium, so it comes without its requirements, which the test extra lists instead.
+$(VENV)/.has-d3rlpy: $(VENV)/.has-test
+	$(BIN)/pip install -q --no-deps 'd3rlpy>=2.8'
 	touch $@
 
 # From conda-forge, whose torchcodec comes with FFmpeg, and whose torch needs no CUDA.

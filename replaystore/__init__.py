@@ -1,6 +1,7 @@
 """Episodes in plain Zarr, sampled from disk at training speed.
 
 The names in `__all__` are the public interface. Each loads on first use, so importing the package is quick.
+`sb3` is public too. It is not listed, so that `import *` needs no Stable-Baselines3.
 """
 
 import importlib.util
@@ -10,6 +11,7 @@ from replaystore.errors import ReplayStoreError
 
 if TYPE_CHECKING:
     from replaystore import gym, torch
+    from replaystore import sb3 as sb3
     from replaystore.dataset import Dataset, Writer, append, concat, create, open
     from replaystore.formats import convert, export
     from replaystore.jobs import merge, transform
@@ -70,7 +72,7 @@ _NAMES_BY_MODULE = {
 if not TYPE_CHECKING:  # type checkers would otherwise accept any misspelled name
 
     def __getattr__(name: str) -> Any:
-        if name in ("gym", "torch"):
+        if name in ("gym", "sb3", "torch"):
             return importlib.import_module(f"replaystore.{name}")
         for module, names in _NAMES_BY_MODULE.items():
             if name in names:

@@ -42,6 +42,7 @@ def describe(name, thing):
 
 def interface():
     yield from describe("rs", rs)
+    yield from describe("rs.sb3", rs.sb3)
     for name in cli.main.list_commands(None):
         for parameter in cli.main.get_command(None, name).params:
             spelt = [parameter.name.upper()] if isinstance(parameter, click.Argument) else parameter.opts
