@@ -66,7 +66,9 @@ def one_environment(flat, length, prioritized):
 
     def theirs():
         ended = next(cpprb_ends)
-        buffer.add(observations=observation, actions=action, rewards=reward, next_observations=observation, terminations=ended)
+        buffer.add(
+            observations=observation, actions=action, rewards=reward, next_observations=observation, terminations=ended
+        )
         if ended:
             buffer.on_episode_end()
         learn_cpprb()
@@ -93,7 +95,13 @@ def many_environments(flat, length):
 
     def cpprb():
         ended = next(ends["cpprb"])
-        buffer.add(observations=observations, actions=actions, rewards=rewards, next_observations=observations, terminations=ended)
+        buffer.add(
+            observations=observations,
+            actions=actions,
+            rewards=rewards,
+            next_observations=observations,
+            terminations=ended,
+        )
         buffer.sample(BATCH)
 
     def stable_baselines():

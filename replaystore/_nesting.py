@@ -31,6 +31,8 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
     >>> nest({"observations/arm": 1, "actions": 2})
     {'observations': {'arm': 1}, 'actions': 2}
     """
+    if "/" not in "".join(flat):
+        return dict(flat)
     tree: dict[str, Any] = {}
     for path, value in flat.items():
         *groups, leaf = path.split("/")

@@ -75,7 +75,7 @@ class VectorRecording(Recording):
         }
         states = recorder.schema.states(given, (len(envs),), len(envs) == self._count)
         recorder.end(envs)
-        recorder.begin(envs, states, metadata, -1)
+        recorder.begin(envs, states, metadata, None)
         self.episodes_left -= len(envs)
 
     def step(self, step: VectorStep) -> None:

@@ -52,7 +52,7 @@ class GroupCommitter:
         self.error: Exception | None = None
         self.backups = 0
         self._attempt: tuple[int, list[None]] = 0, []  # the entry that the latest commit ends before, and if it is done
-        self._reserved = np.empty((2, 0), np.int64)  # ids, and their default splits
+        self._reserved = np.empty((3, 0), np.int64)
         self._next_reservation = 64
 
     def split_code(self, name: str) -> int:
@@ -61,11 +61,11 @@ class GroupCommitter:
         return self.split_names.index(name)
 
     def reserve(self, count: int) -> Ints:
-        """[2, count]: new ids, and their default splits."""
+        """[3, count]: the FLAGS, ID and SPLIT of new episodes, if nothing else is given."""
         reserved = self._core.reserve_ids(count)
         options = self._core.store.root.options
         ids = np.arange(reserved.start, reserved.stop)
-        return np.stack([ids, are_val(ids, options.val_fraction, options.split_seed)])
+        return np.stack([np.zeros_like(ids), ids, are_val(ids, options.val_fraction, options.split_seed)])
 
     def take_ids(self, count: int) -> Ints:
         """As `reserve`, from ever larger blocks, since each reservation is a commit."""

@@ -65,8 +65,8 @@ class LaneCalls:
         self.recorder = LaneRecorder(writer, num_envs, flush_every)
         self._core = core_of(writer)
 
-    def _split_code(self, split: str | None) -> int:
-        return -1 if split is None else self.recorder.committer.split_code(check_label("split", split))
+    def _split_code(self, split: str | None) -> int | None:
+        return None if split is None else self.recorder.committer.split_code(check_label("split", split))
 
     def describe(self) -> str:
         lanes = self.recorder.lanes
@@ -78,6 +78,7 @@ class VectorCalls(LaneCalls):
         super().__init__(writer, num_envs, flush_every)
         self._count = num_envs
         self._splits = np.full(num_envs, -1)  # as given to `reset`
+        self._has_splits = False
 
     def reset(self, observations: Any, metadata: Any, split: str | None, fields: dict[str, Any]) -> None:
         recorder, count = self.recorder, self._count
@@ -96,7 +97,8 @@ class VectorCalls(LaneCalls):
             recorder.make_room()
             states = recorder.schema.states(values, (len(envs),), len(envs) == count)
             recorder.end(envs)
-            self._splits[envs] = code
+            self._splits[envs] = -1 if code is None else code
+            self._has_splits |= code is not None
             recorder.begin(envs, states, np.array(encoded, object), code)
             recorder.settle()
 
@@ -132,7 +134,7 @@ class VectorCalls(LaneCalls):
                 last = {name: rows_of("final_" + name, value, ended, count) for name, value in finals.items()}
                 finals = recorder.schema.checked(last, (len(ended),))
             recorder.step(None, values, ended, terminated.take(ended) * TERMINATED, finals)
-            recorder.begin(ended, starts, None, self._splits.take(ended))
+            recorder.begin(ended, starts, None, self._splits.take(ended) if self._has_splits else None)
             recorder.settle()
 
     def _pop_finals(self, fields: dict[str, Any]) -> dict[str, Any] | None:

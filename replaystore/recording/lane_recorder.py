@@ -20,6 +20,7 @@ from replaystore.recording.outbox import LEFT_OUT, NOT_STORED, Outbox, add_note_
 from replaystore.storage.format.records import NO_LAST_OBSERVATION, RESUMED
 
 NO_ENVS = np.empty(0, np.int64)
+_UNNAMED = np.array([[0], [-1], [-1]])  # FLAGS, ID and SPLIT
 _AS_GIVEN: Mapping[str, Array] = {}
 
 
@@ -73,28 +74,30 @@ class LaneRecorder:
                 self.lanes.log.first = self.lanes.log.count
                 self.lanes.compact()
 
-    def begin(self, envs: Ints, states: Mapping[str, Array], metadata: Any, splits: Ints | int, flags: int = 0) -> None:
+    def begin(
+        self, envs: Ints, states: Mapping[str, Array], metadata: Any, splits: Ints | int | None, flags: int = 0
+    ) -> None:
         """Open episodes in idle lanes. `metadata` is encoded, or None to keep the last episode's.
 
-        `splits` are from `committer.split_code`, or -1 for the one that the id decides.
+        `splits` are from `committer.split_code`, or -1 or None for the one that the id decides.
         """
         lanes = self.lanes
         self._core.open_store()
         self._core.on_close[self.close] = None
         self._core.on_failed_close[self.close] = None
-        lanes.open[FLAGS, envs] = flags
-        lanes.open[ID, envs] = -1
-        lanes.open[SPLIT, envs] = splits
-        if self._table is not None:
-            self._name(envs, self.committer.take_ids(len(envs)))
+        lanes.open[FLAGS : SPLIT + 1, envs] = _UNNAMED if self._table is None else self.committer.take_ids(len(envs))
+        if flags:
+            lanes.open[FLAGS, envs] = flags
+        if splits is not None:
+            lanes.open[SPLIT, envs] = np.where(splits < 0, lanes.open[SPLIT, envs], splits)
         if metadata is not None:
             lanes.metadata[envs] = metadata
         lanes.begin(envs, states)
 
     def _name(self, envs: Ints, reserved: Ints) -> None:
         given = self.lanes.open[SPLIT].take(envs)
-        self.lanes.open[SPLIT, envs] = np.where(given < 0, reserved[1], given)
-        self.lanes.open[ID, envs] = reserved[0]
+        self.lanes.open[SPLIT, envs] = np.where(given < 0, reserved[2], given)
+        self.lanes.open[ID, envs] = reserved[1]
 
     def step(
         self,
@@ -109,6 +112,9 @@ class LaneRecorder:
         `finals` replace the last states of `ended`. None means that those were never seen.
         """
         lanes = self.lanes
+        if len(self.all_envs) == 1 and not len(ended) and self._flush_every is None:
+            lanes.append(values)
+            return
         heads = lanes.write(envs, values)
         if finals is None:
             flags = flags | NO_LAST_OBSERVATION

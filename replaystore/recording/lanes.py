@@ -13,15 +13,15 @@ from replaystore._interrupts import deferred
 from replaystore.dataset.validation import cast
 from replaystore.schema import Field, row_bytes
 from replaystore.storage.columns.base import run_rows
+from replaystore.storage.columns.copying import move_runs, put_rows
 
 # What describes an episode. ID and SPLIT are -1 if the commit chooses them. FIRST_STEP and ROW are its places in the
 # store's step fields and episode table, which are foreseen until it is committed.
 PLACE, STEPS, FLAGS, ID, SPLIT, ENV, FIRST_STEP, ROW, COLUMNS = range(9)
 
-_BYTES = 8 << 20  # of all lanes, while episodes are short
+_BYTES = 24 << 20  # of all lanes, while episodes are short
 _MIN_ROWS, _MAX_ROWS = 16, 1 << 14  # of one lane, likewise
 _SHRINK_BYTES = 256 << 20  # larger lanes are made smaller once they are mostly empty
-_MOVE_BYTES = 1 << 20
 
 
 class EpisodeLog:
@@ -122,12 +122,20 @@ class Lanes:
         now = self.heads if envs is None else self.heads.take(envs)
         after = now + 1
         for name, field in self.fields.items():
-            self.arrays[name][after if field.kind == "state" else now] = values[name]
+            put_rows(self.arrays[name], after if field.kind == "state" else now, values[name])
         if envs is None:
             return after
         heads = self.heads.copy()
         heads[envs] = after
         return heads
+
+    def append(self, values: Mapping[str, Array]) -> None:
+        """`write` and `advance`, if there is just one lane."""
+        head = self.heads.item()
+        for name, field in self.fields.items():
+            self.arrays[name][head + (field.kind == "state"), ...] = values[name]
+        self.heads[0] = head + 1
+        self.changes += 1
 
     def advance(self, heads: Ints) -> None:
         self.heads = heads
@@ -143,7 +151,7 @@ class Lanes:
         end_step = log.stage(entries, self.metadata.take(envs).tolist())
         count = len(envs)
         self.heads = heads
-        self.open[PLACE, envs] = last + 1
+        self.open[PLACE][envs] = last + 1
         self.idle += count
         log.end_step = end_step
         log.end_row += count
@@ -160,15 +168,20 @@ class Lanes:
 
     def rows(self, entries: Ints) -> dict[str, Array]:
         """The rows of episodes, end to end."""
-        rows = _rows_by_kind(entries[PLACE], entries[STEPS])
-        return {name: self.arrays[name].take(rows[field.kind], axis=0) for name, field in self.fields.items()}
+        rows = {}
+        for name, field in self.fields.items():
+            counts = entries[STEPS] + (field.kind == "state")
+            ends = counts.cumsum()
+            rows[name] = np.empty((ends[-1], *field.shape), field.dtype)
+            move_runs(rows[name], ends - counts, self.arrays[name], entries[PLACE], counts)
+        return rows
 
     def set_fields(self, fields: dict[str, Field], may_round: Callable[[str], bool]) -> None:
         """Add fields, or change their dtypes. If a value does not fit, this raises and nothing is changed."""
         finished = self.log.table[:, self.log.stored : self.log.count]
         steps = self.steps()
         places = np.append(finished[PLACE], self.open[PLACE, steps >= 0])
-        used = _rows_by_kind(places, np.append(finished[STEPS], steps[steps >= 0]))
+        steps = np.append(finished[STEPS], steps[steps >= 0])
         arrays = {}
         for name, field in fields.items():
             old = self.arrays.get(name)
@@ -176,7 +189,7 @@ class Lanes:
                 arrays[name] = old
                 continue
             arrays[name] = np.empty((self._bounds[-1], *field.shape), field.dtype)
-            if old is not None and len(rows := used[field.kind]):
+            if old is not None and len(rows := run_rows(places, steps + (field.kind == "state"))):
                 arrays[name][rows] = cast(name, old[rows], field.dtype, may_round(name))
         self.arrays = arrays
         self.fields = fields
@@ -192,13 +205,9 @@ class Lanes:
         if bounds is not self._bounds:
             arrays = {name: np.empty((bounds[-1], *old.shape[1:]), old.dtype) for name, old in arrays.items()}
             moved = np.arange(len(used))
-        sources = run_rows(self.open[PLACE, moved], used[moved])
-        targets = run_rows(bounds[moved], used[moved])
-        block = max(_MOVE_BYTES // size, 1)
         with deferred():
             for name, old in self.arrays.items():
-                for at in range(0, len(sources), block):  # within an array, rows only move towards the front
-                    arrays[name][targets[at : at + block]] = old.take(sources[at : at + block], axis=0)
+                move_runs(arrays[name], bounds[moved], old, self.open[PLACE, moved], used[moved])
             self.arrays = arrays
             self._bounds = bounds
             self.open[PLACE] = bounds[:-1]
@@ -216,7 +225,3 @@ class Lanes:
         if (np.diff(self._bounds) - used).min() >= common // 4 and not is_wasteful:
             return self._bounds
         return np.append(0, wanted.cumsum())
-
-
-def _rows_by_kind(places: Ints, steps: Ints) -> dict[str, Ints]:
-    return {"state": run_rows(places, steps + 1), "step": run_rows(places, steps)}

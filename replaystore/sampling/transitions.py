@@ -20,9 +20,10 @@ from replaystore.sampling.batch.goals import Goals
 from replaystore.sampling.batch.hindsight import Hindsight
 from replaystore.sampling.batch.index import ItemLocations
 from replaystore.sampling.batch.metadata import Metadata
-from replaystore.sampling.batch.plan import Items, OpenRule, Plan, RewardTransform
+from replaystore.sampling.batch.plan import Items, OpenRule, Plan, RewardTransform, TransitionShape
 from replaystore.sampling.sampler import Normalize, Resize, Sampler, check_data, listed, resolve_paths
 from replaystore.schema import Field, is_text
+from replaystore.storage.format.records import NO_LAST_OBSERVATION, TERMINATED
 from replaystore.views.spans import Spans
 
 
@@ -103,8 +104,8 @@ class TransitionItems(Items):
         self.open_rule = OpenRule(self.horizon, if_resumed=self.lookback)
 
     def counts(self, spans: Spans) -> Ints:
-        usable = spans.steps - (spans.lacks_last & ~spans.terminated)
-        return np.maximum(usable - self.lookback * spans.resumed, 0)
+        usable: Ints = spans.steps - (spans.flags & (NO_LAST_OBSERVATION | TERMINATED) == NO_LAST_OBSERVATION)
+        return np.maximum(usable - self.lookback * spans.resumed, 0) if self.lookback else usable
 
     def set_times(self, locs: ItemLocations) -> None:
         _set_times(locs.t, locs.end, locs.last, locs.terminated, locs.resumed, self.lookback)
@@ -117,6 +118,9 @@ class TransitionItems(Items):
         )
         flags = {"discounts": discounts, "terminations": terminations, "truncations": truncations}
         return Plan(states if self.lookback else states[..., 0], steps[None, :, 0], steps, weights, flags)
+
+    def transition_shape(self) -> TransitionShape:
+        return TransitionShape(self.horizon, self.gamma, self.lookback + 1)
 
     def settings(self) -> dict[str, Any]:
         return {"n_step": self.horizon, "gamma": self.gamma}

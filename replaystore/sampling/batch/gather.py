@@ -11,6 +11,7 @@ from replaystore.storage.columns.base import Affine, Column
 from replaystore.storage.system.memory import major_page_faults
 
 _ROWS_PER_MISS = 200  # one wait for the disk costs about as much as prefetching this many cached rows
+_ROWS_PER_CHECK = 4096
 
 
 class FieldReader(Protocol):
@@ -44,6 +45,15 @@ class Gatherer:
             if self._rows:
                 self._cold = (misses - self._misses) * _ROWS_PER_MISS > self._rows
             self._misses, self._rows = misses, 0
+
+    def skips(self, rows: int) -> bool:
+        """Whether the data is warm, so that the caller may read these rows by itself. It checks only now and then."""
+        if self._cold:
+            return False
+        self._rows += rows
+        if self._rows > _ROWS_PER_CHECK:
+            self.begin_batch()
+        return True
 
     def gather(self, reads: Sequence[ColumnRead]) -> list[Array]:
         for column, rows, _ in reads:

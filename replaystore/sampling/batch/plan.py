@@ -31,6 +31,12 @@ class OpenRule(NamedTuple):
     if_resumed: int = 0
 
 
+class TransitionShape(NamedTuple):
+    n_step: int
+    gamma: float
+    history: int
+
+
 class Items(ABC):
     noun: ClassVar[str]  # what messages call an item
     horizon: int  # the most steps that an item reaches ahead
@@ -62,6 +68,10 @@ class Items(ABC):
     def why_no_items(self, spans: Spans) -> str:
         problem = f"No episode is long enough for a {self.noun}: the longest has {spans.steps.max()} steps."
         return f"{problem} {self.short_episode_advice()}"
+
+    def transition_shape(self) -> TransitionShape | None:
+        """Set if the items are plain transitions, for which a live sampler has a faster way than `plan`."""
+        return None
 
     def settings(self) -> dict[str, Any]:
         """The arguments that can be changed later. None of them may affect `counts` or `set_times`."""

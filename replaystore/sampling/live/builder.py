@@ -18,10 +18,12 @@ from replaystore.sampling.batch.gather import Gatherer
 from replaystore.sampling.batch.index import ItemLocations
 from replaystore.sampling.batch.plan import OpenRule
 from replaystore.sampling.iteration.batch_sources import Batch, BatchSource, keep_freed_memory
+from replaystore.sampling.live.fused import MAX_BYTES, FusedTransitions
 from replaystore.sampling.live.index import LiveIndex
 from replaystore.sampling.live.metadata import LiveMetadata
 from replaystore.schema import Field
 from replaystore.stats import Normalizer
+from replaystore.storage.columns.joined import JoinedRawColumn
 from replaystore.views.selections import checked_positions
 
 Configure = Callable[[SamplerConfig, Mapping[str, Field]], SamplerConfig]
@@ -44,6 +46,8 @@ class LiveBuilder(BatchBuilder):
         self._state_index = None
         self._metadata = self._live_metadata = LiveMetadata(config.metadata, live) if config.metadata else None
         self._layouts = -1
+        self._fused: FusedTransitions | None = None
+        self._fused_key: object = None
         self.goal_paths = {}
         self.read_bytes = 0
         self.normalizer = None
@@ -127,6 +131,30 @@ class LiveBuilder(BatchBuilder):
             return self.build(indices, keys, gatherer)
 
     def build(self, indices: Ints, keys: Ints, gatherer: Gatherer) -> dict[str, Array]:
+        size = len(indices)
+        key = size, self._layouts, self.config, self._affines
+        if self._fused_key != key:
+            self._fused = self._fuse(size)
+            self._fused_key = key
+        batch = self._fused.make(self.index, indices) if self._fused and gatherer.skips(size) else None
+        return batch or self.build_in_steps(indices, keys, gatherer)
+
+    def _fuse(self, size: int) -> FusedTransitions | None:
+        config = self.config
+        shape = config.items.transition_shape()
+        if shape is None or config.runs_user_code or config.goals or config.metadata:
+            return None
+        outputs = [(path, column, role) for path, column, role in self._outputs if isinstance(column, JoinedRawColumn)]
+        if (
+            len(outputs) < len(self._outputs)
+            or shape.n_step > 64
+            or 2 * size * shape.history * self.read_bytes > MAX_BYTES
+        ):
+            return None
+        return FusedTransitions(outputs, shape, self._affines, size)
+
+    def build_in_steps(self, indices: Ints, keys: Ints, gatherer: Gatherer) -> dict[str, Array]:
+        """The general way, for any items and fields."""
         batch = super().make(indices, keys, gatherer)
         if "truncations" in batch:
             batch["truncations"][indices >= self.index.open_totals[0]] = False  # an open episode goes on

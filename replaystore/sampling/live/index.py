@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaystore._arrays import Ints
+from replaystore._arrays import Bytes, Floats, Ints
 from replaystore._jit import kernel
 from replaystore.recording.lanes import FIRST_STEP, FLAGS, ID, PLACE, ROW, SPLIT, STEPS, EpisodeLog
 from replaystore.recording.live import LiveEpisodes
@@ -86,11 +86,8 @@ class LiveIndex:
             counted = max(counted - drop, 0)
         if len(totals) <= log.count:
             totals = np.append(totals[: counted + 1], np.empty(log.count - counted + log.count // 2 + 64, np.int64))
-        entries = log.table[:, counted : log.count]
-        counts = self._counts(_Entries(entries))
-        if self._split >= 0:
-            counts = counts * (entries[SPLIT] == self._split)
-        totals[counted + 1 : log.count + 1] = counts.cumsum() + totals.item(counted)
+        counts = self._counts(_Entries(log.table[:, counted : log.count]))
+        _add_up(counts, log.table, self._split, counted, totals)
         self.log = log
         self.totals = totals
         self._dropped = log.dropped
@@ -114,15 +111,26 @@ class LiveIndex:
             starts, self.open_totals
         )
 
-    def find(self, indices: Ints) -> Ints:
-        """The arrays of `ItemLocations`, stacked. `indices` must lie in range(len(self))."""
+    def _tables(self) -> "_Tables":
         log, lanes = self.log, self._lanes
-        return _locate(
-            indices, log.table, self.totals, log.first, log.count, log.stored, lanes.open, lanes.heads, self.open_totals
-        )
+        return log.table, self.totals, log.first, log.count, log.stored, lanes.open, lanes.heads, self.open_totals
 
     def locate(self, indices: Ints) -> ItemLocations:
-        return ItemLocations(*self.find(indices))
+        """`indices` must lie in range(len(self))."""
+        return ItemLocations(*_locate(indices, *self._tables()))
+
+    def plan_transitions(self, indices: Ints, history: int, powers: Floats, rows: Ints, block: Bytes) -> None:
+        """`locate`, and `set_times` and `plan` of transitions, in one call. `powers` are gamma^0 to gamma^n_step."""
+        _plan_transitions(indices, history, powers, rows, block, *self._tables())
+
+
+_Tables = tuple[Ints, Ints, int, int, int, Ints, Ints, Ints]
+
+
+@kernel
+def _add_up(counts: Ints, table: Ints, split: int, first: int, totals: Ints) -> None:
+    for k in range(len(counts)):
+        totals[first + k + 1] = totals[first + k] + (counts[k] if split < 0 or table[SPLIT, first + k] == split else 0)
 
 
 @kernel
@@ -149,7 +157,7 @@ def _search(totals: Ints, first: int, count: int, items: Ints, shift: int, found
     while count > 1:
         half = count // 2
         for i in range(len(items)):
-            found[i] += half * (totals[np.uint64(found[i] + half)] <= items[i] + shift)
+            found[i] += half & ((totals[np.uint64(found[i] + half)] - items[i] - shift - 1) >> 63)
         count -= half
 
 
@@ -190,3 +198,45 @@ def _locate(
         last[i] = end[i] - (flag & NO_LAST_OBSERVATION != 0)
         terminated[i], resumed[i], first_t[i] = flag & TERMINATED, flag & RESUMED != 0, 0
     return out
+
+
+@kernel
+def _plan_transitions(
+    indices: Ints,
+    history: int,
+    powers: Floats,
+    rows: Ints,
+    block: Bytes,
+    table: Ints,
+    totals: Ints,
+    first: int,
+    count: int,
+    stored: int,
+    episodes: Ints,
+    heads: Ints,
+    open_totals: Ints,
+) -> None:
+    """`rows` gets those of observations, next observations, steps and rewards. `block` gets the keys that need none."""
+    size, n = len(indices), len(powers) - 1
+    found = _locate(indices, table, totals, first, count, stored, episodes, heads, open_totals)
+    state, step, numbers, ends, last = found[0], found[1], found[2], found[3], found[4]
+    terminated, resumed, ids = found[5], found[6], found[7]
+    episode_id, times = block[: 8 * size].view(np.int64), block[8 * size : 16 * size].view(np.int64)
+    discounts = block[16 * size : 20 * size].view(np.float32)
+    terminations, truncations = block[20 * size : 21 * size], block[21 * size : 22 * size]
+    states, next_states = rows[: size * history], rows[size * history : 2 * size * history]
+    steps, terms = rows[2 * size * history :], rows[2 * size * history + size :]
+    for i in range(size):
+        t = numbers[i] + (history - 1) * resumed[i]
+        end = ends[i] if terminated[i] else last[i]
+        m = min(n, end - t)
+        at_end = (t + m == end) & (indices[i] < open_totals[0])
+        episode_id[i], times[i], steps[i] = ids[i], t, step[i] + t
+        terminations[i], truncations[i] = at_end & (terminated[i] == 1), at_end & (terminated[i] == 0)
+        discounts[i] = 0.0 if terminations[i] else powers[m]
+        for j in range(n):
+            terms[i * n + j] = step[i] + t + j if j < m else -1
+        for j in range(history):
+            time = t - history + 1 + j
+            states[i * history + j] = state[i] + time if time >= 0 else -1
+            next_states[i * history + j] = state[i] + time + m if time + m >= 0 else -1

@@ -30,6 +30,15 @@ def _memcpy(typing: Any, target: Any, source: Any, size: Any) -> Any:
 
 
 @_intrinsic
+def _memmove(typing: Any, target: Any, source: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        target, source = (builder.inttoptr(address, _POINTER) for address in args[:2])
+        cgutils.raw_memmove(builder, target, source, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+@_intrinsic
 def _zero(typing: Any, target: Any, size: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         cgutils.memset(builder, builder.inttoptr(args[0], _POINTER), args[1], 0)
@@ -148,6 +157,16 @@ def gather(rows: Ints, pages: Ints, bounds: Ints, groups: int, out: NDArray[np.u
 
 
 @kernel
+def gather_many(rows: Ints, reads: Ints, pages: Ints, out: NDArray[np.uint8]) -> bool:
+    """`gather` for each of `reads`: (first of `rows`, groups, a group's rows, offset in `out`, first page, *bounds)."""
+    for read in reads:
+        first, groups, count, offset, page = read[0], read[1], read[2], read[3], read[4]
+        if not gather(rows[first : first + groups * count], pages[page:], read[5:], groups, out[offset:]):
+            return False
+    return True
+
+
+@kernel
 def gather_runs(rows: Ints, pages: Ints, bounds: Ints, length: int, out: NDArray[np.uint8]) -> bool:
     """`gather` for windows of `length` rows. Consecutive rows in one page are copied in one call."""
     firsts, starts = _runs(rows, bounds, length)
@@ -232,6 +251,26 @@ def scatter(sources: Ints, targets: Ints, size: int) -> None:
     """Copy each row from its source address to its target address."""
     for i in range(len(sources)):
         _memcpy(targets[i], sources[i], size)
+
+
+@kernel
+def put_rows(target: NDArray[np.uint8], rows: Ints, source: NDArray[np.uint8], size: int) -> None:
+    """`target[rows] = source`, for rows of `size` bytes."""
+    targets, sources = np.int64(target.ctypes.data), np.int64(source.ctypes.data)
+    for i in range(len(rows)):
+        _prefetch_row(targets + rows[min(i + _AHEAD, len(rows) - 1)] * size, size)
+        _copy_row(targets + rows[i] * size, sources + i * size, size)  # type: ignore[arg-type]
+
+
+@kernel
+def move_runs(
+    target: NDArray[np.uint8], to: Ints, source: NDArray[np.uint8], starts: Ints, counts: Ints, size: int
+) -> None:
+    """Copy runs of rows of `size` bytes, in order. A run may overlap its target."""
+    targets, sources = np.int64(target.ctypes.data), np.int64(source.ctypes.data)
+    for i in range(len(starts)):
+        _prefetch_row(sources + starts[min(i + 4, len(starts) - 1)] * size, 384)
+        _memmove(targets + to[i] * size, sources + starts[i] * size, counts[i] * size)
 
 
 @kernel
