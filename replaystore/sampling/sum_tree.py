@@ -4,6 +4,7 @@ import numpy as np
 
 from replaystore._arrays import Floats, Ints
 from replaystore._jit import kernel
+from replaystore.storage.system.memory import address_of
 
 _WIDTH = 8  # the children of a node fill one cache line
 
@@ -17,7 +18,8 @@ class SumTree:
         while sizes[-1] > _WIDTH:
             sizes.append(_round_up(sizes[-1] // _WIDTH))
         self._level_starts = np.cumsum([0, *sizes[:-1]])
-        self._nodes = np.zeros(sum(sizes))
+        memory = np.zeros(sum(sizes) + _WIDTH)
+        self._nodes = memory[-address_of(memory) // memory.itemsize % _WIDTH :][: sum(sizes)]
         self.leaves = self._nodes[:capacity]
 
     def rebuild(self) -> None:
@@ -81,12 +83,15 @@ def _draw(nodes: Floats, starts: Ints, units: Floats) -> Ints:
     """All draws descend a level together, and without branches, so that their cache misses overlap."""
     found = np.zeros(len(units), np.int64)
     rest = units * _sum_children(nodes, starts[-1])
+    firsts = np.empty(len(units))
     for start in starts[::-1]:
+        for i in range(len(units)):  # a short loop has more loads under way at once
+            firsts[i] = nodes[np.uint64(start + found[i] * _WIDTH)]
         for i in range(len(units)):
             first = found[i] * _WIDTH
-            total, chosen, before = 0.0, 0, 0.0  # `before` is the weight to the left of the chosen child
-            for child in range(_WIDTH):
-                weight = nodes[start + first + child]
+            total, chosen, before = firsts[i], 0, 0.0  # `before` is the weight to the left of the chosen child
+            for child in range(1, _WIDTH):
+                weight = nodes[np.uint64(start + first + child)]
                 reached = (weight > 0) & (total <= rest[i])  # the last such child, even if rounding overshoots
                 chosen = child if reached else chosen
                 before = total if reached else before

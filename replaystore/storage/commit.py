@@ -145,7 +145,7 @@ class Commit:
         """As `add` for each episode. `encoded` is from `episodes.encoded`, and `codes` are from `split_code`."""
         self._add_episode_records()
         first_step = self._steps
-        compiled = len(ids) >= checksums.MIN_COMPILED_EPISODES
+        compiled = checksums.is_worth_compiling(len(ids))
         for start in range(0, len(ids), _BLOCK_EPISODES):
             block = slice(start, start + _BLOCK_EPISODES)
             steps = episodes.steps[block]

@@ -70,8 +70,14 @@ def _finished(index: LiveIndex) -> tuple[Ints, Ints]:
     return log.table[ID, log.first : log.count], index.totals[log.first : log.count + 1]
 
 
+def _as_bytes(indices: Ints, ids: Ints, times: Ints) -> tuple[bytes, bytes, bytes]:
+    return indices.tobytes(), ids.tobytes(), times.tobytes()
+
+
 class LivePriorities:
     """Each method follows the recorder first. The sampler's lock must be held."""
+
+    _drawn: object = None  # the index's version at the latest batch, and that batch's items
 
     def __init__(
         self, builder: LiveBuilder, alpha: float, largest: MaxPriority, saved: tuple[ItemNames, PriorityValues] | None
@@ -164,7 +170,9 @@ class LivePriorities:
             drawn = leaves.tree.draw(rng.units(keys))
             weights = leaves.tree.leaves.take(drawn)
             _leaves_to_items(drawn, leaves.layout, builder.index.open_totals)
-            return builder.build(drawn, keys, gatherer), weights
+            batch = builder.build(drawn, keys, gatherer)
+            self._drawn = builder.index.version, _as_bytes(drawn, batch["episode_id"], batch["t"])
+            return batch, weights
 
     def set(self, indices: Ints, ids: Ints, times: Ints, priorities: Floats) -> None:
         """As `PriorityTree.set`."""
@@ -173,11 +181,12 @@ class LivePriorities:
             leaves = self._follow()
             if not index.size:
                 return
-            indices = np.minimum(np.maximum(indices, 0), index.size - 1)
-            if not self._matches(indices, ids, times).all():
-                indices = self._search(ids, times)
-                found = self._matches(indices, ids, times)
-                indices, priorities = indices[found], priorities[found]
+            if self._drawn != (index.version, _as_bytes(indices, ids, times)):
+                indices = np.minimum(np.maximum(indices, 0), index.size - 1)
+                if not self._matches(indices, ids, times).all():
+                    indices = self._search(ids, times)
+                    found = self._matches(indices, ids, times)
+                    indices, priorities = indices[found], priorities[found]
             weights = priorities**self.alpha
             self.largest = MaxPriority(*_maxima(priorities, weights, *self.largest))
             leaves.version = None

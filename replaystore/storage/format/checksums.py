@@ -1,5 +1,7 @@
 """The checksums of many short episodes at once."""
 
+import sys
+
 import numpy as np
 import xxhash
 
@@ -7,6 +9,11 @@ from replaystore._arrays import Bytes, Ints
 
 MIN_COMPILED_EPISODES = 20_000  # in a commit. A smaller one does not wait for Numba to load
 _MAX_COMPILED_BYTES = 1024
+
+
+def is_worth_compiling(episodes: int) -> bool:
+    """A process that samples has loaded Numba already, and so gains from smaller commits too."""
+    return episodes * (10 if "numba" in sys.modules else 1) >= MIN_COMPILED_EPISODES
 
 
 def of_pieces(data: Bytes, sizes: Ints, compiled: bool = False) -> Ints:

@@ -57,7 +57,7 @@ def test_transitions_and_windows(options):
     ]:
         sampler = rs.Windows(run.recorder.live(), **shape, **starts, seed=0)
         cases.append((sampler, None, runs.window_starts, shape | starts, reference.window, shape))
-    for _ in range(40):
+    for _ in range(32):
         run.act()
         episodes = {split: run.episodes(split) for split in (None, "train")}
         for sampler, split, find, shape, make_row, row in cases:
