@@ -12,6 +12,7 @@ from replaystore.errors import ReplayStoreError
 if TYPE_CHECKING:
     from replaystore import gym, torch
     from replaystore import sb3 as sb3
+    from replaystore.alignment import align
     from replaystore.dataset import Dataset, Writer, append, concat, create, open
     from replaystore.formats import convert, export
     from replaystore.jobs import merge, transform
@@ -41,6 +42,7 @@ __all__ = [
     "Video",
     "Windows",
     "Writer",
+    "align",
     "append",
     "concat",
     "convert",
@@ -58,6 +60,7 @@ __all__ = [
 ]
 
 _NAMES_BY_MODULE = {
+    "alignment": ("align",),
     "jobs": ("merge", "transform"),
     "dataset": ("Dataset", "Writer", "append", "concat", "create", "open"),
     "formats": ("convert", "export"),

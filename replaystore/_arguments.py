@@ -31,6 +31,13 @@ def real(name: str, value: Any, minimum: float = -math.inf, maximum: float = mat
     return float(value)
 
 
+def positive(name: str, value: Any, *, infinite: bool = False) -> float:
+    """`value` as a float from a billionth to a billion, as a rate or a number of seconds is."""
+    if isinstance(value, numbers.Real) and value <= 0:
+        raise InvalidValueError(f"{name} must be more than 0, not {value}.")
+    return math.inf if infinite and isinstance(value, float) and value == math.inf else real(name, value, 1e-9, 1e9)
+
+
 def flag(name: str, value: Any) -> bool:
     """`value` as one bool."""
     value = value.item() if getattr(value, "shape", None) == () else value  # of NumPy, torch or JAX

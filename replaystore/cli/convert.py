@@ -8,6 +8,7 @@ import textwrap
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -44,6 +45,13 @@ class FormatOption(click.Option):
         return "--format NAME", f"One of {', '.join(self._names())}. {self.help}"
 
 
+def _fraction(text: str) -> float:
+    try:
+        return float(Fraction(text) if "/" in text else text)
+    except (ValueError, ArithmeticError):
+        raise click.BadParameter(f"expected a number such as 30 or 1/60, not {text!r}.") from None
+
+
 @click.command("convert")
 @click.argument("source")
 @click.argument("store")
@@ -66,6 +74,12 @@ class FormatOption(click.Option):
     help="What a row holds beside its observation. steps: the action taken there and the reward that followed. "
     "closing-row: the same, but an episode's last row has neither. opening-row: the action and reward that led there. "
     "late-rewards: the action taken there and the reward that led there.",
+)
+@click.option("--time", metavar="KEY", help="The column of numbers or dates to store as the field time, in seconds.")
+@click.option("--rate", type=_fraction, metavar="HZ", help="Resample to this many steps a second, such as 30 or 1/60.")
+@click.option("--max-gap", type=float, metavar="SECONDS", help="Cut an episode where time jumps by more.")
+@click.option(
+    "--missing", type=click.Choice(["keep", "cut"]), help="Keep missing values as NaN, or cut there.  [default: keep]"
 )
 @click.option("--videos/--no-videos", default=True, help="Keep videos and pictures, or leave them out.")
 @click.option("--partial", is_flag=True, help="Convert the complete episodes of an incomplete download.")

@@ -52,6 +52,10 @@ def convert(source: Any, path: Location, *, format: str | None = None, **options
         alignment: what a row holds beside its observation. "steps": the action taken there and the reward that
             followed. "closing-row": the same, but an episode's last row has only an observation. "opening-row": the
             action and the reward that led there. "late-rewards": the action taken there, and the reward that led there.
+        time: the column or key of numbers or dates to store as the field "time", in seconds.
+        rate: resample to this many steps a second. Each takes the latest values at or before it, as in `rs.align`.
+        max_gap: cut an episode where time jumps by more seconds than this.
+        missing: "cut" leaves out the rows with a missing value, and cuts the episode there. "keep" stores NaN.
         videos: False leaves out videos and pictures.
         partial: convert the complete episodes of an incomplete download.
         fill_chunks: read a Zarr array's missing chunks as its fill value.

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from replaystore._arguments import flag, integer, one_of
+from replaystore._arguments import flag, integer, one_of, positive
 from replaystore._nesting import flatten
 from replaystore.errors import InvalidTypeError, InvalidValueError
 
@@ -20,6 +20,10 @@ class ReadOptions:
     episode_steps: int | None = None
     terminals: str | None = None
     alignment: str | None = None
+    time: str | None = None
+    rate: float | None = None
+    max_gap: float | None = None
+    missing: str = "keep"
     videos: bool = True
     partial: bool = False
     fill_chunks: bool = False
@@ -41,6 +45,13 @@ class ReadOptions:
             self.episode_steps = integer("episode_steps", self.episode_steps)
         if self.header is not None:
             self.header = integer("header", self.header, minimum=0)
+        if not isinstance(self.time, str | None):
+            raise InvalidTypeError(f"time must be the name of a column or key, not {self.time!r:.80}.")
+        if self.rate is not None:
+            self.rate = positive("rate", self.rate)
+        if self.max_gap is not None:
+            self.max_gap = positive("max_gap", self.max_gap, infinite=True)
+        one_of("missing", self.missing, ("keep", "cut"))
         one_of("terminals", self.terminals, (None, "terminated", "truncated"))
         one_of("alignment", self.alignment, (None, *ALIGNMENTS))
         one_of("decimal", self.decimal, (None, ".", ","))
@@ -54,3 +65,8 @@ class ReadOptions:
             codecs.lookup(self.encoding)
         except (LookupError, TypeError):
             raise InvalidValueError(f"encoding must be one such as 'cp1252', not {self.encoding!r:.80}.") from None
+
+    def time_options(self) -> list[str]:
+        """The names of the options about time that were given."""
+        given = {"time": self.time, "rate": self.rate, "max_gap": self.max_gap, "missing": self.missing != "keep"}
+        return [name for name, value in given.items() if value]
