@@ -31,8 +31,8 @@ def episodes(seed, count, split="train"):
         yield episode | {"split": ["train", "val", "train", split][k % 4], "metadata": {"task": f"{seed}.{k}"}}
 
 
-def one_store(parts):
-    return dataset_of((episode for part in parts for episode in part), state_fields=["hidden"])
+def one_store(parts, state_fields=("hidden",)):
+    return dataset_of((episode for part in parts for episode in part), state_fields=state_fields)
 
 
 @pytest.fixture(scope="module")
@@ -256,6 +256,15 @@ def test_damage_is_named_by_its_own_store_and_id(tmp_path):
     shard.write_bytes(shard.read_bytes().replace(np.float64(71).tobytes(), bytes(8)))
     with pytest.raises(DamagedStoreError, match=r"/b\b.*episode 1\b"):
         rs.concat(stores).save(tmp_path / "copy")
+
+
+def test_windows_cross_the_pages_of_each_store():
+    rows = np.arange(2 * 65 * 128.0).reshape(2, 65, 128)
+    stores = [dataset_of([{"observations": own}], keep_steps=keep) for own, keep in zip(rows, (64, 128), strict=True)]
+    ours, theirs = (
+        rs.Windows(data, steps=9, pad=(3, 3)) for data in (rs.concat(stores), one_store(stores, state_fields=[]))
+    )
+    np.testing.assert_array_equal(*(each.take(range(len(theirs)))["observations"] for each in (ours, theirs)))
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="counts mappings in /proc")

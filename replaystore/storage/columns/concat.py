@@ -106,21 +106,17 @@ class RawConcatColumn(InPlaceColumn, ConcatColumn):
     def __init__(self, parts: Sequence[RawColumn], shifts: Ints, bits: int) -> None:
         super().__init__(parts, shifts, bits)
         self._raw_parts = parts
-        routes = []
+        bounds = [-bits, 0, 0, self.row_bytes]
         pages = 0
         for part, shift in zip(parts, shifts.tolist(), strict=True):
-            routes.append((shift, part.first, part.end, part.page_rows.bit_length() - 1, pages - part.all_pages.start))
+            bounds += [shift, part.first, part.end, part.page_rows.bit_length() - 1, pages - part.all_pages.start]
             pages += len(part.all_pages)
-        self._routes = np.array(routes, np.int64)
-        page_rows = max(part.page_rows for part in parts)
-        self._page_bits = page_rows.bit_length() - 1
-        self._bounds = np.array([self._page_bits, 0, pages * page_rows, self.row_bytes])
+        self._bounds = np.array(bounds, np.int64)
         self._joined = _JoinedPages([], np.zeros(0, np.int64))
 
     def _run(self, kernel: Callable[..., bool], rows: Ints, *arguments: Any) -> None:
-        paged = load_kernels().rows_in_joined_pages(rows, self._bits, self._routes, self._page_bits)
         joined = self._joined
-        while not (len(joined.addresses) and kernel(paged, joined.addresses, self._bounds, *arguments)):
+        while not (len(joined.addresses) and kernel(rows, joined.addresses, self._bounds, *arguments)):
             joined = self._joined = self._map_rows(rows)
 
     def prefetch(self, rows: Ints) -> None:
@@ -135,7 +131,5 @@ class RawConcatColumn(InPlaceColumn, ConcatColumn):
 
 def concat_columns(parts: Sequence[Column], shifts: Ints, bits: int) -> ConcatColumn:
     if all(isinstance(part, RawColumn) for part in parts):
-        raw = cast(Sequence[RawColumn], parts)
-        if sum(len(part.all_pages) for part in raw) * max(part.page_rows for part in raw) < 2**62:
-            return RawConcatColumn(raw, shifts, bits)
+        return RawConcatColumn(cast(Sequence[RawColumn], parts), shifts, bits)
     return ConcatColumn(parts, shifts, bits)

@@ -16,6 +16,7 @@ from replaystore.storage.system.memory import MAX_REQUEST_BYTES, PAGE, WILL_NEED
 
 _TILE = 512  # values normalised at a time: with their shifts and gains, they fit the L1 cache
 _AHEAD = 24  # a row is prefetched this many rows before it is copied, so that cache misses overlap
+_ROUTE = 5  # values for each part of a concat
 _POINTER, _INT32, _INT64 = ir.IntType(8).as_pointer(), ir.IntType(32), ir.IntType(64)
 _intrinsic: Callable[[Any], Callable[..., Any]] = intrinsic  # callers leave out the first argument
 
@@ -66,6 +67,32 @@ def _will_need(typing: Any, address: Any, size: Any) -> Any:
 
 
 @kernel
+def _concat_addresses(rows: Ints, pages: Ints, bounds: Ints) -> Ints:
+    """`_addresses` for a concat, whose `pages` are those of its parts, end to end.
+
+    `bounds` is (-bits, 0, 0, the bytes of a row), and then a route for each part. Row r is in part r >> bits. A route
+    is: what to subtract from r, the part's first row, its end, its shift, and what to add to its page numbers.
+    """
+    bits, size, sources = -bounds[0], bounds[3], np.empty_like(rows)
+    routes = bounds[4:].reshape(-1, _ROUTE)
+    for i in range(len(rows)):
+        part = np.uint64(rows[i] >> bits)
+        if part < np.uint64(len(routes)):
+            row, shift = rows[i] - routes[part, 0], routes[part, 3]
+            if not routes[part, 1] <= row < routes[part, 2]:
+                return sources[:0]
+            page = pages[np.uint64((row >> shift) + routes[part, 4])]
+            if page == 0:
+                return sources[:0]
+            sources[i] = page + (row & ((1 << shift) - 1)) * size
+        elif rows[i] == -1:
+            sources[i] = 0
+        else:
+            return sources[:0]
+    return sources
+
+
+@kernel
 def _addresses(rows: Ints, pages: Ints, bounds: Ints) -> Ints:
     """The address of each row, or 0 for row -1. Empty if any row is out of bounds or its page is not mapped.
 
@@ -73,6 +100,8 @@ def _addresses(rows: Ints, pages: Ints, bounds: Ints) -> Ints:
     `pages` holds the pages' addresses, starting with the page of row `first`. `bounds` may go on with (first, end,
     address) of further rows, which are one array in memory.
     """
+    if bounds[0] < 0:
+        return _concat_addresses(rows, pages, bounds)
     shift, first, end, size = bounds[0], bounds[1], bounds[2], bounds[3]
     base, mask, sources = first >> shift, (1 << shift) - 1, np.empty_like(rows)
     for i in range(len(rows)):
@@ -92,21 +121,17 @@ def _addresses(rows: Ints, pages: Ints, bounds: Ints) -> Ints:
 
 
 @kernel
-def rows_in_joined_pages(rows: Ints, bits: int, routes: Ints, page_bits: int) -> Ints:
-    """Rows of a concat, renumbered for `_addresses` with the parts' page tables end to end. A bad row becomes -2.
-
-    Row r is in part r >> bits. The part's route is: what to subtract from r, its first row, its end, the log2 of its
-    rows in a page, and what to add to its page numbers. In the result, every page takes 2^page_bits numbers.
-    """
-    out = np.empty_like(rows)
-    for i in range(len(rows)):
-        part = np.uint64(rows[i] >> bits)
-        out[i] = -1 if rows[i] == -1 else -2
-        if part < np.uint64(len(routes)):
-            row, shift = rows[i] - routes[part, 0], routes[part, 3]
-            if routes[part, 1] <= row < routes[part, 2]:
-                out[i] = (((row >> shift) + routes[part, 4]) << page_bits) + (row & ((1 << shift) - 1))
-    return out
+def _page_stop(row: int, bounds: Ints) -> int:
+    """Where the stored rows that follow `row` in memory stop. It is at most `row + 1` if that is not a stored row."""
+    shift, end, offset = bounds[0], bounds[2], 0
+    if shift < 0:
+        part = row >> -shift
+        if not 0 <= part < (len(bounds) - 4) // _ROUTE:
+            return row
+        route = 4 + part * _ROUTE
+        offset, end, shift = bounds[route], bounds[route + 2], bounds[route + 3]
+    stop: int = min(((row - offset) | ((1 << shift) - 1)) + 1, end) + offset
+    return stop
 
 
 @kernel
@@ -182,7 +207,6 @@ def gather_runs(rows: Ints, pages: Ints, bounds: Ints, length: int, out: NDArray
 @kernel
 def _runs(rows: Ints, bounds: Ints, length: int) -> tuple[Ints, Ints]:
     """The first row of each run of consecutive stored rows in one page; and where each run starts, then `len(rows)`."""
-    shift, end = bounds[0], bounds[2]
     firsts, starts = np.empty(len(rows), np.int64), np.empty(len(rows) + 1, np.int64)
     count = 0
     for at in range(0, len(rows), length):
@@ -191,11 +215,12 @@ def _runs(rows: Ints, bounds: Ints, length: int) -> tuple[Ints, Ints]:
             mismatch |= window[j] - j - window[0]
         firsts[count], starts[count] = window[0], at
         count += 1
-        in_one_page = window[0] >> shift == window[-1] >> shift
-        if mismatch or not in_one_page or window[-1] >= end:
+        stop = _page_stop(window[0], bounds)
+        if mismatch or window[-1] >= stop:
             for j in range(1, length):
                 row = window[j]
-                if row != window[j - 1] + 1 or row & ((1 << shift) - 1) == 0 or row >= end:
+                if row != window[j - 1] + 1 or row >= stop:
+                    stop = _page_stop(row, bounds)
                     firsts[count], starts[count] = row, at + j
                     count += 1
     starts[count] = len(rows)
