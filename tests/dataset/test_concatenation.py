@@ -73,7 +73,7 @@ SAMPLERS = {
     "transitions": lambda data, stats: rs.Transitions(data, n_step=3, history=2, normalize=stats, seed=0),
     "windows": lambda data, stats: rs.Windows(data, steps=8, pad=(2, 2), metadata=["task"], resize=(8, 8), seed=0),
     "hindsight": lambda data, stats: rs.Transitions(data, hindsight=rs.Hindsight(reward, strategy="random"), seed=0),
-    "sequences": lambda data, stats: rs.Sequences(data, 20, seed=0),
+    "sequences": lambda data, stats: rs.Sequences(data, steps=20, seed=0),
     "prioritized": lambda data, stats: rs.Prioritized(rs.Transitions(data, seed=0)),
     "mix": lambda data, stats: rs.Mix([rs.Transitions(data.split(s), seed=0) for s in ("train", "test")], [1, 1]),
 }
