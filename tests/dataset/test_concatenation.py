@@ -61,7 +61,7 @@ def whole(parts):
 def assert_same_batch(found, expected, data, model):
     """Apart from the ids, which must name the same episodes."""
     renamed = dict(zip(model.ids.tolist(), data.ids.tolist(), strict=True))
-    ids = np.array([renamed[number] for number in expected["episode_id"].tolist()])
+    ids = np.vectorize(renamed.__getitem__)(expected["episode_id"])
     assert_same(found, expected | {"episode_id": ids})
 
 

@@ -74,14 +74,15 @@ def _concat_addresses(rows: Ints, pages: Ints, bounds: Ints) -> Ints:
     is: what to subtract from r, the part's first row, its end, its shift, and what to add to its page numbers.
     """
     bits, size, sources = -bounds[0], bounds[3], np.empty_like(rows)
-    routes = bounds[4:].reshape(-1, _ROUTE)
+    parts = np.uint64((len(bounds) - 4) // _ROUTE)
     for i in range(len(rows)):
-        part = np.uint64(rows[i] >> bits)
-        if part < np.uint64(len(routes)):
-            row, shift = rows[i] - routes[part, 0], routes[part, 3]
-            if not routes[part, 1] <= row < routes[part, 2]:
+        part = rows[i] >> bits
+        if np.uint64(part) < parts:
+            route = 4 + part * _ROUTE
+            row, shift = rows[i] - bounds[np.uint64(route)], bounds[np.uint64(route + 3)]
+            if not bounds[np.uint64(route + 1)] <= row < bounds[np.uint64(route + 2)]:
                 return sources[:0]
-            page = pages[np.uint64((row >> shift) + routes[part, 4])]
+            page = pages[np.uint64((row >> shift) + bounds[np.uint64(route + 4)])]
             if page == 0:
                 return sources[:0]
             sources[i] = page + (row & ((1 << shift) - 1)) * size
