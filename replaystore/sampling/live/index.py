@@ -176,23 +176,26 @@ def _locate(
     out = np.empty((9, len(indices)), np.int64)
     state, step, t, end, last = out[0], out[1], out[2], out[3], out[4]
     terminated, resumed, episode_id, first_t = out[5], out[6], out[7], out[8]
-    entries, envs, flags = state, step, terminated  # scratch space, until the loops below overwrite it
+    entries, envs, flags = last, resumed, terminated  # scratch space, until the last loop overwrites it
     _search(totals, first, count - first, indices, totals[first], entries)
     _search(open_totals, 0, len(heads), indices, 0, envs)
+    if count > first:  # each lookup has its own loop, so that the cache misses overlap
+        for column, values in ((STEPS, end), (FLAGS, flags), (ID, episode_id), (FIRST_STEP, step), (ROW, state)):
+            known = table[column]
+            for i in range(len(indices)):
+                values[i] = known[np.uint64(entries[i])]
     for i in range(len(indices)):
         entry, env = np.uint64(entries[i]), np.uint64(envs[i])
-        if indices[i] < open_totals[0]:
-            t[i] = indices[i] + totals[first] - totals[entry]
-            end[i], flags[i], episode_id[i] = table[STEPS, entry], table[FLAGS, entry], table[ID, entry]
-            if entries[i] < stored:
-                step[i] = table[FIRST_STEP, entry]
-                state[i] = step[i] + table[ROW, entry]  # each earlier episode has one more state than steps
-            else:
-                state[i] = step[i] = IN_MEMORY + table[PLACE, entry]
-        else:
+        if indices[i] >= open_totals[0]:
             t[i] = indices[i] - open_totals[env]
             end[i], flags[i], episode_id[i] = heads[env] - episodes[PLACE, env], episodes[FLAGS, env], episodes[ID, env]
             state[i] = step[i] = IN_MEMORY + episodes[PLACE, env]
+            continue
+        t[i] = indices[i] + totals[first] - totals[entry]
+        if entries[i] < stored:
+            state[i] += step[i]  # each earlier episode has one more state than steps
+        else:
+            state[i] = step[i] = IN_MEMORY + table[PLACE, entry]
     for i in range(len(indices)):
         flag = flags[i]
         last[i] = end[i] - (flag & NO_LAST_OBSERVATION != 0)
