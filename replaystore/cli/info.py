@@ -65,6 +65,8 @@ def _show_health(health: "Health") -> None:
         screen.print("\n", text(finding.severity, styles[finding.severity]), text(heading, "bold"), sep="")
         for line in (finding.message, finding.episodes + ".", finding.advice):
             screen.print(Padding.indent(text(line), 2))
+        if finding.command:
+            screen.print(text("  " + finding.command, "cyan"), soft_wrap=True)  # unbroken, so that it can be pasted
     screen.print()
     for name, reason in health.not_checked.items():
         screen.print(text(f"Not checked: {CHECKS[name].lower()}, since {reason}.", "dim"))

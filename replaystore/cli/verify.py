@@ -68,3 +68,8 @@ def describe_damage(result: "Verification") -> Iterator[str]:
             f"Warning: {counted(result.lost_deletions, 'deletion')} cannot be read, "
             "so a rescued copy holds up to that many deleted episodes again."
         )
+    if result.lost_amendments:
+        yield (
+            f"Warning: {counted(result.lost_amendments, 'edit')} cannot be read, "
+            "so a rescued copy holds up to that many episodes as they were before an update or a trim."
+        )

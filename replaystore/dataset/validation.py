@@ -194,6 +194,7 @@ class EpisodeInput:
         self._metadata = encode_metadata(given.pop("metadata", None))
         self.names = given.keys()
         self._values = flatten(given)
+        self.paths = self._values.keys()
         self._copy = copy
         self._like = like or {}
         if not any(is_under(name, "observations") for name in self._values):

@@ -18,6 +18,7 @@ from replaystore.dataset import takes
 from replaystore.dataset.buffering import EpisodeBuffer
 from replaystore.dataset.bulk import EpisodeArrays, Reservation
 from replaystore.dataset.dataset import Dataset, from_snapshot, view_of
+from replaystore.dataset.editing import Editor, refuse_outdated
 from replaystore.dataset.moving import load_small, undecoded_episodes
 from replaystore.dataset.rollouts import RolloutInput
 from replaystore.dataset.runs import OpenRuns, Receipt, choose_split
@@ -98,8 +99,11 @@ class WriterCore:
         try:
             for given in inputs:
                 fields = fields or given.fields(self.store.root.options, self.declared)
+                refuse_outdated(given.paths, self.store.root)
                 group.append((given, given.conform(fields, self.options())))
         except _REFUSALS:
+            if fields and not group and self.store.reload():  # another writer has edited the fields
+                return self.add(inputs)
             self.commit_group(group, fields)
             inputs[len(group)].receipt.refused = True
             raise
@@ -111,12 +115,19 @@ class WriterCore:
         if not len(episodes.lengths):
             return np.empty(0, np.int64)
         fields = store.root.fields or episodes.fields(store.root.options, self.declared)
-        stored = episodes.conform(fields, self.options())
+        try:
+            refuse_outdated(episodes.rows.keys(), store.root)
+            stored = episodes.conform(fields, self.options())
+        except _REFUSALS:
+            if store.reload():  # another writer has edited the fields
+                return self.add_arrays(episodes)
+            raise
         encoded = stored.encoded(fields, self._root_for_encoding())
         with store.commit() as commit:
             commit.published = episodes.published
             self._set_first_fields(commit, fields, int(stored.steps.mean()))
-            if commit.root.fields != fields:  # another writer's first episode came first
+            if commit.root.fields != fields:  # another writer's first episode, or edit, came first
+                refuse_outdated(episodes.rows.keys(), commit.root)
                 stored = episodes.conform(commit.root.fields, self.options())
                 encoded = stored.encoded(commit.root.fields, commit.root)
             ids = episodes.ids_in(commit)
@@ -185,7 +196,7 @@ class WriterCore:
         with self.open_store().commit() as commit:
             options = commit.root.options
             self._set_first_fields(commit, fields)
-            is_outdated = commit.root.fields != fields  # another writer's first episode came first
+            is_outdated = commit.root.fields != fields  # another writer's first episode, or edit, came first
             for given, episode in group:
                 receipt = given.receipt
                 if receipt.claim is not None:
@@ -197,6 +208,7 @@ class WriterCore:
                 run = receipt.run or self._open_runs.find(first)
                 split = choose_split(run, given.split, given.resumed, commit.next_id, options)
                 try:
+                    refuse_outdated(given.paths, commit.root)
                     stored = given.conform(commit.root.fields, self.options()) if is_outdated else episode
                     commit.add(stored, commit.next_id, split)
                 except _REFUSALS:
@@ -244,6 +256,7 @@ class _Grouping:
         core = self._core
         given = EpisodeInput(episode, copy=True)  # a generator may reuse its buffers
         self._fields = self._fields or given.fields(self._options, core.declared)
+        refuse_outdated(given.paths, core.store.root)
         stored = given.conform(self._fields, core.options())
         small = load_small(stored)
         if small is not None and self._buffer is None:
@@ -272,8 +285,8 @@ class _Grouping:
             self._buffer = buffer
 
 
-class Writer:
-    """Adds episodes to a store. Get one from `rs.create` or `rs.append`.
+class Writer(Editor):
+    """Adds episodes to a store, and edits them. Get one from `rs.create` or `rs.append`.
 
     Each call is a commit: once it returns, every reader can see the change, and a crash cannot undo it. Any number of
     writers, in any processes of one machine, may share a store.
@@ -282,7 +295,9 @@ class Writer:
     def __init__(self, store: Store, dtypes: dict[str, str]) -> None:
         self._store = store
         self._core = WriterCore(store, dtypes)
-        self._latest: Dataset | None = None
+
+    def _open_store(self) -> Store:
+        return self._core.open_store()
 
     @property
     def path(self) -> str:
@@ -330,7 +345,8 @@ class Writer:
         if isinstance(episodes, Mapping) or not isinstance(episodes, Iterable):
             raise InvalidTypeError("add_episodes takes a list of episodes. For one, use add_episode(**episode).")
         core = self._core
-        options = core.open_store().root.options
+        core.open_store().reload()
+        options = self._store.root.options
         if isinstance(episodes, Dataset):  # without a last observation, row counts cannot tell states from steps
             options = replace(options, state_fields=[f.name for f in episodes.fields.values() if f.kind == "state"])
             episodes = undecoded_episodes(view_of(episodes))
@@ -458,6 +474,7 @@ class Writer:
                 with suppress(StaleSnapshotError):  # another writer evicted these episodes, and will update the cache
                     train_statistics.update_cache(self._store, *view_of(self.dataset()).snapshot.stores)
         self._latest = None
+        self._edited = None
 
     def __enter__(self) -> Self:
         return self

@@ -129,6 +129,8 @@ class PriorityTree:
         if new.lineage is not old.lineage or evicted < 0 or not 0 <= len(old) - evicted <= len(new) <= self.capacity:
             # The items were renumbered, or no longer fit. Copy the priorities of the episodes that remain.
             _, before, after = np.intersect1d(old.spans.ids, new.spans.ids, True, return_indices=True)
+            untrimmed = old.spans.steps[before] == new.spans.steps[after]  # the items of the others count as new
+            before, after = before[untrimmed], after[untrimmed]
             sources, targets = _items_in_spans(old, before), _items_in_spans(new, after)
             in_both = (sources < len(old)) & (targets < len(new))  # the last sequences may not fit in one
             sources, targets = sources[in_both], targets[in_both]

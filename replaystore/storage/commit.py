@@ -17,7 +17,19 @@ from replaystore.storage.columns.encoded.episode import append_episode
 from replaystore.storage.columns.encoding import open_appender
 from replaystore.storage.format import checksums, records
 from replaystore.storage.format import root as roots
-from replaystore.storage.format.root import DELETED, EPISODES, METADATA, STATISTICS, Counts, Root, bytes_array
+from replaystore.storage.format.root import (
+    AMENDMENT_BYTES,
+    AMENDMENT_DETAILS,
+    AMENDMENTS,
+    DELETED,
+    EPISODES,
+    METADATA,
+    STATISTICS,
+    Counts,
+    Root,
+    bytes_array,
+    checksums_array,
+)
 from replaystore.storage.media.clips import frame_rate
 from replaystore.storage.media.encoding import encode, encode_repeating_last
 from replaystore.storage.media.rows import EncodedRows
@@ -167,7 +179,7 @@ class Commit:
                 data = rows.reshape(-1).view(np.uint8)
                 table[:, column] = checksums.of_pieces(data, counts * rows[:1].nbytes, compiled)
                 self._appender(field.name).add(rows)
-            self._add_records(EPISODES, table)
+            self._add_episode_rows(table)
             self._steps += int(steps.sum())
         self.next_id = max(self.next_id, int(ids.max()) + 1)
 
@@ -200,6 +212,29 @@ class Commit:
         commits = np.full_like(rows, self.root.commit + 1)
         self._add_records(DELETED, np.stack([np.zeros_like(rows), ids, rows, commits], axis=1))
 
+    def add_amendment_bytes(self, data: bytes) -> int:
+        """Append bytes for the details of an amendment to point to, and return where they end."""
+        if AMENDMENTS not in self.root.layouts:
+            self.root = self.root.with_amendment_arrays()
+            for array in (AMENDMENTS, AMENDMENT_DETAILS, AMENDMENT_BYTES):
+                disk.make_folder(self._folder.path(self.root.layouts[array].name))
+        appender = self._appender(AMENDMENT_BYTES)
+        if data:
+            appender.add(np.frombuffer(data, np.uint8))
+        return appender.end
+
+    def amend(self, amendments: Ints, details: Ints) -> None:
+        """Call `add_amendment_bytes` first."""
+        details[:, records.Detail.COMMIT] = self.root.commit + 1
+        self._add_records(AMENDMENTS, amendments)
+        self._add_records(AMENDMENT_DETAILS, details)
+
+    def edit_fields(
+        self, added: Field | None = None, choice: str = "auto", names: Mapping[str, str | None] | None = None
+    ) -> None:
+        """As `Root.with_field_edit`. A commit has one such edit at most, and then adds no episode."""
+        self.root = self.root.with_field_edit(added, choice, names)
+
     def save_statistics(self, name: str, data: bytes) -> None:
         if len(self.root.statistics) == roots.MAX_SAVED_STATISTICS or len(data) > roots.MAX_STATISTICS_BYTES:
             raise InvalidValueError(f"A store holds up to {roots.MAX_SAVED_STATISTICS} saved statistics of 1 GiB each.")
@@ -216,32 +251,56 @@ class Commit:
         for appender in self._appenders.values():
             appender.finish()
         episodes, deleted, statistics = (self._end_of(array) for array in (EPISODES, DELETED, STATISTICS))
-        end = Counts(episodes, self._steps, self._bytes, deleted, statistics)
+        amended = self._end_of(AMENDMENTS), self._end_of(AMENDMENT_BYTES)
+        end = Counts(episodes, self._steps, self._bytes, deleted, statistics, *amended)
         root = replace(self.root, commit=self.root.commit + 1, synced=self._durable, next_id=self.next_id, end=end)
         if root.byte_extents:
             extents = {name: (first, self._end_of(bytes_array(name))) for name, (first, _) in root.byte_extents.items()}
             root = replace(root, byte_extents=extents)
         if root.options.is_ring:
             root = evict(self._folder, root)
-        new_arrays = root.layouts is not self._base.layouts
-        if new_arrays:
-            recovery.publish_arrays(self._folder, root, durable=False)
-        if self._durable and (new_arrays or not self._base.synced):
-            disk.sync_tree(self._folder.location)  # the new folders, or the rows that an unsynced writer left
         data = root.encode()
+        if root.layouts is not self._base.layouts:
+            self._publish_new_arrays(root)
+        if self._durable and not self._base.synced:
+            disk.sync_tree(self._folder.location)  # the rows that an unsynced writer left
         touched = [path for appender in self._appenders.values() for path in appender.touched]
         disk.replace(self._folder.path(roots.KEY), data, self._durable, after=touched, done=self.published)
         if root.first != self._base.first:
             recovery.remove_freed_shards(self._folder, root, self._base)
+        if root.field_edits is not self._base.field_edits:
+            recovery.publish_arrays(self._folder, root, [EPISODES], self._durable)  # their copy, for a lost root
         return root, data
+
+    def _publish_new_arrays(self, root: Root) -> None:
+        known = {layout.name for layout in self._base.layouts.values()}
+        new = {array: layout.name for array, layout in root.layouts.items() if layout.name not in known}
+        recovery.publish_arrays(self._folder, root, new, durable=False)
+        if self._durable and new:
+            for name in new.values():
+                disk.sync_tree(self._folder.path(name))
+            disk.sync_path(self._folder.location)
 
     def _end_of(self, array: str) -> int:
         return self._appenders[array].end if array in self._appenders else self.root.extent(array)[1]
 
     def _add_episode_records(self) -> None:
         if self._episodes:
-            self._add_records(EPISODES, np.array(self._episodes, np.int64))
+            self._add_episode_rows(np.array(self._episodes, np.int64))
             self._episodes = []
+
+    def _add_episode_rows(self, rows: Ints) -> None:
+        """`rows` have the checksums of today's fields. The table has those of the first fields, 0 if one is dropped."""
+        if self.root.field_edits:
+            given = rows
+            rows = np.zeros((len(given), *self.root.layouts[EPISODES].shape), np.int64)
+            rows[:, : records.FIELD_CHECKSUMS] = given[:, : records.FIELD_CHECKSUMS]
+            for name, column in zip(self.root.fields, given[:, records.FIELD_CHECKSUMS :].T, strict=True):
+                if self.root.stored[name].is_added:
+                    self._add_records(checksums_array(name), np.stack([np.zeros_like(column), column], axis=1))
+                else:
+                    rows[:, records.FIELD_CHECKSUMS + self.root.stored[name].number] = column
+        self._add_records(EPISODES, rows)
 
     def _add_records(self, array: str, rows: Ints) -> None:
         appender = self._appender(array)

@@ -1,6 +1,8 @@
 """The part of the episode table that stays in memory, checked row by row before any kernel sees it."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +12,7 @@ from replaystore.errors import StorageError
 from replaystore.storage.columns.stored import StoredColumn
 from replaystore.storage.format import records
 from replaystore.storage.format.documents import MAX_JSON_BYTES
-from replaystore.storage.format.root import Root
+from replaystore.storage.format.root import EPISODES, Root, checksums_array
 
 _KEPT = ((records.ID, np.int64), (records.FIRST_STEP, np.int64), (records.FLAGS, np.uint8), (records.SPLIT, np.uint16))
 
@@ -28,6 +30,44 @@ class EpisodeTable:
         self.step_stops: Ints = arrays[1].values[1:]
         self.flags: NDArray[np.uint8] = arrays[2].values
         self.splits: NDArray[np.uint16] = arrays[3].values
+        self._amended: list[AppendOnlyArray] = []
+
+    def with_entries(self, entries: Ints, starts: Ints, stops: Ints, labels: NDArray[np.uint16]) -> "EpisodeTable":
+        """A copy with these entries changed. `labels` are those of amendments. The last change to an entry wins."""
+        changes = starts, stops, labels & (1 << records.FLAG_BITS) - 1, labels >> records.FLAG_BITS
+        arrays = []
+        for old, new in zip(self._amendable(), changes, strict=True):
+            arrays.append(AppendOnlyArray.empty(len(old), old.dtype))
+            arrays[-1].values[:] = old
+            arrays[-1].values[entries] = new
+        return self._with_amended(arrays)
+
+    def amended_like(self, older: "EpisodeTable") -> "EpisodeTable":
+        """This table with the changes of the `older` one, which must be all that there are. Nothing is copied."""
+        kept = max(older.first + len(older.ids) - self.first, 0)
+        pairs = zip(older._amended, self._amendable(), strict=True)
+        return self._with_amended([old.drop_and_append(len(older.ids) - kept, new[kept:]) for old, new in pairs])
+
+    def _amendable(self) -> list[NDArray[Any]]:
+        return [self.step_starts, self.step_stops, self.flags, self.splits]
+
+    def _with_amended(self, arrays: list[AppendOnlyArray]) -> "EpisodeTable":
+        table = copy.copy(self)
+        table._amended = arrays
+        table.step_starts, table.step_stops, table.flags, table.splits = (array.values for array in arrays)
+        return table
+
+    def rows_of(self, ids: Ints) -> Ints:
+        """The table row of each id, or -1."""
+        if not len(self.ids):
+            return np.full(len(ids), -1)
+        if self.ascending:
+            entries = np.searchsorted(self.ids, ids).clip(max=len(self.ids) - 1)
+        else:
+            found = np.append(np.flatnonzero(np.isin(self.ids, ids)), 0)
+            found = found[np.argsort(self.ids[found])]
+            entries = found.take(np.searchsorted(self.ids[found], ids), mode="clip")
+        return np.where(self.ids[entries] == ids, entries + self.first, -1)
 
     @classmethod
     def read(cls, root: Root, column: StoredColumn | None, older: "EpisodeTable | None" = None) -> "EpisodeTable":
@@ -61,10 +101,33 @@ def checked_rows(column: StoredColumn | None, start: int, stop: int) -> Iterator
         yield at, rows
 
 
-def require_good_rows(column: StoredColumn, first: int, good: NDArray[np.bool_]) -> None:
-    """Raise an error that names the first bad row, if any. `good[0]` is for row `first`."""
+def rows_at(column: StoredColumn, numbers: Ints) -> Ints:
+    """These rows, in any order, of a table with a CHECK column."""
+    order = np.argsort(numbers)
+    rows = np.empty((len(numbers), *column.shape), np.int64)
+    rows[order] = column.read_runs(numbers[order], np.ones_like(numbers))
+    require_good_rows(column, numbers, rows[:, records.CHECK] == records.row_checks(rows, numbers))
+    return rows
+
+
+def written_records(root: Root, arrays: Mapping[str, StoredColumn], numbers: Ints) -> Ints:
+    """These rows of the episode table as they were written, but with the checksums of today's fields."""
+    rows = arrays[EPISODES].read_runs(numbers, np.ones_like(numbers))
+    if not root.field_edits:
+        return rows
+    columns = [rows[:, : records.FIELD_CHECKSUMS]]
+    for name in root.fields:
+        if root.stored[name].is_added:
+            columns.append(rows_at(arrays[checksums_array(name)], numbers)[:, 1])
+        else:
+            columns.append(rows[:, records.FIELD_CHECKSUMS + root.stored[name].number])
+    return np.ascontiguousarray(np.column_stack(columns))
+
+
+def require_good_rows(column: StoredColumn, numbers: Ints | int, good: NDArray[np.bool_]) -> None:
+    """Raise an error that names the first bad row, if any. `numbers` are the rows' numbers, or the first one."""
     if not good.all():
-        row = first + int(good.argmin())
+        row = numbers + int(good.argmin()) if isinstance(numbers, int) else int(numbers[good.argmin()])
         raise column.source.damaged(column.layout.key(row // column.layout.shard_rows), f"is damaged at row {row}")
 
 

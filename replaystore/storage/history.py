@@ -3,14 +3,16 @@
 That happens when a backup is put in the store's place, and is then written to.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from replaystore.errors import StaleSnapshotError
 from replaystore.storage.columns.raw import RawColumn
+from replaystore.storage.columns.stored import StoredColumn
 from replaystore.storage.episode_table import checked_rows
 from replaystore.storage.format import records
 from replaystore.storage.format.damage import DamagedFileError
-from replaystore.storage.format.root import DELETED, EPISODES, Root
+from replaystore.storage.format.root import AMENDMENT_DETAILS, DELETED, EPISODES, Root, checksums_array
 from replaystore.storage.sources.base import ByteSource
 from replaystore.storage.sources.locations import read_root
 
@@ -18,7 +20,7 @@ NEWEST_ROWS = 256  # comparing all rows would make a refresh cost as much as ope
 
 
 class Mark(NamedTuple):
-    """The checksum of some rows in one shard of the episode table, or of the list of deletions."""
+    """The checksum of some rows in one shard of one of the tables."""
 
     array: str
     start: int
@@ -34,11 +36,11 @@ class History:
     ) -> None:
         self._source = source
         self._root = root
-        arrays = [array for array in (EPISODES, DELETED) if source.live and root.extent(array)[1]]
+        tables = [EPISODES, DELETED, AMENDMENT_DETAILS, *map(checksums_array, root.fields if root.field_edits else ())]
+        arrays = [array for array in tables if source.live and array in root.layouts and root.extent(array)[1]]
         self._columns = {array: RawColumn(source, root, array) for array in arrays}
         if older is not None:
-            for array, column in older._columns.items():
-                self._columns[array].inherit(column)
+            inherit_columns(self._columns, older._columns)
         self._confirmed: object = None  # the revision of the root file at which the marks last matched
         if marks is None:
             self._confirmed = source.confirm(root.id)
@@ -80,16 +82,28 @@ class History:
             return False
 
 
+def inherit_columns(columns: Mapping[str, StoredColumn], older: Mapping[str, StoredColumn]) -> None:
+    """Let each column reuse what the same array had mapped in an earlier snapshot, perhaps under another key."""
+    by_name = {column.layout.name: column for column in older.values()}
+    for column in columns.values():
+        if column.layout.name in by_name:
+            column.inherit(by_name[column.layout.name])
+
+
 def follows(root: Root, older: Root) -> bool:
     """Whether `root` can be a later commit of the same store, as far as the two roots show."""
     grown = all(a >= b for a, b in zip(root.first + root.end, older.first + older.end, strict=True))
     if root.first.episodes >= older.end.episodes:  # a ring buffer evicted all the older episodes
         grown = grown and root.first.steps >= older.end.steps and root.first.metadata >= older.end.metadata
+    if root.field_edits[: len(older.field_edits)] != older.field_edits:
+        return False
+    byte_ends = {root.stored[name].number: end for name, (_, end) in root.byte_extents.items()}
     grown = grown and all(
-        root.byte_extents.get(name, (0, 0))[1] >= end for name, (_, end) in older.byte_extents.items()
+        byte_ends.get(older.stored[name].number, 0) >= end for name, (_, end) in older.byte_extents.items()
     )
     same_splits = root.splits[: len(older.splits)] == older.splits
-    return root.id == older.id and grown and same_splits and (not older.fields or root.layouts == older.layouts)
+    same_arrays = root.layouts == older.layouts or set(older.layouts.values()) <= set(root.layouts.values())
+    return root.id == older.id and grown and same_splits and same_arrays
 
 
 def replaced_error(source: ByteSource) -> StaleSnapshotError:

@@ -7,10 +7,10 @@ import numpy as np
 from replaystore.errors import InvalidValueError
 from replaystore.storage.columns.encoded.column import open_field
 from replaystore.storage.columns.encoding import open_column
-from replaystore.storage.episode_table import checked_rows
+from replaystore.storage.episode_table import checked_rows, rows_at
 from replaystore.storage.format import records
 from replaystore.storage.format.options import StoreOptions
-from replaystore.storage.format.root import DELETED, EPISODES, Root
+from replaystore.storage.format.root import AMENDMENT_DETAILS, AMENDMENTS, DELETED, EPISODES, Root, bytes_array
 from replaystore.storage.media.decoding import check_digest
 from replaystore.storage.sources.folder import Folder
 
@@ -24,8 +24,8 @@ def check_capacity(root: Root, options: StoreOptions) -> None:
         raise InvalidValueError(f"This store is not a ring buffer, and so never evicts. {advice}")
     if not options.is_ring:
         raise InvalidValueError("A ring buffer needs keep_steps or keep_episodes. Its save() is an ordinary store.")
-    fitting = replace(root, options=options).with_fields(list(root.fields.values())).layouts
-    if any(fitting[array].shard_rows > _MAX_SHARD_RATIO * layout.shard_rows for array, layout in root.layouts.items()):
+    fitting = Root(options, {}).with_fields(list(root.fields.values())).layouts
+    if any(new.shard_rows > _MAX_SHARD_RATIO * root.layouts[array].shard_rows for array, new in fitting.items()):
         raise InvalidValueError(
             f"This ring buffer's files were sized for under 1/{_MAX_SHARD_RATIO} of that capacity, so it would need "
             f"thousands of them. {advice}"
@@ -54,17 +54,35 @@ def evict(folder: Folder, root: Root) -> Root:
             break
     if row == first.episodes:
         return root
-    deleted = first.deleted  # the leading deletions that refer to evicted episodes can go too
-    for _, rows in checked_rows(open_column(folder, root, DELETED), first.deleted, end.deleted):
-        gone = np.logical_and.accumulate(rows[:, records.DELETED_ROW] < row)
-        deleted += int(gone.sum())
+    steps, metadata = record[records.FIRST_STEP], record[records.FIRST_BYTE]
+    deleted = _first_kept(folder, root, DELETED, records.DELETED_ROW, row)
+    first = first._replace(episodes=row, steps=steps, metadata=metadata, deleted=deleted)
+    if (amendments := _first_kept(folder, root, AMENDMENTS, records.AMENDED_ROW, row)) > first.amendments:
+        last = rows_at(open_column(folder, root, AMENDMENT_DETAILS), np.array([amendments - 1]))
+        freed = min(max(int(last[0, records.Detail.END_BYTE]), first.amendment_bytes), end.amendment_bytes)
+        first = first._replace(amendments=amendments, amendment_bytes=freed)
+    root = replace(root, first=first, last_eviction=root.commit)
+    return replace(root, byte_extents={name: _byte_extent(folder, root, name) for name in root.byte_extents})
+
+
+def _first_kept(folder: Folder, root: Root, array: str, column: int, first_episode: int) -> int:
+    """The first deletion or amendment to keep. The leading ones that refer to evicted episodes can go too."""
+    first, end = root.extent(array)
+    size = 16
+    while first < end:
+        _, rows = next(checked_rows(open_column(folder, root, array), first, min(first + size, end)))
+        gone = np.logical_and.accumulate(rows[:, column] < first_episode)
+        first += int(gone.sum())
+        size *= 4
         if not gone[-1]:
             break
-    steps, metadata = record[records.FIRST_STEP], record[records.FIRST_BYTE]
-    first = first._replace(episodes=row, steps=steps, metadata=metadata, deleted=deleted)
-    root = replace(root, first=first, last_eviction=root.commit)
-    extents = {name: (_first_byte(folder, root, name), end) for name, (_, end) in root.byte_extents.items()}
-    return replace(root, byte_extents=extents)
+    return first
+
+
+def _byte_extent(folder: Folder, root: Root, name: str) -> tuple[int, int]:
+    first_row, end_row = root.extent(name)
+    end = root.byte_extents[name][1]
+    return (_first_byte(folder, root, name), end) if first_row < end_row else root.freed_extent(bytes_array(name), end)
 
 
 def _first_byte(folder: Folder, root: Root, name: str) -> int:

@@ -7,18 +7,29 @@ import numpy as np
 
 from replaystore._arrays import Ints
 from replaystore.errors import StaleSnapshotError, UnknownNameError
+from replaystore.storage.amendments import AMENDED_METADATA, Amendments, amend_records
 from replaystore.storage.columns.base import Column
 from replaystore.storage.columns.encoded.column import EncodedColumn
 from replaystore.storage.columns.encoded.episode import stream_episode
 from replaystore.storage.columns.encoding import open_column
-from replaystore.storage.episode_table import EpisodeTable, checked_rows, require_good_rows
-from replaystore.storage.format import records
+from replaystore.storage.episode_table import EpisodeTable, checked_rows, require_good_rows, written_records
+from replaystore.storage.format import descriptions, records
 from replaystore.storage.format.damage import DamagedFileError
 from replaystore.storage.format.documents import parse_object
-from replaystore.storage.format.root import DELETED, EPISODES, METADATA, STATISTICS, Root, bytes_array
-from replaystore.storage.history import History, Mark, follows, replaced_error
+from replaystore.storage.format.root import (
+    AMENDMENT_BYTES,
+    DELETED,
+    EPISODES,
+    KEY,
+    METADATA,
+    STATISTICS,
+    Root,
+    bytes_array,
+)
+from replaystore.storage.history import History, Mark, follows, inherit_columns, replaced_error
 from replaystore.storage.sources.base import ByteSource
 from replaystore.storage.sources.locations import read_root
+from replaystore.storage.versions import before_field_edits
 
 _MAX_CHECKED_BYTES = 4 << 20  # of the last episode, per field, when a store is opened
 _MAX_UNCHECKED_STEPS = 1 << 22
@@ -32,14 +43,24 @@ class Snapshot:
         confirming = source.also_confirming(self._history.confirm_at)  # columns confirm after each read from disk
         self.arrays = {array: open_column(confirming, root, array) for array in root.layouts}
         if older is not None:
-            for array, column in older.arrays.items():
-                self.arrays[array].inherit(column)
+            inherit_columns(self.arrays, older.arrays)
         self.columns: dict[str, Column] = dict(self.arrays)  # the same, except that encoded fields are decoded
         for name in root.byte_extents:
             self.columns[name] = EncodedColumn(root, name, self.arrays[name], self.arrays[bytes_array(name)])
-        self.table: EpisodeTable = EpisodeTable.read(root, self.arrays.get(EPISODES), older.table if older else None)
+        self.written: EpisodeTable = EpisodeTable.read(root, self.arrays.get(EPISODES), older and older.written)
+        self.amendments: Amendments = Amendments(root, self.arrays, self.written, older and older.amendments)
+        self._table: EpisodeTable | None = None if len(self.amendments) else self.written
+        if self._table is None and older and older._table and older.amendments.end == self.amendments.end:
+            self._table = self.written.amended_like(older._table)
         unchanged = older is not None and older.root.end.deleted == root.end.deleted
         self.deletions: Ints = older.deletions if older and unchanged else self._read_deletions()
+
+    @property
+    def table(self) -> EpisodeTable:
+        """`written`, with the amendments applied. That copies it, so it waits until it is needed."""
+        if self._table is None:
+            self._table = self.amendments.applied_to(self.written)
+        return self._table
 
     @classmethod
     def open(cls, source: ByteSource, older: "Snapshot | None" = None) -> "Snapshot":
@@ -75,7 +96,7 @@ class Snapshot:
         return (self,)
 
     def at_version(self, version: int) -> "Snapshot":
-        """The episodes that the store held at an earlier commit."""
+        """The episodes and fields that the store held at an earlier commit."""
         root = self.root
         self._history.confirm()
         if version > root.commit:
@@ -85,7 +106,8 @@ class Snapshot:
                 f"The ring buffer has evicted episodes of version {version}. "
                 f"Versions {root.last_eviction} to {root.commit} are still complete."
             )
-        end = root.first._replace(statistics=root.end.statistics)
+        end = root.first._replace(statistics=root.end.statistics, amendment_bytes=root.end.amendment_bytes)
+        end = end._replace(amendments=self.amendments.end_at(version))
         for at, rows in checked_rows(self.arrays.get(EPISODES), end.episodes, root.end.episodes):
             if count := int(np.searchsorted(rows[:, records.COMMIT], version, side="right")):
                 last = rows[count - 1].tolist()
@@ -93,6 +115,10 @@ class Snapshot:
                 metadata = last[records.FIRST_BYTE] + last[records.BYTES]
                 end = end._replace(episodes=at + count, steps=steps, metadata=metadata)
         later = int(np.count_nonzero(self.deletions[:, records.DELETED_COMMIT] > version))
+        try:
+            root = before_field_edits(root, version)
+        except ValueError as error:
+            raise self.source.damaged(KEY, f"has invalid fields at version {version}: {error!s:.300}") from error
         return Snapshot(self.source, replace(root, commit=version, end=end._replace(deleted=root.end.deleted - later)))
 
     def live_rows(self, start: int = 0) -> Ints:
@@ -103,14 +129,39 @@ class Snapshot:
         return np.delete(rows, deleted[deleted >= start] - start) if len(deleted) else rows
 
     def records(self, rows: Ints) -> Ints:
-        """Whole rows of the episode table."""
+        """Whole rows of the episode table as they are now: amended, and with the checksums of `root.fields`."""
         if not self.root.fields:
             return np.empty((0, records.FIELD_CHECKSUMS), np.int64)
-        return self.arrays[EPISODES].read_runs(rows, np.ones_like(rows))
+        found = written_records(self.root, self.arrays, rows)
+        if len(self.amendments):
+            latest = self.amendments.latest(rows)
+            amended = latest >= 0
+            amendments, details = self.amendments.read(latest[amended])
+            found[amended] = amend_records(self.root, found[amended], amendments, details, self.amendments.checksums)
+        return found
+
+    def checksum(self, name: str, start: int, stop: int) -> int:
+        """The checksum that an episode with these rows of a field has. Nothing is decoded."""
+        column = self.columns[name]
+        if isinstance(column, EncodedColumn):
+            return stream_episode([column.read_encoded(start, stop)])[1]
+        return records.checksum(column.blocks(start, stop))
 
     def metadata(self, episodes: Ints) -> list[dict[str, Any]]:
-        """The metadata of episodes, given as their `records`. Neighbours are read together."""
-        column = self.arrays.get(METADATA)
+        """The metadata of episodes, given as their `records`."""
+        is_amended = episodes[:, records.FIRST_BYTE] >= AMENDED_METADATA
+        if not is_amended.any():
+            return self._metadata_in(METADATA, episodes)
+        amended = np.flatnonzero(is_amended)
+        amended = amended[np.argsort(episodes[amended, records.FIRST_BYTE])]
+        moved = episodes[amended]
+        moved[:, records.FIRST_BYTE] -= AMENDED_METADATA
+        found = self._metadata_in(AMENDMENT_BYTES, moved) + self._metadata_in(METADATA, episodes[~is_amended])
+        return [found[k] for k in np.argsort(np.append(amended, np.flatnonzero(~is_amended))).tolist()]
+
+    def _metadata_in(self, array: str, episodes: Ints) -> list[dict[str, Any]]:
+        """Neighbours are read together."""
+        column = self.arrays.get(array)
         result = []
         data, origin = b"", 0  # the bytes read last, and their offset in the array
         ends = episodes[:, records.FIRST_BYTE] + episodes[:, records.BYTES]
@@ -124,7 +175,7 @@ class Snapshot:
                 text = data[start - origin : start - origin + size]
                 value = parse_object(text) if records.checksum([text]) == checksum else None
             if value is None:
-                raise self.mismatch(METADATA, start, episode)
+                raise self.mismatch(array, start, episode)
             result.append(value)
         return result
 
@@ -134,7 +185,7 @@ class Snapshot:
         if records.checksum([data]) != checksum:
             layout = self.root.layouts[STATISTICS]
             raise self.source.damaged(layout.key(start // layout.shard_rows), f"holds damaged statistics {name!r}")
-        return data
+        return descriptions.statistics_after(data, start, self.root.field_edits)
 
     def mismatch(self, array: str, row: int, episode: int) -> DamagedFileError:
         layout = self.root.layouts[array]
@@ -168,7 +219,7 @@ class Snapshot:
         row = self.root.end.episodes - 1
         if row < self.root.first.episodes:
             return
-        record = self.arrays[EPISODES].read(row, row + 1)[0].tolist()
+        record = written_records(self.root, self.arrays, np.array([row]))[0].tolist()
         deleted = row in self.deletions[:, records.DELETED_ROW]
         for checksum, field in zip(record[records.FIELD_CHECKSUMS :], self.root.fields.values(), strict=True):
             start = record[records.FIRST_STEP] + (row if field.kind == "state" else 0)

@@ -27,7 +27,7 @@ class Store:
         self._failure: StorageError | None = None
         if not exist_ok or not os.path.isdir(folder.location):
             refuse_occupied(folder.location, allow_folder=exist_ok)
-        with _translating_errors(folder.location):
+        with translating_errors(folder.location):
             _make_folders(folder.location, durable)
         with self._locked():
             if _is_empty(folder.location):
@@ -49,6 +49,14 @@ class Store:
             yield commit
             if (result := commit.finish()) is not None:
                 self.root, self._encoded = result
+
+    def reload(self) -> bool:
+        """Read the newest root, and return whether its fields differ from those that this writer knew."""
+        known = self.root.fields
+        if read_root_bytes(self.folder) != self._encoded:
+            with self._locked():
+                self._reread()
+        return self.root.fields != known
 
     def tidy(self) -> None:
         with self._locked():
@@ -79,7 +87,7 @@ class Store:
                 "Fix the cause, then continue with rs.append(path)."
             )
         try:
-            with _translating_errors(self.folder.location), disk.locked(self.folder.location):
+            with translating_errors(self.folder.location), disk.locked(self.folder.location):
                 yield
         except StorageError as error:
             if error.errno in (errno.ENOENT, errno.ENOTDIR) and not os.path.isdir(self.folder.location):
@@ -90,7 +98,7 @@ class Store:
 
 
 @contextmanager
-def _translating_errors(location: str) -> Iterator[None]:
+def translating_errors(location: str) -> Iterator[None]:
     try:
         yield
     except ReplayStoreError:
@@ -104,7 +112,7 @@ def _is_empty(path: str) -> bool:
 
 
 def refuse_occupied(path: str, allow_folder: bool = False) -> None:
-    with _translating_errors(path):
+    with translating_errors(path):
         if os.path.lexists(path) and not (os.path.isdir(path) and (allow_folder or _is_empty(path))):
             is_store = os.path.exists(os.path.join(path, roots.KEY))
             remove = "remove what is there"
@@ -133,13 +141,13 @@ def staged(path: str) -> Iterator[str]:
     parent, name = os.path.split(path)
     scratch = os.path.join(parent, f".{name[:100]}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        with _translating_errors(path):
+        with translating_errors(path):
             _make_folders(parent, durable=True)
             disk.make_folder(scratch)
         new = os.path.join(scratch, "new")
         yield new
         refuse_occupied(path)
-        with _translating_errors(path):
+        with translating_errors(path):
             disk.sync_tree(scratch)
             os.rename(new, path)
             disk.sync_path(parent)

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from replaystore.stats import Stats
+from replaystore.storage.amendments import AMENDED_METADATA
 from replaystore.storage.commit import StoredEpisode
 from replaystore.storage.format import records
-from replaystore.storage.format.root import METADATA
+from replaystore.storage.format.root import AMENDMENT_BYTES, METADATA
 from replaystore.storage.integrity.salvage import SalvageColumn
 from replaystore.storage.integrity.scan import IntegrityScan, start_scan
 from replaystore.storage.sources.locations import Location, as_text, is_url, is_zip, open_uncached
@@ -49,6 +50,8 @@ def rescue(
 def _intact_episodes(scan: IntegrityScan) -> Iterator[EpisodeEntry]:
     def blocks(array: str, episode: int, start: int, count: int, checksum: int) -> Iterator[Any]:
         """Check the rows again: a failing disk may now return other bytes, and the copy would get valid checksums."""
+        if start >= AMENDED_METADATA:
+            array, start = AMENDMENT_BYTES, start - AMENDED_METADATA
         column = SalvageColumn(scan.columns[array])
 
         def check(found: int) -> None:

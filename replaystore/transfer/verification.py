@@ -23,6 +23,8 @@ class Verification:
         unnamed_episodes: how many more episodes are lost, whose ids cannot be read either.
         lost_deletions: how many deletions cannot be read. Up to that many sound episodes may be deleted ones.
         damaged_statistics: the names of the saved statistics that cannot be read.
+        lost_amendments: how many updates or trims cannot be read, nor traced to an episode. Up to that many sound
+            episodes may be as they were before one.
     """
 
     location: str
@@ -32,10 +34,12 @@ class Verification:
     unnamed_episodes: int = 0
     lost_deletions: int = 0
     damaged_statistics: list[str] = field(default_factory=list)
+    lost_amendments: int = 0
 
     @property
     def ok(self) -> bool:
-        return not (self.damaged_files or self.damaged_episodes or self.unnamed_episodes or self.lost_deletions)
+        lost = self.unnamed_episodes or self.lost_deletions or self.lost_amendments
+        return not (self.damaged_files or self.damaged_episodes or lost)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -59,6 +63,7 @@ def verification_of(scan: IntegrityScan) -> Verification:
         scan.unnamed,
         scan.lost_deletions,
         scan.lost_statistics,
+        scan.lost_amendments,
     )
 
 

@@ -67,7 +67,7 @@ class LiveSelection:
             self.spans = rule(self.spans)
 
 
-def _integers(what: str, given: Any) -> Ints:
+def checked_integers(what: str, given: Any) -> Ints:
     try:
         values = np.asarray(list(given) if isinstance(given, Set | Iterator | ValuesView) else given)
     except ValueError:
@@ -81,7 +81,7 @@ def _integers(what: str, given: Any) -> Ints:
 
 def checked_positions(what: str, given: Any, count: int, *, negative: bool) -> Ints:
     """`given` as positions in [0, count). With `negative`, negative positions count from the end."""
-    values = _integers(f"Positions of {what}s", given)
+    values = checked_integers(f"Positions of {what}s", given)
     outside = (values >= count) | (values < (-count if negative else 0))
     if outside.any():
         raise OutOfRangeError(f"There is no {what} at position {values[outside][0]}: there are {count:,}, from 0 on.")
@@ -116,7 +116,7 @@ def _is_mask(index: Any) -> bool:
 
 
 def positions_of_ids(spans: Spans, ids: Any) -> Ints:
-    wanted = _integers("ids", ids)
+    wanted = checked_integers("ids", ids)
     known = spans.ids
     order = np.argsort(known, kind="stable")
     places = np.searchsorted(known, wanted, sorter=order)

@@ -23,7 +23,7 @@ from replaystore.storage.concat import AnySnapshot, ConcatSnapshot
 from replaystore.storage.format import records
 from replaystore.storage.format.documents import encode_user_json, parse_object
 from replaystore.storage.format.options import StoreOptions
-from replaystore.storage.format.root import EPISODES, METADATA, Counts
+from replaystore.storage.format.root import Counts
 from replaystore.storage.media.clips import frame_rate
 from replaystore.storage.media.encoding import encode
 from replaystore.storage.media.rows import EncodedRows
@@ -147,9 +147,8 @@ class View:
     def map_episode_table(self) -> None:
         """Memory-map what `fingerprint` needs, so that it stays readable after a ring buffer has freed the files."""
         for store in self.snapshot.stores:
-            for array, column in store.columns.items():
-                if array in (EPISODES, METADATA) or not self.has_stored_checksums:
-                    column.prepare()
+            for array in store.root.record_arrays if self.has_stored_checksums else store.columns:
+                store.columns[array].prepare()
 
     def field_checksums(self, names: Sequence[str]) -> Iterator[Ints]:
         """Blocks of shape [spans, len(names)]: each span's checksum of each of these fields."""
@@ -183,21 +182,22 @@ class View:
             edges = np.flatnonzero((np.diff(np.cumsum(sizes) // BLOCK_BYTES) > 0) | large[1:] | large[:-1]) + 1
             yield from (block[part] for part in np.split(np.arange(len(block)), edges))
 
-    def stored_episodes(self) -> Iterator[EpisodeEntry]:
+    def stored_episodes(self, names: Sequence[str] | None = None) -> Iterator[EpisodeEntry]:
         """Each span in the form that `Commit.add` takes, read in bounded memory. Every copy of episodes uses this.
 
         An encoded field gives one block of `EncodedRows`, which `np.asarray` decodes. Once the blocks of a field of an
-        uncut episode are all read, they are compared with the stored checksum.
+        uncut episode are all read, they are compared with the stored checksum. `names` are the fields to read.
         """
         stored_names = list(self.stored_fields)
         budgets: dict[Column, ReadBudget] = {}
-        row_bytes = sum(max(map(_grouped_row_bytes, self.column(name).parts)) for name in self.fields)
+        fields = self.fields if names is None else {name: self.fields[name] for name in names}
+        row_bytes = sum(max(map(_grouped_row_bytes, self.column(name).parts)) for name in fields)
         for group in self.groups(row_bytes):
             rows = self.snapshot.records(group.rows)
             ids = group.ids.tolist()
             uncut = np.flatnonzero(group.steps == rows[:, records.STEPS]).tolist()
             blocks: dict[str, list[Iterator[Any]]] = {}  # by field, an iterator for each span
-            for name, known in self.fields.items():
+            for name, known in fields.items():
                 starts, counts = group.starts(known.kind), group.counts(known.kind, with_copy=True)
                 blocks[name] = _stored_blocks(self.column(name), starts, counts, ids, budgets)
                 if name in self.assigned:
@@ -216,9 +216,9 @@ class View:
         if found != expected:
             raise self.snapshot.mismatch(name, row, episode)
 
-    def episodes(self) -> Iterator[dict[str, Any]]:
-        """Each span as a dict that `add_episode` accepts."""
-        for episode, _, split in self.stored_episodes():
+    def episodes(self, names: Sequence[str] | None = None) -> Iterator[dict[str, Any]]:
+        """Each span as a dict that `add_episode` accepts, or with only the fields in `names`."""
+        for episode, _, split in self.stored_episodes(names):
             arrays = {name: _joined(list(blocks)) for name, blocks in episode.blocks.items()}
             if episode.flags & records.NO_LAST_OBSERVATION:
                 arrays = {name: rows[: episode.steps] for name, rows in arrays.items()}

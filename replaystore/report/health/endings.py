@@ -27,10 +27,7 @@ def time_limit(view: View) -> Iterator[Finding]:
         which = f"All {count:,} episodes" if at_limit.all() else f"{count:,} of {counted(len(steps), 'episode')}"
         severity: Severity = "warning" if at_limit.all() or (limit >= 10 and count >= 5) else "note"
         message = f"{which} terminate after exactly {limit:,} steps, and none runs longer."
-        advice = (
-            "If that is a time limit, values are not bootstrapped where they should be. Convert the source again with "
-            '--terminals truncated (terminals="truncated" in Python), or set terminated=False with rs.transform.'
-        )
+        advice = "If that is a time limit, values are not bootstrapped where they should be. Mark these as truncated."
         yield Finding("time_limit", severity, None, message, advice, view.spans.ids[at_limit].tolist())
 
 
@@ -53,8 +50,8 @@ def last_step_jump(view: View, spans: Spans, fields: list[Field]) -> Iterator[Fi
         message = "The last observation jumps to what looks like the start of an episode."
         advice = (
             "The observation after a reset was probably stored in place of the real last one, which is easy with a "
-            "vector environment's autoreset. Record with rs.gym.record, or drop each last observation with "
-            "rs.transform: an episode may lack it."
+            "vector environment's autoreset. Record with rs.gym.record, or trim the last step off the truncated "
+            "episodes. To keep that step, drop each last observation with rs.transform: an episode may lack it."
         )
         yield Finding("last_step_jump", "warning", name, message, advice, spans.ids[found].tolist())
 

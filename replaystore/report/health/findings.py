@@ -26,6 +26,7 @@ class Finding:
     """An error is certainly a fault, a warning probably is, and a note is also true of many good datasets.
 
     `ids` are the episodes to look at or to delete. A finding about the dataset as a whole has none.
+    `command` carries out the advice, if an edit can.
     """
 
     check: str
@@ -34,6 +35,7 @@ class Finding:
     message: str
     advice: str
     ids: list[int]
+    command: str | None = None
 
     @property
     def title(self) -> str:

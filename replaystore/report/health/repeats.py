@@ -59,7 +59,7 @@ def frozen_frames(reader: ComparingReader) -> Iterator[Finding]:
         message = f"The picture stays {same} for up to {longest[frozen].max():,} steps in a row."
         advice = (
             "The camera stalled, or its buffer was not renewed. Delete these episodes; "
-            "or, if this camera was never connected, drop the field with rs.transform."
+            "or, if this camera was never connected, drop the field."
         )
         yield Finding("frozen_frames", "warning", reader.field.name, message, advice, reader.spans.ids[frozen].tolist())
 

@@ -33,7 +33,8 @@ def page(data: Dataset, episode_ids: Sequence[int] | None = None) -> str:
     view = view_of(data)
     facts = Overview(view)
     chosen = episodes.choose(data, facts.episode_returns, episode_ids)
-    checked = health.check(data, max_bytes=_MAX_CHECKED_BYTES)
+    names = short_names(view.locations)  # a page is shared, so it does not give whole paths
+    checked = health.check(data, max_bytes=_MAX_CHECKED_BYTES, path=names[0])
     with style, np.errstate(all="ignore"), _progress.task("Drawing", len(chosen) + 1) as advance:
         shown = []
         for label, episode in chosen:
@@ -58,7 +59,6 @@ def page(data: Dataset, episode_ids: Sequence[int] | None = None) -> str:
     templates.filters["bytes"] = lambda size: "" if size is None else decimal(size)
     templates.filters["as_text"] = lambda item: item if isinstance(item, str) else json.dumps(item, ensure_ascii=False)
     script = resources.files(__package__).joinpath("templates/player.js").read_text()
-    names = short_names(view.locations)
     addresses = [location if is_url(location) else name for location, name in zip(view.locations, names, strict=True)]
     html: str = templates.get_template("report.html").render(
         name=describe_stores(names),

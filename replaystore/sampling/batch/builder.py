@@ -20,7 +20,7 @@ from replaystore.sampling.batch.metadata import EpisodeMetadata, MetadataKey
 from replaystore.sampling.batch.plan import Items, Plan, RewardTransform
 from replaystore.sampling.batch.rewards import PendingSums
 from replaystore.sampling.conflicts import refusal
-from replaystore.schema import is_encoded, is_text
+from replaystore.schema import Field, is_encoded, is_text
 from replaystore.stats import Affine, Normalizer
 from replaystore.storage.columns.base import Column
 from replaystore.views.resizing import Size
@@ -61,8 +61,8 @@ class BatchBuilder:
         """`older` is a builder on an earlier snapshot of the same selection. Its item counts are reused."""
         self.config, self.data, self.view = config, data, view_of(data)
         spans = self.view.spans
-        older_metadata = older._metadata if older is not None and not self.view.is_concat else None
         if older is not None and older.view.edits != self.view.edits:
+            _refuse_edited_fields(older, self.view.fields)
             older = None
         older_index = older.item_index if older else None
         self.item_index: ItemIndex = _index(spans, config.items.counts, older_index, config.items.overhang)
@@ -80,7 +80,7 @@ class BatchBuilder:
             self.view.map_episode_table()
         self._metadata: Any = None  # has `of(locs)`
         if config.metadata:
-            self._metadata = EpisodeMetadata(config.metadata, self.view, older_metadata)
+            self._metadata = EpisodeMetadata(config.metadata, self.view, older._metadata if older else None)
             self.config = replace(config, metadata=self._metadata.keys)
         self.normalizer: Normalizer | None = None
         self._affines: Mapping[str, Affine] = {}
@@ -253,6 +253,16 @@ class BatchBuilder:
         if size is None:
             return relabelled
         return relabelled._replace(goals=self._column(hindsight._achieved, size).take(relabelled.goal_rows))
+
+
+def _refuse_edited_fields(older: BatchBuilder, fields: Mapping[str, Field]) -> None:
+    for path in sorted(older.paths_read):
+        old = older.view.fields[path]
+        if path not in fields or replace(fields[path], compression=old.compression) != old:
+            raise InvalidValueError(
+                f"This sampler reads {path!r}, which has since been renamed, dropped or replaced. It goes on with the "
+                "version that it has. Make a new sampler for the edited store."
+            )
 
 
 def _for_rows(values: Array, plan: Plan, count: int) -> Array:

@@ -204,7 +204,9 @@ class StoredColumn(Column):
         except DamagedFileError as error:
             if self.source.live:
                 self.source.confirm(self._root.id)
-                freed = read_root(self.source).extent(self._array)[0] // self.layout.shard_rows
+                root = read_root(self.source)  # in which the field may have another name
+                firsts = {layout.name: root.extent(array)[0] for array, layout in root.layouts.items()}
+                freed = firsts.get(self.layout.name, 0) // self.layout.shard_rows
                 name, _, file = error.key.partition("/c.")
                 if name == self.layout.name and file and int(file.partition(".")[0]) < freed:
                     raise StaleSnapshotError(

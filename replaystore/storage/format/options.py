@@ -57,13 +57,17 @@ class StoreOptions:
             return choice
         return kept or ("text" if dtype == TEXT else "zstd" if _is_worth_compressing(shape, dtype) else "raw")
 
+    def choice_for(self, field: Field) -> str:
+        """What `compression` says of this field, with any settings."""
+        return self._choice(field.name, field.shape, field.dtype)
+
     def chooses_for(self, field: Field) -> bool:
         """Whether `compression` names an encoding for this field, and does not leave it to "auto"."""
-        return self._choice(field.name, field.shape, field.dtype) != "auto"
+        return self.choice_for(field) != "auto"
 
     def lossy_settings(self, field: Field) -> Video | Jpeg | None:
         """None unless the user asked for this field to be coded with loss."""
-        return lossy.from_text(self._choice(field.name, field.shape, field.dtype))
+        return lossy.from_text(self.choice_for(field))
 
     def check_names(self, paths: Collection[str]) -> None:
         """Refuse an option that names a field or a group that is not there."""

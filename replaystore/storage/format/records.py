@@ -1,4 +1,4 @@
-"""The rows of the episode table and of the list of deletions, and the checksums in them."""
+"""The rows of the episode table, the deletions and the amendments, and the checksums in them."""
 
 from collections.abc import Iterable
 from functools import cache
@@ -14,6 +14,27 @@ TERMINATED, RESUMED, NO_LAST_OBSERVATION = 1, 2, 4
 
 # Columns of a deletion, after CHECK and ID.
 DELETED_ROW, DELETED_COMMIT, DELETION_COLUMNS = 2, 3, 4
+
+AMENDED_ROW = 1  # in both tables of amendments, after CHECK: the episode's row of the episode table
+FLAG_BITS = 3
+AS_WRITTEN = -1
+CHANGED_METADATA, CHANGED_SPLIT, CHANGED_ENDING, CHANGED_STEPS, CHANGED_CHECKSUMS = 1, 2, 4, 8, 16
+
+
+class Amendment:
+    """The further columns of an amendment. LABELS is the split's code, shifted left by FLAG_BITS, plus the flags."""
+
+    FIRST_T, STEPS, LABELS, COLUMNS = 2, 3, 4, 5
+
+
+class Detail:
+    """The further columns of its details. METADATA and CHECKSUMS are each a first byte, a size and a checksum.
+
+    The first byte may be AS_WRITTEN. END_BYTE is how many bytes this amendment and those before it have taken.
+    """
+
+    COMMIT, CHANGED, METADATA, CHECKSUMS, END_BYTE, COLUMNS = 2, 3, 4, 7, 10, 11
+
 
 # Columns of an encoded field's index, after CHECK. FRAME is the frame of a clip, or one of the two marks.
 START, SIZE, FRAME, INDEX_COLUMNS = 1, 2, 3, 4

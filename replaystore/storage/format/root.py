@@ -1,9 +1,11 @@
 """The root `zarr.json`: one commit of a store. Replacing this file is what makes a change visible."""
 
+import itertools
 import json
 import math
 import re
 import uuid
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -13,13 +15,21 @@ import numpy as np
 from replaystore import _arguments as check
 from replaystore import schema
 from replaystore.errors import InvalidValueError
-from replaystore.schema import DTYPES, MAX_ROW_BYTES, Field, array_name, dtype_name, is_encoded, row_bytes
-from replaystore.storage.format import documents, records
+from replaystore.schema import MAX_ROW_BYTES, Field, is_encoded, row_bytes
+from replaystore.storage.format import descriptions, documents, records
 from replaystore.storage.format.damage import damaged_file
-from replaystore.storage.format.layout import ENCODINGS, MAX_CHUNKS_PER_SHARD, MAX_SHARDS, ArrayLayout, choose_layout
+from replaystore.storage.format.field_edits import (
+    FieldEdit,
+    StoredField,
+    current_fields,
+    entry_of,
+    parse_field,
+    stored_fields,
+)
+from replaystore.storage.format.layout import MAX_CHUNKS_PER_SHARD, MAX_SHARDS, ArrayLayout, choose_layout
 from replaystore.storage.format.options import StoreOptions
 
-FORMAT = 2  # the newest. A store that has no encoded field, and whose options ask for none, is written as format 1
+FORMAT = 2  # the newest. A store is written as format 1 until it has an encoded field or an edit
 KEY = "zarr.json"
 MAX_BYTES = 16 << 20
 MAX_COUNT = 1 << 56
@@ -32,13 +42,42 @@ CACHE_KEY = "_cache/zarr.json"  # cached statistics, which are no part of any co
 MAX_CACHE_BYTES = 64 << 20
 # The store's own arrays, as keys of `Root.layouts`. The slash keeps them apart from field names.
 EPISODES, METADATA, DELETED, STATISTICS = "/_episodes", "/_metadata", "/_deleted", "/_statistics"
+AMENDMENTS, AMENDMENT_DETAILS, AMENDMENT_BYTES = "/_amendments", "/_amendment_details", "/_amendment_bytes"
+CHECKSUMS_SUFFIX = "=sums"  # of the array that holds the checksums of an added field
 _BYTES = "//bytes"  # no field name has an empty part
+_CHECKSUMS = "//checksums"
+_COUNT_NAMES = {AMENDMENT_DETAILS: "amendments"}  # any other array has a count of its own name
 _ADVICE = "Restore it from a copy, or rescue the episodes with `replaystore copy --skip-damaged`."
 
 
 def bytes_array(name: str) -> str:
     """The key in `Root.layouts` of an encoded field's files. The field's own name is the key of its index."""
     return name + _BYTES
+
+
+def checksums_array(name: str) -> str:
+    """The key in `Root.layouts` of an added field's checksums. It has a row for each row of the episode table."""
+    return name + _CHECKSUMS
+
+
+def count_name(array: str) -> str:
+    """Which of the `Counts` is that of one of the store's own arrays."""
+    return _COUNT_NAMES.get(array, array[2:])
+
+
+class _Array(NamedTuple):
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    encoding: str = "raw"
+
+
+_INT64, _UINT8 = np.dtype(np.int64), np.dtype(np.uint8)
+_AMENDMENT_ARRAYS = {
+    AMENDMENTS: _Array(AMENDMENTS[1:], _INT64, (records.Amendment.COLUMNS,)),
+    AMENDMENT_DETAILS: _Array(AMENDMENT_DETAILS[1:], _INT64, (records.Detail.COLUMNS,)),
+    AMENDMENT_BYTES: _Array(AMENDMENT_BYTES[1:], _UINT8, ()),
+}
 
 
 class Counts(NamedTuple):
@@ -49,6 +88,8 @@ class Counts(NamedTuple):
     metadata: int = 0
     deleted: int = 0
     statistics: int = 0
+    amendments: int = 0
+    amendment_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -70,55 +111,136 @@ class Root:
     layouts: dict[str, ArrayLayout] = field(default_factory=dict)  # of the fields' arrays, and of the store's own
     byte_extents: dict[str, tuple[int, int]] = field(default_factory=dict)  # first and end, for each encoded field
     takes: tuple[str, ...] = ()  # the ids of committed takes whose spools may still exist
+    stored: dict[str, StoredField] = field(default_factory=dict)  # the fields, and those that were dropped
+    field_edits: tuple[FieldEdit, ...] = ()
 
     def with_fields(self, fields: list[Field], episode_steps: int | None = None) -> "Root":
         """This root with the arrays for its first episode laid out. `episode_steps` is a typical length, if known."""
-        layouts = {}
-        for new in fields:
-            for array, (name, dtype, shape, encoding) in _arrays_of(new).items():
-                max_rows = self.options.max_shard_rows(dtype.itemsize * math.prod(shape))
-                if array != new.name:  # a low guess at the bytes of a step: too high a one would waste a ring's space
-                    per_step = max(row_bytes(new) // 128, 4)
-                    max_rows = self.options.max_shard_rows(per_step) * per_step
-                layouts[array] = choose_layout(name, dtype, shape, encoding, max_rows)
-        for array, (dtype, shape) in _own_arrays(len(fields)).items():
-            size = dtype.itemsize * math.prod(shape)
-            max_rows = (32 << 20) / size
-            if array != STATISTICS:  # a ring buffer never frees those
-                per_episode = 32 if array == METADATA else 1
-                max_rows = min(max_rows, self.options.max_shard_rows(size, per_episode, episode_steps))
-            layouts[array] = choose_layout(array[1:], dtype, shape, "raw", max_rows)
-        extents = {new.name: (0, 0) for new in fields if is_encoded(new)}
-        return replace(self, fields={new.name: new for new in fields}, layouts=layouts, byte_extents=extents)
+        return self._with_stored(stored_fields(fields), episode_steps)
+
+    def with_field_edit(
+        self, added: Field | None = None, choice: str = "auto", names: Mapping[str, str | None] | None = None
+    ) -> "Root":
+        """This root with a field added, whose `compression=` is `choice`, or with fields renamed or dropped."""
+        end = self.end
+        edit = FieldEdit(self.commit + 1, end.episodes, end.steps, end.statistics, added, dict(names or {}))
+        attrs = descriptions.attrs_after(self.attrs, self.fields, edit)
+        edit = replace(edit, attrs=descriptions.replaced_attrs(self.attrs, attrs))
+        for what in (attrs, edit.attrs):
+            documents.encode_user_json("attrs", what, finite=True)
+        options = descriptions.options_after(self.options, self.fields, edit.names)
+        if added is not None and choice != "auto":
+            choices = options.compression if isinstance(options.compression, dict) else {}
+            options = replace(options, compression=choices | {added.name: choice})
+        return replace(self.with_field_edits((*self.field_edits, edit)), attrs=attrs, options=options)
+
+    def with_field_edits(self, edits: tuple[FieldEdit, ...]) -> "Root":
+        """This root with the fields and arrays that its first fields and `edits` give."""
+        return replace(self._with_stored(stored_fields(self.first_fields, edits)), field_edits=edits)
+
+    def with_amendment_arrays(self) -> "Root":
+        new = {array: self._new_layout(array, spec) for array, spec in _AMENDMENT_ARRAYS.items()}
+        return replace(self, layouts=self.layouts | new)
+
+    def _with_stored(self, stored: dict[str, StoredField], episode_steps: int | None = None) -> "Root":
+        """Arrays that exist keep their layouts and their bytes, whatever their fields are now called."""
+        root = replace(self, stored=stored, fields=current_fields(stored))
+        existing = {layout.name: layout for layout in self.layouts.values()}
+        arrays = _all_arrays(stored, has_amendments=AMENDMENTS in self.layouts)
+        layouts = {array: existing.get(spec.name) or root._new_layout(array, spec, episode_steps) for array, spec in arrays}
+        by_number = {self.stored[name].number: extent for name, extent in self.byte_extents.items()}
+        extents = {name: by_number.get(each.number, (0, 0)) for name, each in stored.items() if is_encoded(each.field)}
+        return replace(root, layouts=layouts, byte_extents=extents)
+
+    def _new_layout(self, array: str, spec: _Array, episode_steps: int | None = None) -> ArrayLayout:
+        size = spec.dtype.itemsize * math.prod(spec.shape)
+        if array in self.stored:
+            return choose_layout(*spec, self.options.max_shard_rows(size))
+        if array.endswith(_BYTES):  # a low guess at the bytes of a step: too high a one would waste a ring's space
+            per_step = max(row_bytes(self.stored[array.removesuffix(_BYTES)].field) // 128, 4)
+            return choose_layout(*spec, self.options.max_shard_rows(per_step) * per_step)
+        scale = 8 if array in _AMENDMENT_ARRAYS else 1  # smaller chunks and shards, so that a first edit writes little
+        max_rows = (32 << 20) / scale / size
+        if array != STATISTICS:  # a ring buffer never frees those
+            episode_steps = episode_steps or self.end.steps // max(self.end.episodes, 1)
+            max_rows = min(max_rows, self.options.max_shard_rows(size, 1 if spec.shape else 32, episode_steps))
+        layout = choose_layout(*spec, max_rows)
+        return replace(layout, chunk_rows=max(layout.chunk_rows // scale, 1))
+
+    @property
+    def first_fields(self) -> list[Field]:
+        """The fields as the first episode had them, which are those that the episode table has checksums for."""
+        return [each.first_field for each in self.stored.values() if not each.is_added]
 
     @property
     def format(self) -> int:
-        return 2 if self.byte_extents or self.options.needs_format_2 else 1
+        is_edited = self.field_edits or AMENDMENTS in self.layouts
+        return 2 if is_edited or self.byte_extents or self.options.needs_format_2 else 1
 
     @property
     def edits(self) -> tuple[int, ...]:
         """How many edits of each kind the store has had."""
-        return (self.end.deleted,)
+        return self.end.deleted, self.end.amendments, len(self.field_edits)
+
+    @property
+    def record_arrays(self) -> list[str]:
+        """The arrays that hold the labels and the checksums of episodes."""
+        arrays = [EPISODES, METADATA, *_AMENDMENT_ARRAYS, *map(checksums_array, self.fields)]
+        return [array for array in arrays if array in self.layouts]
+
+    def owner(self, array: str) -> StoredField | None:
+        """The field that an array belongs to."""
+        return self.stored.get(array) or self.stored.get(array.rpartition("//")[0])
 
     def extent(self, array: str) -> tuple[int, int]:
         """The first row of an array that is still kept, and how many rows it has."""
         if array.startswith("/"):
-            return getattr(self.first, array[2:]), getattr(self.end, array[2:])
+            return getattr(self.first, count_name(array)), getattr(self.end, count_name(array))
         if array.endswith(_BYTES):
             return self.byte_extents[array.removesuffix(_BYTES)]
-        if self.fields[array].kind == "step":
-            return self.first.steps, self.end.steps
-        return self.first.steps + self.first.episodes, self.end.steps + self.end.episodes
+        stored = self.stored[array.removesuffix(_CHECKSUMS)]
+        first, last = self.first, stored.dropped or self.end
+        if array.endswith(_CHECKSUMS):
+            start, end = first.episodes, last.episodes
+        elif stored.field.kind == "step":
+            start, end = first.steps, last.steps
+        else:
+            start, end = first.steps + first.episodes, last.steps + last.episodes
+        return self.freed_extent(array, end) if stored.dropped and start >= end else (start, end)
+
+    def freed_extent(self, array: str, end: int) -> tuple[int, int]:
+        """The extent of a dropped field's array once all its episodes are evicted: empty, and past its last shard."""
+        end += -end % self.layouts[array].shard_rows
+        return end, end
 
     def zarr_metadata(self, array: str) -> dict[str, Any]:
-        layout = self.layouts[array]
-        dimension = self.fields[array].kind if array in self.fields else f"{layout.name}:0"
-        attributes: dict[str, Any] = {"name": array.lstrip("/").removesuffix(_BYTES)}
+        """An array's own `zarr.json`. With these, a lost root can be rebuilt."""
+        layout, owner = self.layouts[array], self.owner(array)
+        dimension = self.stored[array].field.kind if array in self.stored else f"{layout.name}:0"
+        attributes: dict[str, Any] = {"name": layout.name if owner is None else owner.first_name}
         if array in self.byte_extents:
-            attributes["field"] = entry_of(self.fields[array])
+            attributes["field"] = entry_of(self.stored[array].first_field)
+        if owner is not None and owner.is_added:
+            attributes["added"] = True
+        if array == EPISODES and self.field_edits:
+            attributes["field_edits"] = [edit.to_json() for edit in self.field_edits]
         return layout.zarr_metadata(self.extent(array)[1], dimension, attributes)
 
+    def _consolidated(self) -> dict[str, Any]:
+        """Dropped fields are left out: their arrays are too short for their dimension, which xarray would refuse."""
+        arrays = {}
+        for array, layout in self.layouts.items():
+            owner = self.owner(array) if self.field_edits else None
+            if owner is None or owner.dropped is None:
+                arrays[layout.name] = self.zarr_metadata(array)
+                attributes = arrays[layout.name]["attributes"]
+                attributes.pop("field_edits", None)
+                if owner is not None:
+                    attributes["name"] = owner.field.name
+        return arrays
+
     def encode(self) -> bytes:
+        counts = _count_names(AMENDMENTS in self.layouts)
         state = {
             "format": self.format,
             "id": self.id,
@@ -126,19 +248,21 @@ class Root:
             "synced": self.synced,
             "last_eviction": self.last_eviction,
             "next_id": self.next_id,
-            "first": self.first._asdict(),
-            "end": self.end._asdict(),
+            "first": dict(zip(counts, self.first, strict=False)),
+            "end": dict(zip(counts, self.end, strict=False)),
             "splits": self.splits,
             "statistics": self.statistics,
             "options": vars(self.options),
-            "fields": [entry_of(known) for known in self.fields.values()],
+            "fields": [entry_of(known) for known in (self.first_fields if self.field_edits else self.fields.values())],
             "rows": {layout.name: [layout.chunk_rows, layout.shard_rows] for layout in self.layouts.values()},
         }
         if self.byte_extents:
             state["bytes"] = self.byte_extents
         if self.takes:
             state["takes"] = self.takes
-        arrays = {layout.name: self.zarr_metadata(array) for array, layout in self.layouts.items()}
+        if self.field_edits:
+            state["field_edits"] = [edit.to_json() for edit in self.field_edits]
+        arrays = self._consolidated()
         data = documents.seal(
             {
                 "attributes": {"replaystore": state, "attrs": self.attrs},
@@ -190,41 +314,28 @@ def check_label(what: str, name: Any) -> str:
     return str(name)
 
 
-def entry_of(known: Field) -> dict[str, Any]:
-    return vars(known) | {"dtype": dtype_name(known.dtype)}
+def _count_names(has_amendments: bool) -> tuple[str, ...]:
+    return Counts._fields if has_amendments else Counts._fields[: Counts._fields.index("amendments")]
 
 
-def parse_field(entry: dict[str, Any]) -> Field:
-    """The inverse of `entry_of`, for an untrusted entry whose name was checked."""
-    found = Field(
-        entry["name"],
-        check.one_of("kind", entry["kind"], ("state", "step")),
-        tuple(check.integer("An axis", size, 1, MAX_ROW_BYTES) for size in entry["shape"][:64]),
-        schema.TEXT if entry["dtype"] == "string" else np.dtype(check.one_of("dtype", entry["dtype"], DTYPES)),
-        check.one_of("compression", entry["compression"], (*ENCODINGS, *schema.ENCODED)),
-    )
-    schema.check_field(found)
-    return found
-
-
-def _arrays_of(known: Field) -> dict[str, tuple[str, np.dtype[Any], tuple[int, ...], str]]:
-    """The name, dtype, row shape and encoding of each array of a field, by its key in `Root.layouts`."""
-    name = array_name(known.name)
-    if not is_encoded(known):
-        return {known.name: (name, known.dtype, known.shape, known.compression)}
-    return {
-        known.name: (f"{name}=index", np.dtype(np.int64), (records.INDEX_COLUMNS,), "raw"),
-        bytes_array(known.name): (f"{name}=bytes", np.dtype(np.uint8), (), "raw"),
-    }
-
-
-def _own_arrays(field_count: int) -> dict[str, tuple[np.dtype[Any], tuple[int, ...]]]:
-    return {
-        EPISODES: (np.dtype(np.int64), (records.FIELD_CHECKSUMS + field_count,)),
-        METADATA: (np.dtype(np.uint8), ()),
-        DELETED: (np.dtype(np.int64), (records.DELETION_COLUMNS,)),
-        STATISTICS: (np.dtype(np.uint8), ()),
-    }
+def _all_arrays(stored: dict[str, StoredField], has_amendments: bool) -> Iterator[tuple[str, _Array]]:
+    """Each array of a store with these fields, after its key in `Root.layouts`."""
+    for name, each in stored.items():
+        if is_encoded(each.field):
+            yield name, _Array(f"{each.array}=index", _INT64, (records.INDEX_COLUMNS,))
+            yield bytes_array(name), _Array(f"{each.array}=bytes", _UINT8, ())
+        else:
+            yield name, _Array(each.array, each.field.dtype, each.field.shape, each.field.compression)
+        if each.is_added:
+            yield checksums_array(name), _Array(each.array + CHECKSUMS_SUFFIX, _INT64, (2,))
+    if stored:
+        columns = records.FIELD_CHECKSUMS + sum(not each.is_added for each in stored.values())
+        yield EPISODES, _Array(EPISODES[1:], _INT64, (columns,))
+        yield METADATA, _Array(METADATA[1:], _UINT8, ())
+        yield DELETED, _Array(DELETED[1:], _INT64, (records.DELETION_COLUMNS,))
+        yield STATISTICS, _Array(STATISTICS[1:], _UINT8, ())
+    if has_amendments:
+        yield from _AMENDMENT_ARRAYS.items()
 
 
 def _parse_state(state: dict[str, Any], attrs: Any) -> Root:
@@ -232,7 +343,10 @@ def _parse_state(state: dict[str, Any], attrs: Any) -> Root:
         return check.integer(name, value, 0, MAX_COUNT)
 
     documents.encode_user_json("attrs", attrs, finite=True)
-    first, end = (Counts(*(count(name, state[part][name]) for name in Counts._fields)) for part in ("first", "end"))
+    counts = _count_names(AMENDMENTS[1:] in state["rows"])
+    first, end = (Counts(*(count(name, state[part][name]) for name in counts)) for part in ("first", "end"))
+    if state["end"].keys() - counts:
+        raise ValueError("it counts the rows of arrays that it does not list")
     splits = tuple(check_label("A split", name) for name in state["splits"])
     if not re.fullmatch("[0-9a-f]{32}", state["id"]):
         raise ValueError("its id is not 32 hexadecimal digits")
@@ -251,9 +365,11 @@ def _parse_state(state: dict[str, Any], attrs: Any) -> Root:
         )
         for name, (start, size, checksum) in state["statistics"].items()
     }
-    fields, layouts = _parse_arrays_cached(json.dumps([state["fields"], state["rows"]]))
+    stored, layouts, edits = _parse_arrays_cached(
+        json.dumps([state["fields"], state["rows"], state.get("field_edits", [])])
+    )
     byte_extents = {}
-    for name in (name for name, known in fields.items() if is_encoded(known)):
+    for name in (name for name, each in stored.items() if is_encoded(each.field)):
         first_byte, end_byte = state["bytes"][name]
         byte_extents[name] = count("first", first_byte), check.integer("end", end_byte, first_byte, MAX_COUNT)
     root = Root(
@@ -268,13 +384,18 @@ def _parse_state(state: dict[str, Any], attrs: Any) -> Root:
         end=end,
         splits=splits,
         statistics=statistics,
-        fields=dict(fields),
+        fields=current_fields(stored),
         layouts=dict(layouts),
         byte_extents=byte_extents,
         takes=takes,
+        stored=dict(stored),
+        field_edits=edits,
     )
+    moments = [(edit.commit, edit.episodes, edit.steps) for edit in edits] + [(root.commit, end.episodes, end.steps)]
+    if any(a > b for pair in itertools.pairwise(moments) for a, b in zip(*pair, strict=True)):
+        raise ValueError("its field edits are out of order")
     if root.format > state["format"]:
-        raise ValueError("it uses encodings that its format does not have")
+        raise ValueError("it uses encodings or edits that its format does not have")
     for array, layout in layouts.items():
         start, stop = root.extent(array)
         if len(layout.shards(start, stop)) > MAX_SHARDS or (stop - start) * layout.row_bytes > MAX_ARRAY_BYTES:
@@ -282,14 +403,17 @@ def _parse_state(state: dict[str, Any], attrs: Any) -> Root:
     return root
 
 
+_Arrays = tuple[dict[str, StoredField], dict[str, ArrayLayout], tuple[FieldEdit, ...]]
+
+
 @lru_cache(maxsize=8)
-def _parse_arrays_cached(text: str) -> tuple[dict[str, Field], dict[str, ArrayLayout]]:
-    """Every commit of a store lists the same arrays, and checking them is most of the cost of reading a root."""
+def _parse_arrays_cached(text: str) -> _Arrays:
+    """Most commits of a store list the same arrays, and checking them is most of the cost of reading a root."""
     return parse_arrays(*json.loads(text))
 
 
-def parse_arrays(entries: list[Any], rows: dict[str, Any]) -> tuple[dict[str, Field], dict[str, ArrayLayout]]:
-    """The fields and layouts that the "fields" and "rows" of an untrusted root describe."""
+def parse_arrays(entries: list[Any], rows: dict[str, Any], edit_entries: list[Any]) -> _Arrays:
+    """What the "fields", "rows" and "field_edits" of an untrusted root describe."""
 
     def layout(name: str, dtype: np.dtype[Any], shape: tuple[int, ...], encoding: str) -> ArrayLayout:
         chunk_rows, shard_rows = (check.integer(f"The rows of {name}", number) for number in rows[name])
@@ -300,14 +424,11 @@ def parse_arrays(entries: list[Any], rows: dict[str, Any]) -> tuple[dict[str, Fi
             raise ValueError(f"{name} needs 1 to {MAX_CHUNKS_PER_SHARD} chunks in a shard")
         return result
 
-    schema.check_names([entry["name"] for entry in entries])
-    fields = {}
-    layouts: dict[str, ArrayLayout] = {}
-    for entry in entries:
-        new = fields[entry["name"]] = parse_field(entry)
-        layouts |= {array: layout(*description) for array, description in _arrays_of(new).items()}
-    if fields:
-        if list(fields) != sorted(fields) or not any(name.partition("/")[0] == "observations" for name in fields):
-            raise ValueError("its fields must be sorted by name, and include observations")
-        layouts |= {array: layout(array[1:], *row, "raw") for array, row in _own_arrays(len(fields)).items()}
-    return fields, layouts
+    names = [entry["name"] for entry in entries]
+    schema.check_names(names)
+    has_amendments = AMENDMENTS[1:] in rows
+    if names != sorted(names) or ((edit_entries or has_amendments) and not names):
+        raise ValueError("its fields must be sorted by name, and include observations")
+    edits = tuple(map(FieldEdit.parse, edit_entries))
+    stored = stored_fields(map(parse_field, entries), edits)
+    return stored, {array: layout(*spec) for array, spec in _all_arrays(stored, has_amendments)}, edits

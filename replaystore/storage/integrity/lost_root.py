@@ -17,9 +17,20 @@ from replaystore.storage.columns.encoding import open_column
 from replaystore.storage.format import documents, records
 from replaystore.storage.format import root as roots
 from replaystore.storage.format.damage import DamagedFileError
+from replaystore.storage.format.field_edits import current_fields
 from replaystore.storage.format.layout import ENCODINGS, ArrayLayout
 from replaystore.storage.format.options import StoreOptions
-from replaystore.storage.format.root import DELETED, EPISODES, Counts, Root, bytes_array
+from replaystore.storage.format.root import (
+    AMENDMENT_BYTES,
+    AMENDMENT_DETAILS,
+    AMENDMENTS,
+    DELETED,
+    EPISODES,
+    Counts,
+    Root,
+    bytes_array,
+    count_name,
+)
 from replaystore.storage.integrity.salvage import Faults, intact_rows
 from replaystore.storage.recovery import SHARD
 from replaystore.storage.sources.folder import Folder
@@ -44,9 +55,13 @@ def rebuilt_root(folder: Rootless) -> Root | None:
     try:
         arrays = _array_documents(folder)
         root = _with_arrays(arrays)
-        root = replace(root, byte_extents={name: _byte_extent(folder, root, name) for name in root.byte_extents})
+        root = replace(
+            root, byte_extents={name: _byte_extent(folder, root, bytes_array(name)) for name in root.byte_extents}
+        )
         root = _with_episodes(folder, root, arrays[EPISODES[1:]]["shape"][0])
         root = _with_deletions(folder, root, arrays[DELETED[1:]]["shape"][0])
+        root = _with_amendments(folder, root, arrays)
+        root = replace(root, commit=max([root.commit, *(edit.commit for edit in root.field_edits)]))
         return roots.decode(root.encode(), folder.location)
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError):  # all of it is untrusted
         return None
@@ -56,7 +71,7 @@ def _array_documents(folder: Folder) -> dict[str, Any]:
     arrays = {}
     for name in os.listdir(folder.location):
         with suppress(DamagedFileError):
-            data = folder.document(f"{name}/{roots.KEY}", 1 << 16) or b""
+            data = folder.document(f"{name}/{roots.KEY}", roots.MAX_BYTES) or b""
             if documents.is_sealed(data) and "shape" in (document := documents.parse_object(data) or {}):
                 arrays[name] = document
     return arrays
@@ -67,17 +82,23 @@ def _with_arrays(arrays: dict[str, Any]) -> Root:
     for name, array in arrays.items():
         sharding = array["codecs"][0]["configuration"]
         rows[name] = [sharding["chunk_shape"][0], array["chunk_grid"]["configuration"]["chunk_shape"][0]]
+        if "added" in array["attributes"]:
+            continue
         if "field" in array["attributes"]:
             entries.append(array["attributes"]["field"])
         elif not name.startswith("_") and not name.endswith("=bytes"):
             entry = {"name": array["attributes"]["name"], "kind": array["dimension_names"][0]}
             [encoding] = [spec.name for spec in ENCODINGS.values() if spec.codecs == sharding["codecs"][1:]]
             entries.append(entry | {"shape": array["shape"][1:], "dtype": array["data_type"], "compression": encoding})
-    fields, layouts = roots.parse_arrays(sorted(entries, key=lambda entry: entry["name"]), rows)
+    edit_entries = arrays[EPISODES[1:]]["attributes"].get("field_edits", [])
+    stored, layouts, edits = roots.parse_arrays(sorted(entries, key=lambda entry: entry["name"]), rows, edit_entries)
     if list(layouts[EPISODES].shape) != arrays[EPISODES[1:]]["shape"][1:]:
         raise ValueError("a field is missing, so the table's checksums cannot be matched to the others")
-    extents = {name: (0, 0) for name, field in fields.items() if is_encoded(field)}
-    return Root(StoreOptions(), {}, fields=fields, layouts=layouts, byte_extents=extents)
+    extents = {name: (0, 0) for name, each in stored.items() if is_encoded(each.field)}
+    fields = current_fields(stored)
+    return Root(
+        StoreOptions(), {}, fields=fields, layouts=layouts, byte_extents=extents, stored=stored, field_edits=edits
+    )
 
 
 def _shard_extent(folder: Folder, layout: ArrayLayout) -> tuple[int, int]:
@@ -89,9 +110,9 @@ def _shard_extent(folder: Folder, layout: ArrayLayout) -> tuple[int, int]:
     return min(shards, default=0) * layout.shard_rows, (max(shards, default=-1) + 1) * layout.shard_rows
 
 
-def _byte_extent(folder: Folder, root: Root, name: str) -> tuple[int, int]:
-    """The bytes that an encoded field's files hold, committed or not."""
-    layout = root.layouts[bytes_array(name)]
+def _byte_extent(folder: Folder, root: Root, array: str) -> tuple[int, int]:
+    """The bytes that an array's files hold, committed or not."""
+    layout = root.layouts[array]
     first, end = _shard_extent(folder, layout)
     if end > first:
         size = os.lstat(folder.path(layout.key(end // layout.shard_rows - 1))).st_size
@@ -102,7 +123,12 @@ def _byte_extent(folder: Folder, root: Root, name: str) -> tuple[int, int]:
 def _all_rows(folder: Folder, root: Root, array: str) -> Root:
     """`root`, with the extent of a table widened to cover all its shard files."""
     first, end = _shard_extent(folder, root.layouts[array])
-    return replace(root, first=root.first._replace(**{array[2:]: first}), end=root.end._replace(**{array[2:]: end}))
+    return _with_extent(root, array, first, end)
+
+
+def _with_extent(root: Root, array: str, first: int, end: int) -> Root:
+    name = count_name(array)
+    return replace(root, first=root.first._replace(**{name: first}), end=root.end._replace(**{name: end}))
 
 
 def _with_episodes(folder: Folder, root: Root, at_least: int) -> Root:
@@ -118,10 +144,38 @@ def _with_episodes(folder: Folder, root: Root, at_least: int) -> Root:
             largest = np.maximum(largest, rows[:, : records.FIELD_CHECKSUMS].max(axis=0))
     if first is None:
         raise ValueError("no episode is listed")
-    extra_splits = (f"split {code}" for code in range(2, min(int(largest[records.SPLIT]) + 1, roots.MAX_SPLITS)))
     next_id = max(int(largest[records.ID]) + 1, end.episodes)
     commit = int(largest[records.COMMIT])
-    return replace(root, first=first, end=end, next_id=next_id, commit=commit, splits=(*root.splits, *extra_splits))
+    return _with_split(replace(root, first=first, end=end, next_id=next_id, commit=commit), int(largest[records.SPLIT]))
+
+
+def _with_split(root: Root, code: int) -> Root:
+    """`root`, with a name for every split up to this code."""
+    extra = (f"split {new}" for new in range(len(root.splits), min(code + 1, roots.MAX_SPLITS)))
+    return replace(root, splits=(*root.splits, *extra))
+
+
+def _with_amendments(folder: Folder, root: Root, arrays: dict[str, Any]) -> Root:
+    if AMENDMENTS not in root.layouts:
+        if os.path.lexists(folder.path(AMENDMENTS[1:])) or AMENDMENT_DETAILS[1:] in arrays:
+            raise ValueError("there are amendments, but they cannot be read")
+        return root
+    end = arrays[AMENDMENTS[1:]]["shape"][0]
+    firsts = []
+    for array in (AMENDMENTS, AMENDMENT_DETAILS):
+        everything = _all_rows(folder, root, array)
+        firsts.append(everything.first.amendments)
+        for numbers, rows in intact_rows(open_column(folder, everything, array), Faults()):
+            end = max(end, int(numbers.max(initial=-1)) + 1)
+            if array == AMENDMENTS:
+                root = _with_split(root, int(rows[:, records.Amendment.LABELS].max(initial=0)) >> records.FLAG_BITS)
+            else:
+                root = replace(root, commit=int(rows[:, records.Detail.COMMIT].max(initial=root.commit)))
+    first = min(max(firsts), end) if root.first.episodes else 0  # only a ring frees amendments
+    root = _with_extent(root, AMENDMENTS, first, end)
+    end_byte = max(_byte_extent(folder, root, AMENDMENT_BYTES)[1], arrays[AMENDMENT_BYTES[1:]]["shape"][0])
+    first_byte = _byte_extent(folder, root, AMENDMENT_BYTES)[0] if root.first.episodes else 0
+    return _with_extent(root, AMENDMENT_BYTES, first_byte, end_byte)
 
 
 def _with_deletions(folder: Folder, root: Root, at_least: int) -> Root:

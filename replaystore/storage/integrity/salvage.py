@@ -7,10 +7,10 @@ from contextlib import contextmanager
 import numpy as np
 
 from replaystore._arrays import Array, Ints
-from replaystore.errors import DamagedStoreError
+from replaystore.errors import DamagedStoreError, InvalidValueError
 from replaystore.storage.columns.base import Column
 from replaystore.storage.columns.stored import StoredColumn
-from replaystore.storage.format import records
+from replaystore.storage.format import documents, records
 from replaystore.storage.format.damage import DamagedFileError
 
 MAX_DAMAGED_FILES = 10_000
@@ -79,6 +79,14 @@ def intact_rows(column: StoredColumn, faults: Faults) -> Iterator[tuple[Ints, In
             if not good.all():
                 faults.add(layout.key(shard), f"is damaged at row {at + good.argmin()}")
             yield at + np.flatnonzero(good), rows[good]
+
+
+def is_metadata(text: bytes) -> bool:
+    try:
+        documents.encode_user_json("metadata", documents.parse_object(text), finite=False)
+    except InvalidValueError:
+        return False
+    return True
 
 
 def _end_of_file(column: StoredColumn, shard: int) -> int:

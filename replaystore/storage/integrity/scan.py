@@ -13,15 +13,17 @@ from numpy.typing import NDArray
 from replaystore import _progress
 from replaystore._arrays import Array, Ints
 from replaystore.errors import InvalidValueError
+from replaystore.storage.amendments import AMENDED_METADATA
 from replaystore.storage.columns.base import BLOCK_BYTES
 from replaystore.storage.columns.encoded.column import EncodedColumn
 from replaystore.storage.columns.encoded.episode import ReadBudget, stream_episode
 from replaystore.storage.columns.encoding import open_column
 from replaystore.storage.columns.stored import StoredColumn
 from replaystore.storage.episode_table import EpisodeTable, rows_in_bounds
-from replaystore.storage.format import documents, records
+from replaystore.storage.format import descriptions, documents, records
 from replaystore.storage.format import root as roots
 from replaystore.storage.format.damage import DamagedFileError
+from replaystore.storage.format.field_edits import FieldEdit
 from replaystore.storage.format.root import (
     CACHE_KEY,
     DELETED,
@@ -31,8 +33,9 @@ from replaystore.storage.format.root import (
     STATISTICS,
     bytes_array,
 )
+from replaystore.storage.integrity.edits import SalvagedEdits
 from replaystore.storage.integrity.lost_root import LOSSES, Rootless, rebuilt_root
-from replaystore.storage.integrity.salvage import Faults, SalvageColumn, intact_rows
+from replaystore.storage.integrity.salvage import Faults, SalvageColumn, intact_rows, is_metadata
 from replaystore.storage.media.index import stored_size
 from replaystore.storage.sources.base import ByteSource
 from replaystore.storage.sources.folder import Folder
@@ -54,8 +57,8 @@ class Runs(NamedTuple):
     counts: Ints
     checksums: Ints
 
-    def part(self, low: int, high: int) -> "Runs":
-        return Runs(*(values[low:high] for values in self))
+    def part(self, index: slice | NDArray[np.bool_]) -> "Runs":
+        return Runs(*(values[index] for values in self))
 
 
 class Findings(NamedTuple):
@@ -64,6 +67,22 @@ class Findings(NamedTuple):
     good: NDArray[np.bool_]  # which episodes match their checksums
     faults: Faults
     claims: Sequence[tuple[int, int]] = ()  # in an encoded field: each episode's id, and the bytes read for it
+
+
+class _Check(NamedTuple):
+    """One task of a group: the `runs` of the episodes that are `covered`. It can spoil only those that are `needed`."""
+
+    array: str
+    runs: Runs
+    covered: NDArray[np.bool_]
+    needed: NDArray[np.bool_]
+
+
+class _Group(NamedTuple):
+    numbers: Ints
+    records: Ints
+    good: NDArray[np.bool_]  # so far
+    checks: list[_Check]
 
 
 class IntegrityScan:
@@ -86,16 +105,22 @@ class IntegrityScan:
             self._check_shards()
             self._check_statistics()
             self._read_deletions()
+        self._edits = SalvagedEdits(root, self.columns, self.faults)
+        self.lost_amendments = self._edits.lost
 
     def runs(self, array: str, numbers: Ints, rows: Ints) -> Runs:
-        """Locate episodes in `array`, given their row `numbers` in the episode table and those `rows`."""
+        """Locate episodes in `array`, given their row `numbers` in the episode table and their records."""
         if array == METADATA:
             columns = (records.ID, records.FIRST_BYTE, records.BYTES, records.METADATA_CHECKSUM)
             return Runs(*(rows[:, index] for index in columns))
+        return self._field_runs(
+            array, numbers, rows, rows[:, records.FIELD_CHECKSUMS + list(self.root.fields).index(array)]
+        )
+
+    def _field_runs(self, name: str, numbers: Ints, rows: Ints, checksums: Ints) -> Runs:
         starts, counts = rows[:, records.FIRST_STEP], rows[:, records.STEPS]
-        if self.root.fields[array].kind == "state":
+        if self.root.stored[name].field.kind == "state":
             starts, counts = starts + numbers, counts + 1
-        checksums = rows[:, records.FIELD_CHECKSUMS + list(self.root.fields).index(array)]
         return Runs(rows[:, records.ID], starts, counts, checksums)
 
     def encoded_column(self, name: str) -> EncodedColumn:
@@ -104,17 +129,18 @@ class IntegrityScan:
         return EncodedColumn(self.root, name, cast(StoredColumn, index), cast(StoredColumn, data))
 
     def sound_episodes(self) -> Iterator[tuple[Ints, Ints]]:
-        """Yield (row numbers, rows) of the episode table in groups, for episodes that are intact and not deleted."""
+        """Yield (row numbers, records) in groups, for episodes that are intact as they are now, and not deleted.
+
+        What only earlier versions hold is checked too. Damage there is a fault of its file, but costs no episode.
+        """
         if not self.root.fields:
             return
-        arrays = [*self.root.fields, METADATA]
-        waiting: deque[tuple[Ints, Ints]] = deque()  # groups whose tasks have been handed out
+        waiting: deque[_Group] = deque()  # groups whose tasks have been handed out
 
         def tasks() -> Iterator[partial[Findings]]:
-            for group in self._groups():
-                waiting.append(group)
-                for array in arrays:
-                    runs = self.runs(array, *group)
+            for numbers, rows in self._groups():
+                waiting.append(group := self._plan(numbers, rows))
+                for array, runs, _, _ in group.checks:
                     if array in self.root.byte_extents:
                         yield partial(_check_encoded, self.encoded_column(array), runs)
                     else:
@@ -123,18 +149,36 @@ class IntegrityScan:
         budgets = {name: ReadBudget(self.columns[bytes_array(name)]) for name in self.root.byte_extents}
         results = run_tasks(tasks())
         with _progress.task("Checking episodes", self.root.end.steps - self.root.first.steps) as advance:
-            while found := list(itertools.islice(results, len(arrays))):
-                numbers, rows = waiting.popleft()
-                for array, findings in zip(arrays, found, strict=True):
+            for first in results:
+                numbers, rows, good, checks = waiting.popleft()
+                for check, findings in zip(checks, itertools.chain([first], results), strict=False):
                     self._add_faults(findings.faults)
                     for episode, size in findings.claims:
-                        budgets[array].charge(episode, size)
-                good = np.logical_and.reduce([findings.good for findings in found])
+                        budgets[check.array].charge(episode, size)
+                    good[check.covered] &= findings.good | ~check.needed[check.covered]
                 live = ~np.isin(numbers, self._deleted)
                 self.damaged += rows[live & ~good, records.ID].tolist()
                 self.sound += int(np.count_nonzero(live & good))
                 yield numbers[live & good], rows[live & good]
                 advance(int(rows[:, records.STEPS].sum()))
+
+    def _plan(self, numbers: Ints, written: Ints) -> _Group:
+        rows, good, trimmed = self._edits.amended(numbers, written)
+        trimmed &= ~np.isin(numbers, self._deleted)  # those have no checksums for the fields added since
+        every = np.ones(len(rows), bool)
+        as_written = rows[:, records.FIRST_BYTE] < AMENDED_METADATA
+        checks = [_Check(METADATA, self.runs(METADATA, numbers, written), every, as_written)]
+        for name in self.root.stored:
+            checksums, is_known = self._edits.checksums(name, numbers, written)
+            needed = ~trimmed & (name in self.root.fields)
+            good &= is_known | ~needed
+            if is_known.any():
+                checks.append(
+                    _Check(name, self._field_runs(name, numbers, written, checksums).part(is_known), is_known, needed)
+                )
+            if name in self.root.fields and trimmed.any():
+                checks.append(_Check(name, self.runs(name, numbers, rows).part(trimmed), trimmed, every))
+        return _Group(numbers, rows, good, checks)
 
     def _groups(self) -> Iterator[tuple[Ints, Ints]]:
         steps = max(self.root.end.steps - self.root.first.steps, 1)
@@ -222,7 +266,7 @@ class IntegrityScan:
         if records.checksum([data]) == checksum:
             with suppress(InvalidValueError):
                 self._parse_statistics(documents.parse_object(data) or {})
-                return data
+                return descriptions.statistics_after(data, start, self.root.field_edits)
         key = column.layout.key(start // column.layout.shard_rows)
         raise self.source.damaged(key, f"holds damaged statistics {name!r}")
 
@@ -232,7 +276,13 @@ class IntegrityScan:
             key, expected = f"{layout.name}/{roots.KEY}", self.root.zarr_metadata(array)
             with self.faults.catching():
                 data = self.source.document(key, roots.MAX_BYTES)
-                shape = (documents.parse_object(data or b"") or {}).get("shape")
+                document = documents.parse_object(data or b"") or {}
+                shape, attributes = document.get("shape"), document.get("attributes")
+                if array == EPISODES and isinstance(attributes, dict):  # its field edits are written after the root's
+                    expected["attributes"].pop("field_edits", None)
+                    with suppress(KeyError, TypeError, ValueError, AttributeError):
+                        edits = [FieldEdit.parse(entry).to_json() for entry in attributes["field_edits"]]
+                        expected["attributes"]["field_edits"] = edits
                 if isinstance(shape, list) and shape and type(shape[0]) is int:
                     expected["shape"][0] = shape[0]  # brought up to date only when a writer opens or closes
                 if data != documents.seal(expected):
@@ -287,13 +337,13 @@ def _check_runs(column: StoredColumn, runs: Runs, is_json: bool) -> Findings:
             with suppress(DamagedFileError):
                 together = salvaged.read_runs(runs.starts[low:high], runs.counts[low:high])
         offset = 0
-        for k, (episode, start, count, checksum) in enumerate(np.transpose(runs.part(low, high)).tolist(), low):
+        for k, (episode, start, count, checksum) in enumerate(np.transpose(runs.part(slice(low, high))).tolist(), low):
             blocks = salvaged.blocks(start, start + count) if together is None else [together[offset : offset + count]]
             offset += count
             try:
                 if is_json:
                     text = b"".join(block.data for block in blocks)
-                    good[k] = not text or (records.checksum([text]) == checksum and _is_metadata(text))
+                    good[k] = not text or (records.checksum([text]) == checksum and is_metadata(text))
                 else:
                     good[k] = records.checksum(blocks) == checksum
             except DamagedFileError as error:
@@ -327,11 +377,3 @@ def _check_encoded(column: EncodedColumn, runs: Runs) -> Findings:
                         fault = f"does not match the checksum of episode {episode}{_ELSEWHERE}"
                         faults.add(array.layout.key(shard), fault)
     return Findings(good, faults, claims)
-
-
-def _is_metadata(text: bytes) -> bool:
-    try:
-        documents.encode_user_json("metadata", documents.parse_object(text), finite=False)
-    except InvalidValueError:
-        return False
-    return True

@@ -12,7 +12,7 @@ from replaystore.errors import InvalidValueError, StorageError
 from replaystore.schema import DTYPES, MAX_TEXT_BYTES, Field, check_names, is_encoded, is_text
 from replaystore.storage.columns.zstd import codec
 from replaystore.storage.format import documents, records
-from replaystore.storage.format.root import parse_field
+from replaystore.storage.format.field_edits import parse_field
 from replaystore.storage.media import packet_stream, packet_table
 from replaystore.storage.media.rows import EncodedRows
 from replaystore.storage.spool.files import FILE_ENTRY, MAX_RECORD_BYTES, DamagedRecordError, Kind, Record, SpoolFile

@@ -9,8 +9,9 @@ import numpy as np
 from replaystore._arrays import Array
 from replaystore.schema import DTYPES, Field, dtype_name, is_encoded, is_text
 from replaystore.storage.columns.zstd import codec
+from replaystore.storage.format.field_edits import entry_of
 from replaystore.storage.format.lossy import Jpeg, Video
-from replaystore.storage.format.root import Root, entry_of
+from replaystore.storage.format.root import Root
 from replaystore.storage.media import pictures
 from replaystore.storage.media.clips import frame_rate
 from replaystore.storage.media.encoding import as_rgb, encoder_errors, is_video

@@ -20,6 +20,9 @@ def shrink_shards(monkeypatch):
     choose = root.choose_layout
 
     def small(name, *arguments):
+        if name.startswith("_amendment"):  # the root makes their chunks eight times as small
+            rows = 64 if name.endswith("bytes") else 2
+            return replace(choose(name, *arguments), chunk_rows=4 * rows, shard_rows=2 * rows)
         scale = {root.METADATA: 4, root.STATISTICS: 64}.get("/" + name, _FILE_BYTES.get(name, 1))
         chunk, shard = (2, 4) if "/" + name in (root.EPISODES, root.DELETED) else (4 * scale, 16 * scale)
         return replace(choose(name, *arguments), chunk_rows=chunk, shard_rows=shard)

@@ -1,6 +1,6 @@
 """Forge stores at random, and use each in every way, in a process whose memory is capped.
 
-    python -m tests.storage.durability.fuzz FIRST_SEED CASES [encoded]
+    python -m tests.storage.durability.fuzz FIRST_SEED CASES [encoded | edited]
 
 A case may work or raise a `ReplayStoreError`. Another exception, a crash or a hang is a fault.
 """
@@ -22,8 +22,10 @@ import numpy as np
 import pytest
 
 import replaystore as rs
+from replaystore.dataset import view_of
 from replaystore.storage.format import records
 from replaystore.storage.format.root import Root
+from replaystore.storage.log import changes
 from replaystore.storage.media import pictures
 from replaystore.storage.sources.folder import Folder
 from replaystore.storage.store import Store
@@ -166,6 +168,28 @@ def forge_without_root(rng, store):
     (store / "zarr.json").unlink()
 
 
+def forge_edited_root(rng, store):
+    forging.edit_root(
+        store, lambda state: mutate(rng, state[rng.choice(["field_edits"] * 3 + ["end", "first", "bytes"])])
+    )
+
+
+def forge_amendment(rng, store):
+    array = rng.choice(["/_amendments", "/_amendment_details"] * 2 + ["doubled//checksums"])
+    row = rng.randrange(*forging.root_of(store).extent(array))
+    record = forging.read_record(store, array, row).tolist()
+    column = rng.randrange(1, len(record))
+    forging.edit_record(store, array, row, {column: number_near(rng, record[column])})
+    if rng.random() < 0.2:
+        (store / "zarr.json").unlink()
+
+
+def forge_copy_of_edits(rng, store):
+    forging.edit_document(store / "_episodes/zarr.json", lambda attributes: mutate(rng, attributes["field_edits"]))
+    if rng.random() < 0.7:
+        (store / "zarr.json").unlink()
+
+
 def forge_encoded_root(rng, store):
     forging.edit_root(
         store, lambda state: mutate(rng, state[rng.choice(["bytes", "bytes", "fields", "options", "rows"])])
@@ -226,12 +250,19 @@ def forge_clip(rng, store):
 
 
 ENCODED_FORGERIES = [forge_encoded_root, forge_file_index, forge_clip] * 3 + [forge_file] * 2 + [forge_without_root]
+EDITED_FORGERIES = [forge_edited_root, forge_amendment] * 3 + [
+    forge_copy_of_edits,
+    forge_root,
+    forge_record,
+    forge_cache,
+]
 FORGERIES = [forge_root] * 8 + [forge_record] * 4 + [forge_index] * 3
 FORGERIES += [forge_cache, forge_statistics, forge_metadata, forge_length, forge_without_root]
 READINGS = [
     list,
     repr,
     lambda data: data.table(),
+    lambda data: changes(view_of(data).snapshot),
     lambda data: data.stats(quantiles=[0.5]),
     lambda data: data.stored_stats(),
     lambda data: rs.Normalizer(data.stored_stats("saved"))(data[0]),
@@ -252,7 +283,7 @@ def exercise(store, rng, make):
 
     def count(path):
         """`verify` decodes no file, so it passes one that was invalid when it got its checksum."""
-        return len(list(rs.open(path)) if make is episode else rs.open(path))
+        return len(list(rs.open(path)) if make is not encoded_episode else rs.open(path))
 
     found, data = attempt(rs.verify, store), attempt(rs.open, store)
     if found:
@@ -261,13 +292,34 @@ def exercise(store, rng, make):
         attempt(lambda: data.partition({"a": 0.6, "b": 0.4}, along="time")["b"].save(store.with_name("pieces")))
     for reading in READINGS if data is not None else ():
         attempt(reading, data)
-    attempt(lambda: list(rs.open(store, version=rng.randrange(8))))
+    attempt(lambda: list(rs.open(store, version=rng.randrange(20 if make is edited_episode else 8))))
     if rng.random() < 0.3 and (rescued := attempt(rescue, store, store.with_name("rescued"))) is not None:
         assert count(store.with_name("rescued")) == rescued.sound_episodes
     if (writer := attempt(lambda: rs.append(store, sync=False))) is not None:
         if (new := attempt(lambda: writer.add_episode(**make(99)))) is not None:
             assert rs.open(store).select([new])[0]["metadata"] == {"tag": 99}
+        if make is edited_episode:
+            attempt(lambda: writer.update([5, 6], {"seen": True}, split="other"))
+            attempt(lambda: writer.trim(5, 1))
+            attempt(lambda: writer.add_field("more", lambda found: np.ones(len(found["rewards"])), fields="rewards"))
+            attempt(lambda: writer.rename_field("doubled", "twice"))
         attempt(writer.close)
+
+
+def edited_episode(tag):
+    return episode(tag) | {"doubled": 2 * episode(tag)["rewards"]}
+
+
+def edit(writer):
+    """Afterwards the store takes an `edited_episode`."""
+    writer.add_field("words", lambda found: ["go"] * len(found["rewards"]))
+    writer.trim(6, 1, -1)
+    writer.update([3, 5, 6], {"note": "checked"}, split="test")
+    writer.add_field("twice", lambda found: 2 * found["rewards"])
+    writer.rename_field("twice", "doubled")
+    writer.drop_field("words")
+    writer.add_episode(**edited_episode(7))
+    writer.update(7, terminated=False)
 
 
 def originals(folder, compression, make):
@@ -276,15 +328,20 @@ def originals(folder, compression, make):
         for name, options in {"plain": {}, "ring": {"keep_episodes": 4}}.items():
             with rs.create(folder / name, sync=False, **compression, **options) as writer:
                 for tag in range(7):
-                    writer.add_episode(**make(tag))
+                    writer.add_episode(**(episode if make is edited_episode else make)(tag))
                 writer.delete(4)
                 writer.save_stats("saved", writer.dataset().stats("observations/state", quantiles=[0.5]))
+                if make is edited_episode:
+                    edit(writer)
             yield folder / name
 
 
-def main(first, cases, is_encoded):
-    compression, make = (ENCODED_OPTIONS, encoded_episode) if is_encoded else (OPTIONS, episode)
-    forgeries = ENCODED_FORGERIES if is_encoded else FORGERIES
+def main(first, cases, kind="plain"):
+    compression, make, forgeries = {
+        "plain": (OPTIONS, episode, FORGERIES),
+        "encoded": (ENCODED_OPTIONS, encoded_episode, ENCODED_FORGERIES),
+        "edited": (OPTIONS, edited_episode, EDITED_FORGERIES),
+    }[kind]
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
     faulthandler.enable()
     failures = 0
@@ -308,4 +365,4 @@ def main(first, cases, is_encoded):
 
 
 if __name__ == "__main__":
-    sys.exit(min(main(*map(int, sys.argv[1:3]), sys.argv[3:] == ["encoded"]), 1))
+    sys.exit(min(main(*map(int, sys.argv[1:3]), *sys.argv[3:]), 1))

@@ -3,6 +3,7 @@
 import shutil
 from contextlib import ExitStack
 
+import numpy as np
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -17,6 +18,8 @@ from hypothesis.stateful import (
 
 import replaystore as rs
 from replaystore.errors import StaleSnapshotError
+from replaystore.transfer.rescue import rescue
+from tests.edits import Model, check_transitions, contents_of
 from tests.storage.durability.disk_model import Disk, Killed, write_tree
 from tests.storage.durability.episodes import (
     ENCODED_OPTIONS,
@@ -165,3 +168,157 @@ class Life(RuleBasedStateMachine):
 def test_a_store_is_a_list_of_episodes(options, make, examples, tmp_path, thorough):
     chosen = settings(max_examples=300 if thorough else examples, stateful_step_count=20)
     run_state_machine_as_test(lambda: Life(tmp_path, options, make), settings=chosen)
+
+
+EXTRAS = {  # what a further field may be, by its compression
+    "raw": lambda found: found["rewards"][:, None] * [1, 2],
+    "zstd": lambda found: (found["rewards"] * 64).astype(np.int32),
+    "text": lambda found: [f"r{reward}" for reward in found["rewards"]],
+    "png": lambda found: found["observations"]["image"] // 2,
+}
+faults = st.none() | st.tuples(
+    st.sampled_from(["kill", "error", "full"]), st.integers(0, 40), st.none() | st.integers(0, 99)
+)
+names = st.sampled_from(["a", "b", "c/d"])
+
+
+class EditedLife(RuleBasedStateMachine):
+    """Any edit may meet a fault, and the power may fail after that."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder, self.path, self.stack = folder, folder / "store", ExitStack()
+        self.extras = {}  # the compression of each further field
+
+    @initialize(keep=st.sampled_from([None, 3]))
+    def create(self, keep):
+        self.model = Model(keep)
+        rs.create(self.path, keep_episodes=keep, **OPTIONS)
+        self.boot()
+        for steps in (6, 3):
+            self.append(0, steps, None)
+
+    def boot(self):
+        self.disk = self.stack.enter_context(Disk(self.path).attached())
+        self.writers = [rs.append(self.path), rs.append(self.path)]
+        self.sampler, self.versions = None, {}
+
+    def teardown(self):
+        self.stack.close()
+        if self.path.exists():
+            rs.append(self.path).close()
+            assert not list(self.path.glob(".*"))
+            assert rescue(self.path, self.folder / "copy").damaged_files == {}
+            data, copy = rs.open(self.path), rs.open(self.folder / "copy")
+            assert (contents_of(copy), copy.fingerprint) == (self.model.contents(), data.fingerprint)
+            assert not len(data.split("train")) or data.stored_stats() == copy.split("train").stats()
+            shutil.rmtree(self.path)
+            shutil.rmtree(self.folder / "copy")
+
+    def change(self, k, edit, fault):
+        """Return whether it was made."""
+        new = self.model.after(edit)
+        if fault is None:
+            edit(self.writers[k])
+            self.model = new
+            return True
+        how, after, power_cut = fault
+        self.disk.fail(how, after)
+        try:
+            edit(self.writers[k])
+            self.model = new
+        except (Killed, OSError):
+            pass
+        self.disk.mend()
+        if power_cut is None:
+            self.writers[k] = rs.append(self.path)
+        else:
+            image = self.disk.torn_image(self.disk.now, power_cut)
+            self.stack.close()
+            shutil.rmtree(self.path)
+            write_tree(self.path, image)
+            self.boot()
+        if contents_of(rs.open(self.path)) != self.model.contents():
+            self.model = new
+        return self.model is new
+
+    def some_id(self, data):
+        return data.draw(st.sampled_from(list(self.model.rows)))
+
+    @rule(k=who, steps=st.integers(1, 9), fault=faults)
+    def append(self, k, steps, fault):
+        new = episode(self.model.next_id, steps) | {"split": "train"}
+        new |= {name: EXTRAS[compression](new) for name, compression in self.extras.items()}
+        self.change(k, lambda writer: writer.add_episode(**new), fault)
+
+    @precondition(lambda self: len(self.model.rows) > 1)
+    @rule(k=who, data=st.data())
+    def delete(self, k, data):
+        doomed = self.some_id(data)
+        self.change(k, lambda writer: writer.delete(doomed), None)
+
+    @rule(
+        k=who,
+        data=st.data(),
+        note=st.none() | st.text(max_size=20),
+        split=st.sampled_from(["train", "x"]),
+        fault=faults,
+    )
+    def update(self, k, data, note, split, fault):
+        ids, ended = [self.some_id(data), self.some_id(data)], data.draw(st.none() | st.booleans())
+        self.change(
+            k,
+            lambda writer: writer.update(ids, None if note is None else {"note": note}, split=split, terminated=ended),
+            fault,
+        )
+
+    @rule(k=who, data=st.data(), fault=faults)
+    def trim(self, k, data, fault):
+        chosen = self.some_id(data)
+        stop = data.draw(st.integers(1, len(self.model.rows[chosen]["rewards"])))
+        start = data.draw(st.integers(0, stop - 1))
+        self.change(k, lambda writer: writer.trim(chosen, start, stop), fault)
+
+    @rule(k=who, name=names, other=names, compression=st.sampled_from(list(EXTRAS)), fault=faults)
+    def edit_a_field(self, k, name, other, compression, fault):
+        if name not in self.extras:
+            if self.change(k, lambda w: w.add_field(name, EXTRAS[compression], compression=compression), fault):
+                self.extras[name] = compression
+        elif other in self.extras:
+            if self.change(k, lambda writer: writer.drop_field(name), fault):
+                del self.extras[name]
+        elif self.change(k, lambda writer: writer.rename_field(name, other), fault):
+            self.extras[other] = self.extras.pop(name)
+
+    @rule(k=who)
+    def reopen(self, k):
+        self.writers[k].close()
+        self.writers[k] = rs.append(self.path)
+
+    @rule()
+    def refresh(self):
+        if self.sampler is None:
+            self.sampler = rs.Transitions(rs.open(self.path), fields=["observations", "rewards"])
+        self.sampler.refresh()
+        self.seen = self.model
+
+    @rule(data=st.data())
+    def open_a_version(self, data):
+        version = data.draw(st.sampled_from(sorted(self.versions)))
+        try:
+            assert contents_of(rs.open(self.path, version=version)) == self.versions[version]
+        except StaleSnapshotError:
+            assert self.model.next_id > self.model.keep_episodes
+
+    @invariant()
+    def the_store_holds_the_model(self):
+        data, held = self.writers[0].dataset(), self.model.contents()
+        assert contents_of(data) == held == self.versions.setdefault(data.version, held)
+        if self.sampler is not None:
+            check_transitions(self.sampler, self.seen)
+
+
+@pytest.mark.usefixtures("small_shards")
+def test_an_edited_store_is_a_dict_of_episodes(tmp_path, thorough):
+    chosen = settings(max_examples=300 if thorough else 8, stateful_step_count=20)
+    run_state_machine_as_test(lambda: EditedLife(tmp_path), settings=chosen)

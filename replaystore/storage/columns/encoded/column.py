@@ -28,7 +28,7 @@ class EncodedColumn(Column):
     def __init__(
         self, root: Root, name: str, index: StoredColumn, data: StoredColumn, size: tuple[int, ...] = ()
     ) -> None:
-        self._field = field = root.fields[name]
+        self._field = field = root.stored[name].field
         super().__init__(field.dtype, size + field.shape[len(size) :])
         self._root = root
         self.index = index
@@ -153,7 +153,7 @@ class _StoredFiles:
 def _episode_of(root: Root, name: str, column: StoredColumn, row: int) -> int:
     """The id of the episode that has this row of a field. It reads the table again, since only errors need it."""
     table = open_column(column.source, root, EPISODES)
-    is_state = root.fields[name].kind == "state"
+    is_state = root.stored[name].field.kind == "state"
 
     def first_row(number: int) -> int:
         return int(table.read(number, number + 1)[0, records.FIRST_STEP]) + is_state * number
