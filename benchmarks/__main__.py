@@ -25,6 +25,7 @@ SECTIONS = [  # each of the others returns a table of goals
     *("many_stores.sampling", "many_stores.copying"),
     "steps.cost",
     *("online.newest_step", "online.many"),
+    "edits.run",
 ]
 RESULTS = DATA / "results.json"
 _RUN = "import json, sys, benchmarks.{0} as m; json.dump(m.{1}(), open(sys.argv[1], 'w'))"

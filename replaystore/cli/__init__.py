@@ -10,7 +10,7 @@ from replaystore import _messages, _progress
 from replaystore.errors import ReplayStoreError
 
 _COMMANDS = (
-    *("demo", "record", "recover", "info", "stats", "verify"),
+    *("demo", "record", "recover", "info", "stats", "verify", "edit", "log"),
     *("convert", "export", "copy", "merge", "report", "view"),
 )
 

@@ -114,6 +114,7 @@ class NewField:
         recovery.remove_unfinished_edits(store, snapshot.root)
         for array, layout in self._layouts.items():  # the checksums first, since they mark the others as ours
             os.rename(self._folder.path(layout.name), store.path(layouts[array].name))
+            disk.sync_path(store.location)
             recovery.remove_other_shards(store, root, array)
         amending.add_checksums(commit, snapshot, name, self._trimmed_checksums(Snapshot(store, root, snapshot)))
 

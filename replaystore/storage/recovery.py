@@ -97,6 +97,7 @@ def remove_unfinished_edits(folder: Folder, root: Root) -> None:
             doomed += [base, f"{base}=index", f"{base}=bytes", name]
     for name in filter(unlisted.__contains__, doomed):
         _remove_array(folder, name)
+        disk.sync_path(folder.location)  # the checksums must be the last to go, since they mark the others as ours
 
 
 def _folders_in(folder: Folder) -> set[str]:

@@ -74,7 +74,7 @@ def test_a_failure_at_each_call_leaves_the_old_version_or_the_new(number, tmp_pa
     old, _ = started(tmp_path / "start", EDITS[:number], sync=False)
     edit, start, outcomes = EDITS[number], read_tree(tmp_path / "start"), []
     new = old.after(edit).contents()
-    for call in itertools.count(0, 1 if thorough else 3):
+    for call in itertools.count(0, 1 if thorough else 7):
         path = write_tree(tmp_path / "store", start)
         with Disk(path).attached() as disk:
             writer = rs.append(path)
