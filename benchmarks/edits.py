@@ -68,22 +68,21 @@ def run():
             rows.append(at_most(f"`{name}`, in a store of 100,000 episodes, ms", milliseconds, 20))
             rows.append(figure("in one of 100, ms", small[name][0]))
             rows.append(at_most("kB written", kilobytes, 100))
-        paths = {name: _store(Path(folder, name), EPISODES) for name in ("plain", "edited")}
-        with rs.append(paths["edited"], sync=False) as writer:
-            for k, ids in enumerate(np.split(np.random.default_rng(0).permutation(EPISODES), 50)):
-                if k % 10:
-                    writer.update(ids, {"task": "wipe"})
-                else:
-                    writer.trim(ids, 1)
+        paths = {name: _store(Path(folder, name), EPISODES) for name in ("plain", "updates", "trims")}
+        with rs.append(paths["updates"], sync=False) as updater, rs.append(paths["trims"], sync=False) as trimmer:
+            for ids in np.split(np.random.default_rng(0).permutation(EPISODES), 50):
+                updater.update(ids, {"task": "wipe"}, terminated=False)
+                trimmer.trim(ids, 1)
         samplers = {name: rs.Transitions(rs.open(path), seed=0) for name, path in paths.items()}
         uses = {
             "`rs.open`": {name: partial(rs.open, path) for name, path in paths.items()},
-            "Opening, and a first batch": {name: partial(_first_batch, path) for name, path in paths.items()},
+            "Opening and a first batch": {name: partial(_first_batch, path) for name, path in paths.items()},
             "Sampling": {name: partial(sampler.sample, 256) for name, sampler in samplers.items()},
         }
         for label, contestants in uses.items():
-            seconds = seconds_per_call(contestants, rounds=9, turn=0.06)
-            rows.append(
-                at_most(f"{label}, after 100,000 edits, times the cost", seconds["edited"] / seconds["plain"], 1.3)
-            )
+            seconds = seconds_per_call(contestants, rounds=9, turn=0.05)
+            rows.append(figure(f"{label}, unedited, ms", seconds["plain"] * 1e3))
+            for name in ("updates", "trims"):
+                ratio = seconds[name] / seconds["plain"]
+                rows.append(at_most(f"{label} after 100,000 {name}, times the unedited cost", ratio, 1.3))
     return rows

@@ -35,6 +35,7 @@ class RolloutInput:
         self._flags |= records.RESUMED * _flags("resumed", resumed, count)
         self._splits, self._split_names = _splits(split, count)
         self._metadata = _metadata(metadata, count)
+        self.paths = self._arrays.keys()
 
     def episodes(self, fields: dict[str, Field], options: StoreOptions, declared: StoreOptions) -> EpisodeArrays:
         """The rollouts without their padding. `fields` is empty if they are a store's first episodes."""

@@ -389,7 +389,9 @@ class Writer(Editor):
         """
         fields.update(observations=observations, actions=actions, rewards=rewards)
         given = RolloutInput(fields, lengths, terminated, resumed, split, metadata)
-        root = self._core.open_store().root
+        self._core.open_store().reload()
+        root = self._store.root
+        refuse_outdated(given.paths, root)
         if not given.count:
             return np.empty(0, np.int64)
         if not root.fields:

@@ -105,6 +105,8 @@ class LiveTable:
             is_foreseen = (view.totals.episodes, view.totals.steps) == (log.end_row, log.end_step)
             if is_foreseen and self._has_same_rules(view.edits, view.options):
                 self._evict()
+                evicted = log.table[ROW, : log.count].searchsorted(view.spans.table.first)
+                log.first = max(log.first, int(evicted))  # a ring counts the steps that were trimmed off, too
             else:
                 log = self._log_of(view)
             self._schema.adopt()

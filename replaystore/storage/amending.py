@@ -1,11 +1,14 @@
 """Making amendments: new labels for episodes, and trims. The snapshot must be of the commit's own root."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from replaystore._arrays import Ints
+from replaystore._messages import counted
 from replaystore.errors import InvalidValueError
+from replaystore.schema import is_encoded
+from replaystore.storage.columns.base import BLOCK_BYTES
 from replaystore.storage.commit import Commit
 from replaystore.storage.format import records
 from replaystore.storage.format.records import AMENDED_ROW, FLAG_BITS, Amendment, Detail
@@ -22,7 +25,7 @@ class Draft:
         self._amendments = np.zeros((len(rows), Amendment.COLUMNS), np.int64)
         self._details = np.zeros((len(rows), Detail.COLUMNS), np.int64)
         self._amendments[:, AMENDED_ROW] = self._details[:, AMENDED_ROW] = rows
-        self._amendments[:, Amendment.STEPS] = self.records[:, records.STEPS]
+        self._amendments[:, Amendment.STEPS] = records.UNTRIMMED
         self._details[:, [Detail.METADATA, Detail.CHECKSUMS]] = records.AS_WRITTEN
         latest = snapshot.amendments.latest(rows)
         if (amended := latest >= 0).any():
@@ -95,29 +98,48 @@ def trim(commit: Commit, snapshot: Snapshot, rows: Ints, start: int, stop: int |
     """Keep steps [start, stop) of each episode. A negative number counts from its end."""
     for block in _blocks(rows):
         draft = Draft(snapshot, block)
-        for k, (row, record) in enumerate(zip(block.tolist(), draft.records.tolist(), strict=True)):
-            steps = record[records.STEPS]
-            low, high = (t + steps if t < 0 else t for t in (start, steps if stop is None else stop))
-            if not 0 <= low < high <= steps:
-                raise InvalidValueError(
-                    f"Episode {record[records.ID]} has {steps:,} steps, so it cannot be trimmed to those from {start} "
-                    f"up to {'its end' if stop is None else stop}. Keep at least one, and none that it does not have."
-                )
-            if high - low < steps:
-                draft.set_checksums(k, commit, _kept_checksums(snapshot, row, record, low, high))
-                draft.keep_steps(k, low, high)
+        steps = draft.records[:, records.STEPS]
+        lows = np.full_like(steps, start) + steps * (start < 0)
+        highs = steps if stop is None else np.full_like(steps, stop) + steps * (stop < 0)
+        if (wrong := np.flatnonzero((lows < 0) | (lows >= highs) | (highs > steps))).size:
+            raise InvalidValueError(
+                f"Episode {draft.records[wrong[0], records.ID]} has {counted(int(steps[wrong[0]]), 'step')}, so "
+                f"it cannot be trimmed to those from {start} up to {'its end' if stop is None else stop}. "
+                "Keep at least one, and none that it does not have."
+            )
+        cut = np.flatnonzero(highs - lows < steps)
+        kept = np.stack([lows, highs], axis=1)[cut]
+        by_field = [
+            _kept_checksums(snapshot, name, block[cut], draft.records[cut], kept) for name in snapshot.root.fields
+        ]
+        for k, edges, checksums in zip(cut.tolist(), kept.tolist(), zip(*by_field, strict=True), strict=True):
+            draft.set_checksums(k, commit, dict(zip(snapshot.root.fields, checksums, strict=True)))
+            draft.keep_steps(k, *edges)
         draft.add_to(commit)
 
 
-def _kept_checksums(snapshot: Snapshot, row: int, record: Sequence[int], start: int, stop: int) -> dict[str, int]:
-    """The whole episode is compared with its old checksums too, so that damaged rows do not get valid ones."""
-    checksums = {}
-    for old, field in zip(record[records.FIELD_CHECKSUMS :], snapshot.root.fields.values(), strict=True):
-        is_state = field.kind == "state"
-        first = record[records.FIRST_STEP] + is_state * row
-        checksums[field.name] = snapshot.checksum(field.name, first + start, first + stop + is_state)
-        if snapshot.checksum(field.name, first, first + record[records.STEPS] + is_state) != old:
-            raise snapshot.mismatch(field.name, first, record[records.ID])
+def _kept_checksums(snapshot: Snapshot, name: str, rows: Ints, episodes: Ints, kept: Ints) -> list[int]:
+    """The checksum of a field in the `kept` steps, [start, stop), of each episode, given as its record.
+
+    The whole episode is compared with its old checksum too, so that damaged rows do not get a valid one.
+    """
+    field, column = snapshot.root.fields[name], snapshot.columns[name]
+    is_state = field.kind == "state"
+    firsts = episodes[:, records.FIRST_STEP] + is_state * rows
+    counts = episodes[:, records.STEPS] + is_state
+    old = episodes[:, records.FIELD_CHECKSUMS + list(snapshot.root.fields).index(name)]
+    read_together = not is_encoded(field) and counts.sum() * float(column.row_bytes) <= BLOCK_BYTES
+    values = column.read_runs(firsts, counts) if read_together else None
+
+    def checksum(start: int, stop: int) -> int:
+        return snapshot.checksum(name, start, stop) if values is None else records.checksum([values[start:stop]])
+
+    starts = np.cumsum(counts) - counts if read_together else firsts
+    checksums = []
+    for k, (at, count, low, high) in enumerate(np.column_stack([starts, counts, kept]).tolist()):
+        checksums.append(checksum(at + low, at + high + is_state))
+        if checksum(at, at + count) != old[k]:
+            raise snapshot.mismatch(name, int(firsts[k]), int(episodes[k, records.ID]))
     return checksums
 
 

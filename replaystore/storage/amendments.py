@@ -19,11 +19,10 @@ from replaystore.storage.format.records import AMENDED_ROW, Amendment, Detail
 from replaystore.storage.format.root import AMENDMENT_BYTES, AMENDMENT_DETAILS, AMENDMENTS, Root
 
 AMENDED_METADATA = 1 << 60  # added to FIRST_BYTE in an amended record, if the metadata is in `_amendment_bytes`
-_DTYPES = (np.int64, np.int64, np.int64, np.uint16)
 
 
 class Amendments:
-    """A snapshot's amendments. Entry k of each array describes amendment `first + k`."""
+    """A snapshot's amendments. Amendment `first + k` is for row `rows[k]` of the episode table."""
 
     def __init__(
         self, root: Root, arrays: Mapping[str, StoredColumn], written: EpisodeTable, older: "Amendments | None" = None
@@ -39,38 +38,52 @@ class Amendments:
             self._arrays = older._arrays
             self._index = older._index
         else:
-            pairs = zip(older._arrays, self._read(written, older.end), strict=True)
-            self._arrays = [old.drop_and_append(self.first - older.first, new.values) for old, new in pairs]
-        self.rows: Ints = self._arrays[0].values  # of the episode table
+            evicted_trims = int(np.append(older._arrays[2].values >= written.first, True).argmax())
+            drops = [self.first - older.first] * 2 + [evicted_trims] * 3
+            parts = zip(older._arrays, drops, self._read(written, older.end), strict=True)
+            self._arrays = [old.drop_and_append(drop, new.values) for old, drop, new in parts]
+        self.rows: Ints = self._arrays[0].values
 
     def __len__(self) -> int:
         return self.end - self.first
 
     def _read(self, written: EpisodeTable, start: int) -> list[AppendOnlyArray]:
-        """For amendments from `start` on: table rows, first step rows, rows past the last step, and labels."""
+        """From `start` on: each amendment's table row and labels. Then, for trimmed episodes: row, start and stop."""
         if start == self.end:
-            return [AppendOnlyArray(np.empty(0, dtype)) for dtype in _DTYPES]
+            return [AppendOnlyArray(np.empty(0, dtype)) for dtype in (np.int64, np.uint16, *[np.int64] * 3)]
         column = self._columns[AMENDMENTS]
         for shard in column.layout.shards(start, self.end):
             column.check_shard(shard)  # before allocating memory for a count that only the root states
-        arrays = [AppendOnlyArray.empty(self.end - start, dtype) for dtype in _DTYPES]
+        rows, labels = (AppendOnlyArray.empty(self.end - start, dtype) for dtype in (np.int64, np.uint16))
+        trims = []
         for at, block in checked_rows(column, start, self.end):
-            rows, starts, stops, labels = (array.values[at - start : at - start + len(block)] for array in arrays)
-            require_good_rows(column, at, amendments_in_bounds(self._root, block) & bool(len(written.ids)))
-            rows[:] = block[:, AMENDED_ROW]
-            labels[:] = block[:, Amendment.LABELS]
-            entries = rows - written.first
-            np.add(written.step_starts.take(entries, mode="clip"), block[:, Amendment.FIRST_T], out=starts)
-            np.add(starts, block[:, Amendment.STEPS], out=stops)
-            require_good_rows(column, at, (stops <= written.step_stops.take(entries, mode="clip")) | (entries < 0))
-        return arrays
+            require_good_rows(column, at, amendments_in_bounds(self._root, block))
+            rows.values[at - start : at - start + len(block)] = block[:, AMENDED_ROW]
+            labels.values[at - start : at - start + len(block)] = block[:, Amendment.LABELS]
+            trimmed = np.flatnonzero(block[:, Amendment.STEPS] != records.UNTRIMMED)
+            trims.append(self._trims(written, at + trimmed, block.take(trimmed, axis=0)))
+        return [rows, labels, *map(AppendOnlyArray, np.concatenate(trims, axis=1))]
+
+    def _trims(self, written: EpisodeTable, numbers: Ints, amendments: Ints) -> Ints:
+        """For those of these amendments whose episodes are not evicted: the table rows, and the kept step rows."""
+        if not (kept := amendments[:, AMENDED_ROW] >= written.first).all():
+            numbers, amendments = numbers[kept], amendments[kept]
+        entries = amendments[:, AMENDED_ROW] - written.first
+        starts = written.step_starts.take(entries) + amendments[:, Amendment.FIRST_T]
+        stops = starts + amendments[:, Amendment.STEPS]
+        require_good_rows(self._columns[AMENDMENTS], numbers, stops <= written.step_stops.take(entries))
+        return np.stack([amendments[:, AMENDED_ROW], starts, stops])
 
     def applied_to(self, written: EpisodeTable) -> EpisodeTable:
-        rows, starts, stops, labels = (array.values for array in self._arrays)
+        rows, labels, trimmed, starts, stops = (array.values for array in self._arrays)
         if written.first:
             kept = rows >= written.first
-            rows, starts, stops, labels = (values[kept] for values in (rows, starts, stops, labels))
-        return written.with_entries(rows - written.first, starts, stops, labels)
+            rows, labels = rows[kept] - written.first, labels[kept]
+            kept = trimmed >= written.first
+            trimmed, starts, stops = trimmed[kept] - written.first, starts[kept], stops[kept]
+        flags, splits = labels.astype(np.uint8) & (1 << records.FLAG_BITS) - 1, labels >> records.FLAG_BITS
+        steps = {"step_starts": (trimmed, starts), "step_stops": (trimmed, stops)}
+        return written.with_entries(steps | {"flags": (rows, flags), "splits": (rows, splits)})
 
     def latest(self, rows: Ints) -> Ints:
         """The number of the last amendment of each of these table rows, or -1."""
@@ -129,7 +142,7 @@ def amendments_in_bounds(root: Root, rows: Ints) -> NDArray[np.bool_]:
     unsigned = rows.view(np.uint64)  # so that a negative number is too large
     good: NDArray[np.bool_] = unsigned[:, AMENDED_ROW] < root.end.episodes
     good &= unsigned[:, Amendment.FIRST_T] < root.end.steps
-    good &= unsigned[:, Amendment.STEPS] - 1 < root.end.steps
+    good &= unsigned[:, Amendment.STEPS] <= root.end.steps
     good &= unsigned[:, Amendment.LABELS] < len(root.splits) << records.FLAG_BITS
     return good
 
@@ -166,8 +179,9 @@ def amend_records(
 ) -> Ints:
     """Records as they were written, changed by one amendment each. `checksums` takes some rows of `details`."""
     rows = rows.copy()
-    rows[:, records.FIRST_STEP] += amendments[:, Amendment.FIRST_T]
-    rows[:, records.STEPS] = amendments[:, Amendment.STEPS]
+    is_cut = amendments[:, Amendment.STEPS] != records.UNTRIMMED
+    rows[is_cut, records.FIRST_STEP] += amendments[is_cut, Amendment.FIRST_T]
+    rows[is_cut, records.STEPS] = amendments[is_cut, Amendment.STEPS]
     rows[:, records.SPLIT], rows[:, records.FLAGS] = np.divmod(amendments[:, Amendment.LABELS], 1 << records.FLAG_BITS)
     relabelled = details[:, Detail.METADATA] != records.AS_WRITTEN
     metadata = details[relabelled, Detail.METADATA : Detail.CHECKSUMS] + (AMENDED_METADATA, 0, 0)

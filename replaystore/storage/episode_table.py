@@ -30,31 +30,31 @@ class EpisodeTable:
         self.step_stops: Ints = arrays[1].values[1:]
         self.flags: NDArray[np.uint8] = arrays[2].values
         self.splits: NDArray[np.uint16] = arrays[3].values
-        self._amended: list[AppendOnlyArray] = []
+        self._amended: dict[str, AppendOnlyArray] = {}  # the attributes that amendments have changed
 
-    def with_entries(self, entries: Ints, starts: Ints, stops: Ints, labels: NDArray[np.uint16]) -> "EpisodeTable":
-        """A copy with these entries changed. `labels` are those of amendments. The last change to an entry wins."""
-        changes = starts, stops, labels & (1 << records.FLAG_BITS) - 1, labels >> records.FLAG_BITS
-        arrays = []
-        for old, new in zip(self._amendable(), changes, strict=True):
-            arrays.append(AppendOnlyArray.empty(len(old), old.dtype))
-            arrays[-1].values[:] = old
-            arrays[-1].values[entries] = new
+    def with_entries(self, changes: Mapping[str, tuple[Ints, NDArray[Any]]]) -> "EpisodeTable":
+        """A copy in which some attributes have other values, given as (entries, values). The last value wins."""
+        arrays = {}
+        for name, (entries, values) in changes.items():
+            if len(entries):
+                old = getattr(self, name)
+                arrays[name] = AppendOnlyArray.empty(len(old), old.dtype)
+                arrays[name].values[:] = old
+                arrays[name].values[entries] = values
         return self._with_amended(arrays)
 
     def amended_like(self, older: "EpisodeTable") -> "EpisodeTable":
         """This table with the changes of the `older` one, which must be all that there are. Nothing is copied."""
         kept = max(older.first + len(older.ids) - self.first, 0)
-        pairs = zip(older._amended, self._amendable(), strict=True)
-        return self._with_amended([old.drop_and_append(len(older.ids) - kept, new[kept:]) for old, new in pairs])
+        drop = len(older.ids) - kept
+        return self._with_amended(
+            {name: old.drop_and_append(drop, getattr(self, name)[kept:]) for name, old in older._amended.items()}
+        )
 
-    def _amendable(self) -> list[NDArray[Any]]:
-        return [self.step_starts, self.step_stops, self.flags, self.splits]
-
-    def _with_amended(self, arrays: list[AppendOnlyArray]) -> "EpisodeTable":
+    def _with_amended(self, arrays: dict[str, AppendOnlyArray]) -> "EpisodeTable":
         table = copy.copy(self)
         table._amended = arrays
-        table.step_starts, table.step_stops, table.flags, table.splits = (array.values for array in arrays)
+        vars(table).update((name, array.values) for name, array in arrays.items())
         return table
 
     def rows_of(self, ids: Ints) -> Ints:

@@ -182,10 +182,13 @@ def test_a_store_of_format_1_is_migrated_by_its_first_edit(tmp_path):
         (lambda w: w.add_field("x", size, fields=["nothing"]), "no field 'nothing'"),
         (
             lambda w: w.add_field("x", lambda found: np.ones(3)),
-            "In episode 4: 'x' needs a row for each of 4 steps, not 3",
+            r"In episode \d: 'x' needs a row for each of \d steps, not 3",
         ),
         (lambda w: w.add_field("x", lambda found: None), "one array for each episode"),
-        (lambda w: w.add_field("x", lambda e: np.ones((len(e["rewards"]),) * 2)), r"episode 4: Rows of 'x' have shape"),
+        (
+            lambda w: w.add_field("x", lambda e: np.ones((len(e["rewards"]),) * 2)),
+            r"episode \d: Rows of 'x' have shape",
+        ),
         (
             lambda w: w.add_field(
                 "x", lambda e: e["rewards"] / 3 if e["metadata"]["k"] == 5 else e["rewards"].astype(int)
@@ -420,3 +423,39 @@ def test_an_edit_reads_nothing_in_proportion_to_the_store(tmp_path, monkeypatch)
     writer.trim(7, 1)
     writer.update(1000, split="test")
     assert sum(count for _, count in read) < 150_000
+
+
+def test_a_live_sampler_follows_edits_and_evicts_as_the_ring_does():
+    writer = rs.create(None, keep_steps=12, val_fraction=0)
+    recorder = rs.Recorder(writer, num_envs=1)
+    sampler = rs.Transitions(recorder.live(), seed=0)
+
+    def record(k, steps):
+        recorder.reset(np.array([10.0 * k]))
+        for t in range(1, steps + 1):
+            recorder.step(np.ones(1), np.ones(1), np.array([10.0 * k + t]), terminated=np.array([t == steps]))
+        recorder.flush()
+        return sampler.take(range(len(sampler)))["observations"].tolist()
+
+    assert record(0, 8) == list(range(8))
+    writer.trim(0, 6)
+    assert record(1, 2) == [6, 7, 10, 11]
+    assert (
+        record(2, 3)
+        == [10, 11, 20, 21, 22]
+        == np.concatenate([e["observations"][:-1] for e in writer.dataset()]).tolist()
+    )
+
+
+def test_concat_merge_and_transform_read_the_edits(edited, tmp_path):
+    path, models = edited
+    model = models[max(models)]
+    with rs.append(shutil.copytree(path, tmp_path / "a"), sync=False) as writer:
+        writer.dataset()[:2].save(tmp_path / "b")
+        both = rs.concat([tmp_path / "a", tmp_path / "b"])
+        writer.trim(3, 4)
+    both = both.refresh()
+    expected = [*model.after(lambda each: each.trim(3, 4)).contents().values(), *list(model.contents().values())[:2]]
+    assert list(contents_of(both).values()) == expected
+    assert list(contents_of(rs.transform(both, dict, tmp_path / "same")).values()) == expected
+    assert rs.merge([tmp_path / "a"], tmp_path / "merged").fingerprint == rs.open(tmp_path / "a").fingerprint

@@ -136,6 +136,7 @@ class LivePriorities:
         _, before, after = np.intersect1d(old_ids[old], ids[new], return_indices=True)
         old, new = old[before], new[after]
         kept = np.minimum(old_counts[old], counts[new])
+        kept[(old < len(leaves.finished[0])) & (old_counts[old] != counts[new])] = 0  # trimmed, so its items are new
         values = PriorityValues(*(np.full(len(index), value) for value in self.largest))
         targets = run_rows(starts[new], kept)
         for part, source in zip(values, leaves.values(run_rows(firsts[old], kept)), strict=True):

@@ -18,6 +18,7 @@ DELETED_ROW, DELETED_COMMIT, DELETION_COLUMNS = 2, 3, 4
 AMENDED_ROW = 1  # in both tables of amendments, after CHECK: the episode's row of the episode table
 FLAG_BITS = 3
 AS_WRITTEN = -1
+UNTRIMMED = 0  # in place of STEPS, so that opening a store need not look such an episode up
 CHANGED_METADATA, CHANGED_SPLIT, CHANGED_ENDING, CHANGED_STEPS, CHANGED_CHECKSUMS = 1, 2, 4, 8, 16
 
 

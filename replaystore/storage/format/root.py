@@ -147,7 +147,9 @@ class Root:
         root = replace(self, stored=stored, fields=current_fields(stored))
         existing = {layout.name: layout for layout in self.layouts.values()}
         arrays = _all_arrays(stored, has_amendments=AMENDMENTS in self.layouts)
-        layouts = {array: existing.get(spec.name) or root._new_layout(array, spec, episode_steps) for array, spec in arrays}
+        layouts = {
+            array: existing.get(spec.name) or root._new_layout(array, spec, episode_steps) for array, spec in arrays
+        }
         by_number = {self.stored[name].number: extent for name, extent in self.byte_extents.items()}
         extents = {name: by_number.get(each.number, (0, 0)) for name, each in stored.items() if is_encoded(each.field)}
         return replace(root, layouts=layouts, byte_extents=extents)
