@@ -92,6 +92,8 @@ class LiveTable:
             if options.keep_steps is not None:
                 oldest = log.end_step - options.keep_steps
                 first = max(first, int(log.table[FIRST_STEP, : log.count].searchsorted(oldest)))
+                if first < log.stored and self._view.written_start(log.table.item(ROW, first)) < oldest:
+                    first += 1  # a ring counts the steps that were trimmed off, too
             log.first = min(first, log.count - 1)
         self._evicted_at = log.end_row
 
@@ -105,8 +107,6 @@ class LiveTable:
             is_foreseen = (view.totals.episodes, view.totals.steps) == (log.end_row, log.end_step)
             if is_foreseen and self._has_same_rules(view.edits, view.options):
                 self._evict()
-                evicted = log.table[ROW, : log.count].searchsorted(view.spans.table.first)
-                log.first = max(log.first, int(evicted))  # a ring counts the steps that were trimmed off, too
             else:
                 log = self._log_of(view)
             self._schema.adopt()

@@ -132,6 +132,11 @@ class View:
     def has_ring(self) -> bool:
         return any(store.root.options.is_ring for store in self.snapshot.stores)
 
+    def written_start(self, row: int) -> int:
+        """The first step row that the episode in this table row had before any trim. Not for a concat."""
+        table = self.snapshot.stores[0].written
+        return int(table.step_starts[row - table.first])
+
     def whole_store(self) -> "View":
         """Every episode of the same snapshot."""
         return View.of_snapshot(self.snapshot)

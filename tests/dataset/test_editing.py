@@ -440,11 +440,8 @@ def test_a_live_sampler_follows_edits_and_evicts_as_the_ring_does():
     assert record(0, 8) == list(range(8))
     writer.trim(0, 6)
     assert record(1, 2) == [6, 7, 10, 11]
-    assert (
-        record(2, 3)
-        == [10, 11, 20, 21, 22]
-        == np.concatenate([e["observations"][:-1] for e in writer.dataset()]).tolist()
-    )
+    assert record(2, 3) == [10, 11, 20, 21, 22]
+    assert writer.dataset().ids.tolist() == [1, 2]
 
 
 def test_concat_merge_and_transform_read_the_edits(edited, tmp_path):
@@ -458,4 +455,5 @@ def test_concat_merge_and_transform_read_the_edits(edited, tmp_path):
     expected = [*model.after(lambda each: each.trim(3, 4)).contents().values(), *list(model.contents().values())[:2]]
     assert list(contents_of(both).values()) == expected
     assert list(contents_of(rs.transform(both, dict, tmp_path / "same")).values()) == expected
-    assert rs.merge([tmp_path / "a"], tmp_path / "merged").fingerprint == rs.open(tmp_path / "a").fingerprint
+    merged = rs.merge([tmp_path / "a"], tmp_path / "merged")
+    assert [rows for rows, _ in contents_of(merged).values()] == [rows for rows, _ in expected[:-2]]

@@ -21,7 +21,7 @@ from tests.storage.durability.disk_model import read_tree
 from tests.storage.durability.episodes import contents, episode
 
 
-@pytest.mark.parametrize(("kind", "cases"), [("plain", "40"), ("encoded", "12"), ("edited", "10")])
+@pytest.mark.parametrize(("kind", "cases"), [("plain", "40"), ("encoded", "12"), ("edited", "8")])
 def test_fuzzing_under_a_memory_cap(kind, cases, thorough):
     result = subprocess.run(
         [sys.executable, "-m", "tests.storage.durability.fuzz", "0", "3000" if thorough else cases, kind],

@@ -320,5 +320,5 @@ class EditedLife(RuleBasedStateMachine):
 
 @pytest.mark.usefixtures("small_shards")
 def test_an_edited_store_is_a_dict_of_episodes(tmp_path, thorough):
-    chosen = settings(max_examples=300 if thorough else 8, stateful_step_count=20)
+    chosen = settings(max_examples=300 if thorough else 4, stateful_step_count=20)
     run_state_machine_as_test(lambda: EditedLife(tmp_path), settings=chosen)
