@@ -441,7 +441,7 @@ def test_a_live_sampler_follows_edits_and_evicts_as_the_ring_does():
     writer.trim(0, 6)
     assert record(1, 2) == [6, 7, 10, 11]
     assert record(2, 3) == [10, 11, 20, 21, 22]
-    assert writer.dataset().ids.tolist() == [1, 2]
+    assert writer.dataset().lengths.tolist() == [2, 3]
 
 
 def test_concat_merge_and_transform_read_the_edits(edited, tmp_path):
