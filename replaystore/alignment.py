@@ -47,7 +47,8 @@ class Ticks:
 
     def until(self, end: int) -> Ints:
         numbers = np.arange(self.count(end))
-        return self.start + numbers * self._whole + np.rint(numbers * self._rest).astype(np.int64)
+        times: Ints = self.start + numbers * self._whole + np.rint(numbers * self._rest).astype(np.int64)
+        return times
 
 
 def check_silence(nanoseconds: int, rate: float) -> None:

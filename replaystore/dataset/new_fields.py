@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -170,7 +170,7 @@ class _Slices(Mapping[int, Any]):
 def _probe(name: str, source: Source, view: View, kind: str | None, asked: StoreOptions) -> Field:
     """The field, from the rows of one episode. If that has its last observation, their number tells the kind."""
     span = view.spans[np.array([view.spans.lacks_last.argmin()])]
-    task = partial(_describe, name, source, view.snapshot, span.rows)
+    task = partial(_describe, name, source, cast(Snapshot, view.snapshot), span.rows)
     count, shape, dtype = run_task(task) if isinstance(source, _Computed) else task()
     kind = kind or ("state" if count == span.steps[0] + 1 else "step")
     dtype = np.dtype(np.float64) if name == "rewards" else dtype

@@ -96,7 +96,7 @@ def _flags(name: str, value: Any, count: int) -> Ints:
     array = _for_each(name, value, count)
     if array.dtype.kind not in "biuf" or not ((array == 0) | (array == 1)).all():
         raise InvalidTypeError(f"{name} must be True or False for each rollout, not {value!r:.80}.")
-    return (array != 0).astype(np.int64)
+    return array.astype(np.int64)
 
 
 def _listed(name: str, values: Any, count: int) -> list[Any]:

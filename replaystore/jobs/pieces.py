@@ -19,7 +19,7 @@ def detached(value: Any) -> Any:
 
 def labelled(pieces: list[Any], whole: dict[str, Any], episode_id: int) -> list[dict[str, Any]]:
     """The pieces, in order, with what they inherit of the flags, split and metadata of the `whole` episode."""
-    result = []
+    result: list[dict[str, Any]] = []
     for k, piece in enumerate(pieces):
         if not isinstance(piece, Mapping):
             raise InvalidTypeError(f"Each piece of episode {episode_id} must be a dict, not {piece!r:.80}.")

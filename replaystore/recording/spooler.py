@@ -173,8 +173,8 @@ class Spooler:
         if take not in self._open:
             spool = SpoolFile.create(self._location, take.id)
             self._open[take] = spool, None
-            writer = SpoolWriter(spool, self._core.store.root, take.schema.fields, take.labels, self._encoders)
-            self._open[take] = spool, writer
+            new = SpoolWriter(spool, self._core.store.root, take.schema.fields, take.labels, self._encoders)
+            self._open[take] = spool, new
         _, writer = self._open[take]
         assert writer is not None
         columns = take.schema.columns({} if writer.steps else take.start, rows) if rows else {}

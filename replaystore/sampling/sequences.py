@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaystore import _arguments as check
-from replaystore._arrays import Ints
+from replaystore._arrays import Array, Ints
 from replaystore._jit import kernel
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidValueError
@@ -103,7 +103,8 @@ class SequenceItems(Items):
         lengths = _lengths(locs.t, locs.end, locs.last, locs.terminated, self.steps)
         rows, marks = _plan(locs.state, locs.step, locs.t, locs.end, locs.last, locs.terminated, lengths)
         states, steps, terms = rows.reshape(3, 1, -1, self.steps)
-        flags = dict(zip((*SEQUENCE_KEYS, "valid_states"), marks.reshape(4, -1, self.steps), strict=True))
+        keys = (*SEQUENCE_KEYS, "valid_states")
+        flags: dict[str, Array] = dict(zip(keys, marks.reshape(4, -1, self.steps), strict=True))
         flags["t"] = _times(locs.first_t + locs.t, lengths).reshape(-1, self.steps)
         return Plan(states, steps, terms[0, ..., None], np.ones(1), flags, lengths=lengths)
 

@@ -153,7 +153,8 @@ def details_in_bounds(root: Root, details: Ints) -> NDArray[np.bool_]:
     def inside(column: int) -> NDArray[np.bool_]:
         start, size = details[:, column], details[:, column + 1]
         fits: NDArray[np.bool_] = (size >= 0) & (size <= MAX_JSON_BYTES) & (start >= first) & (start <= end - size)
-        return fits | (start == records.AS_WRITTEN)
+        fits |= start == records.AS_WRITTEN
+        return fits
 
     good: NDArray[np.bool_] = (details[:, Detail.COMMIT] >= 0) & (details[:, Detail.COMMIT] <= root.commit)
     good &= (details[:, Detail.END_BYTE] >= first) & (details[:, Detail.END_BYTE] <= end)

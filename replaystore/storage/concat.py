@@ -90,7 +90,7 @@ class ConcatSnapshot:
 
     def _column(self, field: Field) -> Column:
         parts = [self.stores[k].columns[field.name] for k in self._filled]
-        return concat_columns(parts, self._shifts[field.kind][self._filled], self._bits)
+        return concat_columns(parts, self._shifts[field.kind][self._filled].astype(np.int64), self._bits)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ConcatSnapshot, (self.stores, self.root.fields, self.root.attrs, self.root.options)

@@ -47,8 +47,9 @@ class Snapshot:
         self.columns: dict[str, Column] = dict(self.arrays)  # the same, except that encoded fields are decoded
         for name in root.byte_extents:
             self.columns[name] = EncodedColumn(root, name, self.arrays[name], self.arrays[bytes_array(name)])
-        self.written: EpisodeTable = EpisodeTable.read(root, self.arrays.get(EPISODES), older and older.written)
-        self.amendments: Amendments = Amendments(root, self.arrays, self.written, older and older.amendments)
+        episodes = self.arrays.get(EPISODES)
+        self.written: EpisodeTable = EpisodeTable.read(root, episodes, older.written if older else None)
+        self.amendments: Amendments = Amendments(root, self.arrays, self.written, older.amendments if older else None)
         self._table: EpisodeTable | None = None if len(self.amendments) else self.written
         if self._table is None and older and older._table and older.amendments.end == self.amendments.end:
             self._table = self.written.amended_like(older._table)
