@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import replaystore as rs
-from replaystore.dataset import buffering, runs
-from replaystore.dataset import writer as writers
+from replaystore.dataset import buffering, grouping, runs
 from replaystore.dataset.bulk import EpisodeArrays
 from replaystore.dataset.dataset import view_of
 from replaystore.dataset.writer import core_of
@@ -247,8 +246,8 @@ def varied_episodes(nested):
 
 @pytest.mark.parametrize("nested", [False, True])
 def test_buffered_episodes_give_the_same_store_as_single_ones(nested, monkeypatch):
-    monkeypatch.setattr(writers, "_FIRST_GROUP_EPISODES", 2)
-    monkeypatch.setattr(writers, "_BUFFER_EPISODES", 20)
+    monkeypatch.setattr(grouping, "_FIRST_GROUP_EPISODES", 2)
+    monkeypatch.setattr(grouping, "_BUFFER_EPISODES", 20)
     slow, fast = (rs.create(None, val_fraction=0.5) for _ in range(2))
     assert fast.add_episodes(varied_episodes(nested)) == [slow.add_episode(**e) for e in varied_episodes(nested)]
     assert fast.dataset().version == 4

@@ -25,6 +25,8 @@ LOCKING = {module.__file__ for module in (disk, store, contextlib, _interrupts, 
 WRITING = {
     str(Path(SOURCE, f"{name}.py").resolve(strict=True))
     for name in (
+        "dataset/core",
+        "dataset/grouping",
         "dataset/writer",
         "dataset/buffering",
         "dataset/opening",
