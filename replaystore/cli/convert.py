@@ -81,6 +81,11 @@ def _fraction(text: str) -> float:
 @click.option(
     "--missing", type=click.Choice(["keep", "cut"]), help="Keep missing values as NaN, or cut there.  [default: keep]"
 )
+@click.option(
+    "--axes",
+    type=click.Choice(["steps", "episodes,steps", "steps,episodes"]),
+    help="What the first axes of the arrays count.  [default: detected]",
+)
 @click.option("--videos/--no-videos", default=True, help="Keep videos and pictures, or leave them out.")
 @click.option("--partial", is_flag=True, help="Convert the complete episodes of an incomplete download.")
 @click.option("--fill-chunks", is_flag=True, help="Read a Zarr array's missing chunks as its fill value.")
@@ -88,6 +93,7 @@ def _fraction(text: str) -> float:
 @click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark of a CSV file.  [default: detected]")
 @click.option("--header", type=click.IntRange(0), metavar="LINE", help="Where a CSV file's header is; 0 for none.")
 @click.option("--encoding", metavar="NAME", help="Of a CSV file.  [default: utf-8]")
+@click.option("--sheet", metavar="NAME", help="The one sheet to read in an Excel workbook.")
 @compression("keep stores the source's video and pictures as they are, and auto decodes them.  [default: keep]")
 @click.option("--dtype", "dtypes", metavar="FIELD=TYPE", multiple=True, help="Store a field as, say, float32.")
 @click.option(

@@ -20,7 +20,7 @@ from replaystore.formats.detection import detect, unread_files
 from replaystore.formats.keeping import Keeping
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
-from replaystore.formats.registry import Format, find_format
+from replaystore.formats.registry import FORMATS, Format, find_format
 from replaystore.formats.segmenting import facts
 from replaystore.formats.segmenting.episodes import episodes
 from replaystore.formats.segmenting.sanity_checks import check_end_causes, check_file_ends
@@ -56,10 +56,12 @@ def convert(source: Any, path: Location, *, format: str | None = None, **options
         rate: resample to this many steps a second. Each takes the latest values at or before it, as in `rs.align`.
         max_gap: cut an episode where time jumps by more seconds than this.
         missing: "cut" leaves out the rows with a missing value, and cuts the episode there. "keep" stores NaN.
+        axes: what the first axes of the arrays count: "steps", "episodes,steps" or "steps,episodes".
         videos: False leaves out videos and pictures.
         partial: convert the complete episodes of an incomplete download.
         fill_chunks: read a Zarr array's missing chunks as its fill value.
         separator, decimal, header, encoding: of a CSV file. `header` is a line's number, or 0 for none.
+        sheet: the name of the one sheet to read in an Excel workbook.
         val_fraction, split_seed: for a source without splits, which is otherwise all train.
         compression: "keep", the default, stores the source's video, JPEG and PNG as they are, without decoding them.
             "auto" decodes them. Anything else is as for `rs.create`, and the fields that it does not cover are kept.
@@ -152,6 +154,7 @@ def _open(
     if is_frame or isinstance(source, Mapping):
         if chosen is not None:
             raise InvalidValueError("format is for files. Say what keys mean with columns= and alignment= instead.")
+        _refuse_foreign_options(options, () if is_frame else ("axes",), "a frame" if is_frame else "a dict")
         read = tables.read_frame if is_frame else flat.read_dict
         return "frame" if is_frame else "arrays", None, SourceDataset([partial(read, source)])
     if not isinstance(source, str | os.PathLike) or not source:
@@ -166,9 +169,17 @@ def _open(
     given = Path(os.path.abspath(text))
     with files.reading(text):
         format, place = detect(given, chosen)
+        _refuse_foreign_options(options, format.own_options, f"the format {format.name}")
         if unread := unread_files(given, place, format):
             log.left_out(f"The other data files in the folder: {listed(unread, 4)}", "Convert those separately.")
         return format.name, given.name, format.read(place, options, log)
+
+
+def _refuse_foreign_options(options: ReadOptions, own_options: tuple[str, ...], source: str) -> None:
+    for name in ("axes", "sheet"):
+        if getattr(options, name) is not None and name not in own_options:
+            formats = ", ".join(format.name for format in FORMATS if name in format.own_options)
+            raise InvalidValueError(f"--{name} does not apply to {source}. It is for these formats: {formats}.")
 
 
 def _part(

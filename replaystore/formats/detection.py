@@ -10,30 +10,27 @@ from replaystore.formats.builtin.shared import folders
 from replaystore.formats.builtin.shared.probe import Probe
 from replaystore.formats.containers import files
 from replaystore.formats.log import listed
-from replaystore.formats.registry import FORMATS, Format, format_names
+from replaystore.formats.registry import FORMATS, Format, find_format, format_names
 from replaystore.formats.source import naturally
 
 _MAX_DEPTH = 5
 _MAX_FOLDERS = 2000
+# Kinds of file, in the order in which a folder is searched for them. The later ones often only accompany a dataset.
+_SEARCH_ORDER = (("hdf5", "npz", "parquet", "csv"), ("npy", "mat", "xlsx"), ("json",))
 _PICKLE = (
     "is a pickle, which is never loaded since it could run any code. If you trust it, load it yourself, and pass its "
     "arrays to convert as a dict."
 )
 _ARCHIVE = "is an archive. Unpack it, and convert what is inside."
-_JSON = (
-    "is JSON, which is not read. If it has a step on each line, pass pandas.read_json(path, lines=True, "
-    "precise_float=True) to convert. Otherwise, load it yourself and pass its arrays as a dict."
-)
 _EXPORT_AS_CSV = "Export the values that you need as CSV, with a row per step, and convert that."
 _ROS = "is a ROS bag or an MCAP file, which is not read. " + _EXPORT_AS_CSV
-_REFUSED_SUFFIXES = (".bag", ".mcap", ".db3", ".jsonl", ".pkl", ".npy")
+_REFUSED_SUFFIXES = (".bag", ".mcap", ".db3", ".pkl", ".npy")
 _REFUSED_STARTS = {
     rb"\x80[\x02-\x05]|\(dp0\n|\(lp0\n": _PICKLE,
     rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|.{257}ustar": _ARCHIVE,
-    rb"\x93NUMPY": "is a single NumPy array. Save it and its companions with np.savez, or pass them as a dict.",
-    rb"\xd0\xcf\x11\xe0": "is a spreadsheet. Save it as CSV.",
+    rb"\x93NUMPY": "is a single NumPy array. Convert the folder that holds it and its companions.",
+    rb"\xd0\xcf\x11\xe0": "is a spreadsheet. Save it as .xlsx or CSV.",
     rb"\s*(?i:<!doctype html|<html|<\?xml)": "is a web page, as a failed download leaves. Download it again.",
-    rb'\s*(\[\s*)?\{\s*"': _JSON,
     rb"#ROSBAG V|\x89MCAP": _ROS,
     rb"SQLite format 3\x00": "is an SQLite file, such as a ROS 2 bag, which is not read. " + _EXPORT_AS_CSV,
     rb"ARROW1|\xff\xff\xff\xff": "is an Arrow file. Read it with pyarrow, and pass it to convert as a pandas frame.",
@@ -53,7 +50,9 @@ def detect(path: Path, chosen: Format | None) -> tuple[Format, Path]:
         path = path.parents[patterns[0].count("/")]
     elif not path.is_dir():
         raise InvalidValueError(f"{path} is neither a file nor a folder. A pipe cannot be read twice: save it first.")
-    found = _search(path)
+    if chosen is not None and chosen.container and len(folders.data_files(path, chosen.container)) > 1:
+        return chosen, path
+    found = next(filter(None, (_search(path, containers) for containers in _SEARCH_ORDER)), [])
     if len(found) == 1:
         [(format, place)] = found
         return chosen or format, place
@@ -81,7 +80,7 @@ def unread_files(given: Path, place: Path, format: Format) -> list[str]:
         read = set(folders.data_files(place, format.container))
     else:
         return []  # the format has a folder layout of its own, which its reader checks
-    suffixes = {suffix for some in folders.SUFFIXES.values() for suffix in some}
+    suffixes = {suffix for some in folders.SUFFIXES.values() for suffix in some} - {".json"}
     unread = []
     for folder, subfolders, names in itertools.islice(os.walk(given), _MAX_FOLDERS):
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
@@ -90,18 +89,18 @@ def unread_files(given: Path, place: Path, format: Format) -> list[str]:
     return [path.relative_to(given).as_posix() for path in unread]
 
 
-def _search(top: Path) -> list[tuple[Format, Path]]:
+def _search(top: Path, containers: tuple[str, ...]) -> list[tuple[Format, Path]]:
     """Search breadth first, and return the datasets of the first level that has any."""
     level = [top]
     for _ in range(_MAX_DEPTH):
-        if found := [dataset for folder in level[:_MAX_FOLDERS] for dataset in _datasets_in(folder)]:
+        if found := [dataset for folder in level[:_MAX_FOLDERS] for dataset in _datasets_in(folder, containers)]:
             return found
         below = (entry for folder in level[:_MAX_FOLDERS] for entry in sorted(folder.iterdir(), key=naturally))
         level = [entry for entry in below if entry.is_dir() and not (entry.is_symlink() or entry.name.startswith("."))]
     return []
 
 
-def _datasets_in(folder: Path) -> list[tuple[Format, Path]]:
+def _datasets_in(folder: Path, containers: tuple[str, ...]) -> list[tuple[Format, Path]]:
     probe = Probe(folder)
     if format := _first_match(probe, is_fallback=False):
         return [(format, folder)]
@@ -111,13 +110,16 @@ def _datasets_in(folder: Path) -> list[tuple[Format, Path]]:
         )
     if probe.is_store:
         raise InvalidValueError(f"{folder} is a store already. Open it with rs.open, or use `replaystore copy`.")
-    for container in folders.SUFFIXES:
+    own = [container for container in containers if folders.own_files(folder, container)]
+    for container in containers if own in ([], ["csv"]) else own:  # a table beside subfolders may only sum them up
         if paths := folders.data_files(folder, container):
-            format = _file_format(paths[0])
-            is_one_dataset = len(paths) > 1 and format.container is not None
-            return [(format, folder)] if is_one_dataset else [(format, path) for path in paths]
+            has_several = len(paths) > 1 or paths[0].parent != folder
+            format = find_format("npy") if container == "npy" and has_several else _file_format(paths[0])
+            return [(format, folder)] if has_several and format.container else [(format, path) for path in paths]
     entries = [files.path_inside(folder, entry.name) for entry in folder.iterdir() if not entry.name.startswith(".")]
-    return [(_file_format(entries[0]), entries[0])] if len(entries) == 1 and entries[0].is_file() else []
+    later = [suffix for some in _SEARCH_ORDER[1:] for container in some for suffix in folders.SUFFIXES[container]]
+    is_one_file = len(entries) == 1 and entries[0].is_file() and entries[0].suffix.lower() not in later
+    return [(_file_format(entries[0]), entries[0])] if is_one_file else []
 
 
 def _file_format(path: Path) -> Format:
@@ -129,7 +131,7 @@ def _file_format(path: Path) -> Format:
     if reason := _why_unsupported(probe):
         raise InvalidValueError(f"{path} {reason}")
     for container, suffixes in folders.SUFFIXES.items():
-        if probe.container is None and container != "csv" and path.suffix.lower() in suffixes:
+        if probe.container is None and container not in ("csv", "json") and path.suffix.lower() in suffixes:
             raise files.damaged_error(path, f"it does not start as {container} files do")
     if format := _first_match(probe, is_fallback=True):
         return format
@@ -149,5 +151,5 @@ def _why_unsupported(probe: Probe) -> str | None:
     if "zarr.json" in probe.zip_names:
         return "is no replay buffer. If it is a store, open it with rs.open as it is."
     if "[Content_Types].xml" in probe.zip_names or "content.xml" in probe.zip_names:
-        return "is a spreadsheet. Save it as CSV."
+        return "is a spreadsheet. Save it as .xlsx or CSV."
     return _ARCHIVE if probe.container == "zip" and not probe.npz_keys else None

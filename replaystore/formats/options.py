@@ -10,6 +10,7 @@ from replaystore._nesting import flatten
 from replaystore.errors import InvalidTypeError, InvalidValueError
 
 ALIGNMENTS = ("steps", "closing-row", "opening-row", "late-rewards")
+AXES = ("steps", "episodes,steps", "steps,episodes")
 
 
 @dataclass
@@ -24,6 +25,7 @@ class ReadOptions:
     rate: float | None = None
     max_gap: float | None = None
     missing: str = "keep"
+    axes: str | None = None
     videos: bool = True
     partial: bool = False
     fill_chunks: bool = False
@@ -31,6 +33,7 @@ class ReadOptions:
     decimal: str | None = None
     header: int | None = None
     encoding: str = "utf-8-sig"
+    sheet: str | None = None
     keeps_files: bool = field(default=True, init=False)  # whether `compression` is "keep" for every field
     false_successors: frozenset[str] = field(default=frozenset(), init=False)  # `next_x` keys that are not `x` later
     changing_texts: frozenset[str] = field(default=frozenset(), init=False)  # keys whose text changes in an episode
@@ -54,6 +57,7 @@ class ReadOptions:
         one_of("missing", self.missing, ("keep", "cut"))
         one_of("terminals", self.terminals, (None, "terminated", "truncated"))
         one_of("alignment", self.alignment, (None, *ALIGNMENTS))
+        one_of("axes", self.axes, (None, *AXES))
         one_of("decimal", self.decimal, (None, ".", ","))
         for name in ("videos", "partial", "fill_chunks"):
             flag(name, getattr(self, name))

@@ -18,13 +18,17 @@ from replaystore.formats.builtin import (
     dreamer,
     imitation,
     lerobot,
+    maniskill,
+    mat,
     minari,
+    npy,
     npz,
     ogbench,
     rlds,
     robomimic,
     stable_baselines,
     tables,
+    tianshou,
 )
 from replaystore.formats.builtin.shared.folders import FileReader, read_files
 from replaystore.formats.builtin.shared.probe import Probe
@@ -46,6 +50,7 @@ class Format:
     own_files:   patterns of files that stand for the dataset folder which holds them.
     is_fallback: whether `detect` accepts a whole kind of file, and so is tried after the other formats and refusals.
     needs_fps:   whether `write` uses `target.fps`.
+    own_options: which of the options "axes" and "sheet" it takes.
     """
 
     name: str
@@ -57,6 +62,7 @@ class Format:
     own_files: tuple[str, ...] = ()
     is_fallback: bool = False
     needs_fps: bool = False
+    own_options: tuple[str, ...] = ()
 
 
 def _file_by_file(name: str, container: str, detect: Callable[[Probe], bool], read: FileReader, **more: Any) -> Format:
@@ -64,24 +70,30 @@ def _file_by_file(name: str, container: str, detect: Callable[[Probe], bool], re
     return Format(name, detect, partial(read_files, read, container), container=container, **more)
 
 
+_ARRAYS: dict[str, Any] = {"own_options": ("axes",), "is_fallback": True}  # any arrays in a container
+
 # Where several formats accept a source, the first wins.
 FORMATS = [
     Format("lerobot", lerobot.detect, lerobot.read, lerobot.write, own_files=("meta/info.json",), needs_fps=True),
     Format("lerobot-v2.1", lerobot.detect, lerobot.read, lerobot.write_version_2, needs_fps=True),
+    _file_by_file("mat", "mat", mat.detect, mat.read_file, own_options=("axes",)),
     Format("robomimic", robomimic.detect, robomimic.read),
     Format("minari", minari.detect, minari.read, minari.write),
+    Format("maniskill", maniskill.detect, maniskill.read, container="hdf5"),
+    _file_by_file("tianshou", "hdf5", tianshou.detect, tianshou.read_file),
     _file_by_file("d3rlpy", "hdf5", d3rlpy.detect, d3rlpy.read_file),
-    _file_by_file(
-        "d4rl", "hdf5", d4rl.detect, d4rl.read_file, write=d4rl.write, suffixes=(".hdf5", ".h5"), is_fallback=True
-    ),
+    _file_by_file("d4rl", "hdf5", d4rl.detect, d4rl.read_file, write=d4rl.write, suffixes=(".hdf5", ".h5"), **_ARRAYS),
     Format("rlds", rlds.detect, rlds.read, own_files=("*.tfrecord*", "dataset_info.json", "features.json")),
     Format("diffusion_policy", diffusion_policy.detect, diffusion_policy.read, diffusion_policy.write),
     Format("ogbench", ogbench.detect, ogbench.read, container="npz"),
     _file_by_file("stable_baselines", "npz", stable_baselines.detect, stable_baselines.read_file),
     _file_by_file("imitation", "npz", imitation.detect, imitation.read_file),
-    _file_by_file("dreamer", "npz", dreamer.detect, dreamer.read_file),
-    _file_by_file("npz", "npz", npz.detect, npz.read_file, write=npz.write, suffixes=(".npz",), is_fallback=True),
+    Format("dreamer", dreamer.detect, dreamer.read, container="npz"),
+    _file_by_file("npz", "npz", npz.detect, npz.read_file, write=npz.write, suffixes=(".npz",), **_ARRAYS),
+    Format("npy", npy.detect, npy.read, container="npy", own_options=("axes",)),
     Format("parquet", tables.detect_parquet, tables.read_parquet, tables.write_parquet, (".parquet",), "parquet"),
+    Format("xlsx", tables.detect_xlsx, tables.read_xlsx, container="xlsx", own_options=("sheet",)),
+    Format("json", tables.detect_json, tables.read_json, container="json", **_ARRAYS),
     Format("csv", tables.detect_csv, tables.read_csv, tables.write_csv, (".csv",), container="csv", is_fallback=True),
 ]
 

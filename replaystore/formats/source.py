@@ -26,6 +26,7 @@ class SourceRows:
     successors: key -> the key that holds its value one step later, where that is not "next_" and the key.
     ends:       where each episode stops, if the source says so. Flags then give only the cause.
     files:      file name -> where its rows stop, if the rows come from several files.
+    file_metadata: file name -> the metadata of its episodes.
     alignment:  see `convert`. None decides it from blank cells.
     step_fields: whether extra fields have a value per step, and so none in a row with only an observation.
     terminals:  "terminated" or "truncated", for an end of unknown cause. None decides from the flags.
@@ -44,6 +45,7 @@ class SourceRows:
     successors: dict[str, str] = field(default_factory=dict)
     ends: Sequence[int] | None = None
     files: dict[str, int] = field(default_factory=dict)
+    file_metadata: dict[str, dict[str, Any]] = field(default_factory=dict)
     alignment: str | None = "steps"
     step_fields: bool = False
     terminals: str | None = None

@@ -2,6 +2,8 @@
 
 import io
 import json
+import re
+import shlex
 import struct
 
 import av
@@ -10,9 +12,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import zarr
+from click.testing import CliRunner
 from PIL import Image
 
+import replaystore as rs
 from replaystore._nesting import flatten
+from replaystore.cli import main
 from replaystore.formats.containers.tfrecord import checksum
 
 
@@ -174,3 +179,15 @@ def rlds(folder, steps, splits, **episode_features):
                     length = struct.pack("<Q", len(payload))
                     file.write(length + checksum(length) + payload + checksum(payload))
     return folder
+
+
+def suggested(source, store, *flags):
+    """Run a conversion that is refused, then each command that it suggests. Returns their stores."""
+    result = CliRunner().invoke(main, ["convert", str(source), str(store), *flags])
+    assert result.exit_code == 1, result.output
+    stores = []
+    for number, line in enumerate(re.findall(r"^ +replaystore (convert .*)$", result.output, re.MULTILINE)):
+        followed = CliRunner().invoke(main, shlex.split(line))
+        assert followed.exit_code == 0, followed.output
+        stores.append(rs.open(store.rename(store.with_name(f"{number}-{store.name}"))))
+    return stores

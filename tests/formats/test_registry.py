@@ -18,7 +18,7 @@ from replaystore.formats.registry import Format
 from replaystore.formats.source import SourceDataset, SourceRows
 
 
-# The toy format is JSON, which is refused unless a format claims it.
+# The toy format is JSON, which is read as a table unless a format claims it.
 def detect(probe):
     return probe.start.startswith(b'{"toy"')
 
@@ -68,7 +68,7 @@ def run(line):
 
 
 def test_a_new_format_in_python(source, register, convert, refused, tmp_path):
-    refused(source, "is JSON")
+    refused(source, "Nothing says which")
     register(TOY)
     for given in (source, source.parent):
         data = convert(given)

@@ -44,10 +44,10 @@ SAMPLES = [
     ("rlds/octo-bridge --partial", "rlds", 25, 250, 0, 0, 179.191858, False, ["'is_last'"]),
     ("d3rlpy/pendulum-v1", "d3rlpy", 500, 99500, 0, -90240.396063, 23933.772376, False, []),
     ("rllib/parquet-cartpole", "parquet", 21, 4137, 21, 4137, 2063, True, ["'prev_actions'", "--episode-steps 200"]),
+    ("rllib/jsonl", "json", 3, 102, 3, 102, 53, True, ["'prev_actions'"]),
+    ("rllib/json-batches", "json", 3, 102, 3, 102, 53, True, ["'prev_actions'"]),
 ]
 NOT_READ = {
-    "rllib/jsonl": "is JSON, which is not read",
-    "rllib/json-batches": "is JSON, which is not read",
     "ros/plotjuggler": "is a ROS bag or an MCAP file, which is not read",
     "ros/plotjuggler/rosbag2_test": "such as a ROS 2 bag, which is not read",
     "ros/talker": "is a ROS bag or an MCAP file, which is not read",

@@ -38,8 +38,8 @@ def read_file(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator[
         if options.videos:
             encoded = [key for key, array in arrays.items() if holds_encoded_pictures(array)]
             arrays |= {key: _pictures(path, key, arrays[key], is_aloha, log) for key in encoded}
-        for rows in flat.read_arrays(arrays, options, log):
-            rows.metadata |= attributes
+        for rows in flat.read_arrays(arrays, options, log, lambda group: hdf5.attributes(file[group])):
+            rows.metadata = attributes | rows.metadata
             yield rows
 
 

@@ -3,6 +3,7 @@
 import math
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -63,12 +64,54 @@ def table_from_batches(schema: Any, batches: Iterable[Any]) -> Any:
     with tempfile.NamedTemporaryFile(prefix="replaystore-") as file:  # the memory map outlives the file's name
         with pa.ipc.new_stream(file.name, schema) as writer:
             for batch in chain(held, remaining):
-                try:
+                with _temporary_space():
                     writer.write_batch(batch)
-                except OSError as error:
-                    message = f"A large table needs temporary space, and {error}. Set TMPDIR to a folder that has it."
-                    raise StorageError(message) from error
         return pa.ipc.open_stream(pa.memory_map(file.name)).read_all()
+
+
+def collect(tables: Iterable[Any]) -> list[Any]:
+    """The tables, of any schemas. Once the small ones add up to a large one, they are mapped from a temporary file."""
+    found: list[Any] = []
+    spans = {}  # by a table's position, its bytes in the file
+    size = 0
+    with tempfile.NamedTemporaryFile(prefix="replaystore-") as file:
+        for table in tables:
+            is_mapped = table.nbytes > MEMORY_BYTES
+            size += 0 if is_mapped else table.nbytes
+            if is_mapped or size <= MEMORY_BYTES:
+                found.append(table)
+                continue
+            stream = pa.BufferOutputStream()
+            with pa.ipc.new_stream(stream, table.schema) as writer:
+                writer.write_table(table)
+            start = file.tell()
+            with _temporary_space():
+                file.write(stream.getvalue())
+                file.flush()
+            spans[len(found)] = slice(start, file.tell())
+            found.append(None)
+        mapped = pa.memory_map(file.name).read_buffer() if spans else b""
+        for position, span in spans.items():
+            found[position] = pa.ipc.open_stream(mapped[span]).read_all()
+    return found
+
+
+def concatenate(tables: list[Any]) -> Any:
+    """One table with all the columns, each in a type that fits all its values. Tables are cast one at a time."""
+    schema = pa.unify_schemas([table.schema for table in tables], promote_options="permissive")
+    empty = schema.empty_table()
+    differing = (table for table in tables if table.schema != schema)
+    cast = iter(collect(pa.concat_tables([empty, table], promote_options="permissive") for table in differing))
+    return pa.concat_tables([next(cast) if table.schema != schema else table for table in tables])
+
+
+@contextmanager
+def _temporary_space() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        message = f"A large table needs temporary space, and {error}. Set TMPDIR to a folder that has it."
+        raise StorageError(message) from error
 
 
 def parquet(path: Path, where: tuple[str, Sequence[int]] | None = None) -> Any:

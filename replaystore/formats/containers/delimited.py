@@ -38,14 +38,19 @@ def read(path: Path, options: ReadOptions, log: ConversionLog) -> TextTable:
         lines = _lines(path, file, options, advance)
         sample = list(islice(lines, _SAMPLE_LINES + (options.header or 0)))
         separator = options.separator or _detect_separator(sample)
-        rows = _rows(path, chain(sample, lines), separator, log)
-        head = list(islice(rows, len(sample)))
-        names, first = csv_layout.read_header(path, head, options, log)
-        body = csv_layout.data_rows(path, chain(head[first:], rows), names, options, log)
-        schema = pa.schema(dict.fromkeys(names, "string") | {"": "int64"})  # the last column holds the line numbers
-        table = arrow.table_from_batches(schema, _batches(body, schema))
+        text = text_table(path, _rows(path, chain(sample, lines), separator, log), options, log)
     if separator != ",":
         log.found(f"Cells are separated by {separator!r}")
+    return text
+
+
+def text_table(path: Path, rows: Iterator[Row], options: ReadOptions, log: ConversionLog) -> TextTable:
+    """The table in rows of cells, under its header."""
+    head = list(islice(rows, _SAMPLE_LINES + (options.header or 0)))
+    names, first = csv_layout.read_header(path, head, options, log)
+    body = csv_layout.data_rows(path, chain(head[first:], rows), names, options, log)
+    schema = pa.schema(dict.fromkeys(names, "string") | {"": "int64"})  # the last column holds the line numbers
+    table = arrow.table_from_batches(schema, _batches(body, schema))
     return TextTable(table.remove_column(len(names)), table.column(len(names)))
 
 

@@ -38,13 +38,26 @@ def member(group: Any, name: str) -> Any:
     h5py = require("h5py", "convert")
     lost_interrupts.check()
     if not isinstance(group.get(name, getlink=True), h5py.HardLink | None):
-        problem = "is a link, which may lead to another file"
-    elif isinstance(found := group[name], h5py.Dataset) and (found.external or found.is_virtual):
-        problem = "keeps its values in other files"
-    else:
-        return found
-    raise InvalidValueError(
-        f"In {group.file.filename}, {name!r:.80} {problem}. That is never followed. "
+        raise _outside_error(group, name, "is a link, which may lead to another file")
+    return _checked(group[name], name)
+
+
+def referenced(dataset: Any, log: ConversionLog) -> Iterator[Any]:
+    """The groups and datasets that a dataset of references points to."""
+    for _, block in lazy.blocks(array(dataset, log)):
+        for reference in block.ravel():
+            yield _checked(dataset.file[reference], dataset.name)
+
+
+def _checked(node: Any, name: str) -> Any:
+    if isinstance(node, require("h5py", "convert").Dataset) and (node.external or node.is_virtual):
+        raise _outside_error(node, name, "keeps its values in other files")
+    return node
+
+
+def _outside_error(node: Any, name: str, problem: str) -> InvalidValueError:
+    return InvalidValueError(
+        f"In {node.file.filename}, {name!r:.80} {problem}. That is never followed. "
         "If you trust the file, read it with h5py and pass the arrays to convert as a dict."
     )
 

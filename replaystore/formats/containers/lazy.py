@@ -1,8 +1,11 @@
 """Arrays that are read on demand, some rows at a time, so that a source of any size needs little memory."""
 
 import math
+import tempfile
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 from typing import Any, Protocol
 
 import numpy as np
@@ -136,6 +139,32 @@ def concatenate(first: ArrayLike, second: ArrayLike) -> ArrayLike:
 
     joined = LazyArray((count + second.shape[0], *first.shape[1:]), np.result_type(first.dtype, second.dtype), read)
     return slice_rows(joined, 0, len(joined))
+
+
+def join(arrays: Sequence[ArrayLike]) -> ArrayLike:
+    """A lazy `np.concatenate`.
+
+    >>> join([np.arange(2), np.arange(0), np.arange(3)])[1:4]
+    array([1, 0, 1])
+    """
+    starts = [0, *accumulate(array.shape[0] for array in arrays)]
+
+    def read(start: int, stop: int) -> NDArray[Any]:
+        needed = range(bisect_right(starts, start) - 1, bisect_right(starts, stop - 1))
+        return np.concatenate([arrays[n][max(start - starts[n], 0) : stop - starts[n]] for n in needed])
+
+    return LazyArray((starts[-1], *arrays[0].shape[1:]), np.result_type(*(array.dtype for array in arrays)), read)
+
+
+def spooled(array: ArrayLike) -> NDArray[Any]:
+    """`array`, to be read in any order: in memory if it is small, and otherwise mapped from a temporary file."""
+    if isinstance(array, np.ndarray) or not is_numeric(array) or array.shape[0] <= block_rows(array):
+        return np.asarray(array[:])
+    with tempfile.TemporaryFile(prefix="replaystore-") as file:
+        for _, block in blocks(array):
+            file.write(block.tobytes())
+        file.flush()
+        return np.memmap(file, array.dtype, "r", shape=array.shape)
 
 
 def _as_files(array: ArrayLike) -> ArrayLike:

@@ -312,6 +312,7 @@ class _Segmenter:
         labels = self.columns.labels
         if self.file_names:
             metadata["file"] = self.file_names[_json_value(labels["file"]["file"], start)]
+            metadata = self.rows.file_metadata.get(metadata["file"], {}) | metadata
         for key, array in labels.get("metadata", {}).items():
             metadata |= _metadata_entries(key, _json_value(array, start))
         if list(labels.get("metadata", ())) != ["metadata"]:  # an export's "metadata" column is complete

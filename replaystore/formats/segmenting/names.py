@@ -20,8 +20,8 @@ USUAL_NAMES = {  # field or role -> its usual names, in order of preference
     "observations": ("observations", "observation", "obs", "obs_old", "states", "state"),
     "actions": ("actions", "action", "acts", "act"),
     "rewards": ("rewards", "reward", "rews", "rew"),
-    "terminated": ("terminated", "terminations", "termination", "terminals", "terminal", "is_terminal"),
-    "truncated": ("truncated", "truncations", "truncation", "timeouts", "timeout"),
+    "terminated": ("terminated", "terminations", "termination", "terminals", "terminal", "is_terminal", "terminateds"),
+    "truncated": ("truncated", "truncations", "truncation", "timeouts", "timeout", "truncateds"),
     "done": ("done", "dones", "is_last", "episode_terminals"),
     "first": ("episode_starts", "episode_start", "is_first"),
     "episode": (*_EPISODE_NAMES, "eps_id", "traj_id", "trajectory_id"),
@@ -62,6 +62,19 @@ def usual_meaning(keys: Collection[str]) -> dict[str, str]:
         if top := next((tops[spelling] for spelling in spellings if spelling in tops), None):
             meaning |= {target + key[len(top) :]: key for key in keys if is_under(key, top)}
     return meaning
+
+
+def numbered_columns(keys: Collection[str]) -> dict[str, list[str]]:
+    """The keys that end in a number, by what comes before it.
+
+    >>> numbered_columns(["obs_10", "obs_2", "act[0]", "reward"])
+    {'obs': ['obs_2', 'obs_10'], 'act': ['act[0]']}
+    """
+    vectors: dict[str, list[str]] = {}
+    for key in keys:
+        if numbered := re.fullmatch(r"(.*?)[\s_.\[-]*\d+\]?", key):
+            vectors.setdefault(numbered[1], []).append(key)
+    return {stem: sorted(members, key=naturally) for stem, members in vectors.items()}
 
 
 def usual_successors(keys: Collection[str]) -> dict[str, str]:

@@ -26,13 +26,27 @@ def numbered(*templates, lengths=(4, 4, 4)):
         ("data/traj_{}/obs", "data/traj_{}/act"),
     ],
 )
-def test_layouts_of_episodes_that_are_not_read_are_refused(tmp_path, refused, templates, lengths):
+@pytest.mark.filterwarnings("ignore:.*Each number in the keys 'obs/0'", "ignore:.*Each number in the keys 'act/0'")
+def test_an_episodes_number_may_be_anywhere_in_its_keys(tmp_path, convert, templates, lengths):
     arrays = numbered(*templates, lengths=lengths)
-    for source in (makers.hdf5(tmp_path / "a.h5", arrays), makers.npz(tmp_path / "a.npz", **arrays), arrays):
-        refused(source, "look like numbered episodes.*'episode_0/observations'")
+    for source in (makers.hdf5(tmp_path / "a.h5", arrays), arrays):
+        data = convert(source)
+        assert set(data.fields) == set(("observations", "actions")[: len(templates)])
+        assert makers.column(data, "observations") == [[[n, n]] * rows for n, rows in enumerate(lengths)]
 
 
-def test_the_advice_of_the_refusal_is_right(convert):
+def test_groups_keep_their_attributes_and_single_values(tmp_path, convert):
+    arrays = {"gamma": 0.9}
+    for n, steps in enumerate([1, 3]):
+        arrays |= {f"ep{n}/obs": N[: steps + 1], f"ep{n}/act": N[:steps], f"ep{n}/success": [n], f"ep{n}/terminated": n}
+    data = convert(makers.hdf5(tmp_path / "a.h5", arrays, {"ep1": {"seed": 7}}))
+    assert (set(data.fields), makers.ends(data)) == ({"observations", "actions"}, [False, True])
+    assert data[0]["metadata"] == {"episode": 0, "gamma": 0.9, "success": 0}
+    assert data[1]["metadata"] == {"episode": 1, "gamma": 0.9, "success": 1, "seed": 7}
+    assert convert({"traj_0/obs": N, "traj_0/act": N[:5]}).lengths.tolist() == [5]
+
+
+def test_columns_say_that_numbers_are_features(convert):
     assert convert(numbered("episode_{}/observations", "episode_{}/actions")).lengths.tolist() == [4, 4, 4]
     with pytest.warns(UserWarning, match="features of the same steps"):
         data = convert(numbered("obs/{}"), columns={"observations": "obs/0,obs/1,obs/2"})

@@ -296,10 +296,3 @@ def test_recordings_that_are_not_read(tmp_path, refused, name, start, cause):
     (tmp_path / "bag" / name).write_bytes(start)
     (tmp_path / "bag" / "metadata.yaml").write_text("version: 4")
     refused(tmp_path / "bag", f"{cause}.*not read")
-
-
-def test_the_advice_for_json_lines(tmp_path, convert, refused):
-    path = tmp_path / "steps.jsonl"
-    pd.DataFrame(flat(**CLEAN)).to_json(path, orient="records", lines=True)
-    refused(path, re.escape("pandas.read_json(path, lines=True, precise_float=True)"))
-    assert convert(pd.read_json(path, lines=True, precise_float=True)).lengths.tolist() == [2, 4]

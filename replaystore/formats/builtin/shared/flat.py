@@ -4,8 +4,8 @@ Row t holds an observation, the action taken there and the reward that followed.
 `next_observations`.
 """
 
-import re
-from collections.abc import Iterator, Mapping
+import posixpath
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -13,8 +13,7 @@ import numpy as np
 from replaystore._nesting import flatten, is_under
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidValueError
-from replaystore.formats.builtin.shared import numbered, writing
-from replaystore.formats.builtin.shared.folders import source_keys
+from replaystore.formats.builtin.shared import numbered, one_episode, stacked, writing
 from replaystore.formats.containers.lazy import ArrayLike, slice_rows
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
@@ -29,56 +28,75 @@ def read_dict(source: Mapping[str, Any], options: ReadOptions, log: ConversionLo
     yield from read_arrays({key: _as_array(key, value) for key, value in flatten(source).items()}, options, log)
 
 
-def read_arrays(arrays: dict[str, ArrayLike], options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
-    """Yield all the arrays as one run of rows, or a run for each episode if the keys are numbered."""
-    has_observations = any(is_under(target, "observations") for target in usual_meaning(arrays))
-    episodes = {} if has_observations else numbered.episode_keys(arrays)
-    if not episodes:
-        _refuse_unreadable_episodes(arrays, options, log)
-        yield _source_rows(arrays, options, log)
-        return
-    first_episode = next(iter(episodes.values()))
-    example = listed(next(iter(keys.values())) for keys in list(episodes.values())[:2])
-    if numbered.are_named_in_columns(list(arrays), options):
-        text = f"The numbered keys {example} and so on are features of the same steps, as --column says"
-        log.assumed(text, f"If each number is an episode, name the keys without it: {listed(first_episode)}.")
-        yield _source_rows(arrays, options, log)
+def read_arrays(
+    arrays: dict[str, ArrayLike],
+    options: ReadOptions,
+    log: ConversionLog,
+    describe: Callable[[str], dict[str, Any]] = lambda group: {},
+    meaning_of: Callable[[Collection[str]], dict[str, str]] = usual_meaning,
+) -> Iterator[SourceRows]:
+    """Yield all the arrays as one run of rows, or a run for each episode if the keys or an axis number episodes.
+
+    `describe` gives the metadata of a group that is an episode, and `meaning_of` what keys mean by their names.
+    """
+
+    def source_rows(some: dict[str, ArrayLike]) -> SourceRows:
+        return SourceRows(some, meaning_of(some), successors=usual_successors(some))
+
+    has_observations = any(is_under(target, "observations") for target in meaning_of(arrays))
+    if not (episodes := _numbered_episodes(arrays, has_observations, options, log)):
+        yield from stacked.split(source_rows(arrays), options, log)
         return
 
-    lengths = {arrays[key].shape[:1] for keys in episodes.values() for key in keys.values()}
-    has_episode_names = all(re.match(rf"{numbered.EPISODE_WORD}\d+/", key) for key in first_episode.values())
-    text = f"Each number in the keys {example} and so on is an episode"
-    advice = "If they are features or agents of the same steps, name them with --column observations=KEY,KEY."
-    log.assumed(text, advice, quiet=has_episode_names or len(lengths - {()}) > 2, episodes=len(episodes))
     in_episodes = {key for keys in episodes.values() for key in keys.values()}
-    if others := [key for key in arrays if key not in in_episodes]:
+    shared = {key: array for key, array in arrays.items() if key not in in_episodes and one_episode.is_single(array)}
+    if others := [key for key in arrays if key not in in_episodes and key not in shared]:
         # The ledger gets "/actions", because "actions" stands for the numbered keys there.
         log.left_out(f"{listed(others)}, which belongs to no numbered episode", keys=[f"/{key}" for key in others])
+    by_step = {name for keys in episodes.values() for name, key in keys.items() if arrays[key].shape not in ((), (1,))}
     for number, keys in with_progress(list(episodes.items())):
-        rows = _source_rows({name: arrays[key] for name, key in keys.items()}, options, log)
-        rows.metadata["episode"] = number
-        # Unless something may cut these rows further, state that they are one episode.
-        has_successors = rows.successors or any(name.startswith("next_") for name in keys)
-        if not (has_successors or options.episode_steps or source_keys(ROLES, rows, options)):
-            step_keys = source_keys(("actions", "rewards", "observations"), rows, options)
-            rows.ends = rows.arrays[step_keys[0]].shape[:1] if step_keys else None
+        rows = source_rows(shared | {name: arrays[key] for name, key in keys.items()})
+        group = posixpath.commonpath([posixpath.dirname(key).lstrip("/") for key in keys.values()])
+        rows.metadata = (describe(group) if any(map(str.isdigit, group)) else {}) | {"episode": number}
+        if options.axes not in (None, stacked.STEPS):
+            yield from stacked.split(rows, options, log)
+            continue
+        one_episode.take_single_values(rows, options, log, rows.arrays.keys() - by_step if by_step else ())
+        one_episode.keep_whole(rows, options)
         yield rows
 
 
-def _refuse_unreadable_episodes(arrays: dict[str, ArrayLike], options: ReadOptions, log: ConversionLog) -> None:
-    """Refuse numbered keys that may be episodes, unless the user's `columns` say that they are features."""
-    if not (keys := numbered.unreadable_episode_keys(arrays)):
-        return
-    advice = (
-        "If each number is an episode, rename the keys to the form 'episode_0/observations', 'episode_0/actions', "
-        "or write the episodes with rs.create and add_episode."
-    )
-    if not numbered.are_named_in_columns(keys, options):
+def _numbered_episodes(
+    arrays: dict[str, ArrayLike], has_observations: bool, options: ReadOptions, log: ConversionLog
+) -> dict[int, dict[str, str]]:
+    """Each episode's number -> its keys without the number -> the keys. Empty if numbers are not episodes."""
+    episodes = {} if has_observations else numbered.episode_keys(arrays)
+    candidates = list(arrays)
+    if not episodes:
+        only_episode = [] if has_observations else list(filter(numbered.names_episode, arrays))
+        if not (candidates := numbered.possible_episode_keys(arrays) or only_episode):
+            return {}
+        episodes = numbered.episode_keys_around(arrays, candidates[0])
+    first_episode = next(iter(episodes.values()), {})
+    example = listed([next(iter(keys.values())) for keys in episodes.values()][:2] or candidates[:2])
+    has_episode_names = bool(episodes) and all(map(numbered.names_episode, first_episode.values()))
+    is_named_as_episodes = has_episode_names and numbered.are_named_in_columns(list(first_episode), options)
+    if numbered.are_named_in_columns(candidates, options) and not is_named_as_episodes:
+        text = f"The numbered keys {example} and so on are features of the same steps, as --column says"
+        advice = f"If each number is an episode, name the keys without it: {listed(first_episode)}." if episodes else ""
+        log.assumed(text, advice, quiet=len(episodes) == 1)
+        return {}
+    if not episodes:
         raise InvalidValueError(
-            f"The keys {listed(keys, 3)} look like numbered episodes, in a layout that is not read. {advice} "
-            "Only if they are features of the same steps, name them with --column observations=KEY,KEY."
+            f"The keys {example} look like numbered episodes, in a layout that is not read. If they are, rename them "
+            "to the form 'episode_0/observations'. If they are features of the same steps, name them with "
+            "--column observations=KEY,KEY."
         )
-    log.assumed(f"The numbered keys {listed(keys, 3)} are features of the same steps, as --column says", advice)
+    lengths = {arrays[key].shape[:1] for keys in episodes.values() for key in keys.values()}
+    text = f"Each number in the keys {example} and so on is an episode"
+    advice = "If they are features or agents of the same steps, name them with --column observations=KEY,KEY."
+    log.assumed(text, advice, quiet=has_episode_names or len(lengths - {(), (1,)}) > 2, episodes=len(episodes))
+    return episodes
 
 
 def _as_array(key: str, value: Any) -> ArrayLike:
@@ -91,20 +109,6 @@ def _as_array(key: str, value: Any) -> ArrayLike:
             f"{key!r} must be one array with a row per step, but NumPy says: {error}. "
             "Write separate episodes with rs.create and add_episodes instead."
         ) from error
-
-
-def _source_rows(arrays: dict[str, ArrayLike], options: ReadOptions, log: ConversionLog) -> SourceRows:
-    meaning = usual_meaning(arrays)
-    if not options.columns and meaning.keys() == {"observations", "actions"}:
-        shape = arrays[meaning["observations"]].shape
-        action_shape = arrays[meaning["actions"]].shape
-        # Arrays of shape (episodes, steps, ...) have about the same second axis.
-        if len(shape) > 2 and len(action_shape) > 1 and action_shape[1] > 1 and shape[1] - action_shape[1] in (0, 1):
-            log.assumed(
-                f"The first axis of observations of shape {shape} counts steps, though the actions share two axes",
-                "If the axes are episodes and steps, write each episode with rs.create and add_episode.",
-            )
-    return SourceRows(arrays, meaning, successors=usual_successors(arrays))
 
 
 def export_arrays(data: Dataset, log: ConversionLog) -> Iterator[dict[str, ArrayLike]]:

@@ -50,13 +50,13 @@ def episode_keys(arrays: Mapping[str, ArrayLike]) -> dict[int, dict[str, str]]:
     return {}
 
 
-def unreadable_episode_keys(arrays: Mapping[str, ArrayLike]) -> list[str]:
+def possible_episode_keys(arrays: Mapping[str, ArrayLike]) -> list[str]:
     """One key for each number, if the keys look like episodes in a layout that `episode_keys` does not read.
 
     >>> import numpy as np
-    >>> unreadable_episode_keys({"obs/ep0": np.zeros(5), "obs/ep1": np.zeros(5)})
+    >>> possible_episode_keys({"obs/ep0": np.zeros(5), "obs/ep1": np.zeros(5)})
     ['obs/ep0', 'obs/ep1']
-    >>> unreadable_episode_keys({"obs/cam0": np.zeros(5), "obs/cam1": np.zeros(5)})
+    >>> possible_episode_keys({"obs/cam0": np.zeros(5), "obs/cam1": np.zeros(5)})
     []
     """
     families: dict[tuple[str, str], list[str]] = defaultdict(list)  # the text before and after a number -> keys
@@ -79,6 +79,32 @@ def unreadable_episode_keys(arrays: Mapping[str, ArrayLike]) -> list[str]:
         if not shares_steps and (is_bare_number or len(lengths) > 1):
             return keys
     return []
+
+
+def episode_keys_around(arrays: Mapping[str, ArrayLike], example: str) -> dict[int, dict[str, str]]:
+    """As `episode_keys`, for keys that have their episode's number anywhere, after the same word as `example` has.
+
+    >>> import numpy as np
+    >>> episode_keys_around(dict.fromkeys(["data/ep0_obs", "data/ep1_obs"], np.zeros(5)), "data/ep0_obs")
+    {0: {'obs': 'data/ep0_obs'}, 1: {'obs': 'data/ep1_obs'}}
+    """
+    words = [EPISODE_WORD, "(?<![^/])", *map(re.escape, re.findall("([A-Za-z]+[_-]?)[0-9]", example))]
+    patterns = (re.compile(rf"(?<![^/_-]){word}(?P<number>[0-9]{{1,9}})(?![^/_-])", re.IGNORECASE) for word in words)
+    if not (pattern := next((pattern for pattern in patterns if pattern.search(example)), None)):
+        return {}
+    matches = {key: match for key in arrays if (match := pattern.search(key))}
+    heads = {key[: match.start()] for key, match in matches.items()}
+    has_one_head = len(heads) == 1 and all(match.end() < len(key) for key, match in matches.items())
+    found: dict[int, dict[str, str]] = defaultdict(dict)
+    for key, match in matches.items():
+        head = key[: match.start()].rstrip("/_-")
+        parts = ("" if has_one_head and not names.usual_meaning([head]) else head, key[match.end() + 1 :])
+        found[int(match["number"])]["/".join(filter(None, parts)) or "values"] = key
+    return dict(sorted(found.items())) if sum(map(len, found.values())) == len(matches) else {}
+
+
+def names_episode(key: str) -> bool:
+    return bool(re.search(rf"(?<![^/_-]){EPISODE_WORD}[0-9]", key, re.IGNORECASE))
 
 
 def are_named_in_columns(keys: list[str], options: ReadOptions) -> bool:

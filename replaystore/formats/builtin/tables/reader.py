@@ -1,12 +1,11 @@
-"""Reads CSV and Parquet files, folders of them, and pandas frames.
+"""Reads CSV, Parquet, JSON and Excel files, folders of them, and pandas frames.
 
 Columns are found by their usual names, or by `columns=`. Numbered ones such as `obs_0` and `obs_1`, or `actions[0]`
 and `actions[1]`, make one vector.
 """
 
 import json
-import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -16,25 +15,37 @@ from typing import Any
 import numpy as np
 
 from replaystore.errors import InvalidValueError, ReplayStoreError
-from replaystore.formats.builtin.shared.folders import list_files
+from replaystore.formats.builtin.shared.folders import file_metadata, list_files
 from replaystore.formats.builtin.tables import exported
 from replaystore.formats.builtin.tables.exported import COLUMN_NAMES_KEY, keep_integers_exact
-from replaystore.formats.containers import arrow, cells, delimited, files, lazy
+from replaystore.formats.builtin.tables.json_steps import JsonSteps
+from replaystore.formats.builtin.tables.packed import refuse_packed
+from replaystore.formats.containers import arrow, cells, delimited, files, json_lines, lazy, workbook
 from replaystore.formats.containers.arrow import pa
 from replaystore.formats.containers.pictures import holds_encoded_pictures
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting import names
 from replaystore.formats.segmenting.meaning import LABELS
-from replaystore.formats.source import SourceDataset, SourceRows, naturally
+from replaystore.formats.source import SourceDataset, SourceRows
 
 
 def read_csv(path: Path, options: ReadOptions, log: ConversionLog) -> SourceDataset:
-    return SourceDataset([partial(_csv_rows, list_files(path, "csv", log))])  # one part, so that files agree on types
+    return SourceDataset(
+        [partial(_csv_rows, path, list_files(path, "csv", log))]
+    )  # one part, so that files agree on types
 
 
 def read_parquet(path: Path, options: ReadOptions, log: ConversionLog) -> SourceDataset:
-    return SourceDataset([partial(_parquet_rows, list_files(path, "parquet", log))])
+    return SourceDataset([partial(_parquet_rows, path, list_files(path, "parquet", log))])
+
+
+def read_json(path: Path, options: ReadOptions, log: ConversionLog) -> SourceDataset:
+    return SourceDataset([partial(_json_rows, path, list_files(path, "json", log))])
+
+
+def read_xlsx(path: Path, options: ReadOptions, log: ConversionLog) -> SourceDataset:
+    return SourceDataset([partial(_xlsx_rows, path, list_files(path, "xlsx", log))])
 
 
 def read_frame(frame: Any, options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
@@ -48,7 +59,7 @@ def read_frame(frame: Any, options: ReadOptions, log: ConversionLog) -> Iterator
         if key in columns:
             raise InvalidValueError(f"The frame has several columns named {key!r}. Rename them.")
         columns[key] = _frame_column(key, frame.iloc[:, position], log)
-    yield _source_rows(_table_arrays(pa.table(columns), options, log), {}, options, log)
+    yield _source_rows(_table_arrays(pa.table(columns), options, log), options, log)
 
 
 def _frame_column(key: str, series: Any, log: ConversionLog) -> Any:
@@ -65,24 +76,73 @@ def _frame_column(key: str, series: Any, log: ConversionLog) -> Any:
     return pa.array(series.astype(str), mask=series.isna().to_numpy())  # cells of mixed types
 
 
-def _csv_rows(paths: Sequence[Path], options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
+def _csv_rows(source: Path, paths: Sequence[Path], options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
     texts = [delimited.read(path, options, log) for path in paths]
+    yield _parsed_rows(paths, texts, [file_metadata(source, path, log) for path in paths], options, log)
+
+
+def _xlsx_rows(source: Path, paths: Sequence[Path], options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
+    sheet_paths, texts, pieces = [], [], []
+    for path in paths:
+        sheets = workbook.read(path, options, log)
+        metadata = file_metadata(source, path, log)
+        for name, text in sheets.items():
+            sheet_paths.append(path)
+            texts.append(text)
+            pieces.append(metadata | {"file": f"{metadata['file']}#{name}"} if len(sheets) > 1 else metadata)
+    yield _parsed_rows(sheet_paths, texts, pieces, options, log)
+
+
+def _parsed_rows(
+    paths: Sequence[Path],
+    texts: list[delimited.TextTable],
+    pieces: list[dict[str, Any]],
+    options: ReadOptions,
+    log: ConversionLog,
+) -> SourceRows:
+    """The rows in tables of text. `pieces` holds each table's metadata."""
     table, stops = _concatenate(paths, [text.table for text in texts])
 
     def place(row: int) -> str:
         file = int(np.searchsorted(stops, row, "right"))
-        return f"line {texts[file].lines[row - [0, *stops][file]].as_py():,} of {paths[file].name}"
+        return f"line {texts[file].lines[row - [0, *stops][file]].as_py():,} of {pieces[file]['file']}"
 
     labels = _label_keys(table.column_names, options)
     table, complaints = cells.parse_columns(table, labels, options.decimal, place, log)
     found = _table_arrays(table, options, log)
     found.complaints |= complaints
-    yield _source_rows(found, _file_stops(paths, stops), options, log)
+    return _with_files(_source_rows(found, options, log), pieces, stops)
 
 
-def _parquet_rows(paths: Sequence[Path], options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
+def _json_rows(source: Path, paths: Sequence[Path], options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
+    """A run of steps is cut from the next as a file is."""
+    readers = [JsonSteps(path, options, log) for path in paths]
+    if not (parts := arrow.collect(table for reader in readers for table in json_lines.tables(reader))):
+        raise InvalidValueError(f"{source} has no rows of data.")
+    pieces, stops = [], []
+    start = 0
+    for reader in readers:
+        metadata = file_metadata(source, reader.path, log)
+        runs = reader.runs
+        for number, run in enumerate(runs):
+            name = f"{metadata['file']}#{number}" if len(runs) > 1 or run.stop < reader.count else metadata["file"]
+            pieces.append(metadata | run.metadata | {"file": name})
+            stops.append(start + run.stop)
+        start += reader.count
+        if stops[-1:] != [start]:
+            pieces.append(metadata)
+            stops.append(start)
+    found = _table_arrays(json_lines.join(source, parts), options, log)
+    rows = _source_rows(found, options, log)
+    is_sharded = not any(reader.runs for reader in readers) and _is_sharded(found, pieces, stops, options)
+    yield rows if is_sharded else _with_files(rows, pieces, stops)
+
+
+def _parquet_rows(
+    source: Path, paths: Sequence[Path], options: ReadOptions, log: ConversionLog
+) -> Iterator[SourceRows]:
     log.read(rows=sum(map(arrow.parquet_row_count, paths)))
-    table, stops = _concatenate(paths, [arrow.parquet(path) for path in paths])
+    table, stops = _concatenate(paths, arrow.collect(map(arrow.parquet, paths)))
     metadata = table.schema.metadata or {}
     with files.reading(paths[0]):
         found = _table_arrays(table, options, log)
@@ -91,13 +151,17 @@ def _parquet_rows(paths: Sequence[Path], options: ReadOptions, log: ConversionLo
     if len(index) == 1 and COLUMN_NAMES_KEY not in metadata and found.arrays[index[0]].dtype.kind in "iu":
         log.left_out("The row numbers that pandas saved", keys=index, quiet=True)
         del found.arrays[index[0]]
-    ids = [found.arrays[key] for key in _label_keys(list(found.arrays), options, ["episode"])]
-    first_ids = {str([array[start : start + 1].tolist() for array in ids]) for start in {0, *stops} - {len(table)}}
-    is_sharded = len(first_ids) > 1  # if all files start with the same id, each may number its own episodes
-    file_stops = {} if is_sharded else _file_stops(paths, stops)
-    rows = _source_rows(found, file_stops, options, log, whole_fields=COLUMN_NAMES_KEY in metadata)
+    pieces = [file_metadata(source, path, log) for path in paths]
+    rows = _source_rows(found, options, log, whole_fields=COLUMN_NAMES_KEY in metadata)
     rows.names |= {path: [str(name) for name in features] for path, features in feature_names.items()}
-    yield rows
+    yield rows if _is_sharded(found, pieces, stops, options) else _with_files(rows, pieces, stops)
+
+
+def _is_sharded(found: arrow.Arrays, pieces: list[dict[str, Any]], stops: list[int], options: ReadOptions) -> bool:
+    """Whether the files are only parts of one table. If all start with the same id, each may number its own episodes."""
+    ids = [found.arrays[key] for key in _label_keys(list(found.arrays), options, ["episode"])]
+    first_ids = {str([array[start : start + 1].tolist() for array in ids]) for start in {0, *stops} - {stops[-1]}}
+    return len(first_ids) > 1 and all(len(metadata) == 1 for metadata in pieces)
 
 
 def _chosen_keys(target: str, keys: list[str], options: ReadOptions) -> list[str]:
@@ -180,29 +244,30 @@ def _flatten_structs(table: Any) -> Any:
     return table
 
 
-def _file_stops(paths: Sequence[Path], stops: list[int]) -> dict[str, int]:
-    return dict(zip((path.name for path in paths), stops, strict=True)) if len(paths) > 1 else {}
+def _with_files(rows: SourceRows, pieces: list[dict[str, Any]], stops: list[int]) -> SourceRows:
+    """`pieces` holds each file's metadata, with its name under "file". One file with no more than that is not named."""
+    if len(pieces) > 1 or len(pieces[0]) > 1:
+        rows.files = {metadata["file"]: stop for metadata, stop in zip(pieces, stops, strict=True)}
+        rows.file_metadata = {metadata["file"]: metadata for metadata in pieces}
+    return rows
 
 
 def _source_rows(
-    found: arrow.Arrays, stops: dict[str, int], options: ReadOptions, log: ConversionLog, whole_fields: bool = False
+    found: arrow.Arrays, options: ReadOptions, log: ConversionLog, whole_fields: bool = False
 ) -> SourceRows:
     """Give the columns their meaning. `whole_fields` marks a Parquet export, where "a[0]" is a field's full name."""
     keys = list(found.arrays)
-    rows = SourceRows(
-        found.arrays, {}, others=None, files=stops, alignment=None, blanks=found.blanks, complaints=found.complaints
-    )
+    rows = SourceRows(found.arrays, {}, others=None, alignment=None, blanks=found.blanks, complaints=found.complaints)
     if exported.is_export(keys):
         exported.restore_fields(rows, whole_fields, log)
         return rows
-    vectors = defaultdict(list)
-    for key in keys:
-        if numbered := re.fullmatch(r"(.*?)[\s_.\[-]*\d+\]?", key):
-            vectors[numbered[1]].append(key)
+    texts = {key: array for key, array in found.arrays.items() if lazy.is_text(array) and array.shape[0]}
+    refuse_packed({key: array[:1][0] for key, array in texts.items()}, options)
+    vectors = names.numbered_columns(keys)
     usual = names.usual_meaning(keys)
     rows.successors = names.usual_successors(keys)
     rows.meaning = {
-        target: sorted(vectors[stem], key=naturally)
+        target: vectors[stem]
         for target, stem in names.usual_meaning(vectors).items()
         if target in ("observations", "actions") and not any(other.startswith(target) for other in usual)
     } | usual

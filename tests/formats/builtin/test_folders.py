@@ -1,0 +1,85 @@
+"""Folders of .npy files, and a subfolder for each episode."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from tests.formats import makers
+from tests.formats.makers import column
+
+pytestmark = pytest.mark.usefixtures("no_other_warnings")
+N = np.arange(6.0)
+
+
+def save(folder, **arrays):
+    folder.mkdir(parents=True, exist_ok=True)
+    for key, array in arrays.items():
+        np.save(folder / key, array)
+
+
+WRITERS = {
+    "npz": lambda folder, arrays: makers.npz(folder / "trajectory.npz", **arrays),
+    "hdf5": lambda folder, arrays: makers.hdf5(folder / "data.h5", arrays),
+    "npy": lambda folder, arrays: save(folder, **arrays),
+    "json": lambda folder, arrays: (folder / "steps.json").write_text(
+        json.dumps({key: array.tolist() for key, array in arrays.items()})
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_an_episode_in_each_subfolder(tmp_path, convert, kind):
+    for number, steps in ((10, 3), (2, 5)):
+        (folder := tmp_path / "logs" / f"episode_{number}").mkdir(parents=True)
+        WRITERS[kind](folder, {"obs": N[: steps + 1], "actions": N[:steps] + number, "success": np.array([steps > 4])})
+        (folder / "meta.json").write_text(json.dumps({"seed": number, "instruction": "lift", "fps": 20}))
+    data = convert(tmp_path / "logs")
+    assert column(data, "observations") == [N.tolist(), N[:4].tolist()]
+    assert (column(data, "actions")[1], data.attrs["fps"]) == ([10, 11, 12], 20)
+    metadata = data[1]["metadata"]
+    assert (metadata["seed"], metadata["task"], metadata["success"] in (False, [False])) == (10, "lift", True)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_tables_in_subfolders_and_what_else_is_there(tmp_path, convert, suffix):
+    for number in range(3):
+        (folder := tmp_path / "logs" / f"run{number}").mkdir(parents=True)
+        (folder / "info.json").write_text(json.dumps({"seed": number}))
+        (folder / "camera.mp4").touch()
+        if number != 1:
+            getattr(pd.DataFrame({"obs": N, "act": N}), f"to_{suffix}")(folder / f"log.{suffix}", index=False)
+    with pytest.warns(UserWarning, match="'run1', which lack|'camera.mp4'") as caught:
+        data = convert(tmp_path / "logs")
+    assert len(caught) == 2
+    assert list(data.table()["metadata"]) == [{"file": f"run{n}/log.{suffix}", "seed": n} for n in (0, 2)]
+
+
+def test_a_folder_of_flat_arrays(tmp_path, convert, refused):
+    save(folder := tmp_path / "download" / "arrays", actions=N.astype(">f4"), timeouts=N % 3 == 2, infos=[{}] * 6)
+    save(folder / "obs", arm=N, hand=-N)
+    (folder / "config.json").write_text('{"fps": 5}')
+    with pytest.warns(UserWarning, match="'infos', which is a pickle"):
+        data = convert(folder.parent)
+    assert (data[1]["observations"]["hand"].tolist(), column(data, "actions")[1]) == ([-3, -4, -5], [3, 4, 5])
+    assert data.attrs["fps"] == 5
+    (folder / "actions.npy").write_bytes((folder / "actions.npy").read_bytes()[:-4])
+    refused(folder, "actions.npy is cut short")
+    save(folder, actions=[{}] * 6)
+    refused(folder, "'actions' is a pickle")
+
+
+def test_nothing_outside_the_folder_is_read(tmp_path, refused):
+    for number in range(2):
+        save(tmp_path / "logs" / f"ep{number}", obs=N, act=N)
+    (tmp_path / "private.json").write_text("{}")
+    (tmp_path / "logs/ep1/meta.json").symlink_to(tmp_path / "private.json")
+    refused(tmp_path / "logs", "leads out of")
+
+
+def test_files_that_accompany_a_dataset_are_not_taken_for_it(tmp_path, convert):
+    (tmp_path / "download").mkdir()
+    makers.npz(tmp_path / "download" / "data" / "a.npz", obs=N, act=N)
+    (tmp_path / "download" / "results.json").write_text('{"obs": [1], "act": [2]}')
+    assert convert(tmp_path / "download").attrs["source"]["format"] == "npz"
