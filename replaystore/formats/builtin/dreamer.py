@@ -133,7 +133,7 @@ def _read_file(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator
         flags = _take_flags(arrays, log)
         if any(len(flag) != count for flag in flags.values()):
             raise InvalidValueError(
-                f"The flags in {path} do not have one value a row. If the axes are episodes and steps, use --format npz."
+                f"{path} has several flags in a row. If its axes are episodes and steps, use --format npz."
             )
         has_several = any((flag[1:] if key == "is_first" else flag[1:-1]).any() for key, flag in flags.items())
         if "is_first" in flags and ("stepid" in arrays or (has_several and options.alignment)):

@@ -1,4 +1,4 @@
-"""Finds the steps in JSON. A record is a step, holds a list with a value for each step under each key, or holds records.
+"""Finds the steps in JSON. A record is a step, or holds lists with a value for each step, or holds records.
 
 The steps of one list or record are a *run*. Unless they have episode ids, as RLlib's batches do, a run is an episode,
 and the record's other entries describe it.
@@ -124,19 +124,14 @@ class JsonSteps:
         """A list holds the steps of one run, or else records that are runs themselves."""
         start = self.count
         runs = len(self.runs)
-        last = None
-        for member in members:
+        flags = self._end_flags(metadata)
+        for number, member in enumerate(members, 1):
             for step in self._steps(member, metadata):
-                if last is not None:
-                    yield last
-                last = step
-        if not members:
+                is_step = isinstance(member, dict) and len(self.runs) == runs and not self._holds_lists
+                defaults = flags if number == len(members) else dict.fromkeys(flags, False)
+                yield defaults | step if is_step else step
+        if len(self.runs) == runs and not (members and self._holds_lists):
             self._end_run(start, metadata)
-        elif last is not None:
-            if len(self.runs) == runs and not self._holds_lists:
-                last = self._end_flags(metadata) | last
-                self._end_run(start, metadata)
-            yield last
 
     def _steps_in_columns(self, record: Record, keys: dict[str, list[str]], metadata: Record) -> Iterator[Record]:
         refuse_packed(record, self.options)

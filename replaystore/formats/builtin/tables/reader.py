@@ -158,7 +158,7 @@ def _parquet_rows(
 
 
 def _is_sharded(found: arrow.Arrays, pieces: list[dict[str, Any]], stops: list[int], options: ReadOptions) -> bool:
-    """Whether the files are only parts of one table. If all start with the same id, each may number its own episodes."""
+    """Whether the files are parts of one table. If all start with the same id, each may number its own episodes."""
     ids = [found.arrays[key] for key in _label_keys(list(found.arrays), options, ["episode"])]
     first_ids = {str([array[start : start + 1].tolist() for array in ids]) for start in {0, *stops} - {stops[-1]}}
     return len(first_ids) > 1 and all(len(metadata) == 1 for metadata in pieces)
