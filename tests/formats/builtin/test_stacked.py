@@ -35,6 +35,10 @@ def test_the_data_shows_the_order_of_the_axes(convert):
         assert convert({"states": NOISE, "actions": NOISE, "rewards": NOISE[..., 0]}).lengths.tolist() == [4] * 3
 
 
+def test_episodes_share_a_time_axis(convert):
+    assert column(convert(ARRAYS | {"t": np.arange(5) / 2}, time="t"), "time") == [[0, 0.5, 1, 1.5, 2]] * 3
+
+
 def test_steps_of_a_vector_environment(tmp_path, convert, monkeypatch):
     monkeypatch.setattr(lazy, "BLOCK_BYTES", 100)
     arrays = ARRAYS | {"obs": OBS[:, :4], "next_obs": OBS[:, 1:], "timeouts": OBS[:, :4, 0] == 101.25}

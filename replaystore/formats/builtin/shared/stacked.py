@@ -157,6 +157,9 @@ def _sort_arrays(
             by_step[key] = lazy.read_ahead(array) if axes == EPISODES_FIRST else lazy.spooled(array).swapaxes(0, 1)
         elif array.shape[:1] == (count,) and math.prod(array.shape[1:]) <= _MAX_METADATA_VALUES:
             by_episode[key] = lazy.read_ahead(array)
+        elif array.shape in ((steps,), (steps + 1,)):
+            log.found(f"{key!r:.80} has a value for each step, which all episodes share")
+            by_step[key] = np.broadcast_to(array[:], (count, *array.shape))
         elif one_episode.is_single(array):
             shared[key] = np.asarray(array)
         elif key in needed:
