@@ -131,9 +131,9 @@ def _read_file(path: Path, options: ReadOptions, log: ConversionLog) -> Iterator
         count = arrays["action"].shape[0]
         keys = list(arrays)
         flags = _take_flags(arrays, log)
-        if any(len(flag) != count for flag in flags.values()):
+        if arrays["reward"].shape[1:] not in ((), (1,)):
             raise InvalidValueError(
-                f"{path} has several flags in a row. If its axes are episodes and steps, use --format npz."
+                f"{path} has several rewards in a row. If its axes are episodes and steps, use --format npz."
             )
         has_several = any((flag[1:] if key == "is_first" else flag[1:-1]).any() for key, flag in flags.items())
         if "is_first" in flags and ("stepid" in arrays or (has_several and options.alignment)):

@@ -15,7 +15,8 @@ _REQUIRED_KEYS = {"observations", "actions", "terminals"}
 
 
 def detect(probe: Probe) -> bool:
-    return _REQUIRED_KEYS <= probe.npz_keys <= _REQUIRED_KEYS | {"valids", "qpos", "qvel", "button_states"}
+    has_keys = _REQUIRED_KEYS <= probe.npz_keys <= _REQUIRED_KEYS | {"valids", "qpos", "qvel", "button_states"}
+    return has_keys and npz.shape_of(probe.path, "terminals")[1:] in ((), (1,))  # else the axes are episodes and steps
 
 
 def read(path: Path, options: ReadOptions, log: ConversionLog) -> SourceDataset:

@@ -24,6 +24,11 @@ def keys(path: Path) -> list[str]:
         return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
 
 
+def shape_of(path: Path, key: str) -> tuple[int, ...]:
+    with files.reading(path), zipfile.ZipFile(path) as archive, archive.open(f"{key}.npy") as stream:
+        return _read_header(stream)[0]
+
+
 @contextmanager
 def opened(path: Path, log: ConversionLog) -> Iterator[dict[str, ArrayLike]]:
     with files.reading(path), zipfile.ZipFile(path) as archive, ExitStack() as streams:

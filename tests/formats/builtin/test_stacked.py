@@ -36,7 +36,15 @@ def test_the_data_shows_the_order_of_the_axes(convert):
 
 
 def test_episodes_share_a_time_axis(convert):
-    assert column(convert(ARRAYS | {"t": np.arange(5) / 2}, time="t"), "time") == [[0, 0.5, 1, 1.5, 2]] * 3
+    assert column(convert(ARRAYS | {"t": np.arange(5) / 2}), "t") == [[0, 0.5, 1, 1.5, 2]] * 3
+
+
+def test_the_keys_of_a_named_format_may_have_an_axis_of_episodes(tmp_path, convert, refused):
+    path = makers.npz(tmp_path / "a.npz", observations=OBS, actions=OBS[:, 1:], terminals=np.zeros((3, 4)))
+    assert convert(path).lengths.tolist() == [4] * 3
+    path = makers.npz(tmp_path / "b.npz", obs=OBS, action=OBS[:, 1:], reward=OBS[:, 1:, 0], discount=np.ones((3, 4)))
+    refused(path, "use --format npz")
+    assert convert(path, format="npz").lengths.tolist() == [4] * 3
 
 
 def test_steps_of_a_vector_environment(tmp_path, convert, monkeypatch):

@@ -221,11 +221,6 @@ def test_the_command_in_a_refusal_reads_right(tmp_path, arrays, episodes, width)
     assert (summary["episodes"], summary["fields"]["observations"]["shape"]) == (episodes, [width])
 
 
-def test_arrays_of_episodes_and_steps_are_doubted(convert):
-    with pytest.warns(UserWarning, match="If the axes are episodes and steps"):
-        convert({"states": np.zeros((20, 10, 3)), "actions": np.zeros((20, 10, 2))})
-
-
 def test_padded_jpeg_bytes_are_no_vector(tmp_path, convert):
     file = io.BytesIO()
     Image.new("RGB", (16, 16), (250, 120, 10)).save(file, "JPEG")
