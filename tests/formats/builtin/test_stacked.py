@@ -36,7 +36,7 @@ def test_the_data_shows_the_order_of_the_axes(convert):
 
 
 def test_episodes_share_a_time_axis(convert):
-    assert column(convert(ARRAYS | {"t": np.arange(5) / 2}), "t") == [[0, 0.5, 1, 1.5, 2]] * 3
+    assert column(convert(ARRAYS | {"clock": np.arange(5) / 2}), "clock") == [[0, 0.5, 1, 1.5, 2]] * 3
 
 
 def test_the_keys_of_a_named_format_may_have_an_axis_of_episodes(tmp_path, convert, refused):
