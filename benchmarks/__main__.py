@@ -24,6 +24,7 @@ SECTIONS = [  # each of the others returns a table of goals
     "rollouts.adding",
     *("many_stores.sampling", "many_stores.copying"),
     "steps.cost",
+    "derived.cost",
     *("online.newest_step", "online.many"),
     "edits.run",
 ]

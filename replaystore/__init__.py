@@ -18,7 +18,19 @@ if TYPE_CHECKING:
     from replaystore.jobs import merge, transform
     from replaystore.recording import Recorder
     from replaystore.returns import gae, lambda_returns, returns_to_go
-    from replaystore.sampling import Goals, Hindsight, Mix, Prioritized, Sequences, Steps, Transitions, Windows
+    from replaystore.sampling import (
+        Goals,
+        Hindsight,
+        Mix,
+        Prioritized,
+        Sequences,
+        Steps,
+        Transitions,
+        Windows,
+        deltas,
+        pad_features,
+        relative,
+    )
     from replaystore.stats import Normalizer, Stats
     from replaystore.storage.format.lossy import Jpeg, Video
     from replaystore.transfer.verification import verify
@@ -47,12 +59,15 @@ __all__ = [
     "concat",
     "convert",
     "create",
+    "deltas",
     "export",
     "gae",
     "gym",
     "lambda_returns",
     "merge",
     "open",
+    "pad_features",
+    "relative",
     "returns_to_go",
     "torch",
     "transform",
@@ -66,7 +81,19 @@ _NAMES_BY_MODULE = {
     "formats": ("convert", "export"),
     "recording": ("Recorder",),
     "returns": ("gae", "lambda_returns", "returns_to_go"),
-    "sampling": ("Goals", "Hindsight", "Mix", "Prioritized", "Sequences", "Steps", "Transitions", "Windows"),
+    "sampling": (
+        "Goals",
+        "Hindsight",
+        "Mix",
+        "Prioritized",
+        "Sequences",
+        "Steps",
+        "Transitions",
+        "Windows",
+        "deltas",
+        "pad_features",
+        "relative",
+    ),
     "stats": ("Normalizer", "Stats"),
     "storage.format.lossy": ("Jpeg", "Video"),
     "transfer.verification": ("verify",),

@@ -2,7 +2,7 @@
 
 from replaystore.dataset.concatenation import concat
 from replaystore.dataset.core import WriterCore
-from replaystore.dataset.dataset import Dataset, can_refresh, is_partition, open, view_of
+from replaystore.dataset.dataset import Dataset, can_refresh, is_partition, open, train_episodes, view_of
 from replaystore.dataset.opening import append, create, reopen, staged_writer
 from replaystore.dataset.writer import Writer, core_of
 
@@ -19,5 +19,6 @@ __all__ = [
     "open",
     "reopen",
     "staged_writer",
+    "train_episodes",
     "view_of",
 ]

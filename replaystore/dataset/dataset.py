@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
 
@@ -15,14 +15,15 @@ from replaystore.dataset import validation
 from replaystore.errors import InvalidValueError, UnknownNameError
 from replaystore.schema import TEXT, Field, check_field, check_names, storable_dtype
 from replaystore.stats import Stats
-from replaystore.storage.columns.base import MemoryColumn
+from replaystore.storage.columns.base import Column, MemoryColumn
 from replaystore.storage.concat import AnySnapshot
 from replaystore.storage.format.documents import parse_object
 from replaystore.storage.format.lossy import Jpeg, Video
 from replaystore.storage.snapshot import Snapshot
 from replaystore.storage.sources.locations import Location, open_source
 from replaystore.transfer import saving
-from replaystore.views import display, selections, splits
+from replaystore.views import display, folds, selections, splits
+from replaystore.views.runs import find_runs
 from replaystore.views.selections import InSplit, Latest, LiveSelection, Rule
 from replaystore.views.spans import Spans
 from replaystore.views.statistics import numeric_paths, summarize
@@ -34,6 +35,16 @@ if TYPE_CHECKING:
     import xarray as xr
 
 _PARTITION = "a partition"
+_BOOTSTRAP = "a bootstrap"
+
+
+class _TrainPart(NamedTuple):
+    """The train part of the partition or the fold that a dataset came from. It takes the place of the train split."""
+
+    rows: Ints
+    cuts: Ints | None
+    assigned: Mapping[str, tuple[Field, Column]]
+    holds_dataset: bool
 
 
 class Dataset:
@@ -42,17 +53,28 @@ class Dataset:
     It never changes, and selecting from it copies no rows. A pickle holds the store's address and the selection.
     """
 
-    def __init__(self, view: View, live: LiveSelection | None, derivations: frozenset[str] = frozenset()) -> None:
+    def __init__(
+        self,
+        view: View,
+        live: LiveSelection | None,
+        derivations: frozenset[str] = frozenset(),
+        train: _TrainPart | None = None,
+    ) -> None:
         self._view = view
         self._live = live  # None once the episodes were selected in a way that `refresh` cannot repeat
         self._derivations = derivations  # descriptions of those selections, for messages
+        self._train = train
 
     def _with_spans(self, spans: Spans, derivation: str) -> "Dataset":
-        return Dataset(replace(self._view, spans=spans), None, self._derivations | {derivation})
+        return Dataset(replace(self._view, spans=spans), None, self._derivations | {derivation}, self._train)
+
+    def _part(self, spans: Spans, train: Spans | None) -> "Dataset":
+        own = None if train is None else _TrainPart(train.rows, train.cuts, self._view.assigned, spans is train)
+        return Dataset(replace(self._view, spans=spans), None, self._derivations | {_PARTITION}, own)
 
     def _apply_rule(self, rule: Rule) -> "Dataset":
         if self._live is None:
-            return Dataset(replace(self._view, spans=rule(self._view.spans)), None, self._derivations)
+            return Dataset(replace(self._view, spans=rule(self._view.spans)), None, self._derivations, self._train)
         return from_snapshot(self._live.snapshot, (*self._live.rules, rule))
 
     def __len__(self) -> int:
@@ -135,25 +157,58 @@ class Dataset:
         """Divide these episodes into named parts, ignoring their stored splits.
 
         `by` keeps together the episodes with equal metadata under that key. `along="time"` instead cuts every
-        episode, in the order of `fractions`; pieces keep their episode's id and `t`.
+        episode, in the order of `fractions`; pieces keep their episode's id and `t`. `along="run"` cuts likewise, but
+        takes episodes that resume each other as one. Samplers of any part use the statistics of the part "train".
         """
         spans = self._view.spans
         edges = splits.cumulative_shares(fractions)
         seed = check.integer("seed", seed, 0, 2**64 - 1)
-        if check.one_of("along", along, ("episode", "time")) == "episode":
+        if check.one_of("along", along, ("episode", "time", "run")) == "episode":
             if by is None:
                 labels = list(map(str, spans.ids.tolist()))
             else:
                 labels = splits.group_labels(spans, self._view.metadata(), by)
             parts = splits.along_episodes(spans, edges, seed, labels)
-        elif by is None:
+        elif by is not None:
+            raise _cutting_with_by(along)
+        elif along == "time":
             parts = splits.along_time(spans, edges)
         else:
-            raise InvalidValueError('by= groups whole episodes, and along="time" cuts them. Give only one.')
-        return {name: self._with_spans(part, _PARTITION) for name, part in zip(fractions, parts, strict=True)}
+            parts = splits.along_runs(spans, find_runs(self._view), edges)
+        named = dict(zip(fractions, parts, strict=True))
+        return {name: self._part(part, named.get("train")) for name, part in named.items()}
+
+    def folds(
+        self, count: int = 5, by: str | None = None, along: str = "episode", *, seed: int = 0
+    ) -> list[tuple["Dataset", "Dataset"]]:
+        """(train, val) pairs for cross-validation, ignoring stored splits. Each step is in the val of exactly one.
+
+        The episodes of a run stay together, and so do those with equal metadata under the key `by`. With
+        `along="time"`, val is a stretch of each run, and train is what lies before and after it. Samplers of either
+        use the statistics of that train.
+        """
+        count = check.integer("count", count, 2, 1 << 20)
+        seed = check.integer("seed", seed, 0, 2**64 - 1)
+        if check.one_of("along", along, ("episode", "time")) == "episode":
+            pairs = folds.of_episodes(self._view, count, seed, by)
+        elif by is None:
+            pairs = folds.of_time(self._view, count)
+        else:
+            raise _cutting_with_by(along)
+        return [(self._part(train, train), self._part(val, train)) for train, val in pairs]
+
+    def bootstrap(self, seed: int) -> "Dataset":
+        """As many episodes as these, drawn with replacement, in their present order. Copies share their id."""
+        return self._with_spans(
+            folds.bootstrap(self._view.spans, check.integer("seed", seed, 0, 2**64 - 1)), _BOOTSTRAP
+        )
 
     def assign(self, /, **arrays: Any) -> "Dataset":
         """This dataset with further step fields, held in memory: one row for each of its steps, in order."""
+        if _BOOTSTRAP in self._derivations:
+            raise InvalidValueError(
+                "The copies of an episode in a bootstrap share their rows. Assign before bootstrap."
+            )
         view = self._view
         given = flatten(arrays)
         check_names(view.fields.keys() | given.keys())
@@ -171,7 +226,7 @@ class Dataset:
             field = Field(name, "step", values.shape[1:], values.dtype, "text" if values.dtype == TEXT else "raw")
             check_field(field)
             assigned[name] = field, MemoryColumn(values, view.spans.starts("step"), np.cumsum(steps) - steps)
-        return Dataset(replace(view, assigned=assigned), None, self._derivations | {"assigned fields"})
+        return Dataset(replace(view, assigned=assigned), None, self._derivations | {"assigned fields"}, self._train)
 
     def refresh(self) -> "Dataset":
         """The store's newest version, under the same `split` and `latest`. Only the new episodes are examined."""
@@ -255,7 +310,7 @@ class Dataset:
             return from_snapshot, (view.snapshot, self._live.rules)
         consecutive = len(rows) and (np.diff(rows) == 1).all()
         compact = range(rows[0], rows[-1] + 1) if consecutive else rows
-        return _restore, (view.snapshot, compact, view.spans.cuts, view.assigned, self._derivations)
+        return _restore, (view.snapshot, compact, view.spans.cuts, view.assigned, self._derivations, self._train)
 
     def __repr__(self) -> str:
         return display.as_text(self._view)
@@ -264,12 +319,21 @@ class Dataset:
         return display.as_html(self._view)
 
 
+def _cutting_with_by(along: str) -> InvalidValueError:
+    return InvalidValueError(f'by= groups whole episodes, and along="{along}" cuts them. Give only one.')
+
+
 def _restore(
-    snapshot: AnySnapshot, rows: Any, cuts: Ints | None, assigned: Any, derivations: frozenset[str]
+    snapshot: AnySnapshot,
+    rows: Any,
+    cuts: Ints | None,
+    assigned: Any,
+    derivations: frozenset[str],
+    train: _TrainPart | None = None,
 ) -> Dataset:
     rows = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows.copy()
     spans = Spans(snapshot.table, rows, None if cuts is None else cuts.copy())
-    return Dataset(View(snapshot, spans, assigned), None, derivations)
+    return Dataset(View(snapshot, spans, assigned), None, derivations, train)
 
 
 def from_snapshot(snapshot: Snapshot, rules: tuple[Rule, ...] = (), older: LiveSelection | None = None) -> Dataset:
@@ -295,3 +359,23 @@ def can_refresh(data: Dataset) -> bool:
 
 def is_partition(data: Dataset) -> bool:
     return _PARTITION in data._derivations
+
+
+def train_episodes(data: Dataset, paths: Iterable[str] = ()) -> Dataset:
+    """The episodes from which samplers of `data` take the statistics of these fields. There may be none.
+
+    That is the train part of its partition or fold, or else the whole snapshot's train split. A field that was assigned
+    to a selection exists only there, so then it is those of the selection's own episodes that are among them.
+    """
+    view, train = data._view, data._train
+    assigned = [path for path in paths if path in view.assigned]
+    if not is_partition(data):
+        return (data if assigned else Dataset(view.whole_store(), None)).split("train")
+    if train is None:
+        raise InvalidValueError(
+            "The store's train statistics would leak this partition's validation episodes into training. Call one "
+            'part "train", or pass the statistics of the part that you train on: normalize=part.stats().'
+        )
+    if all(train.assigned.get(path) == view.assigned[path] for path in assigned):
+        return _restore(view.snapshot, train.rows, train.cuts, train.assigned, data._derivations, train)
+    return data if train.holds_dataset else data[:0]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from replaystore._messages import counted
-from replaystore.dataset import Dataset
+from replaystore.dataset import Dataset, view_of
 from replaystore.dataset import open as open_store
 from replaystore.errors import InvalidValueError, ReplayStoreError, StorageError
 from replaystore.formats.builtin.shared.writing import ExportTarget
@@ -13,6 +13,7 @@ from replaystore.formats.log import ConversionLog
 from replaystore.formats.registry import FORMATS, find_format, format_names
 from replaystore.storage.sources.locations import Location, as_text, is_url
 from replaystore.storage.store import staged
+from replaystore.views.selections import refuse_repeated_ids
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ def export(
     data = data if isinstance(data, Dataset) else open_store(data)
     if not len(data):
         raise InvalidValueError("The dataset has no episodes to export.")
+    refuse_repeated_ids(view_of(data).spans, "export")
     log = ConversionLog()
     with staged(text) as scratch:
         try:

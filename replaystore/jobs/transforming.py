@@ -21,6 +21,7 @@ from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.media.rows import EncodedRows
 from replaystore.storage.sources.locations import Location
 from replaystore.storage.tasks import thread_count
+from replaystore.views.selections import refuse_repeated_ids
 from replaystore.views.view import checked_attrs
 
 EpisodeFunction = Callable[..., Mapping[str, Any] | Iterable[Mapping[str, Any]] | None]
@@ -62,6 +63,7 @@ def transform(
         raise InvalidTypeError(f"transform takes a function from an episode to an episode or None, not {fn!r:.80}.")
     _check_parameters(fn, check.flag("with_id", with_id))
     view = view_of(data)
+    refuse_repeated_ids(view.spans, "transform")
     messages: list[str] = []
 
     def finish(writer: Writer, results: list[_PartResult]) -> None:

@@ -6,6 +6,7 @@ An *item* is one row of a batch, such as a window, and a *position* counts the i
 
 from replaystore.sampling.batch.goals import Goals
 from replaystore.sampling.batch.hindsight import Hindsight
+from replaystore.sampling.derivations import deltas, pad_features, relative
 from replaystore.sampling.mix import Mix
 from replaystore.sampling.prioritized import Prioritized
 from replaystore.sampling.sequences import Sequences
@@ -13,4 +14,16 @@ from replaystore.sampling.steps import Steps
 from replaystore.sampling.transitions import Transitions
 from replaystore.sampling.windows import Windows
 
-__all__ = ["Goals", "Hindsight", "Mix", "Prioritized", "Sequences", "Steps", "Transitions", "Windows"]
+__all__ = [
+    "Goals",
+    "Hindsight",
+    "Mix",
+    "Prioritized",
+    "Sequences",
+    "Steps",
+    "Transitions",
+    "Windows",
+    "deltas",
+    "pad_features",
+    "relative",
+]

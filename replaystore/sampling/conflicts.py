@@ -23,7 +23,7 @@ REFUSED = {
     ("Mix", "indexing"): "its items have no common numbering. Use rs.torch.loader, or index each sampler",
     ("Mix", "unlike batches"): (
         "the rows of a batch must have the same keys and shapes. Give every sampler the same options, and use fields= "
-        "to read only the fields that the stores have in common"
+        "to read only the fields that the stores have in common. rs.pad_features gives vectors one size"
     ),
     ("Mix", "different dtypes"): (
         "a key of a batch has one dtype. Normalised fields are float32, so give every sampler one normalizer that "
@@ -38,7 +38,11 @@ REFUSED = {
     ),
     ("Mix", "normalize=True on different stores"): (
         "each store would scale its rows in its own way. Give every sampler the same "
-        "normalize=a.stored_stats() + b.stored_stats()"
+        "normalize=a.stored_stats() + b.stored_stats(), or leave that out and set "
+        "mix.normalizer = rs.Normalizer(mix.stats())"
+    ),
+    ("Mix", "unlike statistics of one store"): (
+        "its samplers differ in derive= or in their train part, and a store counts once. Use one sampler's stats()"
     ),
     ("Mix", "pooled statistics of overlapping concats"): (
         "a store that is in two of them would count twice. Use stored_stats() of one rs.concat of all the stores"

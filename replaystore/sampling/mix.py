@@ -11,7 +11,7 @@ from replaystore._arrays import Array
 from replaystore._attributes import FixedAttributeError, setting
 from replaystore._caller import warn
 from replaystore._interrupts import deferred
-from replaystore.dataset import can_refresh, view_of
+from replaystore.dataset import can_refresh, is_partition, train_episodes, view_of
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.sampling import normalizing, rng
 from replaystore.sampling.base import BaseSampler, Settings, TransitionSettings
@@ -97,7 +97,7 @@ class Mix(BaseSampler, TransitionSettings):
     @normalizer.setter
     def normalizer(self, normalizer: Normalizer | None) -> None:
         for sampler in self._samplers:
-            sampler._builder.with_normalizer(normalizer)  # check that it fits all samplers before changing any
+            normalizing.checked_paths(sampler._builder, normalizer)  # it must fit all before any is changed
         with deferred():
             for sampler in self._samplers:
                 sampler.normalizer = normalizer
@@ -112,11 +112,22 @@ class Mix(BaseSampler, TransitionSettings):
             store_id = view_of(sampler.data).store_id
             if store_id not in stores or sampler.data.version >= stores[store_id].data.version:
                 stores[store_id] = sampler
+        if not all(_stands_for(stores[view_of(sampler.data).store_id], sampler) for sampler in self._samplers):
+            raise refusal("Mix", "unlike statistics of one store")
         store_ids = [own for sampler in stores.values() for own in view_of(sampler.data).store_ids]
         if len(set(store_ids)) < len(store_ids):
             raise refusal("Mix", "pooled statistics of overlapping concats")
-        first, *others = map(stats_of, stores.values())
+        first, *others = self._without_unread_mismatches([stats_of(sampler) for sampler in stores.values()])
         return sum(others, first)
+
+    def _without_unread_mismatches(self, parts: list[Stats]) -> list[Stats]:
+        """Different robots may have unlike fields of one name. Those that no batch holds are left out."""
+        shapes: dict[str, set[tuple[int, ...]]] = {}
+        for path, field in (item for part in parts for item in part.items()):
+            shapes.setdefault(path, set()).add(field.count.shape)
+        read = {path for sampler in self._samplers for path in sampler._builder.key_paths.values()}
+        unread = {path for sampler in self._samplers for path in sampler.data.fields} - read
+        return [Stats({p: part[p] for p in part if len(shapes[p]) == 1 or p not in unread}) for part in parts]
 
     def refresh(self, renormalize: bool = False) -> None:
         """Refresh each sampler that allows it. `renormalize` refits one shared normalizer to the pooled statistics."""
@@ -215,12 +226,22 @@ class Mix(BaseSampler, TransitionSettings):
         return f"<Mix of {', '.join(parts)}>"
 
 
+def _stands_for(kept: Sampler, other: Sampler) -> bool:
+    """Whether the statistics of `kept` also describe `other`, which samples the same store."""
+    ours, theirs = kept._builder.config, other._builder.config
+    if ours.derive != theirs.derive or (ours.derive and ours.items != theirs.items):
+        return False
+    if kept is other or not is_partition(kept.data):
+        return True
+    a, b = (view_of(train_episodes(sampler.data)).spans for sampler in (kept, other))
+    return np.array_equal([a.ids, a.first_t, a.steps], [b.ids, b.first_t, b.steps])
+
+
 def _stats_to_refit(normalizer: Normalizer, sampler: Sampler) -> Stats:
     """`sampler.stats()`, without the fields that would be decoded for nothing."""
-    fields = sampler.data.fields
+    fields = normalizing.fields_of(sampler._builder)
     paths = [path for path in fields if path in normalizer._affines or not is_encoded(fields[path])]
-    hindsight = sampler._builder.config.hindsight
-    return normalizing.default_stats(sampler.data, hindsight, paths, normalizer._quantiles_needed)
+    return normalizing.default_stats(sampler._builder, paths, normalizer._quantiles_needed)
 
 
 def _shares(weights: Sequence[float]) -> list[int]:

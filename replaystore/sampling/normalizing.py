@@ -1,61 +1,66 @@
 """Turning a sampler's `normalize` argument into a `Normalizer`, with the right statistics."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from replaystore._caller import warn
 from replaystore._nesting import is_under
-from replaystore.dataset import Dataset, is_partition, view_of
+from replaystore.dataset import Dataset, is_partition, train_episodes, view_of
 from replaystore.errors import InvalidTypeError, InvalidValueError
+from replaystore.sampling.batch.builder import BatchBuilder
+from replaystore.sampling.batch.gather import Gatherer
 from replaystore.sampling.batch.hindsight import Hindsight
-from replaystore.schema import is_encoded
+from replaystore.sampling.batch.raw_batch import overlap
+from replaystore.sampling.derived_statistics import derived_fields, derived_statistics
+from replaystore.schema import Field, is_encoded
 from replaystore.stats import Normalizer, Stats
 from replaystore.stats.mixture import MIXING_LEVELS
-from replaystore.views.selections import InSplit
 from replaystore.views.statistics import numeric_paths, summarize
 from replaystore.views.train_statistics import train_statistics
 
 
-def default_stats(
-    data: Dataset, hindsight: Hindsight | None, paths: Iterable[str], quantiles: Iterable[float] = ()
-) -> Stats:
-    """Statistics of the whole snapshot's train split, whatever `data` selects.
+def fields_of(builder: BatchBuilder) -> dict[str, Field]:
+    """The data's fields, and the keys that `derive` adds or puts in their place."""
+    derived = derived_fields(builder)
+    stored = builder.data.fields
+    return {path: stored[path] for path in stored if not any(overlap(path, key) for key in derived)} | derived
 
-    Assigned fields exist only for the selection, so their statistics come from its train episodes.
-    """
-    if is_partition(data):
-        raise InvalidValueError(
-            "The store's train statistics would leak this partition's validation episodes into training. "
-            'Pass those of its own train part: normalize=parts["train"].stats().'
-        )
-    view, quantiles = view_of(data), tuple(quantiles)
+
+def default_stats(builder: BatchBuilder, paths: Iterable[str], quantiles: Iterable[float] = ()) -> Stats:
+    """Statistics of `train_episodes`, whatever the builder's data selects."""
+    paths, quantiles = list(paths), tuple(quantiles)
+    derived = [key for key in derived_fields(builder) if key in paths]
+    stored = [path for path in paths if path not in derived]
+    found = _stored_stats(builder.data, builder.config.hindsight, stored, quantiles)
+    return Stats({**found, **derived_statistics(builder, derived, quantiles)}) if derived else found
+
+
+def _stored_stats(data: Dataset, hindsight: Hindsight | None, names: list[str], quantiles: tuple[float, ...]) -> Stats:
+    view = view_of(data)
     goals = {hindsight._achieved, hindsight._desired} if hindsight else set()
-    paths = set(paths)
+    paths = set(names)
     if paths.isdisjoint(goals) and any(is_encoded(view.fields[path]) for path in goals):
         hindsight = None  # nothing is decoded unless it is asked for
     else:
         paths |= goals
     stored, assigned = sorted(paths - view.assigned.keys()), sorted(paths & view.assigned.keys())
-    if quantiles:
-        whole = view.whole_store()
-        store_train = replace(whole, spans=InSplit(0)(whole.spans))
-        found = dict(summarize(store_train, stored, quantiles))
-        if hindsight:
-            found |= summarize(store_train, sorted(goals), quantiles + MIXING_LEVELS)
+    if quantiles or is_partition(data):
+        train = view_of(train_episodes(data))
+        found = dict(summarize(train, stored, quantiles))
+        if hindsight and quantiles:
+            found |= summarize(train, sorted(goals), quantiles + MIXING_LEVELS)
     else:
         found = dict(train_statistics(view, stored))
-    if assigned and len(train := data.split("train")):
-        found |= train.stats(assigned, quantiles=quantiles)
+    if assigned and len(own_train := train_episodes(data, assigned)):
+        found |= own_train.stats(assigned, quantiles=quantiles)
     if hindsight is None:
         return Stats(found)
     return Stats(found)._with_mixture(hindsight._desired, hindsight._achieved, hindsight._chance, quantiles)
 
 
-def normalizer_for(normalize: Any, data: Dataset, hindsight: Hindsight | None) -> Normalizer | None:
-    fields = view_of(data).fields
+def normalizer_for(normalize: Any, builder: BatchBuilder) -> Normalizer | None:
     if isinstance(normalize, np.bool_):
         normalize = bool(normalize)
     if normalize is None or normalize is False:
@@ -65,45 +70,67 @@ def normalizer_for(normalize: Any, data: Dataset, hindsight: Hindsight | None) -
     if isinstance(normalize, Stats):
         return Normalizer(normalize)
     if normalize is True:
+        fields = fields_of(builder)
         observed = [path for path in fields if is_under(path, "observations")]
         floats = [path for path in observed if fields[path].dtype.kind == "f"]
         if not floats and any(is_encoded(fields[path]) for path in observed):
             return Normalizer(Stats({}), fields=[])  # it warns that nothing is normalised
-        return Normalizer(default_stats(data, hindsight, floats or observed))
+        return Normalizer(default_stats(builder, floats or observed))
     if isinstance(normalize, str | list | tuple | set):
-        paths = numeric_paths(normalize, fields)
-        if not view_of(data).assigned.keys().isdisjoint(paths) and not len(data.split("train")):
+        paths = numeric_paths(normalize, fields_of(builder))
+        data = builder.data
+        if not view_of(data).assigned.keys().isdisjoint(paths) and not len(train_episodes(data, paths)):
             raise InvalidValueError(
                 "Assigned fields have train statistics only where there are train episodes. "
                 "Pass the train sampler's: normalize=train_sampler.normalizer."
             )
-        return Normalizer(default_stats(data, hindsight, paths), fields=paths)
+        return Normalizer(default_stats(builder, paths), fields=paths)
     raise InvalidTypeError(
         f"normalize must be a bool, a list of fields, a Stats or a Normalizer, not {normalize!r:.80}."
     )
 
 
-def live_normalizer_for(normalize: Any, finished: Dataset, hindsight: Hindsight | None) -> Normalizer | None:
+def live_normalizer_for(normalize: Any, builder: BatchBuilder) -> Normalizer | None:
+    finished = builder.data
     needs_statistics = isinstance(normalize, bool | np.bool_ | str | list | tuple | set) and normalize
     if needs_statistics and not len(view_of(finished).whole_store().spans):
         raise InvalidValueError(
             "Statistics are of finished episodes, and there is none yet. Leave out normalize=, and after the first "
             "episodes set sampler.normalizer = rs.Normalizer(sampler.stats())."
         )
-    return normalizer_for(normalize, finished, hindsight)
+    return normalizer_for(normalize, builder)
 
 
-def warn_if_unused(normalizer: Normalizer | None, paths: Iterable[str]) -> None:
+def checked_paths(builder: BatchBuilder, normalizer: Normalizer | None) -> list[str] | None:
+    """Check that the normalizer fits, and return the fields and keys that batches hold; None if that is not yet known.
+
+    With `derive`, this makes a small batch.
+    """
+    builder = builder.with_normalizer(normalizer)
+    if not builder.reader.fields or (builder.config.derive and not len(builder)):
+        return None
+    paths = list(builder.key_paths.values())
+    if builder.config.derive:
+        paths += builder.make(np.arange(3) % len(builder), np.arange(3), Gatherer(prefetch=False))
+    return paths
+
+
+def warn_if_unused(normalizer: Normalizer | None, paths: Iterable[str] | None) -> None:
     """Warn if the normalizer covers none of `paths`. An empty normalizer already warned when it was made."""
-    if normalizer is not None and normalizer._affines and normalizer._affines.keys().isdisjoint(paths):
+    if (
+        normalizer is not None
+        and paths is not None
+        and normalizer._affines
+        and normalizer._affines.keys().isdisjoint(paths)
+    ):
         warn(
             f"Nothing is normalised: the normalizer is for {', '.join(normalizer._affines)}, which this sampler does "
             "not read. Add that to fields=, or name other fields in normalize=."
         )
 
 
-def refitted(normalizer: Normalizer, data: Dataset, hindsight: Hindsight | None) -> Normalizer:
-    paths = [path for path in normalizer._affines if path in view_of(data).fields]
+def refitted(normalizer: Normalizer, builder: BatchBuilder) -> Normalizer:
+    paths = [path for path in fields_of(builder) if path in normalizer._affines]
     if not paths:
         return normalizer
-    return normalizer._refit(default_stats(data, hindsight, paths, normalizer._quantiles_needed))
+    return normalizer._refit(default_stats(builder, paths, normalizer._quantiles_needed))

@@ -6,6 +6,7 @@ import numpy as np
 
 from replaystore._arrays import Array, Floats, Ints
 from replaystore._jit import kernel
+from replaystore.dataset import can_refresh
 from replaystore.sampling.batch.builder import BatchBuilder
 from replaystore.sampling.batch.index import ItemIndex
 from replaystore.sampling.item_names import ItemNames
@@ -128,7 +129,9 @@ class PriorityTree:
         evicted = new.dropped - old.dropped
         if new.lineage is not old.lineage or evicted < 0 or not 0 <= len(old) - evicted <= len(new) <= self.capacity:
             # The items were renumbered, or no longer fit. Copy the priorities of the episodes that remain.
-            _, before, after = np.intersect1d(old.spans.ids, new.spans.ids, True, return_indices=True)
+            before = after = np.arange(len(new.spans))  # for fixed episodes, whose ids may repeat
+            if can_refresh(builder.data):
+                _, before, after = np.intersect1d(old.spans.ids, new.spans.ids, True, return_indices=True)
             untrimmed = old.spans.steps[before] == new.spans.steps[after]  # the items of the others count as new
             before, after = before[untrimmed], after[untrimmed]
             sources, targets = _items_in_spans(old, before), _items_in_spans(new, after)

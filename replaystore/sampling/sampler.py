@@ -17,6 +17,7 @@ from replaystore.recording.live import LiveEpisodes
 from replaystore.sampling import indexing, normalizing, rng
 from replaystore.sampling.base import MAX_BATCH, BaseSampler, Settings, Shuffle
 from replaystore.sampling.batch.builder import NO_EPISODES, BatchBuilder, SamplerConfig
+from replaystore.sampling.batch.deriving import Derive, checked_derive
 from replaystore.sampling.batch.gather import Gatherer
 from replaystore.sampling.batch.goals import Goals, checked_goals
 from replaystore.sampling.batch.hindsight import Hindsight
@@ -116,32 +117,31 @@ class Sampler(BaseSampler):
         seed: int | None,
         resize: Resize = None,
         metadata: Metadata = None,
+        derive: Derive = None,
     ) -> None:
         super().__init__(seed)
         if not (reward_transform is None or callable(reward_transform)):
             raise InvalidTypeError(f"reward_transform must be a function such as np.sign, not {reward_transform!r}.")
         if not isinstance(hindsight, Hindsight | None):
             raise InvalidTypeError(f"hindsight must be an rs.Hindsight(reward_fn), not {hindsight!r}.")
-        config = SamplerConfig(items, [], reward_transform, hindsight, {}, {}, checked_keys(metadata), items)
+        config = SamplerConfig(
+            items, [], reward_transform, hindsight, {}, {}, checked_keys(metadata), items, checked_derive(derive)
+        )
         configure = partial(_configured, select, goals, resize)
         builder: BatchBuilder
         if isinstance(data, LiveEpisodes):
             builder = LiveBuilder(config, data, configure)
             self._is_live = True
-            normalizer = normalizing.live_normalizer_for(normalize, data.dataset(), hindsight)
+            normalizer = normalizing.live_normalizer_for(normalize, builder)
         else:
             builder = BatchBuilder(configure(config, data.fields), data)
-            normalizer = normalizing.normalizer_for(normalize, data, hindsight)
+            normalizer = normalizing.normalizer_for(normalize, builder)
         self._builder = builder.with_normalizer(normalizer)
         self._uses_store_statistics = self.normalizer is not None and not isinstance(normalize, Stats | Normalizer)
         self._gatherer = Gatherer()
         self._end_construction()
         self._warn_if_mostly_unused()
-        self._warn_if_not_normalized()
-
-    def _warn_if_not_normalized(self) -> None:
-        if self._builder.reader.fields:
-            normalizing.warn_if_unused(self.normalizer, self._builder.key_paths.values())
+        normalizing.warn_if_unused(normalizer, normalizing.checked_paths(builder, normalizer))
 
     def _warn_if_mostly_unused(self) -> None:
         items = self._builder.config.items
@@ -194,17 +194,21 @@ class Sampler(BaseSampler):
 
     @normalizer.setter
     def normalizer(self, normalizer: Normalizer | None) -> None:
+        paths = normalizing.checked_paths(self._builder, normalizer)
         self._update_builder(lambda builder: builder.with_normalizer(normalizer))
         self._uses_store_statistics = False
-        self._warn_if_not_normalized()
+        normalizing.warn_if_unused(normalizer, paths)
 
     def stats(self, *, quantiles: Iterable[float] = ()) -> Stats:
         """The statistics that `normalize=True` would use, which are those of the snapshot's train split.
 
+        For a partition or a fold, they are of its train part. Keys from `derive` are described over the train items,
+        without padding: all up to 100,000, or as many as fill 256 MiB but at least 1,000, and beyond that a sample.
+
         With hindsight, achieved and desired goals share the statistics of the mixture of goals that batches hold.
         """
-        paths = numeric_paths(None, self.data.fields)
-        return normalizing.default_stats(self.data, self._builder.config.hindsight, paths, quantiles)
+        builder = self._builder
+        return normalizing.default_stats(builder, numeric_paths(None, normalizing.fields_of(builder)), quantiles)
 
     def refresh(self, renormalize: bool = False) -> None:
         """Sample the store's newest version from now on. An epoch that is under way finishes on its own snapshot.
@@ -217,7 +221,7 @@ class Sampler(BaseSampler):
             with live.table.reading():
                 live.table.compact()
             if renormalize and live.normalizer is not None:
-                refitted = normalizing.refitted(live.normalizer, live.data, live.config.hindsight)
+                refitted = normalizing.refitted(live.normalizer, live)
                 self._update_builder(lambda builder: builder.with_normalizer(refitted))
             return
         for attempts_left in reversed(range(ATTEMPTS)):
@@ -226,7 +230,7 @@ class Sampler(BaseSampler):
             try:
                 newer = older if data is older.data else BatchBuilder(older.config, data, older)
                 if renormalize and normalizer is not None:
-                    normalizer = normalizing.refitted(normalizer, data, older.config.hindsight)
+                    normalizer = normalizing.refitted(normalizer, newer)
                 break
             except StaleSnapshotError:
                 if not attempts_left:
@@ -351,6 +355,7 @@ class Sampler(BaseSampler):
             "reward_transform": bool(config.reward_transform),
             "resize": config.sizes,
             "metadata": [key.name if key.default is None else {key.name: key.default} for key in config.metadata],
+            "derive": list(config.derive),
         }
         items = config.items.with_settings(settings)
         return f"{items!r}, fields={config.paths}" + "".join(f", {k}={v!r}" for k, v in extras.items() if v)

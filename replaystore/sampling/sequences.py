@@ -14,6 +14,7 @@ from replaystore._jit import kernel
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidValueError
 from replaystore.recording.live import LiveEpisodes
+from replaystore.sampling.batch.deriving import Derive
 from replaystore.sampling.batch.goals import Goals
 from replaystore.sampling.batch.hindsight import Hindsight
 from replaystore.sampling.batch.index import ItemLocations
@@ -61,6 +62,7 @@ class Sequences(Sampler):
         goals: Mapping[str, Goals] | None = None,
         resize: Resize = None,
         metadata: Metadata = None,
+        derive: Derive = None,
         seed: int | None = None,
     ) -> None:
         check_data(data)
@@ -70,7 +72,7 @@ class Sequences(Sampler):
             raise refusal("Sequences", "goals" if goals else "hindsight")
         items = SequenceItems(check.integer("steps", steps, 1, 1 << 30))
         select = partial(_select, listed(fields))
-        super().__init__(data, items, select, normalize, reward_transform, None, None, seed, resize, metadata)
+        super().__init__(data, items, select, normalize, reward_transform, None, None, seed, resize, metadata, derive)
 
 
 def _select(fields: Any, known: Mapping[str, Field]) -> tuple[list[str], Callable[[Any], Items]]:
@@ -107,6 +109,9 @@ class SequenceItems(Items):
         flags: dict[str, Array] = dict(zip(keys, marks.reshape(4, -1, self.steps), strict=True))
         flags["t"] = _times(locs.first_t + locs.t, lengths).reshape(-1, self.steps)
         return Plan(states, steps, terms[0, ..., None], np.ones(1), flags, lengths=lengths)
+
+    def valid_rows(self, path: str, is_state: bool, rows: Ints, plan: Plan, locs: ItemLocations) -> Array:
+        return plan.flags["valid_states"] if is_state else rows >= 0
 
     def why_no_items(self, spans: Spans) -> str:
         rows = self.counts(spans).sum()

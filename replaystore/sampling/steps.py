@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaystore import _arguments as check
-from replaystore._arrays import Ints
+from replaystore._arrays import Array, Ints
 from replaystore._jit import kernel
 from replaystore._nesting import expand, flatten, is_under
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.recording.live import LiveEpisodes
+from replaystore.sampling.batch.deriving import Derive
 from replaystore.sampling.batch.goals import Goals
 from replaystore.sampling.batch.hindsight import Hindsight
 from replaystore.sampling.batch.index import ItemLocations
@@ -61,6 +62,7 @@ class Steps(Sampler):
         goals: Mapping[str, Goals] | None = None,
         resize: Resize = None,
         metadata: Metadata = None,
+        derive: Derive = None,
         seed: int | None = None,
     ) -> None:
         check_data(data)
@@ -70,7 +72,7 @@ class Steps(Sampler):
             raise refusal("Steps", "hindsight")
         items = StepItems(_checked_offsets(offsets))
         select = partial(_select, listed(fields), list(items.offsets))
-        super().__init__(data, items, select, normalize, reward_transform, None, goals, seed, resize, metadata)
+        super().__init__(data, items, select, normalize, reward_transform, None, goals, seed, resize, metadata, derive)
 
 
 def _checked_offsets(offsets: Any) -> dict[str, list[int]]:
@@ -140,6 +142,17 @@ class StepItems(Items):
             for path in paths:
                 own_rows[path] = rows[..., None] if path == "rewards" else rows  # each reward is a sum of one term
         return Plan(states, steps, steps.reshape(-1, 1), np.ones(1), flags, own_rows)
+
+    def _name_of(self, path: str) -> str | None:
+        return next((name for name in self.offsets if is_under(path, name)), None)
+
+    def valid_rows(self, path: str, is_state: bool, rows: Ints, plan: Plan, locs: ItemLocations) -> Array:
+        name = self._name_of(path)
+        return rows >= 0 if name is None else plan.flags["valid/" + name]
+
+    def position_of_t(self, path: str) -> int | None:
+        offsets = self.offsets.get(self._name_of(path) or "", [])
+        return offsets.index(0) if 0 in offsets else None
 
     def short_episode_advice(self) -> str:
         return "An episode needs one step."

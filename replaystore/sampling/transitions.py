@@ -9,13 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaystore import _arguments as check
-from replaystore._arrays import Floats, Ints
+from replaystore._arrays import Array, Floats, Ints
 from replaystore._jit import kernel
 from replaystore._nesting import expand
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidValueError
 from replaystore.recording.live import LiveEpisodes
 from replaystore.sampling.base import TransitionSettings
+from replaystore.sampling.batch.deriving import Derive
 from replaystore.sampling.batch.goals import Goals
 from replaystore.sampling.batch.hindsight import Hindsight
 from replaystore.sampling.batch.index import ItemLocations
@@ -53,6 +54,8 @@ class Transitions(Sampler, TransitionSettings):
         resize: a (height, width) for all pictures, or a dict of those by field or group.
         metadata: keys of the episodes' metadata, for `batch["metadata"][key]`. An episode that lacks one is refused,
             unless this is a dict from each key to the value for such episodes.
+        derive: a function, or a list of them, from a batch that is not yet normalised to a dict of the keys to add or
+            replace, such as `rs.deltas("observations")`. `stats()` and `normalize` cover those keys.
         seed: the same seed gives the same batches of the same episodes, anywhere.
     """
 
@@ -71,6 +74,7 @@ class Transitions(Sampler, TransitionSettings):
         goals: Mapping[str, Goals] | None = None,
         resize: Resize = None,
         metadata: Metadata = None,
+        derive: Derive = None,
         seed: int | None = None,
     ) -> None:
         check_data(data)
@@ -78,7 +82,9 @@ class Transitions(Sampler, TransitionSettings):
             raise InvalidValueError("Positions in fields= are for Windows. Give Transitions a list of names.")
         items = TransitionItems(n_step, gamma, check.integer("history", history, 1, 1 << 20) - 1)
         select = partial(_select, listed(fields), listed(summed))
-        super().__init__(data, items, select, normalize, reward_transform, hindsight, goals, seed, resize, metadata)
+        super().__init__(
+            data, items, select, normalize, reward_transform, hindsight, goals, seed, resize, metadata, derive
+        )
 
 
 def _select(fields: Any, summed: Any, known: Mapping[str, Field]) -> tuple[list[str], Callable[[Any], Items]]:
@@ -93,6 +99,7 @@ def _select(fields: Any, summed: Any, known: Mapping[str, Field]) -> tuple[list[
 @dataclass
 class TransitionItems(Items):
     noun = "transition"
+    has_next = True
     horizon: int
     gamma: float
     lookback: int = 0
@@ -121,6 +128,12 @@ class TransitionItems(Items):
 
     def transition_shape(self) -> TransitionShape:
         return TransitionShape(self.horizon, self.gamma, self.lookback + 1)
+
+    def valid_rows(self, path: str, is_state: bool, rows: Ints, plan: Plan, locs: ItemLocations) -> Array:
+        return np.asarray((locs.state + locs.last >= rows.T).T if is_state else rows >= 0)
+
+    def position_of_t(self, path: str) -> int | None:
+        return -1
 
     def settings(self) -> dict[str, Any]:
         return {"n_step": self.horizon, "gamma": self.gamma}

@@ -16,6 +16,7 @@ from replaystore._nesting import is_under
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidValueError, OutOfRangeError
 from replaystore.recording.live import LiveEpisodes
+from replaystore.sampling.batch.deriving import Derive
 from replaystore.sampling.batch.goals import Goals
 from replaystore.sampling.batch.hindsight import Hindsight
 from replaystore.sampling.batch.index import ItemLocations
@@ -66,6 +67,7 @@ class Windows(Sampler):
         goals: Mapping[str, Goals] | None = None,
         resize: Resize = None,
         metadata: Metadata = None,
+        derive: Derive = None,
         seed: int | None = None,
     ) -> None:
         check_data(data)
@@ -87,7 +89,9 @@ class Windows(Sampler):
             if hindsight is not None and is_used:
                 raise refusal("hindsight", feature)
         select = partial(_select, listed(fields), steps, hindsight)
-        super().__init__(data, items, select, normalize, reward_transform, hindsight, goals, seed, resize, metadata)
+        super().__init__(
+            data, items, select, normalize, reward_transform, hindsight, goals, seed, resize, metadata, derive
+        )
 
 
 def _select(
@@ -160,6 +164,14 @@ class WindowItems(Items):
 
     def select_positions(self, name: str, rows: Array) -> Array:
         return rows.take(self.positions[name], axis=2) if name in self.positions else rows
+
+    def valid_rows(self, path: str, is_state: bool, rows: Ints, plan: Plan, locs: ItemLocations) -> Array:
+        valid: Array = self.select_positions(path, plan.flags["valid_states" if is_state else "valid"][None])[0]
+        return valid
+
+    def position_of_t(self, path: str) -> int | None:
+        positions = self.positions.get(path, [0])
+        return positions.index(0) if 0 in positions else None
 
     def short_episode_advice(self) -> str:
         return (

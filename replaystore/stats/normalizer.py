@@ -12,12 +12,10 @@ from replaystore import _arguments, _nesting
 from replaystore._attributes import Guarded
 from replaystore._caller import warn
 from replaystore.errors import InvalidTypeError, InvalidValueError, UnknownNameError
-from replaystore.stats import _json
+from replaystore.stats import _json, tensors
 from replaystore.stats.affine import METHODS, QUANTILES, Affine, fit
 from replaystore.stats.features import as_numeric_array
 from replaystore.stats.summary import Stats
-
-_Map = Callable[[Affine, NDArray[Any]], NDArray[np.float32]]
 
 
 class Normalizer(Guarded):
@@ -31,7 +29,8 @@ class Normalizer(Guarded):
     - "minmax": min and max go to -1 and 1, and a constant feature to 0.
     - "quantile": likewise the 1% and 99% quantiles, which `stats` must have.
 
-    Values are clipped to +-`clip_raw` before, and to +-`clip` after.
+    Values are clipped to +-`clip_raw` before, and to +-`clip` after. A torch tensor gives a tensor on the same device,
+    through which gradients flow, and so does a JAX array under `jit` or `grad`. Anything else gives a NumPy array.
 
     >>> normalizer = Normalizer(Stats.of({"observations": np.array([[0.0, 5.0], [4.0, 5.0]])}))
     >>> normalizer({"observations": [6.0, 5.0], "rewards": 3})
@@ -100,15 +99,15 @@ class Normalizer(Guarded):
         `batch` is a dict, nested or flat, with any of the fields under any leading axes. It may also be one dict
         observation, or a bare array if there is only one field. `field` says which field or group `batch` is.
         """
-        return self._apply(Affine.__call__, batch, field)
+        return self._apply(batch, field, inverse=False)
 
     def inverse(self, batch: Any, *, field: str | None = None) -> Any:
         """Convert back to the stored units, as float32. Clipping is not undone."""
-        return self._apply(Affine.inverse, batch, field)
+        return self._apply(batch, field, inverse=True)
 
-    def _apply(self, function: _Map, batch: Any, field: str | None) -> Any:
+    def _apply(self, batch: Any, field: str | None, inverse: bool) -> Any:
         matched: list[str] = []
-        result = self._walk_batch(partial(self._walk, function, matched), batch, field)
+        result = self._walk_batch(partial(self._walk, inverse, matched), batch, field)
         if not matched:
             keys = f", and no key of {list(batch)!r:.200} leads to one" if isinstance(batch, Mapping) else ""
             warn(
@@ -136,25 +135,29 @@ class Normalizer(Guarded):
     def _has_field_under(self, name: Any) -> bool:
         return isinstance(name, str) and any(_nesting.is_under(path, name) for path in self._affines)
 
-    def _walk(self, function: _Map, matched: list[str], value: Any, path: str) -> Any:
-        """Apply `function` to the fields at or under `path`, and add their paths to `matched`."""
+    def _walk(self, inverse: bool, matched: list[str], value: Any, path: str) -> Any:
+        """Map the fields at or under `path`, and add their paths to `matched`."""
         if path in self._affines:
-            array, affine = as_numeric_array(repr(path), value), self._affines[path]
+            affine = self._affines[path]
+            is_foreign = tensors.is_tensor(value) or tensors.is_traced(value)
+            array = value if is_foreign else as_numeric_array(repr(path), value)
             if not affine.broadcasts_to(array.shape):
                 raise InvalidValueError(
-                    f"{path!r} has shape {array.shape}, but its last axes must match {affine.shift.shape}, "
+                    f"{path!r} has shape {tuple(array.shape)}, but its last axes must match {affine.shift.shape}, "
                     "the shape of its statistics."
                 )
             matched.append(path)
-            return function(affine, array)
+            if is_foreign:
+                return tensors.apply(affine, repr(path), array, inverse)
+            return affine.inverse(array) if inverse else affine(array)
         if not self._has_field_under(path):
             return value
         if isinstance(value, tuple):  # an observation of a Tuple space
-            return tuple(self._walk(function, matched, item, f"{path}/{i}") for i, item in enumerate(value))
+            return tuple(self._walk(inverse, matched, item, f"{path}/{i}") for i, item in enumerate(value))
         if not isinstance(value, Mapping):
             inner = ", ".join(_nesting.expand(path, self._affines))
             raise InvalidTypeError(f"{path!r} must be a dict, since it holds {inner}, not a {type(value).__name__}.")
-        return {key: self._walk(function, matched, item, f"{path}/{key}") for key, item in value.items()}
+        return {key: self._walk(inverse, matched, item, f"{path}/{key}") for key, item in value.items()}
 
     @property
     def _quantiles_needed(self) -> tuple[float, ...]:
@@ -197,6 +200,9 @@ class Normalizer(Guarded):
         if not isinstance(other, Normalizer):
             return NotImplemented
         return self.to_dict() == other.to_dict()
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._affines))  # `jax.jit` hashes the function that it is given
 
     def __repr__(self) -> str:
         settings = {**(self._options or {}), **self._clips, "fields": list(self._affines)}

@@ -10,6 +10,7 @@ from replaystore.errors import InvalidValueError
 from replaystore.storage.sources.locations import Location, as_text, is_url, is_zip
 from replaystore.transfer.copying import copy_view, staged_copy
 from replaystore.transfer.recoding import plan_copy
+from replaystore.views.selections import refuse_repeated_ids
 from replaystore.views.view import View, checked_attrs
 
 
@@ -23,6 +24,7 @@ def save(
 ) -> None:
     target = as_text(target)
     check_private(target, private)
+    refuse_repeated_ids(view.spans, "save")
     plan = plan_copy(view, checked_attrs(attrs), compression, resize)
     plan = replace(plan, attrs=checked_attrs(plan.attrs))
     if is_url(target) or is_zip(target) or view.is_remote:

@@ -9,6 +9,7 @@ import numpy as np
 from replaystore._arrays import AppendOnlyArray, Ints
 from replaystore._messages import advice
 from replaystore.errors import InvalidTypeError, InvalidValueError, OutOfRangeError, UnknownNameError
+from replaystore.storage.columns.base import run_rows
 from replaystore.storage.snapshot import Snapshot
 from replaystore.views.spans import Spans
 
@@ -132,7 +133,23 @@ def positions_of_ids(spans: Spans, ids: Any) -> Ints:
 
 
 def by_id(spans: Spans, ids: Any) -> Spans:
-    return _select_unique(spans, positions_of_ids(spans, ids))
+    """An episode that is there several times, or in several pieces, is selected with all of them."""
+    chosen = _select_unique(spans, positions_of_ids(spans, ids))
+    order = np.argsort(spans.rows, kind="stable")
+    starts = np.searchsorted(spans.rows, chosen.rows, sorter=order)
+    stops = np.searchsorted(spans.rows, chosen.rows, side="right", sorter=order)
+    return spans[order[run_rows(starts, stops - starts)]]
+
+
+def refuse_repeated_ids(spans: Spans, action: str) -> None:
+    """For what writes episodes under their ids."""
+    ids = np.sort(spans.ids)
+    repeated = ids[1:][np.diff(ids) == 0]
+    if len(repeated):
+        raise InvalidValueError(
+            f"{action} keeps ids, but episode {repeated[0]} is here more than once, as it can be in a bootstrap or in "
+            "a fold along time. rs.merge([data], path) writes a store in which each has an id of its own."
+        )
 
 
 def _select_unique(spans: Spans, positions: Ints) -> Spans:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from replaystore import _arguments as check
 from replaystore._arrays import Ints
 from replaystore.errors import InvalidValueError, UnknownNameError
+from replaystore.views.runs import Runs
 from replaystore.views.spans import Spans
 
 
@@ -69,10 +70,27 @@ def cumulative_shares(fractions: Any) -> NDArray[np.float64]:
 
 def along_time(spans: Spans, boundaries: NDArray[np.float64]) -> list[Spans]:
     """Cut every span at the same shares of its steps. Neighbouring pieces meet in one state."""
-    parts = []
-    for low, high in itertools.pairwise(np.floor(boundaries[:, None] * spans.steps + 0.5).astype(np.int64)):
-        parts.append(Spans(spans.table, spans.rows, np.stack([spans.first_t + low, high - low], axis=1))[high > low])
-    return parts
+    return [pieces(spans, low, high) for low, high in itertools.pairwise(_edges(spans.steps, boundaries))]
+
+
+def along_runs(spans: Spans, runs: Runs, boundaries: NDArray[np.float64]) -> list[Spans]:
+    """As `along_time`, but the spans of a run are cut as one."""
+    return [pieces(spans, low, high) for low, high in itertools.pairwise(edges_in_runs(spans, runs, boundaries))]
+
+
+def _edges(steps: Ints, boundaries: NDArray[np.float64]) -> Ints:
+    return np.floor(boundaries[:, None] * steps + 0.5).astype(np.int64)
+
+
+def edges_in_runs(spans: Spans, runs: Runs, boundaries: NDArray[np.float64]) -> Ints:
+    """[boundaries, spans]: how many steps of each span come before each boundary of its run."""
+    edges: Ints = np.clip(_edges(runs.steps, boundaries) - runs.offset, 0, spans.steps)
+    return edges
+
+
+def pieces(spans: Spans, starts: Ints, stops: Ints) -> Spans:
+    """Steps [start, stop) of each span. Empty pieces are left out."""
+    return Spans(spans.table, spans.rows, np.stack([spans.first_t + starts, stops - starts], axis=1))[stops > starts]
 
 
 def group_labels(spans: Spans, metadata: Sequence[dict[str, Any]], key: str) -> list[str]:

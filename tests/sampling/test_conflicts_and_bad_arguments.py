@@ -50,6 +50,9 @@ PAIRS = {
     ("Mix", "samplers that normalise different fields"): lambda d: rs.Mix(
         [rs.Transitions(d, fields=["rewards"], normalize=named) for named in (["rewards"], False)], [1, 1]
     ),
+    ("Mix", "unlike statistics of one store"): lambda d: rs.Mix(
+        [rs.Transitions(train) for train, _ in d.folds(2)], [1, 1]
+    ).stats(),
     ("Mix", "different types"): lambda d: rs.Mix([rs.Transitions(d, metadata={"x": x}) for x in (0, "")], [1, 1]),
     ("resize", "statistics for each pixel"): lambda d: rs.Transitions(
         dataset_of([{"observations": np.zeros((2, 16, 16, 3))}]), normalize=True, resize=(8, 8)

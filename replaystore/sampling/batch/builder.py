@@ -12,12 +12,14 @@ from replaystore.dataset import Dataset, view_of
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.sampling import rng
 from replaystore.sampling.batch import goals
+from replaystore.sampling.batch.deriving import Derivation, PendingBatch, Planned
 from replaystore.sampling.batch.gather import ColumnRead, FieldReader, Gatherer
 from replaystore.sampling.batch.goals import Goals
 from replaystore.sampling.batch.hindsight import Hindsight, Relabelled
 from replaystore.sampling.batch.index import ItemIndex, ItemLocations, Locator
 from replaystore.sampling.batch.metadata import EpisodeMetadata, MetadataKey
 from replaystore.sampling.batch.plan import Items, Plan, RewardTransform
+from replaystore.sampling.batch.raw_batch import RawBatch
 from replaystore.sampling.batch.rewards import PendingSums
 from replaystore.sampling.conflicts import refusal
 from replaystore.schema import Field, is_encoded, is_text
@@ -44,11 +46,13 @@ class SamplerConfig:
     sizes: Mapping[str, Size]  # of the fields that are resized
     metadata: tuple[MetadataKey, ...]
     initial_items: Items  # `items` as they were before any setting was changed
+    derive: tuple[Derivation, ...] = ()
 
     @property
     def runs_user_code(self) -> bool:
         """Whether making a batch runs the user's code."""
-        return self.hindsight is not None or self.reward_transform is not None
+        derives = any(derivation._inputs is None for derivation in self.derive)
+        return self.hindsight is not None or self.reward_transform is not None or derives
 
     @property
     def has_random_goals(self) -> bool:
@@ -158,6 +162,8 @@ class BatchBuilder:
         return new
 
     def _check_normalizer(self) -> None:
+        if self.config.derive:  # only a batch shows its keys and their shapes, so each is checked as it is made
+            return
         fields = self.reader.fields
         if self._affines and fields and fields.keys().isdisjoint(self._affines):
             raise InvalidValueError(
@@ -191,16 +197,25 @@ class BatchBuilder:
 
     def make(self, indices: Ints, keys: Ints, gatherer: Gatherer) -> dict[str, Array]:
         """A flat batch. Each row depends on its own index and key alone, so several batches can be made as one."""
-        batch, rewards = self.read(indices, keys, gatherer)
-        if rewards is not None:
-            batch["rewards"] = rewards.compute(0, len(indices))
+        batch, pending = self.read(indices, keys, gatherer)
+        if isinstance(pending, PendingBatch):
+            return pending.finish(0, len(indices))
+        if pending is not None:
+            batch["rewards"] = pending.compute(0, len(indices))
         return batch
 
-    def read(self, indices: Ints, keys: Ints, gatherer: Gatherer) -> tuple[dict[str, Array], PendingSums | None]:
-        """As `make`, but rewards that need the user's functions are returned apart, not yet summed."""
-        config, affines = self.config, self._affines
+    def read(
+        self, indices: Ints, keys: Ints, gatherer: Gatherer
+    ) -> tuple[dict[str, Array], PendingSums | PendingBatch | None]:
+        """As `make`, but rewards that need the user's functions are returned apart, not yet summed.
+
+        With `derive`, the batch is raw and lacks all sums, and the `PendingBatch` finishes it.
+        """
+        config = self.config
+        affines = {} if config.derive else self._affines
+        pending_sums = {}
         items, hindsight = config.items, config.hindsight
-        relabelled = pending_rewards = None
+        relabelled = None
         locs = self._locate_parts(indices) if items.overhang else self.locate(indices)
         gatherer.begin_batch()
         if hindsight is not None:
@@ -223,9 +238,11 @@ class BatchBuilder:
         gathered = iter(gatherer.gather_once(reads, shared) if shared else gatherer.gather(reads))
         for (path, _, role), read, values in zip(self._outputs, reads, gathered, strict=False):  # goals are left
             if role == "summed":
-                sums = PendingSums(values[0], read.rows[0], plan.weights, affines.get(path))
+                sums = PendingSums(values[0], read.rows[0], plan.weights, self._affines.get(path))
                 if path == "rewards" and config.runs_user_code:
-                    pending_rewards = sums._replace(relabelled=relabelled, transform=config.reward_transform)
+                    pending_sums[path] = sums._replace(relabelled=relabelled, transform=config.reward_transform)
+                elif config.derive:
+                    pending_sums[path] = sums
                 else:
                     batch[path] = sums.compute(0, len(indices))
                 continue
@@ -245,7 +262,24 @@ class BatchBuilder:
             batch[name + "_offset"] = goals.offsets(chosen, locs)
         if self._metadata is not None:
             batch |= {key: _for_rows(values, plan, len(indices)) for key, values in self._metadata.of(locs).items()}
-        return batch, pending_rewards
+        if not config.derive:
+            return batch, pending_sums.get("rewards")
+        raw = self._raw_batch(batch, reads)
+        return batch, PendingBatch(
+            raw, pending_sums, config.derive, self._affines, Planned(self.reader.fields, plan, locs)
+        )
+
+    def _raw_batch(self, batch: dict[str, Array], reads: list[ColumnRead]) -> RawBatch:
+        rows = {}
+        for (path, _, role), read in zip(self._outputs, reads, strict=False):  # goals are left
+            rows[path] = read.rows[0, ..., 0] if role == "summed" else read.rows[0]
+            if len(read.rows) > 1:
+                rows["next_" + path] = read.rows[1]
+        goal_keys = [key for paths in self.goal_paths.values() for key in paths]
+        rows |= {key: read.rows[0] for key, read in zip(goal_keys, reads[len(self._outputs) :], strict=True)}
+        return RawBatch(
+            self.config.items, batch, {key: path for key, path in self.key_paths.items() if key in rows}, rows
+        )
 
     def _with_resized_goals(self, relabelled: Relabelled, hindsight: Hindsight) -> Relabelled:
         """The new goals are read again at the desired goal's size, so that they are scaled as stored ones are."""

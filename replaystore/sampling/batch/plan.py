@@ -42,6 +42,7 @@ class Items(ABC):
     horizon: int  # the most steps that an item reaches ahead
     lookback: int = 0  # the most steps that an item reaches back
     overhang: int = 0  # how many of the next items' starts an item covers, in its own span or in later ones
+    has_next: ClassVar[bool] = False  # whether batches have next_observations
     summed: Collection[str] = ()  # the fields other than rewards that are summed over an item's steps
     open_rule = OpenRule(needed=1 << 61)  # by default, an episode has items only once it has ended
 
@@ -86,6 +87,14 @@ class Items(ABC):
     def select_positions(self, name: str, rows: Array) -> Array:
         """The part of `rows`, of shape [groups, batch, ...], that the user asked for from this field."""
         return rows
+
+    def valid_rows(self, path: str, is_state: bool, rows: Ints, plan: Plan, locs: ItemLocations) -> Array:
+        """Which of a field's `rows`, [batch, ...], are not padding. The last axes may be left out. Row -1 never is."""
+        return rows >= 0
+
+    def position_of_t(self, path: str) -> int | None:
+        """Which of the rows that an item has of this field is the one at t, if any."""
+        return None
 
 
 RewardTransform = Callable[[Array], Array]

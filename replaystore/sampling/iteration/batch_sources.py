@@ -13,6 +13,7 @@ from replaystore._arrays import Array, Ints
 from replaystore._nesting import nest
 from replaystore.errors import InvalidValueError
 from replaystore.sampling.batch.builder import BatchBuilder
+from replaystore.sampling.batch.deriving import PendingBatch
 from replaystore.sampling.batch.gather import Gatherer
 from replaystore.sampling.iteration import block_reader, orders
 
@@ -134,10 +135,14 @@ class ItemBatchSource(BatchSource):
         return self._builder.make(*self._items(start, count), self._gatherer)
 
     def _make_group(self, start: int, count: int, batch_size: int) -> Iterator[Batch]:
-        flat, rewards = self._builder.read(*self._items(start, count * batch_size), self._gatherer)
+        if not self.runs_user_code:
+            return super()._make_group(start, count, batch_size)
+        flat, pending = self._builder.read(*self._items(start, count * batch_size), self._gatherer)
+        starts = range(0, count * batch_size, batch_size)  # what is pending runs when its batch is asked for
+        if isinstance(pending, PendingBatch):
+            return (nest(pending.finish(at, at + batch_size)) for at in starts)
         batches = _split(nest(flat), count)
-        if rewards is None:
+        if pending is None:
             return batches
-        starts = range(0, count * batch_size, batch_size)
-        sums = (rewards.compute(at, at + batch_size) for at in starts)  # lazy: each runs when its batch is asked for
+        sums = (pending.compute(at, at + batch_size) for at in starts)
         return (batch | {"rewards": values} for batch, values in zip(batches, sums, strict=True))

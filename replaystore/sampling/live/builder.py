@@ -14,9 +14,11 @@ from replaystore.recording.lanes import ID, SPLIT, STEPS
 from replaystore.recording.live import LiveEpisodes
 from replaystore.sampling import rng
 from replaystore.sampling.batch.builder import BatchBuilder, SamplerConfig
+from replaystore.sampling.batch.deriving import PendingBatch
 from replaystore.sampling.batch.gather import Gatherer
 from replaystore.sampling.batch.index import ItemLocations
 from replaystore.sampling.batch.plan import OpenRule
+from replaystore.sampling.batch.rewards import PendingSums
 from replaystore.sampling.iteration.batch_sources import Batch, BatchSource, keep_freed_memory
 from replaystore.sampling.live.fused import MAX_BYTES, FusedTransitions
 from replaystore.sampling.live.index import LiveIndex
@@ -142,7 +144,7 @@ class LiveBuilder(BatchBuilder):
     def _fuse(self, size: int) -> FusedTransitions | None:
         config = self.config
         shape = config.items.transition_shape()
-        if shape is None or config.runs_user_code or config.goals or config.metadata:
+        if shape is None or config.runs_user_code or config.goals or config.metadata or config.derive:
             return None
         outputs = [(path, column, role) for path, column, role in self._outputs if isinstance(column, JoinedRawColumn)]
         if (
@@ -155,10 +157,15 @@ class LiveBuilder(BatchBuilder):
 
     def build_in_steps(self, indices: Ints, keys: Ints, gatherer: Gatherer) -> dict[str, Array]:
         """The general way, for any items and fields."""
-        batch = super().make(indices, keys, gatherer)
+        return super().make(indices, keys, gatherer)
+
+    def read(
+        self, indices: Ints, keys: Ints, gatherer: Gatherer
+    ) -> tuple[dict[str, Array], PendingSums | PendingBatch | None]:
+        batch, pending = super().read(indices, keys, gatherer)
         if "truncations" in batch:
             batch["truncations"][indices >= self.index.open_totals[0]] = False  # an open episode goes on
-        return batch
+        return batch, pending
 
     def refuse_empty(self) -> NoReturn:
         items, log = self.config.items, self.table.lanes.log
