@@ -129,6 +129,7 @@ class PendingBatch:
         """The flat batch of items [start, stop)."""
         batch = self._derived(start, stop)
         finished = dict(batch.values)
+        may_overwrite = all(each._inputs is not None for each in self._derive)  # the user may keep or share arrays
         for key in batch.values if self._affines else ():
             affine = batch.affine_of(key, self._affines)
             if affine is None:
@@ -136,7 +137,7 @@ class PendingBatch:
             if key in self._sums and key not in batch.derived:  # single steps are normalised, and then summed
                 finished[key] = self._sums[key].compute(start, stop)
             else:
-                finished[key] = batch.normalized(key, affine)
+                finished[key] = batch.normalized(key, affine, may_overwrite)
         return finished
 
     def for_statistics(self) -> RawBatch:

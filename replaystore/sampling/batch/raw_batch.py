@@ -20,7 +20,7 @@ _TILE = 512  # values normalised at a time
 
 @dataclass
 class RawBatch:
-    """A flat batch that is not yet normalised. Its arrays are never written to; a key gets a new array instead."""
+    """A flat batch that is not yet normalised. Deriving never writes to an array; its key gets a new one instead."""
 
     items: Items
     values: dict[str, Array]
@@ -87,14 +87,19 @@ class RawBatch:
             )
         return affines.get(path)
 
-    def normalized(self, key: str, affine: Affine) -> Array:
+    def normalized(self, key: str, affine: Affine, may_overwrite: bool) -> Array:
         """Padded features stay zero, and so do the rows that stand for nothing, such as a history before the start."""
         values = self.values[key]
         if values.dtype.kind == "T":
             raise InvalidValueError(f"{key!r} is text, which cannot be normalised. Leave it out of the normalizer.")
+        rows = self.rows.get(key)
+        blank = None
+        if rows is not None and rows.min() < 0:
+            blank = rows < 0
+            blank[blank] = ~values[blank].reshape(np.count_nonzero(blank), -1).any(axis=1)  # unless they were filled
         width = self.widths.get(key)
         if affine.broadcasts_to(values.shape[1:]):
-            result = _mapped(affine, values)
+            result = _mapped(affine, values, may_overwrite)
         elif width is not None and affine.broadcasts_to((width,)):  # statistics of the stored field
             result = np.empty(values.shape, np.float32)
             result[..., :width] = affine(values[..., :width])
@@ -105,10 +110,7 @@ class RawBatch:
             )
         if width is not None:
             result[..., width:] = 0
-        rows = self.rows.get(key)
-        if rows is not None and rows.min() < 0:
-            blank = rows < 0
-            blank[blank] = ~values[blank].reshape(np.count_nonzero(blank), -1).any(axis=1)  # unless they were filled
+        if blank is not None:
             result[blank] = 0
         return result
 
@@ -117,11 +119,12 @@ def overlap(path: str, other: str) -> bool:
     return is_under(path, other) or is_under(other, path)
 
 
-def _mapped(affine: Affine, values: Array) -> Array:
+def _mapped(affine: Affine, values: Array, may_overwrite: bool) -> Array:
     """`affine(values)`, to the bit, in one pass."""
     if values.dtype not in (np.float32, np.float64) or affine.shift.shape != values.shape[-1:] or not values.size:
         return affine(values)
-    result = np.empty(values.shape, np.float32)
+    in_place = may_overwrite and values.dtype == np.float32 and values.flags.c_contiguous
+    result = values if in_place else np.empty(values.shape, np.float32)
     _normalize(values.ravel(), affine.shift, affine.gain, affine.clip_raw, affine.clip, result.reshape(-1))
     return result
 
@@ -130,19 +133,24 @@ def _mapped(affine: Affine, values: Array) -> Array:
 def _normalize(
     values: NDArray[Any], shift: Floats, gain: Floats, clip_raw: float, clip: float, out: NDArray[np.float32]
 ) -> None:
-    """The loops run over tiles of many rows, since a loop over one row's few features would not vectorise."""
+    """The loops run over tiles of many rows, since a loop over one row's few features would not vectorise.
+
+    Nor would one whose input is its output, so each tile is first copied.
+    """
     size = max(_TILE // len(shift), 1) * len(shift)
-    shifts, gains = np.empty(size), np.empty(size)
+    shifts, gains, tile = np.empty(size), np.empty(size), np.empty(size, values.dtype)
     for start in range(0, size, len(shift)):
         for j in range(len(shift)):
             shifts[start + j], gains[start + j] = shift[j], gain[j]
     for start in range(0, len(values), size):
         source, target = values[start : start + size], out[start : start + size]
+        for j in range(len(source)):
+            tile[j] = source[j]
         if clip_raw == clip == np.inf:
             for j in range(len(source)):
-                target[j] = (np.float64(source[j]) - shifts[j]) * gains[j]
+                target[j] = (np.float64(tile[j]) - shifts[j]) * gains[j]
             continue
         for j in range(len(source)):
-            x: Any = np.float64(source[j])
+            x: Any = np.float64(tile[j])
             x = ((clip_raw if x > clip_raw else -clip_raw if x < -clip_raw else x) - shifts[j]) * gains[j]
             target[j] = clip if x > clip else -clip if x < -clip else x
