@@ -136,7 +136,10 @@ class LivePriorities:
         _, before, after = np.intersect1d(old_ids[old], ids[new], return_indices=True)
         old, new = old[before], new[after]
         kept = np.minimum(old_counts[old], counts[new])
-        kept[(old < len(leaves.finished[0])) & (old_counts[old] != counts[new])] = 0  # trimmed, so its items are new
+        # A finished episode of another size was trimmed, so its items are new. Sizes count sequences that do not fit.
+        old_sizes, sizes = np.diff(leaves.finished[1]), np.diff(_finished(index)[1])
+        finished = np.flatnonzero((old < len(old_sizes)) & (new < len(sizes)))
+        kept[finished[old_sizes[old[finished]] != sizes[new[finished]]]] = 0
         values = PriorityValues(*(np.full(len(index), value) for value in self.largest))
         targets = run_rows(starts[new], kept)
         for part, source in zip(values, leaves.values(run_rows(firsts[old], kept)), strict=True):
