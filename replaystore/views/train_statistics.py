@@ -106,6 +106,8 @@ def update_cache(store: Store, snapshot: Snapshot) -> None:
 def _current_entries(snapshot: Snapshot, names: list[str]) -> dict[str, _Entry] | None:
     """Extend the newest entries, from memory or from the cache, to the snapshot. None if the train split is empty."""
     root = snapshot.root
+    if not root.fields:
+        return None
     known = _entries_by_source.setdefault(snapshot.source, {})
 
     def valid_until(entry: _Entry | None) -> int:
@@ -124,7 +126,7 @@ def _current_entries(snapshot: Snapshot, names: list[str]) -> dict[str, _Entry] 
             new = tally(train, name, entry.tally if entry is not None and entry.is_prefix_of(snapshot) else None)
             entry = _Entry(root.id, root.first.episodes, root.end.deleted, root.end.episodes, root.end.amendments, new)
         result[name] = known[_key(root, name)] = entry._replace(amendments=root.end.amendments)
-    return result if root.fields else None
+    return result
 
 
 def _key(root: Root, name: str) -> str:

@@ -53,6 +53,9 @@ PAIRS = {
     ("Mix", "unlike statistics of one store"): lambda d: rs.Mix(
         [rs.Transitions(train) for train, _ in d.folds(2)], [1, 1]
     ).stats(),
+    ("Mix", "pooled statistics of overlapping concats"): lambda d: rs.Mix(
+        [rs.Transitions(part) for part in (d, rs.concat([d, dataset_of([goal_episode(range(3))])]))], [1, 1]
+    ).stats(),
     ("Mix", "different types"): lambda d: rs.Mix([rs.Transitions(d, metadata={"x": x}) for x in (0, "")], [1, 1]),
     ("resize", "statistics for each pixel"): lambda d: rs.Transitions(
         dataset_of([{"observations": np.zeros((2, 16, 16, 3))}]), normalize=True, resize=(8, 8)
