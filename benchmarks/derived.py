@@ -23,7 +23,10 @@ def _rows(label, make, size, normalized):
 
 def cost():
     transitions = partial(rs.Transitions, recordings.half_cheetah(), fields=FIELDS, seed=0)
+    windows = partial(rs.Windows, recordings.half_cheetah(), steps=8, fields=FIELDS, seed=0)
     return [
         *_rows("256 transitions with deltas", transitions, 256, None),
         *_rows("With observations, actions and deltas normalised", transitions, 256, FIELDS[:2]),
+        *_rows("32 windows of 8 steps with deltas", windows, 32, None),
+        *_rows("Those, normalised", windows, 32, FIELDS[:2]),
     ]

@@ -8,6 +8,7 @@ import numpy as np
 
 from replaystore import _arguments as check
 from replaystore._arrays import Array
+from replaystore._jit import kernel
 from replaystore._nesting import flatten, is_under
 from replaystore.errors import InvalidTypeError, InvalidValueError, UnknownNameError
 from replaystore.sampling.batch.deriving import Derivation
@@ -133,7 +134,12 @@ class Deltas(Derivation):
                 "next_observations to match. Steps need offsets such as [0, 1]."
             )
         values = batch.values[key]
-        changes = np.subtract(batch.values[next_key][later], values[now], dtype=_floats(values))
+        if batch.items.has_next:
+            changes = np.subtract(batch.values[next_key][later], values[now], dtype=_floats(values))
+        else:
+            floats = values.astype(_floats(values), copy=False)
+            changes = np.empty(floats[now].shape, floats.dtype)
+            _differences(floats.reshape(len(values), -1), changes.reshape(len(values), -1))
         rows = np.zeros(changes.shape[: 1 if batch.items.has_next else 2], np.int64)
         if batch.items.overhang:  # the row after an episode's last belongs to another episode
             ends = batch.values["is_last"][now]
@@ -148,6 +154,16 @@ class Deltas(Derivation):
 
     def __repr__(self) -> str:
         return f"deltas({self._field!r}" + (")" if self._name == "deltas" else f", name={self._name!r})")
+
+
+@kernel
+def _differences(values: Array, out: Array) -> None:
+    """Between neighbouring rows of each item, whose rows lie end to end. NumPy is slow for such short slices."""
+    features = values.shape[1] - out.shape[1]
+    for i in range(len(values)):
+        now, later, changes = values[i], values[i, features:], out[i]
+        for j in range(len(changes)):
+            changes[j] = later[j] - now[j]
 
 
 @dataclass(frozen=True)
