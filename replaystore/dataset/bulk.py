@@ -1,5 +1,6 @@
 """Many episodes that are given as arrays, and are checked and converted without a Python loop over them."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -144,13 +145,17 @@ class Reservation:
 
     def __init__(self) -> None:
         self._unused = range(0)
+        self._lock = threading.RLock()  # one thread reserves while another commits
 
     def extend(self, ids: range) -> None:
-        follows = self._unused.stop == ids.start
-        self._unused = range(self._unused.start if follows else ids.start, ids.stop)
+        with self._lock:
+            if ids.start >= self._unused.stop:  # or else another thread has reserved later ids meanwhile
+                follows = self._unused.stop == ids.start
+                self._unused = range(self._unused.start if follows else ids.start, ids.stop)
 
     def use(self, largest_id: int) -> None:
-        self._unused = range(max(self._unused.start, largest_id + 1), self._unused.stop)
+        with self._lock:
+            self._unused = range(max(self._unused.start, largest_id + 1), self._unused.stop)
 
     def has_unused(self) -> bool:
         return len(self._unused) > 0

@@ -40,6 +40,7 @@ class WriterCore:
         on_close: callbacks of unfinished recordings, used as an ordered set. Closing the writer calls each with the
             exception that ended its `with` block, or None. A callback removes itself once its episodes are stored.
             It is a plain dict, because an interrupt cannot split a change to one.
+        before_edit: callbacks that commit the finished episodes which recorders are keeping for a group.
         on_failed_close: those of `on_close` that are called even if the store can no longer be written to.
     """
 
@@ -49,6 +50,7 @@ class WriterCore:
         self.default_attrs: dict[str, Any] = {}
         self.on_close: dict[Callable[[BaseException | None], None], None] = {}
         self.on_failed_close: dict[Callable[[BaseException | None], None], None] = {}
+        self.before_edit: dict[Callable[[], None], None] = {}
         self.closed = False
         self._open_runs = OpenRuns()
         self._reservation = Reservation()
@@ -126,6 +128,10 @@ class WriterCore:
             commit.next_id = ids.stop
         self._reservation.extend(ids)
         return ids
+
+    def keep_id(self, episode_id: int) -> None:
+        """Never give back this reserved id, or a smaller one: a batch may have shown it, though it is not committed."""
+        self._reservation.use(episode_id)
 
     def give_back_ids(self) -> None:
         if self._reservation.has_unused():

@@ -32,6 +32,10 @@ class Editor(ABC):
     @abstractmethod
     def _open_store(self) -> Store: ...
 
+    @abstractmethod
+    def _store_to_edit(self) -> Store:
+        """The store, once it has every episode that this writer's recorders have finished."""
+
     def _snapshot(self) -> Snapshot:
         known = [self._edited, None if self._latest is None else view_of(self._latest).snapshot.stores[0]]
         newest = max(filter(None, known), key=lambda snapshot: snapshot.root.commit, default=None)
@@ -53,7 +57,7 @@ class Editor(ABC):
         split = None if split is None else check_label("split", split)
         terminated = None if terminated is None else check.flag("terminated", terminated)
         relabel = (lambda old: encode_metadata(old | keys)) if keys else None
-        with self._open_store().commit() as commit:
+        with self._store_to_edit().commit() as commit:
             snapshot = self._snapshot()
             amending.update(commit, snapshot, _rows_of(snapshot, wanted), relabel, split, terminated)
 
@@ -65,7 +69,7 @@ class Editor(ABC):
         wanted = checked_integers("ids", ids)
         start = check.integer("start", start, -(2**62))
         stop = None if stop is None else check.integer("stop", stop, -(2**62))
-        with self._open_store().commit() as commit:
+        with self._store_to_edit().commit() as commit:
             snapshot = self._snapshot()
             amending.trim(commit, snapshot, _rows_of(snapshot, wanted), start, stop)
 
@@ -88,7 +92,7 @@ class Editor(ABC):
             kind: "state" or "step", where neither the name nor the number of rows can tell.
             compression: as for `rs.create`. Without it nothing is lossy, whatever the store's other fields are.
         """
-        store = self._open_store()
+        store = self._store_to_edit()
         before = self._snapshot().root
         add_field(store, self._snapshot, name, values, fields, kind, compression)
         _warn_of_lost_spaces(before, store.root)
@@ -102,7 +106,7 @@ class Editor(ABC):
         self._rename(old, check_name(new))
 
     def _rename(self, old: str, new: str | None) -> None:
-        with self._open_store().commit() as commit:
+        with self._store_to_edit().commit() as commit:
             before = commit.root
             paths = expand([old], before.fields)
             if new != old:

@@ -49,6 +49,12 @@ class Writer(Editor):
     def _open_store(self) -> Store:
         return self._core.open_store()
 
+    def _store_to_edit(self) -> Store:
+        store = self._core.open_store()
+        for commit in list(self._core.before_edit):
+            commit()
+        return store
+
     @property
     def path(self) -> str:
         return self._store.folder.location
@@ -174,7 +180,7 @@ class Writer(Editor):
     def delete(self, ids: Iterable[int] | int) -> None:
         """Remove episodes from later versions, atomically. Their bytes stay until `save` makes a compact copy."""
         ids = list(ids) if isinstance(ids, Iterator) else ids  # before taking the lock
-        with self._core.open_store().commit() as commit:
+        with self._store_to_edit().commit() as commit:
             spans = view_of(self.dataset()).spans
             deleted = spans[np.unique(selections.positions_of_ids(spans, ids))]
             if len(deleted):

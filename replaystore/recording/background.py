@@ -21,6 +21,9 @@ from replaystore.errors import AccessDeniedError, InvalidValueError
 from replaystore.recording.outbox import add_note_once, register_early
 from replaystore.recording.spooler import DISCARD, LEAVE, Ending, Item, Spooler, Take
 from replaystore.recording.step_schema import Row, State, StepSchema, import_encoders, with_fields
+from replaystore.storage.spool.files import spool_path
+from replaystore.storage.store import translating_errors
+from replaystore.storage.system import disk
 from replaystore.views.view import encode_metadata
 
 _MAX_BACKLOG_BYTES = 128 << 20
@@ -109,8 +112,12 @@ class BackgroundRecording:
     def discard(self) -> None:
         self._check_caller()
         with self._lock:
-            self._put(self._current(NOTHING_TO_DISCARD), None, DISCARD)
+            take = self._current(NOTHING_TO_DISCARD)
+            self._put(take, None, DISCARD)
+            take.is_discarded = True
             self._dtypes = set()
+            with translating_errors(self._location):
+                disk.remove(spool_path(self._location, take.id))  # now, or a kill would leave it to be recovered
 
     def close(self, error: BaseException | None) -> None:
         """Wait for all commits, at the end of a `with` block that `error` may have ended."""

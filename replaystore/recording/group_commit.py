@@ -4,11 +4,13 @@ import atexit
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable
 
 import numpy as np
 
 from replaystore._arrays import Ints
+from replaystore._caller import warn
 from replaystore._interrupts import refuse_reentry, start_thread
 from replaystore.dataset import Writer, core_of, staged_writer
 from replaystore.dataset.bulk import EpisodeArrays
@@ -20,15 +22,15 @@ from replaystore.views.splits import are_val
 
 _DELAY_SECONDS = 0.5
 _MAX_RESERVED_IDS = 1 << 16
-_scheduled: set["GroupCommitter"] = set()
-after_fork(_scheduled.clear)
+_committers: "weakref.WeakSet[GroupCommitter]" = weakref.WeakSet()
+after_fork(_committers.clear)
 
 
 @atexit.register
-def _commit_scheduled() -> None:
-    for committer in list(_scheduled):
-        if os.path.isdir(committer.writer.path):  # a temporary store may be gone
-            committer.commit()
+def _commit_at_exit() -> None:
+    messages = [message for committer in list(_committers) for message in committer.commit_at_exit()]
+    for message in messages:
+        warn(message)
 
 
 class GroupCommitter:
@@ -39,7 +41,8 @@ class GroupCommitter:
         split_names: indexed by an entry's SPLIT.
         on_commit: called after a commit with its ids, which an interrupt may have lost.
         error: of the last commit in the background, until `raise_error` has raised it.
-        backups: how many episodes the store refused, and that are in stores of their own.
+        backups: how many stores were made for episodes that this one refused.
+        last_taken: [3, n]: what `take_ids` returned last, and so the largest ids that episodes were given.
     """
 
     def __init__(self, writer: Writer, lanes: Lanes) -> None:
@@ -53,7 +56,10 @@ class GroupCommitter:
         self.backups = 0
         self._attempt: tuple[int, list[None]] = 0, []  # the entry that the latest commit ends before, and if it is done
         self._reserved = np.empty((3, 0), np.int64)
+        self.last_taken = self._reserved
         self._next_reservation = 64
+        self._is_scheduled = False
+        _committers.add(self)
 
     def split_code(self, name: str) -> int:
         if name not in self.split_names:
@@ -74,16 +80,18 @@ class GroupCommitter:
             self._reserved = np.hstack([self._reserved, self.reserve(max(self._next_reservation, 2 * count))])
         taken = self._reserved[:, :count]
         self._reserved = self._reserved[:, count:]
+        if count:
+            self.last_taken = taken
         return taken
 
     def schedule(self) -> None:
         """Commit soon, even if no further call comes."""
-        if self not in _scheduled:
+        if not self._is_scheduled:
             try:
-                _scheduled.add(self)
+                self._is_scheduled = True
                 start_thread(self._commit_later, "replaystore-commit")
             except BaseException:
-                _scheduled.discard(self)
+                self._is_scheduled = False
                 raise
 
     def _commit_later(self) -> None:
@@ -93,9 +101,20 @@ class GroupCommitter:
                 self.commit_locked()
             except Exception as error:
                 self.error = error
-            _scheduled.discard(self)
+            self._is_scheduled = False
             if self.is_waiting and self.error is None:  # episodes have finished meanwhile
                 self.schedule()
+
+    def commit_at_exit(self) -> list[str]:
+        """Commit, and return the errors as messages, since no further call will raise them."""
+        with self.lock:
+            errors = [] if self.error is None else [self.error]
+            if self._core.store.usable and os.path.isdir(self.writer.path):  # a temporary store may be gone
+                try:
+                    self.commit_locked()
+                except Exception as error:
+                    errors.append(error)
+        return [f"Finished episodes could not be committed to {self.writer.path}. {error}" for error in errors]
 
     def raise_error(self) -> None:
         error, self.error = self.error, None
@@ -122,6 +141,8 @@ class GroupCommitter:
             try:
                 self._add(log.count)
             except InvalidValueError:
+                with self._core.open_store().commit():  # raises if no commit is possible now, whatever its episodes
+                    pass
                 self._add_singly(log.count)
 
     def _settle(self, ids: Ints) -> None:
@@ -162,12 +183,15 @@ class GroupCommitter:
             except InvalidValueError as error:
                 if log.committed == end:
                     raise
+                fields = self._core.store.root.fields
+                if fields and fields.keys() != self._lanes.fields.keys():  # so none of the episodes fits
+                    end = stop
                 refusals.append(error)
                 paths.append(f"{self.writer.path}.refused-{os.urandom(4).hex()}")
-                episode = self._arrays(end)
-                episode.ids = None
+                episodes = self._arrays(end)
+                episodes.ids = None
                 with staged_writer(paths[-1]) as backup:
-                    core_of(backup).add_arrays(episode)
+                    core_of(backup).add_arrays(episodes)
                 self.backups += 1
                 log.committed = end
         if refusals:

@@ -1,5 +1,6 @@
 """`LaneRecorder`: the recorder behind `num_envs`, vector environments and `live`. It has no loop over environments."""
 
+import os
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -45,6 +46,7 @@ class LaneRecorder:
         self._table: LiveTable | None = None
         self._finished_episodes = self._finished_steps = 0
         self._checks_ring = num_envs > 1
+        self._process = os.getpid()
         store = self._core.open_store()
         self.schema = LaneSchema(self._core, self.lanes)
         if not self.schema.is_final:
@@ -85,6 +87,7 @@ class LaneRecorder:
         self._core.open_store()
         self._core.on_close[self.close] = None
         self._core.on_failed_close[self.close] = None
+        self._core.before_edit[self.committer.commit] = None
         lanes.open[FLAGS : SPLIT + 1, envs] = _UNNAMED if self._table is None else self.committer.take_ids(len(envs))
         if flags:
             lanes.open[FLAGS, envs] = flags
@@ -202,8 +205,11 @@ class LaneRecorder:
 
     def close(self, error: BaseException | None = None) -> None:
         """Store the open episodes as truncated, and commit. `error` is what ended a `with` block, as in `Recorder`."""
+        if self._process != os.getpid():  # the episodes are the parent's, and a thread of it may have held the locks
+            return
         refuse_reentry(self._lock, "The recorder")
         with self._lock:
+            self._core.keep_id(int(self.committer.last_taken[1].max(initial=-1)))
             steps = self.lanes.steps()
             if error is not None and not isinstance(error, InvalidValueError) and steps.max() > 0:
                 self.lanes.discard(np.flatnonzero(steps >= 0))
@@ -215,6 +221,7 @@ class LaneRecorder:
                 if not self.committer.is_waiting or not self._core.store.usable:
                     self._core.on_close.pop(self.close, None)
                     self._core.on_failed_close.pop(self.close, None)
+                    self._core.before_edit.pop(self.committer.commit, None)
 
     def _commit_last(self, error: BaseException | None) -> None:
         committer = self.committer

@@ -38,6 +38,7 @@ class LiveTable:
         self._view: View | None = None
         self._columns: dict[str, tuple[int, Column | None]] = {}
         self._backups = 0
+        self._is_edited = False
         self._root: Root | None = None  # the writer's root when `catch_up` last compared it with the log
         self._evicted_at = -1  # the log's `end_row` when it was last evicted from
         self.compact()
@@ -92,7 +93,8 @@ class LiveTable:
             if options.keep_steps is not None:
                 oldest = log.end_step - options.keep_steps
                 first = max(first, int(log.table[FIRST_STEP, : log.count].searchsorted(oldest)))
-                if first < log.stored and self._view.written_start(log.table.item(ROW, first)) < oldest:
+                may_be_trimmed = first < log.stored and self._is_edited
+                if may_be_trimmed and self._view.written_start(log.table.item(ROW, first)) < oldest:
                     first += 1  # a ring counts the steps that were trimmed off, too
             log.first = min(first, log.count - 1)
         self._evicted_at = log.end_row
@@ -111,10 +113,16 @@ class LiveTable:
                 log = self._log_of(view)
             self._schema.adopt()
             if view.fields and not same_rows(view.fields, lanes.fields):
+                if edits := view.snapshot.root.field_edits:
+                    raise InvalidValueError(
+                        f"What is being recorded does not have the store's fields: version {edits[-1].commit} "
+                        f"{edits[-1].describe()}. Close the recorder, and make a new one and new samplers."
+                    )
                 raise InvalidValueError(
                     f"Another writer gave the store the fields {list(view.fields.values())!s:.300}, which do not hold "
                     "what is being recorded, so the two cannot be sampled together. Declare dtypes= for the store."
                 )
+            self._is_edited = any(view.edits)
             self._view = view
             self._backups = self.committer.backups
             lanes.log = log

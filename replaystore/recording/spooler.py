@@ -32,7 +32,7 @@ _MAX_UNCOMMITTED_TAKES = 32  # each keeps a file open
 
 @dataclass(eq=False)
 class Take:
-    """One episode. The recorder changes it until its first step is queued, and after that only `steps`."""
+    """One episode. The recorder changes it until its first step is queued, and then only the last three."""
 
     start: State
     labels: dict[str, Any]  # its `split` and `metadata`
@@ -41,6 +41,7 @@ class Take:
     id: str = field(default_factory=new_take_id)
     steps: int = 0
     has_failed: bool = False
+    is_discarded: bool = False
 
 
 class Ending(NamedTuple):
@@ -86,6 +87,8 @@ class Spooler:
         self._unsynced: set[Take] = set()
         self._sync_errors: dict[Take, OSError] = {}
         self._stopped = threading.Event()
+        self._committer: threading.Thread | None = None
+        self._syncer: threading.Thread | None = None
         self._encoders = Pool("take", core_count())
         self._running.acquire()
 
@@ -110,14 +113,12 @@ class Spooler:
             return
         try:
             self._spool_backlog()
-        except BaseException as error:  # such as a system that has no more threads
+        except BaseException as error:
             self._failures.append(error)
         finally:
             self._running.release()
 
     def _spool_backlog(self) -> None:
-        committer = _started(self._commit_takes, "replaystore-commit")
-        syncer = _started(self._sync_spools, "replaystore-sync")
         while not self.is_stopping or self.backlog:
             with suppress(queue.Empty):
                 self._wake.get(timeout=0 if self.is_stopping else _POLL_SECONDS)
@@ -130,9 +131,11 @@ class Spooler:
                 del self.backlog[: len(batch)]
                 waiting -= len(batch)
         self._finished.put(None)
-        committer.join()
+        if self._committer is not None:
+            self._committer.join()
         self._stopped.set()
-        syncer.join()
+        if self._syncer is not None:
+            self._syncer.join()
 
     def _next_batch(self) -> list[Item]:
         """The oldest items, all of one take."""
@@ -148,7 +151,7 @@ class Spooler:
         try:
             if end == DISCARD:
                 disk.remove(spool_path(self._location, take.id))
-            elif not take.has_failed:
+            elif not (take.has_failed or take.is_discarded):
                 self._append(take, [item.row for item in batch if item.row is not None], end)
         except BaseException as error:
             spool, writer = self._open.pop(take, (None, None))
@@ -171,8 +174,13 @@ class Spooler:
             return
         assert take.schema is not None
         if take not in self._open:
+            # If the system has no more threads, that fails this take like any other error, and the next tries again.
+            self._committer = self._committer or _started(self._commit_takes, "replaystore-commit")
+            self._syncer = self._syncer or _started(self._sync_spools, "replaystore-sync")
             spool = SpoolFile.create(self._location, take.id)
             self._open[take] = spool, None
+            if take.is_discarded:  # `discard` may have come too early to remove the file, so it stays empty
+                return
             new = SpoolWriter(spool, self._core.store.root, take.schema.fields, take.labels, self._encoders)
             self._open[take] = spool, new
         _, writer = self._open[take]

@@ -14,11 +14,21 @@ import pytest
 import replaystore as rs
 from replaystore.dataset import core_of
 from replaystore.errors import InvalidTypeError, InvalidValueError, StorageError
-from replaystore.recording import background
+from replaystore.recording import background, spooler
 from replaystore.storage.media import packet_stream
 from replaystore.storage.spool.writing import SpoolWriter
 from replaystore.storage.system import disk
-from tests.recording.takes import COMPRESSION, PLAIN, check, observation, record, spooled, spools, wait_until
+from tests.recording.takes import (
+    COMPRESSION,
+    PLAIN,
+    check,
+    leave_unfinished,
+    observation,
+    record,
+    spooled,
+    spools,
+    wait_until,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:Encoding or the disk is slower")
 both_kinds = pytest.mark.parametrize("in_background", [False, True])
@@ -283,3 +293,66 @@ def test_an_interrupt_at_any_point_of_a_call_loses_and_repeats_no_step(path, nam
     assert len(found) == point + 1 > 10
     assert all(episode in [([0, 1], False), ([0, 1, 2], True)] for episode in found)
     assert not spools(path)
+
+
+@pytest.mark.parametrize("is_spooled", [False, True])
+def test_nothing_can_be_recovered_once_discard_has_returned(path, monkeypatch, is_spooled):
+    """The spooler is held up where it makes the file, or after it has written the steps."""
+    is_waiting = threading.Event()
+    go_on = threading.Event()
+    owner, name = (spooler.Spooler, "_write") if is_spooled else (spooler.SpoolFile, "create")
+    call = getattr(owner, name)
+
+    def held_up(*given):
+        if is_spooled:
+            call(*given)
+        is_waiting.set()
+        go_on.wait(60)
+        return None if is_spooled else call(*given)
+
+    with rs.create(path, sync=False) as writer, rs.Recorder(writer, background=True) as recorder:
+        monkeypatch.setattr(owner, name, held_up)
+        record(recorder, 1, PLAIN)
+        assert is_waiting.wait(60)
+        recorder.discard()
+        monkeypatch.setattr(disk, "remove", lambda path: None)  # as if a kill came before the spooler's own removal
+        go_on.set()
+    assert rs.append(path).recover() == []
+
+
+@pytest.mark.parametrize("name", ["replaystore-commit", "replaystore-sync"])
+def test_a_thread_that_cannot_start_fails_only_that_take(path, monkeypatch, name):
+    start = threading.Thread.start
+
+    def refused(thread):
+        if thread.name == name:
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    with rs.create(path, sync=False) as writer, rs.Recorder(writer, background=True) as recorder:
+        with monkeypatch.context() as patch:
+            patch.setattr(threading.Thread, "start", refused)
+            assert "can't start new thread" in str(record(recorder, 1, PLAIN, terminated=True).exception(60))
+        with pytest.raises(StorageError, match="can't start new thread"):
+            record(recorder, 2, PLAIN)
+        assert record(recorder, 3, PLAIN, terminated=True).result(60) == 0
+    assert [check(episode, PLAIN) for episode in rs.open(path)] == [3]
+
+
+def test_takes_from_before_a_field_edit_are_set_aside_and_later_ones_are_stored(path):
+    with rs.create(path, compression=COMPRESSION, sync=False) as writer:
+        recorder = rs.Recorder(writer, background=True)
+        record(recorder, 1, terminated=True).result()
+        leave_unfinished(writer, 2)
+        record(recorder, 3)
+        writer.rename_field("task", "order")
+        assert "renamed 'task' to 'order'" in str(recorder.finish().exception(60))
+        with pytest.raises(InvalidValueError, match="not lost"):
+            recorder.reset(observation(0))
+        with pytest.warns(UserWarning, match="renamed 'task' to 'order'.*not lost"):
+            assert writer.recover() == []
+        recorder.reset(observation(0))
+        recorder.step(1, 0.5, observation(1), order="new")
+    assert [episode["order"].tolist() for episode in rs.open(path)] == [["é0"], ["new"]]
+    assert sorted(check(rs.open(backup)[0]) for backup in path.parent.glob("*.refused-*")) == [2, 3]
+    assert spools(path) == []

@@ -1,6 +1,7 @@
 """`Recorder(num_envs=N)`. Random runs of it are in tests/sampling/live."""
 
 import errno
+import os
 import signal
 import subprocess
 import sys
@@ -150,6 +151,100 @@ def test_finished_episodes_are_committed_when_python_exits(tmp_path):
     )
     subprocess.run([sys.executable, "-c", code, tmp_path / "store"], check=True)
     assert len(rs.open(tmp_path / "store")) == 3
+
+
+def test_a_failed_commit_that_no_call_has_raised_is_reported_at_exit(monkeypatch):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    _, recorder = started()
+    committer = recorder._lanes.recorder.committer
+    monkeypatch.setattr(group_commit, "_committers", [committer])
+    monkeypatch.setattr(disk, "write", full)
+    recorder.step([0, 0], [0, 0], [3.0, 13.0], YES)
+    wait_until(lambda: committer.error)
+    with pytest.warns(UserWarning, match="could not be committed.*No space"):
+        group_commit._commit_at_exit()
+    committer.error = None
+
+
+def test_episodes_whose_commit_an_interrupt_kept_from_being_scheduled_are_committed_at_exit(monkeypatch):
+    writer, recorder = started()
+    monkeypatch.setattr(group_commit, "_committers", [recorder._lanes.recorder.committer])
+    monkeypatch.setattr(group_commit.GroupCommitter, "schedule", lambda self: None)
+    recorder.step([0, 0], [0, 0], [3.0, 13.0], YES)
+    group_commit._commit_at_exit()
+    assert len(writer.dataset()) == 4
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_that_closes_the_writer_leaves_the_episodes_to_its_parent(tmp_path):
+    writer, recorder = started(tmp_path / "store")
+    recorder.step([0, 0], [0, 0], [3.0, 13.0])
+    if not (child := os.fork()):
+        try:
+            writer.close()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    writer.close()
+    assert observations(writer)[2:] == [[2, 3], [12, 13]]
+    assert os.listdir(tmp_path) == ["store"]
+
+
+def test_a_commit_that_cannot_start_is_not_taken_for_a_refusal(tmp_path):
+    writer, recorder = started(tmp_path / "store")
+    recorder.step([0, 0], [0, 0], [3.0, 13.0])
+    with disk.locked(writer.path), pytest.raises(rs.ReplayStoreError, match="signal handler"):
+        recorder.flush()
+    writer.close()
+    assert observations(writer)[2:] == [[2, 3], [12, 13]]
+    assert os.listdir(tmp_path) == ["store"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "expected"),
+    [
+        (lambda writer: writer.delete(2), [[12, 13, 14]]),
+        (lambda writer: writer.trim(3, 1), [[2, 3, 4], [13, 14]]),
+        (lambda writer: writer.update(3, terminated=False), [[2, 3, 4], [12, 13, 14]]),
+        (lambda writer: writer.rename_field("actions", "moves"), [[2, 3, 4], [12, 13, 14]]),
+        (lambda writer: writer.add_field("cost", lambda episode: episode["rewards"]), [[2, 3, 4], [12, 13, 14]]),
+    ],
+)
+def test_an_edit_covers_the_episodes_that_wait_for_their_commit(edit, expected, monkeypatch):
+    monkeypatch.setattr(group_commit.GroupCommitter, "schedule", lambda self: None)
+    writer, recorder = started()
+    recorder.step([0, 0], [0, 0], [3.0, 13.0])
+    recorder.step([0, 0], [0, 0], [0.0, 0.0], YES, final_observations=[4.0, 14.0])
+    edit(writer)
+    writer.close()
+    assert observations(writer)[2:] == expected
+
+
+def test_episodes_that_a_field_edit_has_outdated_go_into_one_store(tmp_path):
+    writer, recorder = started(tmp_path / "store")
+    sampler = rs.Transitions(recorder.live())
+    recorder.step([0, 0], [0, 0], [3.0, 13.0])
+    writer.rename_field("actions", "moves")
+    with pytest.raises(rs.ReplayStoreError, match=r"renamed 'actions' to 'moves'\. Close the recorder"):
+        sampler.sample(1)
+    with pytest.raises(rs.ReplayStoreError, match=r"renamed 'actions' to 'moves'.*not lost"):
+        recorder.close()
+    [backup] = tmp_path.glob("store.refused-*")
+    assert [episode["observations"].tolist() for episode in rs.open(backup)] == [[2, 3], [12, 13]]
+
+
+def test_an_id_that_a_batch_has_shown_is_never_given_out_again():
+    writer, recorder = started()
+    sampler = rs.Transitions(recorder.live())
+    recorder.step([0, 0], [0, 0], [3.0, 13.0])
+    shown = sampler.take(range(len(sampler)))["episode_id"]
+    with pytest.raises(RuntimeError), writer:
+        raise RuntimeError
+    assert shown.tolist() == [0, 1, 2, 3]
+    assert rs.append(writer.path).add_episode(observations=[0.0, 1.0], actions=[0], rewards=[0]) == 4
 
 
 @pytest.mark.parametrize("call", ["step", "flush", "close", "writer.close"])
