@@ -10,6 +10,7 @@ from replaystore.errors import InvalidTypeError, InvalidValueError
 
 SECOND = 10**9
 UNITS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": SECOND, "min": 60 * SECOND, "h": 3600 * SECOND, "d": 86400 * SECOND}
+TIME_FIELD_ATTRIBUTE = "time_field"  # of a store: the field of seconds from which transitions get `dt`
 GAP_FACTOR = 5  # a step in time that is over this many usual ones is a gap
 _MAX_NANOSECONDS = 2**62  # so that differences fit too. It is the year 2116
 _MIN_EPOCH_NANOSECONDS = 1e17  # 1973. In any other unit, that is over 3,000 years
@@ -58,6 +59,12 @@ def usual_step(steps: Array) -> float:
     """The median of the steps that go forwards, or 0. Of two middle ones it is the shorter: the other may be a gap."""
     forwards = steps[steps > 0]
     return float(np.quantile(forwards, 0.5, method="lower")) if len(forwards) else 0.0
+
+
+def gap_limit(steps: Array) -> float:
+    """A longer step is a gap. It goes by the upper quartile, since rows of several streams often come in bursts."""
+    forwards = steps[steps > 0]
+    return GAP_FACTOR * float(np.quantile(forwards, 0.75, method="lower")) if len(forwards) else 0.0
 
 
 def as_duration(seconds: float) -> str:

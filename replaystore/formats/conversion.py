@@ -1,6 +1,7 @@
 """`convert`: makes a store from a dataset in another format."""
 
 import dataclasses
+import itertools
 import os
 import sys
 import warnings
@@ -26,10 +27,14 @@ from replaystore.formats.segmenting.episodes import episodes
 from replaystore.formats.segmenting.sanity_checks import check_end_causes, check_file_ends
 from replaystore.formats.segmenting.successors import FalseSuccessors
 from replaystore.formats.segmenting.texts import ChangingText
+from replaystore.formats.segmenting.timing import FOLLOWS
 from replaystore.formats.source import PartReader, SourceDataset
 from replaystore.jobs import build
+from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.sources.locations import Location, as_text, is_url, writable_path
 from replaystore.storage.store import refuse_occupied
+from replaystore.times import TIME_FIELD_ATTRIBUTE, as_duration
+from replaystore.views.splits import split_of
 
 _STORE_OPTIONS = ("val_fraction", "split_seed", "dtypes", "compression")
 _MAX_REASONS = 3  # that an error lists for having no episode
@@ -113,32 +118,58 @@ def _write(
     def finish(writer: Writer, part_logs: list[ConversionLog]) -> None:
         for part_log in part_logs:
             log.merge(part_log)
-        if not log.lengths:
-            raise _no_episode_error(name or "The source", log)
         stored = writer.dataset()
+        if not len(stored):
+            raise _no_episode_error(name or "The source", log)
         totals = log.ledger.totals(name or "The source", stored.num_steps, stored.fields)
         check_end_causes(log)
         check_file_ends(log)
         if store_options["val_fraction"] and not log.unsplit:
             log.warn("--val-fraction changed nothing, since the source's own splits are kept")
-        rate = _frame_rate(dataset, log)
+        if log.ages:
+            ages = "; ".join(f"{stream} {as_duration(age)}" for stream, age in list(log.ages.items())[:20])
+            log.found(f"The oldest values at a tick: {ages}")
+        rate = _frame_rate(dataset, read_options, log)
+        rate |= {TIME_FIELD_ATTRIBUTE: "time"} if read_options.is_timed else {}
         summary = {"format": format, "name": name, **totals, **log.to_json(), "details": dataset.details}
         names = {"column_names": log.column_names} if log.column_names else {}
         writer.update_attrs(dataset.attrs | rate | names | {"source": summary})
 
-    store_options["state_fields"] = dataset.state_fields
-    store_options["attrs"] = _frame_rate(dataset, ConversionLog())  # new clips play at this rate
+    store_options["state_fields"] = [*dataset.state_fields, *["time"] * read_options.is_timed]
+    store_options["attrs"] = _frame_rate(dataset, read_options, ConversionLog())  # new clips play at this rate
+    splitting = StoreOptions.checked(
+        {key: value for key, value in store_options.items() if key in ("val_fraction", "split_seed")}
+    )
+    splits = [_Splits(splitting, number, len(dataset.parts)) for number in range(len(dataset.parts))]
     if name is None:  # a source in this process's memory is not sent to a cluster
         with staged_writer(path, **store_options) as writer:
-            writer.add_episodes(_episodes(dataset.parts[0], read_options, keeping, "The source", log))
+            writer.add_episodes(_episodes(dataset.parts[0], read_options, keeping, splits[0], "The source", log))
             finish(writer, [])
     else:
-        parts = [partial(_part, read, read_options, keeping, name) for read in dataset.parts]
+        parts = [
+            partial(_part, read, read_options, keeping, own, name)
+            for read, own in zip(dataset.parts, splits, strict=True)
+        ]
         build(path, parts, description="Converting", finish=finish, **store_options)
 
 
-def _frame_rate(dataset: SourceDataset, log: ConversionLog) -> dict[str, Any]:
-    """The attribute "fps", if the source states one rate: for the whole dataset, or else in its episodes."""
+@dataclasses.dataclass(frozen=True)
+class _Splits:
+    """The splits of a part's episodes, where those may be cut. Pieces have ids of their own, which cannot decide it."""
+
+    options: StoreOptions
+    part: int
+    parts: int
+
+    def __iter__(self) -> Iterator[str]:
+        numbers = itertools.count(self.part, self.parts)
+        return (split_of(number, self.options.val_fraction, self.options.split_seed) for number in numbers)
+
+
+def _frame_rate(dataset: SourceDataset, options: ReadOptions, log: ConversionLog) -> dict[str, Any]:
+    """The attribute "fps", if there is one rate: the user's, the whole dataset's, or else that of its episodes."""
+    if options.rate is not None:
+        return {"fps": int(options.rate) if options.rate.is_integer() else options.rate}
     rate = dataset.attrs.get("fps") or facts.frame_rate({"attrs": dataset.attrs, "details": dataset.details})
     rates = [rate] if rate else sorted(log.frame_rates)
     if len(rates) > 1:
@@ -183,19 +214,21 @@ def _refuse_foreign_options(options: ReadOptions, own_options: tuple[str, ...], 
 
 
 def _part(
-    read: PartReader, options: ReadOptions, keeping: Keeping, name: str
+    read: PartReader, options: ReadOptions, keeping: Keeping, splits: _Splits, name: str
 ) -> Generator[dict[str, Any], None, ConversionLog]:
     """Yield the episodes of one part, and return the part's log."""
     log = ConversionLog()
-    yield from _episodes(read, options, keeping, name, log)
+    yield from _episodes(read, options, keeping, splits, name, log)
     return log
 
 
 def _episodes(
-    read: PartReader, options: ReadOptions, keeping: Keeping, name: str, log: ConversionLog
+    read: PartReader, options: ReadOptions, keeping: Keeping, splits: _Splits, name: str, log: ConversionLog
 ) -> Iterator[dict[str, Any]]:
     """Cut one part's rows into episodes, and check that all have the same fields and shapes."""
     first_shapes = None
+    new_splits = iter(splits)
+    split = None
     with files.reading(name):
         for rows in read(options, log):
             for episode in episodes(rows, options, log):
@@ -209,6 +242,10 @@ def _episodes(
                         "Leave a field or a group out with an empty --column NAME="
                     )
                 log.unsplit |= episode["split"] is None
+                if FOLLOWS in arrays or rows.is_timed:
+                    follows = arrays.pop(FOLLOWS, False) or (rows.is_timed and rows.resumed)
+                    split = split if follows and split else next(new_splits)
+                    arrays["split"] = episode["split"] or split
                 values = {path: keeping.rows(path, value, log) for path, value in arrays.items()}
                 yield nest(values) | {"metadata": episode["metadata"]}
 

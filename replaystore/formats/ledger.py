@@ -20,6 +20,7 @@ class Ledger:
     rows_left_out: int = 0
     rows_without_step: int = 0  # received, and then left out because their episode has no step
     observation_rows: int = 0  # stored rows that are not steps: an episode's closing or opening row
+    rows_resampled: int = 0  # the rows that resampling took values from, less the rows that it made of them
     keys_read: set[str] = field(default_factory=set)
     keys_used: set[str] = field(default_factory=set)  # as flags, ids or metadata, or to build other arrays
     keys_left_out: set[str] = field(default_factory=set)
@@ -32,6 +33,7 @@ class Ledger:
         self.rows_left_out += other.rows_left_out
         self.rows_without_step += other.rows_without_step
         self.observation_rows += other.observation_rows
+        self.rows_resampled += other.rows_resampled
         self.keys_read |= other.keys_read
         self.keys_used |= other.keys_used
         self.keys_left_out |= other.keys_left_out
@@ -43,7 +45,7 @@ class Ledger:
         rows_read = self.rows_declared
         if rows_read is None:
             rows_read = self.rows_received + self.rows_left_out - self.rows_without_step
-        rows_stored = steps + self.observation_rows
+        rows_stored = steps + self.observation_rows + self.rows_resampled
         if rows_read != rows_stored + self.rows_left_out:
             counts = f"{rows_read:,} rows were read, but {rows_stored:,} stored and {self.rows_left_out:,} left out"
             raise _mismatch_error(name, counts)

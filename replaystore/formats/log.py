@@ -54,6 +54,8 @@ class ConversionLog:
         self.assumed_truncated: Counter[int] = Counter()  # the same for truncated episodes with rewards
         self.file_ids: list[tuple[Any, Any]] = []  # each file's first episode id, and its last if that has no end
         self.frame_rates: set[float] = set()  # those that the source's episodes or files state
+        self.ages: dict[str, float] = {}  # for each resampled stream, its oldest value at a tick, in seconds
+        self.fills_blanks = False  # whether missing values are replaced or cut out, and so need no warning
         self.unsplit = False  # whether the source gives no split for some episode
 
     @property
@@ -89,8 +91,13 @@ class ConversionLog:
 
     def warn_of_blanks(self, field: str, rows: Any) -> None:
         """Warn that a field has NaN in `rows`, a sorted array of row numbers."""
+        if self.fills_blanks:
+            return
         text = f"{field} has cells without a number, the first in row {rows[0]:,} of the data. They are NaN"
         self.warn(text, rows=len(rows))
+
+    def note_age(self, stream: str, seconds: float) -> None:
+        self.ages[stream] = max(self.ages.get(stream, 0.0), seconds)
 
     def merge(self, other: "ConversionLog") -> None:
         for message, counts in other._messages.items():
@@ -102,6 +109,8 @@ class ConversionLog:
         self.assumed_truncated += other.assumed_truncated
         self.file_ids += other.file_ids
         self.frame_rates |= other.frame_rates
+        for stream, seconds in other.ages.items():
+            self.note_age(stream, seconds)
         self.unsplit |= other.unsplit
 
     def to_json(self) -> dict[str, Any]:

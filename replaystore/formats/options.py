@@ -70,7 +70,17 @@ class ReadOptions:
         except (LookupError, TypeError):
             raise InvalidValueError(f"encoding must be one such as 'cp1252', not {self.encoding!r:.80}.") from None
 
+    @property
+    def is_timed(self) -> bool:
+        """Whether the store gets the field "time"."""
+        return any(value is not None for value in (self.time, self.rate, self.max_gap))
+
+    @property
+    def fills_blanks(self) -> bool:
+        """Whether missing values are replaced or cut out, and so do not become NaN."""
+        return self.rate is not None or self.missing == "cut"
+
     def time_options(self) -> list[str]:
         """The names of the options about time that were given."""
         given = {"time": self.time, "rate": self.rate, "max_gap": self.max_gap, "missing": self.missing != "keep"}
-        return [name for name, value in given.items() if value]
+        return [name for name, value in given.items() if value not in (None, False)]

@@ -36,6 +36,8 @@ class SourceRows:
     names:      key -> a name for each of its features.
     stored_as:  field -> its name in the store, where `meaning` would take that name for a role.
     is_export:  True for one of our own exports. Its columns of text are fields, and its metadata is complete.
+    is_timed:   True if the reader has applied the options about time itself, and `arrays` has the field "time".
+                If these rows are `resumed` too, they are a piece of the episode before, and share its split.
     attributes: what else the source says about these rows. The instruction and the frame rate are taken from it.
     """
 
@@ -55,6 +57,7 @@ class SourceRows:
     names: dict[str, list[str]] = field(default_factory=dict)
     stored_as: dict[str, str] = field(default_factory=dict)
     is_export: bool = False
+    is_timed: bool = False
     attributes: dict[str, Any] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
     split: str | None = None

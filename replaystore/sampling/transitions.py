@@ -13,9 +13,10 @@ from replaystore._arrays import Array, Floats, Ints
 from replaystore._jit import kernel
 from replaystore._nesting import expand
 from replaystore.dataset import Dataset
-from replaystore.errors import InvalidValueError
+from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.recording.live import LiveEpisodes
 from replaystore.sampling.base import TransitionSettings
+from replaystore.sampling.batch import durations
 from replaystore.sampling.batch.deriving import Derive
 from replaystore.sampling.batch.goals import Goals
 from replaystore.sampling.batch.hindsight import Hindsight
@@ -25,6 +26,7 @@ from replaystore.sampling.batch.plan import Items, OpenRule, Plan, RewardTransfo
 from replaystore.sampling.sampler import Normalize, Resize, Sampler, check_data, listed, resolve_paths
 from replaystore.schema import Field, is_text
 from replaystore.storage.format.records import NO_LAST_OBSERVATION, TERMINATED
+from replaystore.times import TIME_FIELD_ATTRIBUTE
 from replaystore.views.spans import Spans
 
 
@@ -37,6 +39,7 @@ class Transitions(Sampler, TransitionSettings):
         rewards, other `summed` fields     sum of gamma^i r[t + i] for i < m  [B] float32
         discounts                          gamma^m, or 0 after termination    [B] float32
         terminations, truncations          of state t + m                     [B] bool
+        dt                                 time[t + m] - time[t], see `time`  [B] float32
         index, episode_id, t               which item it is                   [B] int64
 
     so that the learning target is always `rewards + discounts * V(next_observations)`.
@@ -56,6 +59,8 @@ class Transitions(Sampler, TransitionSettings):
             unless this is a dict from each key to the value for such episodes.
         derive: a function, or a list of them, from a batch that is not yet normalised to a dict of the keys to add or
             replace, such as `rs.deltas("observations")`. `stats()` and `normalize` cover those keys.
+        time: the field of seconds from which batches get `dt`. By default it is the one that `convert(time=)` made,
+            which `attrs["time_field"]` names, if `fields` has it or "dt". Otherwise batches have no `dt`.
         seed: the same seed gives the same batches of the same episodes, anywhere.
     """
 
@@ -75,25 +80,43 @@ class Transitions(Sampler, TransitionSettings):
         resize: Resize = None,
         metadata: Metadata = None,
         derive: Derive = None,
+        time: str | None = None,
         seed: int | None = None,
     ) -> None:
         check_data(data)
         if isinstance(fields, Mapping):
             raise InvalidValueError("Positions in fields= are for Windows. Give Transitions a list of names.")
         items = TransitionItems(n_step, gamma, check.integer("history", history, 1, 1 << 20) - 1)
-        select = partial(_select, listed(fields), listed(summed))
+        if not isinstance(time, str | None):
+            raise InvalidTypeError(f"time must be the name of a field of seconds, not {time!r:.80}.")
+        marked = (data if isinstance(data, Dataset) else data.dataset()).attrs.get(TIME_FIELD_ATTRIBUTE)
+        select = partial(_select, listed(fields), listed(summed), time, marked)
         super().__init__(
             data, items, select, normalize, reward_transform, hindsight, goals, seed, resize, metadata, derive
         )
 
 
-def _select(fields: Any, summed: Any, known: Mapping[str, Field]) -> tuple[list[str], Callable[[Any], Items]]:
+def _select(
+    fields: Any, summed: Any, time: str | None, marked: Any, known: Mapping[str, Field]
+) -> tuple[list[str], Callable[[Any], Items]]:
     sums = [path for path in expand(summed, {"rewards": None, **known}) if path != "rewards"]
     if states := [path for path in sums if known[path].kind == "state"]:
         raise InvalidValueError(f"Only step fields can be summed, and {states[0]!r} is a state field.")
     if texts := [path for path in sums if is_text(known[path])]:
         raise InvalidValueError(f"{texts[0]!r} is text, which cannot be summed. Leave it out of summed=.")
-    return resolve_paths(fields, known), partial(replace, summed=sums)
+    marked = marked if isinstance(marked, str) and marked in known else None
+    names = [fields] if isinstance(fields, str) else fields
+    if (time or marked) and isinstance(names, Iterable) and durations.KEY in names and not durations.is_taken([*known]):
+        fields = [name for name in names if name != durations.KEY]
+        time = time or marked
+    paths = resolve_paths(fields, known)
+    if time is None and marked in paths and not durations.is_taken(paths):
+        time = marked
+    if time is not None:
+        durations.check_field(time, known)
+        if durations.is_taken(paths):
+            raise InvalidValueError("time= adds 'dt' to batches, which is a field too. Leave that out with fields=.")
+    return paths, partial(replace, summed=sums, time=time)
 
 
 @dataclass
@@ -104,6 +127,7 @@ class TransitionItems(Items):
     gamma: float
     lookback: int = 0
     summed: Collection[str] = ()
+    time: str | None = None
 
     def __post_init__(self) -> None:
         self.horizon = check.integer("n_step", self.horizon)
@@ -150,7 +174,8 @@ class TransitionItems(Items):
 
     def __repr__(self) -> str:
         summed = f", summed={self.summed}" if self.summed else ""
-        return f"n_step={self.horizon}, gamma={self.gamma}, history={self.lookback + 1}{summed}"
+        time = f", time={self.time!r}" if self.time else ""
+        return f"n_step={self.horizon}, gamma={self.gamma}, history={self.lookback + 1}{summed}{time}"
 
 
 @kernel

@@ -176,7 +176,7 @@ def in_order(array: ArrayLike, order: NDArray[np.int64]) -> ArrayLike:
     """A lazy `array[order]`."""
     if isinstance(array, DerivedArray):
         return array.rearranged(lambda source: in_order(source, order))
-    return LazyArray(array.shape, array.dtype, lambda start, stop: gather(array, order[start:stop]))
+    return LazyArray((len(order), *array.shape[1:]), array.dtype, lambda start, stop: gather(array, order[start:stop]))
 
 
 def column_stack(arrays: Sequence[ArrayLike]) -> ArrayLike:

@@ -20,6 +20,7 @@ from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import lazy
 from replaystore.formats.log import ConversionLog
 from replaystore.formats.options import ReadOptions
+from replaystore.formats.segmenting.boundaries import flagged_rows
 from replaystore.formats.segmenting.columns import NO_ROWS, Columns
 from replaystore.formats.segmenting.names import is_step_field
 from replaystore.formats.source import SourceRows
@@ -37,6 +38,8 @@ class Alignment:
         no_reward = columns.blanks.get("rewards", NO_ROWS)
         no_action = reduce(np.intersect1d, actions) if actions else no_reward
         name = options.alignment or rows.alignment
+        if name is None and options.rate and max(len(no_action), len(no_reward)) > _most_episodes(columns, options):
+            return cls("steps", NO_ROWS)  # the blanks lie between the values of a slower column
         if name is None and 0 in no_action[:1]:
             name = "opening-row"
         elif name is None and 0 in no_reward[:1] and columns.count - 1 in no_action[-1:]:
@@ -64,6 +67,11 @@ class Alignment:
     def skips_first(self, path: str) -> bool:
         """Whether a field with one value per step skips the first row of an episode, rather than the last."""
         return self.name == "opening-row" or (self.name == "late-rewards" and path == "rewards")
+
+
+def _most_episodes(columns: Columns, options: ReadOptions) -> int:
+    flagged = sum(len(flagged_rows(role, flag)) for role, flag in columns.flags.items())
+    return max(len(columns.cuts), 1) + flagged + columns.count // (options.episode_steps or columns.count + 1)
 
 
 def state_fields(

@@ -17,7 +17,7 @@ from replaystore.formats.containers.pictures import Pictures, holds_encoded_pict
 from replaystore.formats.json_values import plain
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
-from replaystore.formats.segmenting import facts, meaning, names
+from replaystore.formats.segmenting import facts, meaning, names, timestamps
 from replaystore.formats.segmenting.clocks import is_clock
 from replaystore.formats.segmenting.meaning import FLAGS, LABELS, ROLES, Meaning
 from replaystore.formats.segmenting.names import USUAL_NAMES, as_list
@@ -47,6 +47,7 @@ class Columns:
     text_columns: dict[str, TextColumn] = field(default_factory=dict)  # for each of `texts`
     successor_blanks: dict[str, Ints] = field(default_factory=dict)
     stated_successors: set[str] = field(default_factory=set)  # fields whose successor the user or the format names
+    time_notation: str | None = None  # the unit or format that the user stated for the label "time"
     cuts: list[int] = field(default_factory=list)  # the rows at which an episode id or a file starts a new episode
 
     def wrap_arrays(self, wrap: Callable[[ArrayLike], ArrayLike]) -> None:
@@ -66,6 +67,11 @@ def resolve(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Colum
     asked: Meaning = {}
     for target, wanted in options.columns.items():
         asked |= names.select(target, wanted, list(rows.arrays))
+    time_notation = None
+    if options.is_timed:
+        if any(is_under(target, "time") for target in asked):
+            raise InvalidValueError("The field 'time' is made from --time. Give that --column another name.")
+        asked["time"], time_notation = timestamps.chosen_key(rows, options)
     dropped = [name for name in options.columns if not any(is_under(target, name) for target in asked)]
     unwanted = meaning.keys_named(dropped, rows, asked)
     not_successors = unwanted | options.false_successors
@@ -74,7 +80,7 @@ def resolve(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Colum
     if not any(is_under(target, "observations") for target in targets):
         raise names.no_observations_error(list(rows.arrays))
     successors = meaning.take_successors(rows, targets, not_successors)
-    columns = Columns(_row_count(targets, rows))
+    columns = Columns(_row_count(targets, rows), time_notation=time_notation)
     observed = [target for target in successors if is_under(target, "observations")]
     columns.stated_successors = {target for target in observed if target in rows.meaning or target in asked}
 
@@ -85,6 +91,13 @@ def resolve(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Colum
     for key in texts:
         _add_text(columns, key, key, key in options.changing_texts, [key], targets, rows)
     columns.labels["clock"] = {key: rows.arrays[key] for key in rows.arrays if is_clock(key, rows, columns.count)}
+    if options.is_timed:
+        later = as_list(successors.pop("time", []))
+        if later and not observed:
+            log.left_out(f"{listed(later)}, since there are no next observations", keys=later)
+        _add_time(columns, as_list(targets.pop("time")) + later * bool(observed), rows)
+    else:
+        columns.labels["times"] = _unnamed_times(rows, columns.count)
 
     in_words = _groups_of_text(targets, rows, columns.count)
     for target, keys in targets.items():
@@ -123,6 +136,29 @@ def resolve(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Colum
             f"Choose some with --column observations=KEY, from {listed(rows.arrays, 30)}."
         )
     return columns
+
+
+def _unnamed_times(rows: SourceRows, count: int) -> dict[str, ArrayLike]:
+    """The keys that look like times, to be checked for gaps. A blank among integers would read as 0."""
+    arrays = {key: rows.arrays[key] for key in timestamps.time_keys(rows)}
+    return {
+        key: lazy.squeeze(array)
+        for key, array in arrays.items()
+        if array.shape[0] == count and not (key in rows.blanks and array.dtype.kind in "iu")
+    }
+
+
+def _add_time(columns: Columns, keys: list[str], rows: SourceRows) -> None:
+    """`keys` are that of the times, and its successor's if any."""
+    array = rows.arrays[keys[0]]
+    if not _has_row_per_step(array, columns.count) or array.shape[1:] not in ((), (1,)):
+        raise _row_count_error("time", array, columns.count)
+    if keys[0] in rows.complaints and has_numbers(array) and not is_clock(keys[0], rows, columns.count):
+        raise InvalidValueError(f"The times in {keys[0]!r:.80} are not all numbers: {rows.complaints[keys[0]]}.")
+    columns.labels["time"] = {key: lazy.squeeze(rows.arrays[key]) for key in keys}
+    columns.keys["time"] = keys
+    if keys[0] in rows.blanks:
+        columns.blanks["time"] = rows.blanks[keys[0]]
 
 
 def drop_options(keys: Iterable[str]) -> str:

@@ -1,5 +1,6 @@
 """Turns the rows of any source into episodes, as `add_episode` takes them."""
 
+import copy
 import json
 import shlex
 from bisect import bisect_left
@@ -17,13 +18,14 @@ from replaystore.formats.containers.lazy import ArrayLike
 from replaystore.formats.json_values import plain
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
-from replaystore.formats.segmenting import boundaries, facts, successors, texts
+from replaystore.formats.segmenting import boundaries, facts, gaps, successors, texts
 from replaystore.formats.segmenting.alignment import Alignment, state_fields
 from replaystore.formats.segmenting.columns import Columns, describe_mapping, drop_options, resolve
 from replaystore.formats.segmenting.interleaving import group_by_episode
 from replaystore.formats.segmenting.meaning import END_FLAGS
 from replaystore.formats.segmenting.names import is_step_field
 from replaystore.formats.segmenting.sanity_checks import check_episodes, check_order
+from replaystore.formats.segmenting.timing import Timing, is_whole_source
 from replaystore.formats.source import SourceRows, split_name
 
 _MAX_METADATA_BYTES = 1 << 19  # of one value, so that an episode's metadata stays within the store's limit
@@ -37,14 +39,22 @@ def episodes(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Iter
     >>> [(episode["observations"], episode["terminated"]) for episode in episodes(rows, ReadOptions(), ConversionLog())]
     [(array([0, 1]), True), (array([2]), False)]
     """
+    if rows.is_timed:
+        options = copy.copy(options)
+        options.time = options.rate = options.max_gap = None
+    log.fills_blanks = options.fills_blanks
     segmenter = _Segmenter(rows, options, log)
     columns = segmenter.columns
     stops = segmenter.boundaries.stops
+    timing = Timing(rows, columns, stops, options, log) if options.time_options() else None
+    if not (options.is_timed or rows.is_timed):
+        gaps.check(columns.labels["times"], stops, is_whole_source(rows), log)
     check_order(columns, stops, log)
     may_be_late = segmenter.alignment.name == "steps" and options.alignment is None and not columns.successors
     bar = _progress.task("Reading", stops[-1]) if len(stops) > 1 else nullcontext(lambda rows: None)
     with bar as advance:
-        yield from check_episodes(segmenter.episodes(advance), columns, may_be_late, log)
+        for episode in check_episodes(segmenter.episodes(advance), columns, may_be_late, log):
+            yield from timing.pieces(episode, segmenter.latest_rows) if timing else [episode]
     segmenter.record_ids()
 
 
@@ -56,6 +66,7 @@ class _Segmenter:
         self.options = options
         self.log = log
         self.file_names = list(rows.files)
+        self.latest_rows = range(0)  # of the episode that was yielded last
         log.read(keys=rows.arrays)
         self.columns = columns = resolve(rows, options, log)
         group_by_episode(rows, columns, log)
@@ -86,6 +97,7 @@ class _Segmenter:
         stops = self.boundaries.stops
         for start, stop, extra_row in zip([0, *stops], stops, self.extra_rows.tolist(), strict=False):
             if episode := self.episode(start, stop, extra_row):
+                self.latest_rows = range(start, stop)
                 yield episode
             advance(stop - start)
 

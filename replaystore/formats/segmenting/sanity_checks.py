@@ -53,6 +53,8 @@ def check_episodes(
 def check_order(columns: Columns, stops: list[int], log: ConversionLog) -> None:
     """Warn if a count of steps or time runs backwards within an episode, as in a log that was sorted or shuffled."""
     for key, clock in columns.labels.get("clock", {}).items():
+        if key in columns.labels.get("time", {}):  # `Timing` checks that one
+            continue
         if within := len(set(clocks.backward_rows(clock)).difference(stops)):
             log.warn(
                 f"{key!r:.80} goes backwards within an episode, but rows were taken in the order of the source",

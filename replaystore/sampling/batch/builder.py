@@ -11,7 +11,7 @@ from replaystore._nesting import is_under
 from replaystore.dataset import Dataset, view_of
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.sampling import rng
-from replaystore.sampling.batch import goals
+from replaystore.sampling.batch import durations, goals
 from replaystore.sampling.batch.deriving import Derivation, PendingBatch, Planned
 from replaystore.sampling.batch.gather import ColumnRead, FieldReader, Gatherer
 from replaystore.sampling.batch.goals import Goals
@@ -80,6 +80,8 @@ class BatchBuilder:
         self._state_index: Locator | None = self._states
         self.reader: FieldReader = self.view
         self._open_columns()
+        if config.items.time is not None:
+            durations.check_spans(self.view.fields[config.items.time], spans)
         if self.view.has_ring:
             self.view.map_episode_table()
         self._metadata: Any = None  # has `of(locs)`
@@ -95,6 +97,8 @@ class BatchBuilder:
         self._goal_streams = {name: rng.stream("goals", name) for name in config.goals}
         goal_fields = [path for paths in self.goal_paths.values() for path in paths.values()]
         self.paths_read = {*config.paths, *goal_fields, *(config.hindsight._paths(fields) if config.hindsight else ())}
+        if config.items.time is not None:
+            self.paths_read.add(config.items.time)
         self.read_bytes = sum(self.reader.column(path).row_bytes for path in self.paths_read)
         for path in self.paths_read:
             self.reader.column(path).prepare()
@@ -234,6 +238,9 @@ class BatchBuilder:
             reads += [
                 ColumnRead(self._columns[p], chosen[None], affines.get(p)) for p in self.goal_paths[name].values()
             ]
+        if items.time is not None:
+            time_rows = durations.rows(self.reader.fields[items.time], locs, items.horizon)
+            reads.append(ColumnRead(self._columns[items.time], time_rows))
         shared = self._shared_columns
         gathered = iter(gatherer.gather_once(reads, shared) if shared else gatherer.gather(reads))
         for (path, _, role), read, values in zip(self._outputs, reads, gathered, strict=False):  # goals are left
@@ -260,6 +267,8 @@ class BatchBuilder:
         for name, chosen in goal_rows.items():
             batch |= {key: next(gathered)[0] for key in self.goal_paths[name]}
             batch[name + "_offset"] = goals.offsets(chosen, locs)
+        if items.time is not None:
+            batch[durations.KEY] = durations.between(next(gathered))
         if self._metadata is not None:
             batch |= {key: _for_rows(values, plan, len(indices)) for key, values in self._metadata.of(locs).items()}
         if not config.derive:
@@ -276,7 +285,8 @@ class BatchBuilder:
             if len(read.rows) > 1:
                 rows["next_" + path] = read.rows[1]
         goal_keys = [key for paths in self.goal_paths.values() for key in paths]
-        rows |= {key: read.rows[0] for key, read in zip(goal_keys, reads[len(self._outputs) :], strict=True)}
+        goal_reads = reads[len(self._outputs) :][: len(goal_keys)]  # the times for "dt" may follow
+        rows |= {key: read.rows[0] for key, read in zip(goal_keys, goal_reads, strict=True)}
         return RawBatch(
             self.config.items, batch, {key: path for key, path in self.key_paths.items() if key in rows}, rows
         )

@@ -44,6 +44,7 @@ class Items(ABC):
     overhang: int = 0  # how many of the next items' starts an item covers, in its own span or in later ones
     has_next: ClassVar[bool] = False  # whether batches have next_observations
     summed: Collection[str] = ()  # the fields other than rewards that are summed over an item's steps
+    time: str | None = None  # the field of seconds from which batches get "dt"
     open_rule = OpenRule(needed=1 << 61)  # by default, an episode has items only once it has ended
 
     @abstractmethod

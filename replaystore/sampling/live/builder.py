@@ -13,6 +13,7 @@ from replaystore.errors import InvalidValueError
 from replaystore.recording.lanes import ID, SPLIT, STEPS
 from replaystore.recording.live import LiveEpisodes
 from replaystore.sampling import rng
+from replaystore.sampling.batch import durations
 from replaystore.sampling.batch.builder import BatchBuilder, SamplerConfig
 from replaystore.sampling.batch.deriving import PendingBatch
 from replaystore.sampling.batch.gather import Gatherer
@@ -82,6 +83,8 @@ class LiveBuilder(BatchBuilder):
     def _bind(self) -> None:
         if self._configure is not None:
             config = self._configure(self.config, self.table.fields)
+            if config.items.time is not None:
+                durations.check_spans(self.table.fields[config.items.time], None)
             if config.has_random_goals:
                 self._state_index = self._live_states = LiveIndex(self.live, lambda spans: spans.counts("state"))
             self.config = config
@@ -145,6 +148,8 @@ class LiveBuilder(BatchBuilder):
         config = self.config
         shape = config.items.transition_shape()
         if shape is None or config.runs_user_code or config.goals or config.metadata or config.derive:
+            return None
+        if config.items.time is not None:
             return None
         outputs = [(path, column, role) for path, column, role in self._outputs if isinstance(column, JoinedRawColumn)]
         if (

@@ -191,6 +191,9 @@ def _table_arrays(table: Any, options: ReadOptions, log: ConversionLog) -> arrow
         if column.name in labels and (pa.types.is_decimal(column.type) or has_blank_numbers):
             table = table.set_column(position, column.name, table.column(position).cast(pa.string()))
     found = arrow.arrays(table, log, blank_rows=True)
+    for column in table.schema:
+        if options.is_timed and pa.types.is_duration(column.type):  # as text, it would have no unit
+            found.arrays[column.name] = table[column.name].to_numpy()
     for name in [key.removesuffix("/bytes") for key in found.arrays if key.endswith("/bytes")]:
         if f"{name}/path" in found.arrays and holds_encoded_pictures(found.arrays[f"{name}/bytes"]):
             found.arrays[name] = found.arrays.pop(f"{name}/bytes")  # as Hugging Face's datasets store a picture
