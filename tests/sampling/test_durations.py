@@ -66,3 +66,12 @@ def test_an_open_episode_has_dt():
         for t in range(1, 5):
             recorder.step(0, float(t), 0.0, False, False, time=TIMES[t])
         assert sampler.take(range(3))["dt"].tolist() == [1, 1.25, 3]
+
+
+def test_a_derived_key_may_use_dt():
+    def speed(batch):
+        return {"speed": (batch["next_observations"] - batch["observations"]) / batch["dt"]}
+
+    sampler = rs.Transitions(dataset_of([episode()], attrs=MARKED), derive=speed)
+    assert sampler.take([0, 2])["speed"].tolist() == [4, 2]
+    assert sampler.stats()["speed"].max == 4
