@@ -186,7 +186,12 @@ def check_field(field: Field) -> None:
     group = field.name.partition("/")[0]
     if field.kind != {"observations": "state", "actions": "step", "rewards": "step"}.get(group, field.kind):
         raise InvalidValueError(f"{field.name!r} cannot be a {field.kind} field.")
-    if group == "rewards" and (field.name, field.shape, field.dtype.name) != ("rewards", (), "float64"):
+    if (field.name, field.shape) == ("rewards", ()) and field.dtype.name != "float64":
+        raise InvalidValueError(
+            f"rewards are stored as float64, not {dtype_name(field.dtype)}. To make them from another field, use "
+            'writer.add_field("rewards", ...).'
+        )
+    if group == "rewards" and (field.name, field.shape) != ("rewards", ()):
         raise InvalidValueError(
             f"rewards must be one number per step, but {field.name!r} has rows of shape {field.shape}. "
             "Store further reward terms as fields of their own."

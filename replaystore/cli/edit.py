@@ -14,6 +14,18 @@ from replaystore.cli._options import store_folder
 _MAX_IDS = 1 << 24
 
 
+class _EachOptionOnce(click.Command):
+    """Refuses a repeated option, of which click would keep only the last."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option in given:
+            if given.count(option) > 1 and not option.multiple:
+                name = " or ".join(option.opts + option.secondary_opts)
+                raise click.UsageError(f"Give {name} once. A command makes one edit, to ids such as 3,7,10-19.", ctx)
+        return super().parse_args(ctx, args)
+
+
 def _parse_ids(context: click.Context, parameter: click.Parameter, text: str | None) -> list[int] | None:
     if text is None:
         return None
@@ -33,6 +45,8 @@ def _parse_metadata(context: click.Context, parameter: click.Parameter, items: S
         key, separator, value = item.partition("=")
         if not (key and separator) or key in metadata:
             raise click.BadParameter(f"expected KEY=VALUE, and each key once, not {item!r:.80}.")
+        if meant := {"True": "true", "False": "false", "None": "null"}.get(value):
+            raise click.BadParameter(f"""{value} is not JSON. Write {meant}, or '"{value}"' for the text.""")
         try:
             metadata[key] = json.loads(value)
         except (ValueError, RecursionError):
@@ -48,7 +62,7 @@ def _parse_steps(context: click.Context, parameter: click.Parameter, text: str |
     return int(ends[1] or 0), None if ends[2] is None else int(ends[2])
 
 
-@click.command("edit")
+@click.command("edit", cls=_EachOptionOnce)
 @click.argument("store", callback=store_folder)
 @click.option("--ids", metavar="IDS", callback=_parse_ids, help="The episodes to edit, such as 3,7,10-19.")
 @click.option(

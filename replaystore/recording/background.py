@@ -33,6 +33,7 @@ _WAIT_SECONDS = 0.001
 
 NO_EPISODE = "No episode is in progress. Call reset() first, and again after each episode ends."
 NOTHING_TO_DISCARD = "No episode is in progress. To remove one that has ended, pass its id to writer.delete."
+NOTHING_TO_FINISH = "No episode is in progress. To label one that has ended, pass its id to writer.update."
 NO_STEPS = "finish() needs a step since the last reset or flush. To end the episode without one, call discard()."
 
 
@@ -103,7 +104,7 @@ class BackgroundRecording:
     def finish(self, terminated: bool, metadata: Mapping[str, Any] | None) -> "Future[int]":
         self._check_caller()
         with self._lock:
-            take = self._current(NO_EPISODE)
+            take = self._current(NOTHING_TO_FINISH)
             if not take.steps:
                 raise InvalidValueError(NO_STEPS)
             self._put(take, None, Ending(terminated, merged_metadata(take.labels["metadata"], metadata)))

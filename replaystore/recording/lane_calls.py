@@ -12,7 +12,13 @@ from replaystore._messages import counted
 from replaystore._nesting import flatten
 from replaystore.dataset import Writer, core_of
 from replaystore.errors import InvalidTypeError, InvalidValueError
-from replaystore.recording.background import NO_EPISODE, NO_STEPS, NOTHING_TO_DISCARD, merged_metadata
+from replaystore.recording.background import (
+    NO_EPISODE,
+    NO_STEPS,
+    NOTHING_TO_DISCARD,
+    NOTHING_TO_FINISH,
+    merged_metadata,
+)
 from replaystore.recording.lane_recorder import NO_ENVS, LaneRecorder
 from replaystore.recording.lanes import ID
 from replaystore.recording.slots import numbers_or_text
@@ -209,7 +215,7 @@ class SingleCalls(LaneCalls):
         recorder, lanes = self.recorder, self.recorder.lanes
         with recorder.changing():
             if lanes.steps()[0] < 1:
-                raise InvalidValueError(NO_EPISODE if lanes.idle else NO_STEPS)
+                raise InvalidValueError(NOTHING_TO_FINISH if lanes.idle else NO_STEPS)
             lanes.metadata[0] = encode_metadata(merged_metadata(parse_metadata(lanes.metadata[0]), metadata))
             recorder.end(recorder.all_envs, TERMINATED * terminated)
             recorder.settle()

@@ -21,6 +21,7 @@ from replaystore.recording.background import (
     NO_EPISODE,
     NO_STEPS,
     NOTHING_TO_DISCARD,
+    NOTHING_TO_FINISH,
     BackgroundRecording,
     merged_metadata,
 )
@@ -170,7 +171,7 @@ class Recorder:
         refuse_reentry(self._outbox.lock, "The recorder")
         with self._outbox.lock:
             if not self._rows:
-                raise InvalidValueError(NO_EPISODE if self._start is None else NO_STEPS)
+                raise InvalidValueError(NOTHING_TO_FINISH if self._start is None else NO_STEPS)
             self._labels = self._labels | {"metadata": merged_metadata(self._labels["metadata"], metadata)}
             receipt = self._move_to_outbox([], terminated, resume=False)
             self._outbox.commit()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from replaystore._arrays import AppendOnlyArray, Ints
+from replaystore._caller import warn
 from replaystore._messages import advice
 from replaystore.errors import InvalidTypeError, InvalidValueError, OutOfRangeError, UnknownNameError
 from replaystore.storage.columns.base import run_rows
@@ -74,6 +75,8 @@ def checked_integers(what: str, given: Any) -> Ints:
     except ValueError:
         values = np.asarray(None)
     if values.ndim > 1 or (values.size and values.dtype.kind not in "iu"):
+        if values.ndim == 1 and values.dtype.kind == "b" and what == "ids":
+            raise InvalidTypeError("ids must be a list of whole numbers, not a mask. Its ids are data[mask].ids.")
         raise InvalidTypeError(f"{what} must be a list of whole numbers, not {given!r:.80}.")
     if values.dtype == np.uint64:
         values = np.minimum(values, np.uint64(2**62))  # stays out of range, instead of wrapping around
@@ -106,7 +109,20 @@ def by_position(spans: Spans, index: Any) -> Spans:
         if not getattr(getattr(index, "index", None), "is_monotonic_increasing", True):
             raise InvalidValueError("This mask is from a reordered table. Put it back in order with .sort_index().")
         return spans[np.asarray(index)]
-    return _select_unique(spans, checked_positions("episode", index, len(spans), negative=True))
+    if _is_mask_with_gaps(index):
+        raise InvalidTypeError(
+            "This mask has missing values, as where episodes lack a key of the metadata. Give those a default: "
+            'data.table({"success": False}).'
+        )
+    positions = checked_positions("episode", index, len(spans), negative=True)
+    if getattr(index, "name", None) == "id" and (spans.ids[positions] != positions).any():
+        warn('The column "id" is taken as positions, where episodes have other ids. By id, use data.select(ids).')
+    return _select_unique(spans, positions)
+
+
+def _is_mask_with_gaps(index: Any) -> bool:
+    """Whether `index` is a table's column of bools and missing values."""
+    return hasattr(index, "dropna") and index.ndim == 1 and index.hasnans and _is_mask(index.dropna().tolist())
 
 
 def _is_mask(index: Any) -> bool:

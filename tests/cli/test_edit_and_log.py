@@ -72,6 +72,10 @@ def test_the_log_of_a_ring_starts_at_its_oldest_whole_version():
     [
         ("a", "Give one edit"),
         ("a --ids 1 --delete --trim 1:", "Give one edit"),
+        ("a --ids 1 --ids 2 --delete", "Give --ids once"),
+        ("a --drop-field rewards --drop-field actions", "Give --drop-field once"),
+        ("a --ids 1 --terminated --truncated", "Give --terminated or --truncated once"),
+        ("a --ids 1 --set success=False", "Write false"),
         ("a --delete", "Name the episodes"),
         ("a --ids 1 --drop-field rewards", "Leave --ids out"),
         ("a --ids 3-1 --delete", "written like"),

@@ -457,3 +457,12 @@ def test_concat_merge_and_transform_read_the_edits(edited, tmp_path):
     assert list(contents_of(rs.transform(both, dict, tmp_path / "same")).values()) == expected
     merged = rs.merge([tmp_path / "a"], tmp_path / "merged")
     assert [rows for rows, _ in contents_of(merged).values()] == [rows for rows, _ in expected[:-2]]
+
+
+def test_rewards_are_replaced_only_by_float64():
+    with rs.create(None) as writer:
+        writer.add_episode(observations=np.zeros(3), shaped=np.float32([1, 2]))
+        with pytest.raises(rs.ReplayStoreError, match="stored as float64, not float32"):
+            writer.rename_field("shaped", "rewards")
+        writer.add_field("rewards", lambda episode: episode["shaped"])
+        assert writer.dataset().table()["return"].tolist() == [3]

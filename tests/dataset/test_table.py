@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import replaystore as rs
 from replaystore.errors import InvalidTypeError, UnknownNameError
 from tests.helpers import counting, dataset_of
 
@@ -40,3 +41,18 @@ def test_an_unknown_key_is_refused_unless_there_are_no_episodes(data):
     with pytest.raises(InvalidTypeError, match="list of keys"):
         data.table([3])
     assert data[:0].table("task")["task"].tolist() == []
+
+
+def test_columns_that_are_misused_to_select_say_what_works():
+    with rs.create(None) as writer:
+        for metadata in ({"success": True}, {}, {"success": False}):
+            writer.add_episode(observations=np.zeros(2), metadata=metadata)
+        data = writer.dataset()
+        with pytest.raises(rs.ReplayStoreError, match="missing values"):
+            data[data.table("success")["success"]]
+        with pytest.raises(rs.ReplayStoreError, match=r"data\[mask\]\.ids"):
+            writer.update(data.table()["length"] > 0, split="test")
+    ids = data.table()["id"][1:2]
+    assert data[ids].ids.tolist() == [1]
+    with pytest.warns(UserWarning, match="data.select"):
+        assert data[1:][ids].ids.tolist() == [2]

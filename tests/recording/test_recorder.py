@@ -276,3 +276,17 @@ def test_repr(writer):
     assert "no episode" in repr(recorder)
     play(recorder, 2, end=False)
     assert "2 steps" in repr(recorder)
+
+
+@pytest.mark.parametrize("way", ["plain", "background", "live"])
+def test_finishing_an_episode_that_has_ended_says_how_to_label_it(way, tmp_path):
+    with (
+        rs.create(tmp_path / "a", sync=False) as writer,
+        rs.Recorder(writer, background=way == "background") as recorder,
+    ):
+        if way == "live":
+            recorder.live()
+        recorder.reset(0.0)
+        recorder.step(0.0, 0.0, 1.0, terminated=True)
+        with pytest.raises(rs.ReplayStoreError, match=r"writer\.update"):
+            recorder.finish(metadata={"success": True})
