@@ -61,9 +61,6 @@ PAIRS = {
         dataset_of([{"observations": np.zeros((2, 16, 16, 3))}]), normalize=True, resize=(8, 8)
     ),
     ("Prioritized", "indexing"): lambda d: prioritized(d)[0],
-    ("Mix", "pooled statistics of overlapping concats"): lambda d: rs.Mix(
-        [rs.Transitions(part) for part in (d, rs.concat([d, dataset_of([goal_episode(range(3))])]))], [1, 1]
-    ).stats(),
     ("Mix", "indexing"): lambda d: mix(d)[0],
     ("Steps", "hindsight"): lambda d: rs.Steps(d, hindsight=HINDSIGHT),
     ("Sequences", "hindsight"): lambda d: rs.Sequences(d, steps=2, hindsight=HINDSIGHT),

@@ -274,3 +274,12 @@ def test_an_instruction_that_the_steps_contradict_is_named(tmp_path, task):
         new.add_episode(observations=[0, 1], actions=[0, 1], task=["a", "b"], metadata={"task": task})
         done = rs.export(new.dataset(), tmp_path / "a", format="lerobot", fps=5)
     assert ("another task" in " ".join(done.left_out)) == (task == "relabelled")
+
+
+@pytest.mark.parametrize(("task", "expected"), [("a", [0, 1]), ("relabelled", [0, 0])])
+def test_a_relabelled_task_replaces_those_that_the_source_numbered(tmp_path, task, expected):
+    metadata = {"task": task, "tasks": {"3": "a", "4": "b"}}
+    with rs.create(None) as new:
+        new.add_episode(observations=[0, 1], actions=[0, 1], task_index=[3, 4], metadata=metadata)
+        rs.export(new.dataset(), tmp_path / "a", format="lerobot", fps=5)
+    assert rows_of(tmp_path / "a")["task_index"].tolist() == expected

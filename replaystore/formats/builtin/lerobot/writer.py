@@ -163,7 +163,7 @@ class _Writer:
             self._log.assumed(text, episodes=int(start == 0))
             return [""] * (stop - start)
         by_index = episode.metadata.get("tasks")  # from `convert`, if the task changes within the episode
-        if isinstance(by_index, dict) and "task_index" in episode.fields:
+        if isinstance(by_index, dict) and "task_index" in episode.fields and task in by_index.values():  # else edited
             indices = episode.fields["task_index"][start:stop].reshape(stop - start, -1)[:, 0]
             return [str(by_index.get(str(index), task)) for index in indices.tolist()]
         return [task] * (stop - start)
