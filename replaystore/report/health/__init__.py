@@ -9,7 +9,7 @@ import numpy as np
 from replaystore import _progress
 from replaystore._nesting import is_under
 from replaystore.dataset import Dataset, view_of
-from replaystore.report.health import actions, endings, repeats, values
+from replaystore.report.health import actions, clocks, endings, idle, repeats, stale, values
 from replaystore.report.health.commands import command_for
 from replaystore.report.health.findings import CHECKS, SEVERITIES, Finding, Health
 from replaystore.report.health.frames import ComparingReader
@@ -38,6 +38,7 @@ def check(data: Dataset, *, max_bytes: float = math.inf, path: str | None = None
     observed = [field for name, field in view.fields.items() if is_under(name, "observations")]
     vectors = [field for field in observed if field.dtype.kind == "f" and not is_image_field(field)]
     continuous = vectors or [field for field in observed if is_image_field(field)][:1]
+    clock = clocks.time_field(view)
     with (
         _progress.task("Checking fields", len(checked) + 1) as advance,
         np.errstate(all="ignore"),
@@ -51,12 +52,18 @@ def check(data: Dataset, *, max_bytes: float = math.inf, path: str | None = None
             findings += values.check(reader)
             if reader.is_image:
                 findings += repeats.frozen_frames(ComparingReader(view, field, checked[name]))
+            if field in vectors and field != clock:
+                findings += stale.check(view, reader)
             if name in bounds:
                 findings += actions.check(replace(view, spans=checked[name]), field, *bounds[name])
             advance(1)
         if continuous:
             spans = checked[max(continuous, key=row_bytes).name]
             findings += endings.last_step_jump(view, spans, continuous)
+        if vectors:
+            findings += idle.check(replace(view, spans=checked[max(vectors, key=row_bytes).name]), clock)
+        of_time = None if clock is None else clocks.check(view, clock)
+        findings += of_time or []
     not_checked = {}
     if not bounds:
         not_checked["actions_outside"] = "no action space is stored"
@@ -66,6 +73,10 @@ def check(data: Dataset, *, max_bytes: float = math.inf, path: str | None = None
         not_checked["frozen_frames"] = "there are no images"
     if not continuous:
         not_checked["last_step_jump"] = "the observations are discrete"
+    if of_time is None:
+        not_checked |= dict.fromkeys(clocks.CHECKS, "no field holds times")
+    if not vectors:
+        not_checked |= dict.fromkeys(("stale", "idle"), "no observation is a floating-point vector")
     findings = values.merge_constant_notes(findings)
     findings = [replace(each, command=command_for(each, view, path or view.location)) for each in findings]
     findings.sort(key=lambda finding: (SEVERITIES.index(finding.severity), list(CHECKS).index(finding.check)))

@@ -16,6 +16,8 @@ def command_for(finding: Finding, view: View, path: str) -> str | None:
     """None if no edit mends the finding, or if `view` is not of whole episodes of a folder, as they are stored."""
     if view.is_concat or not (view.is_live and view.has_stored_checksums and path.isprintable()):
         return None
+    if finding.keep is not None:
+        return _trims(finding.ids, finding.keep, path)
     ids = np.array(finding.ids, np.int64)
     if finding.check == "time_limit":
         edit = "--truncated"
@@ -30,6 +32,18 @@ def command_for(finding: Finding, view: View, path: str) -> str | None:
         return None
     listed = id_ranges(ids)
     return f"replaystore edit {_quoted(path)} --ids {listed} {edit}" if 0 < len(listed) <= _MAX_CHARACTERS else None
+
+
+def _trims(ids: list[int], keep: list[list[int]], path: str) -> str | None:
+    """An edit for each distinct range of steps, as one line for a shell."""
+    groups: dict[str, list[int]] = {}
+    for episode_id, (start, stop) in zip(ids, keep, strict=True):
+        groups.setdefault(f"{start}:{stop}", []).append(episode_id)
+    line = " && ".join(
+        f"replaystore edit {_quoted(path)} --ids {id_ranges(np.array(some))} --trim {steps}"
+        for steps, some in groups.items()
+    )
+    return line if len(line) <= _MAX_CHARACTERS else None
 
 
 def _can_be_dropped(name: str | None, view: View) -> bool:

@@ -18,6 +18,11 @@ CHECKS = {
     "frozen_frames": "Frozen camera frames",
     "last_step_jump": "Jump on the last step",
     "time_limit": "Time limit stored as termination",
+    "time_gaps": "Gaps in time",
+    "time_backwards": "Time going backwards",
+    "time_jitter": "Uneven time steps",
+    "stale": "Stale streams",
+    "idle": "Idle starts and ends",
 }
 
 
@@ -26,7 +31,7 @@ class Finding:
     """An error is certainly a fault, a warning probably is, and a note is also true of many good datasets.
 
     `ids` are the episodes to look at or to delete. A finding about the dataset as a whole has none.
-    `command` carries out the advice, if an edit can.
+    `command` carries out the advice, if an edit can. `keep` has a [start, stop) of steps for each id, to trim it to.
     """
 
     check: str
@@ -36,6 +41,7 @@ class Finding:
     advice: str
     ids: list[int]
     command: str | None = None
+    keep: list[list[int]] | None = None
 
     @property
     def title(self) -> str:
