@@ -101,7 +101,7 @@ def check(data, model):
 def test_it_opens_whole():
     data = rs.open(STORE)
     check(data, model_at(len(COMMITS)))
-    assert (data.version, data.fingerprint) == (17, "a925e26cf396d8c6bbbef46bd063d154")
+    assert (data.version, data.fingerprint) == (17, "ff70603ae12265ef95a6b4b0583ace13")
     assert data.attrs == {"fps": 10, "column_names": {"observations/state": ["t", "kt"]}}
     assert data.stored_stats()["rewards"] == data.split("train").stats("rewards")["rewards"]
     assert rs.verify(STORE).ok

@@ -17,7 +17,6 @@ from replaystore.dataset.core import WriterCore, warn_of_endings
 from replaystore.dataset.dataset import Dataset, from_snapshot, view_of
 from replaystore.dataset.editing import Editor, refuse_outdated
 from replaystore.dataset.grouping import Grouping
-from replaystore.dataset.moving import undecoded_episodes
 from replaystore.dataset.rollouts import RolloutInput
 from replaystore.dataset.validation import EpisodeInput
 from replaystore.errors import (
@@ -105,7 +104,7 @@ class Writer(Editor):
         options = self._store.root.options
         if isinstance(episodes, Dataset):  # without a last observation, row counts cannot tell states from steps
             options = replace(options, state_fields=[f.name for f in episodes.fields.values() if f.kind == "state"])
-            episodes = undecoded_episodes(view_of(episodes))
+            episodes = view_of(episodes).episodes(decode=False)
         grouping = Grouping(core, options)
         try:
             try:

@@ -118,7 +118,7 @@ class DecodingRows:
 
 
 class LazyEpisode:
-    """`given` is the episode for the user's function, made from one of `undecoded_episodes`."""
+    """`given` is the episode for the user's function, made from one of `View.episodes(decode=False)`."""
 
     def __init__(self, episode: dict[str, Any]) -> None:
         self._fields: list[_Pictures] = []

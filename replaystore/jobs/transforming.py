@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from replaystore import _arguments as check
 from replaystore._nesting import is_under
 from replaystore.dataset import Dataset, Writer, core_of, view_of
-from replaystore.dataset.moving import undecoded_episodes
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.jobs.building import build
 from replaystore.jobs.column_names import ColumnTrace, carried_names, copy_columns, named_columns, update_trace
@@ -125,7 +124,7 @@ def _transform_part(
     named = list(named_columns(view.attrs, data.fields))
     trace: ColumnTrace = {}
     all_terminated = None
-    for k, (episode_id, episode) in enumerate(zip(data.ids.tolist(), undecoded_episodes(view), strict=True)):
+    for k, (episode_id, episode) in enumerate(zip(data.ids.tolist(), view.episodes(decode=False), strict=True)):
         before = copy_columns(episode, named)
         is_terminated = episode["terminated"]
         states = state_count(episode)
@@ -137,7 +136,7 @@ def _transform_part(
                 raise
             results = []
         if lazy.is_outdated:  # read it again, since `fn` may have changed it in place
-            [episode] = undecoded_episodes(view_of(data[k : k + 1]))
+            [episode] = view_of(data[k : k + 1]).episodes(decode=False)
             results = _apply(fn, LazyEpisode(episode), episode_id, with_id)
         for result in results:
             result = _decoded_where_asked(result, asked)

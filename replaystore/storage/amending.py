@@ -11,7 +11,7 @@ from replaystore.schema import is_encoded
 from replaystore.storage.columns.base import BLOCK_BYTES
 from replaystore.storage.commit import Commit
 from replaystore.storage.format import records
-from replaystore.storage.format.records import AMENDED_ROW, FLAG_BITS, Amendment, Detail
+from replaystore.storage.format.records import AMENDED_ROW, FLAG_BITS, Amendment, Detail, KeptChecksums
 from replaystore.storage.snapshot import Snapshot
 
 _BLOCK_EPISODES = 4096
@@ -40,9 +40,9 @@ class Draft:
             self._details[k, Detail.CHANGED] |= records.CHANGED_METADATA
             self._pieces.append((k, Detail.METADATA, metadata))
 
-    def set_checksums(self, k: int, commit: Commit, checksums: Mapping[str, int]) -> None:
-        """Give a trimmed episode the checksum of its kept rows of each field."""
-        by_number = np.array([checksums.get(name, 0) for name in commit.root.stored], np.int64)
+    def set_checksums(self, k: int, commit: Commit, checksums: Mapping[str, KeptChecksums]) -> None:
+        """Give a trimmed episode the checksums of its kept rows of each field."""
+        by_number = np.array([checksums.get(name, (0, 0)) for name in commit.root.stored], np.int64)
         self._details[k, Detail.CHANGED] |= records.CHANGED_CHECKSUMS
         self._pieces.append((k, Detail.CHECKSUMS, by_number.tobytes()))
 
@@ -118,8 +118,8 @@ def trim(commit: Commit, snapshot: Snapshot, rows: Ints, start: int, stop: int |
         draft.add_to(commit)
 
 
-def _kept_checksums(snapshot: Snapshot, name: str, rows: Ints, episodes: Ints, kept: Ints) -> list[int]:
-    """The checksum of a field in the `kept` steps, [start, stop), of each episode, given as its record.
+def _kept_checksums(snapshot: Snapshot, name: str, rows: Ints, episodes: Ints, kept: Ints) -> list[KeptChecksums]:
+    """The checksums of a field in the `kept` steps, [start, stop), of each episode, given as its record.
 
     The whole episode is compared with its old checksum too, so that damaged rows do not get a valid one.
     """
@@ -134,20 +134,27 @@ def _kept_checksums(snapshot: Snapshot, name: str, rows: Ints, episodes: Ints, k
     def checksum(start: int, stop: int) -> int:
         return snapshot.checksum(name, start, stop) if values is None else records.checksum([values[start:stop]])
 
+    def kept_checksums(start: int, stop: int) -> KeptChecksums:
+        if values is None:
+            return snapshot.kept_checksums(name, start, stop)
+        found = checksum(start, stop)
+        return KeptChecksums(found, found)
+
     starts = np.cumsum(counts) - counts if read_together else firsts
     checksums = []
     for k, (at, count, low, high) in enumerate(np.column_stack([starts, counts, kept]).tolist()):
-        checksums.append(checksum(at + low, at + high + is_state))
+        checksums.append(kept_checksums(at + low, at + high + is_state))
         if checksum(at, at + count) != old[k]:
             raise snapshot.mismatch(name, int(firsts[k]), int(episodes[k, records.ID]))
     return checksums
 
 
-def add_checksums(commit: Commit, snapshot: Snapshot, name: str, checksums: Mapping[int, int]) -> None:
+def add_checksums(commit: Commit, snapshot: Snapshot, name: str, checksums: Mapping[int, KeptChecksums]) -> None:
     """Give trimmed episodes, by table row, their checksums of the field `name`, which this commit adds."""
     for block in _blocks(np.array(sorted(checksums), np.int64)):
         draft = Draft(snapshot, block)
-        for k, (row, record) in enumerate(zip(block.tolist(), draft.records.tolist(), strict=True)):
-            known = dict(zip(snapshot.root.fields, record[records.FIELD_CHECKSUMS :], strict=True))
+        both = np.stack([draft.records, snapshot.records(block, as_copied=True)], axis=2)[:, records.FIELD_CHECKSUMS :]
+        for k, (row, pairs) in enumerate(zip(block.tolist(), both.tolist(), strict=True)):
+            known = dict(zip(snapshot.root.fields, map(KeptChecksums._make, pairs), strict=True))
             draft.set_checksums(k, commit, known | {name: checksums[row]})
         draft.add_to(commit)

@@ -24,66 +24,71 @@ AMENDED_METADATA = 1 << 60  # added to FIRST_BYTE in an amended record, if the m
 class Amendments:
     """A snapshot's amendments. Amendment `first + k` is for row `rows[k]` of the episode table."""
 
-    def __init__(
-        self, root: Root, arrays: Mapping[str, StoredColumn], written: EpisodeTable, older: "Amendments | None" = None
-    ) -> None:
+    def __init__(self, root: Root, arrays: Mapping[str, StoredColumn], older: "Amendments | None" = None) -> None:
         self._root = root
         self._columns = arrays
         self.first, self.end = root.extent(AMENDMENTS)
         self._moved: dict[int, bool] = {}
         self._index: tuple[int, Ints] | None = None
         if older is None or older.end <= self.first:
-            self._arrays: list[AppendOnlyArray] = self._read(written, self.first)
+            self._arrays: list[AppendOnlyArray] = self._read(self.first)
         elif (older.first, older.end) == (self.first, self.end):
             self._arrays = older._arrays
             self._index = older._index
         else:
-            evicted_trims = int(np.append(older._arrays[2].values >= written.first, True).argmax())
-            drops = [self.first - older.first] * 2 + [evicted_trims] * 3
-            parts = zip(older._arrays, drops, self._read(written, older.end), strict=True)
-            self._arrays = [old.drop_and_append(drop, new.values) for old, drop, new in parts]
+            parts = zip(older._arrays, self._read(older.end), strict=True)
+            self._arrays = [old.drop_and_append(self.first - older.first, new.values) for old, new in parts]
         self.rows: Ints = self._arrays[0].values
 
     def __len__(self) -> int:
         return self.end - self.first
 
-    def _read(self, written: EpisodeTable, start: int) -> list[AppendOnlyArray]:
-        """From `start` on: each amendment's table row and labels. Then, for trimmed episodes: row, start and stop."""
-        if start == self.end:
-            return [AppendOnlyArray(np.empty(0, dtype)) for dtype in (np.int64, np.uint16, *[np.int64] * 3)]
-        column = self._columns[AMENDMENTS]
-        for shard in column.layout.shards(start, self.end):
-            column.check_shard(shard)  # before allocating memory for a count that only the root states
-        rows, labels = (AppendOnlyArray.empty(self.end - start, dtype) for dtype in (np.int64, np.uint16))
-        trims = []
+    def _read(self, start: int) -> list[AppendOnlyArray]:
+        """The columns after CHECK, from amendment `start` on."""
+        column = self._columns.get(AMENDMENTS)
+        if column is not None:
+            for shard in column.layout.shards(start, self.end):
+                column.check_shard(shard)  # before allocating memory for a count that only the root states
+        arrays = [AppendOnlyArray.empty(self.end - start, np.int64) for _ in range(1, Amendment.COLUMNS)]
         for at, block in checked_rows(column, start, self.end):
-            require_good_rows(column, at, amendments_in_bounds(self._root, block))
-            rows.values[at - start : at - start + len(block)] = block[:, AMENDED_ROW]
-            labels.values[at - start : at - start + len(block)] = block[:, Amendment.LABELS]
-            trimmed = np.flatnonzero(block[:, Amendment.STEPS] != records.UNTRIMMED)
-            trims.append(self._trims(written, at + trimmed, block.take(trimmed, axis=0)))
-        return [rows, labels, *map(AppendOnlyArray, np.concatenate(trims, axis=1))]
-
-    def _trims(self, written: EpisodeTable, numbers: Ints, amendments: Ints) -> Ints:
-        """For those of these amendments whose episodes are not evicted: the table rows, and the kept step rows."""
-        if not (kept := amendments[:, AMENDED_ROW] >= written.first).all():
-            numbers, amendments = numbers[kept], amendments[kept]
-        entries = amendments[:, AMENDED_ROW] - written.first
-        starts = written.step_starts.take(entries) + amendments[:, Amendment.FIRST_T]
-        stops = starts + amendments[:, Amendment.STEPS]
-        require_good_rows(self._columns[AMENDMENTS], numbers, stops <= written.step_stops.take(entries))
-        return np.stack([amendments[:, AMENDED_ROW], starts, stops])
+            for array, values, limit in zip(arrays, block.T[1:], _limits(self._root), strict=True):
+                copied = array.values[at - start : at - start + len(block)]
+                copied[:] = values
+                if copied.view(np.uint64).max() >= limit:  # as unsigned, a negative number is too large
+                    require_good_rows(self._columns[AMENDMENTS], at, amendments_in_bounds(self._root, block))
+        return arrays
 
     def applied_to(self, written: EpisodeTable) -> EpisodeTable:
-        rows, labels, trimmed, starts, stops = (array.values for array in self._arrays)
+        entries, first_t, steps, labels = (array.values for array in self._arrays)
         if written.first:
-            kept = rows >= written.first
-            rows, labels = rows[kept] - written.first, labels[kept]
-            kept = trimmed >= written.first
-            trimmed, starts, stops = trimmed[kept] - written.first, starts[kept], stops[kept]
-        flags, splits = labels.astype(np.uint8) & (1 << records.FLAG_BITS) - 1, labels >> records.FLAG_BITS
-        steps = {"step_starts": (trimmed, starts), "step_stops": (trimmed, stops)}
-        return written.with_entries(steps | {"flags": (rows, flags), "splits": (rows, splits)})
+            kept = entries >= written.first
+            entries, first_t, steps, labels = entries[kept] - written.first, first_t[kept], steps[kept], labels[kept]
+        flags, splits = (AppendOnlyArray.empty(len(written.ids), dtype) for dtype in (np.uint8, np.uint16))
+        merged = written.splits << records.FLAG_BITS | written.flags
+        merged[entries] = labels.astype(np.uint16)
+        np.bitwise_and(merged, (1 << records.FLAG_BITS) - 1, out=flags.values, casting="unsafe")
+        np.right_shift(merged, records.FLAG_BITS, out=splits.values)
+        arrays = {"flags": flags, "splits": splits}
+        if count := np.count_nonzero(steps):  # UNTRIMMED is 0
+            if count < len(steps):
+                trimmed = np.flatnonzero(steps)
+                entries, first_t, steps = entries[trimmed], first_t[trimmed], steps[trimmed]
+            arrays["step_starts"], arrays["step_stops"] = self._kept_steps(written, entries, first_t, steps)
+        return written.with_amended(arrays)
+
+    def _kept_steps(self, written: EpisodeTable, entries: Ints, first_t: Ints, steps: Ints) -> list[AppendOnlyArray]:
+        """Every episode's first step row and stop, after these trims. The table is never read out of order."""
+        arrays = [AppendOnlyArray.empty(len(written.ids), np.int64) for _ in range(2)]
+        starts, stops = (array.values for array in arrays)
+        starts[:] = 0
+        starts[entries] = first_t
+        starts += written.step_starts
+        np.subtract(written.step_stops, starts, out=stops)
+        stops[entries] = steps
+        stops += starts
+        if (outside := np.flatnonzero(stops > written.step_stops)).size:
+            require_good_rows(self._columns[AMENDMENTS], self.latest(outside[:1] + written.first), np.zeros(1, bool))
+        return arrays
 
     def latest(self, rows: Ints) -> Ints:
         """The number of the last amendment of each of these table rows, or -1."""
@@ -137,13 +142,14 @@ class Amendments:
         return bisect.bisect(range(self.end), version, self.first, key=commit_of)
 
 
+def _limits(root: Root) -> list[int]:
+    """What the columns of an amendment after CHECK must stay below."""
+    return [root.end.episodes, root.end.steps, root.end.steps + 1, len(root.splits) << records.FLAG_BITS]
+
+
 def amendments_in_bounds(root: Root, rows: Ints) -> NDArray[np.bool_]:
     """Which amendments stay inside the store. Whether each stays inside its episode is left to the caller."""
-    unsigned = rows.view(np.uint64)  # so that a negative number is too large
-    good: NDArray[np.bool_] = unsigned[:, AMENDED_ROW] < root.end.episodes
-    good &= unsigned[:, Amendment.FIRST_T] < root.end.steps
-    good &= unsigned[:, Amendment.STEPS] <= root.end.steps
-    good &= unsigned[:, Amendment.LABELS] < len(root.splits) << records.FLAG_BITS
+    good: NDArray[np.bool_] = ((rows[:, 1:] >= 0) & (rows[:, 1:] < _limits(root))).all(axis=1)
     return good
 
 
@@ -176,7 +182,12 @@ def pieces(column: Column, places: Ints) -> list[bytes | None]:
 
 
 def amend_records(
-    root: Root, rows: Ints, amendments: Ints, details: Ints, checksums: Callable[[Ints], list[bytes]]
+    root: Root,
+    rows: Ints,
+    amendments: Ints,
+    details: Ints,
+    checksums: Callable[[Ints], list[bytes]],
+    as_copied: bool = False,
 ) -> Ints:
     """Records as they were written, changed by one amendment each. `checksums` takes some rows of `details`."""
     rows = rows.copy()
@@ -189,8 +200,8 @@ def amend_records(
     rows[relabelled, records.FIRST_BYTE : records.FIELD_CHECKSUMS] = metadata
     trimmed = details[:, Detail.CHECKSUMS] != records.AS_WRITTEN
     if trimmed.any():
-        size = 8 * len(root.stored)  # an episode that was deleted has none for the fields added since
+        size = 16 * len(root.stored)  # an episode that was deleted has none for the fields added since
         data = b"".join(piece[:size].ljust(size, b"\0") for piece in checksums(details[trimmed]))
-        by_number = np.frombuffer(data, np.int64).reshape(-1, len(root.stored))
+        by_number = np.frombuffer(data, np.int64).reshape(-1, len(root.stored), 2)[:, :, int(as_copied)]
         rows[trimmed, records.FIELD_CHECKSUMS :] = by_number[:, [root.stored[name].number for name in root.fields]]
     return rows

@@ -1,6 +1,6 @@
 """Snapshots of several stores, read as one snapshot. Nothing is copied but their episode tables."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -103,15 +103,26 @@ class ConcatSnapshot:
         """For each id, the position of its store, and the id that the episode has there."""
         return ids % len(self.stores), ids // len(self.stores)
 
-    def records(self, rows: Ints) -> Ints:
-        """The stores' own rows, with the concat's ids and split codes, and checksums in the order of its fields."""
-        out = np.empty((len(rows), records.FIELD_CHECKSUMS + len(self.root.fields)), np.int64)
+    def _by_store(self, rows: Ints) -> Iterator[tuple[Snapshot, Ints, Ints]]:
+        """Each store that has some of these table rows, their places in `rows`, and its own numbers for them."""
         owners = self.origins(self.table.ids[rows])[0]
         for k in np.unique(owners):
-            store, places = self.stores[k], owners == k
+            places = np.flatnonzero(owners == k)
+            yield self.stores[k], places, rows[places] - self._row_shifts[k]
+
+    def trimmed_off(self, rows: Ints) -> Ints:
+        out = np.empty((2, len(rows)), np.int64)
+        for store, places, own in self._by_store(rows):
+            out[:, places] = store.trimmed_off(own)
+        return out
+
+    def records(self, rows: Ints, *, as_copied: bool = False) -> Ints:
+        """The stores' own rows, with the concat's ids and split codes, and checksums in the order of its fields."""
+        out = np.empty((len(rows), records.FIELD_CHECKSUMS + len(self.root.fields)), np.int64)
+        for store, places, own in self._by_store(rows):
             position = {name: at for at, name in enumerate(store.root.fields, records.FIELD_CHECKSUMS)}
             columns = [*range(records.FIELD_CHECKSUMS), *(position[name] for name in self.root.fields)]
-            out[places] = store.records(rows[places] - self._row_shifts[k])[:, columns]
+            out[places] = store.records(own, as_copied=as_copied)[:, columns]
         out[:, records.ID] = self.table.ids[rows]
         out[:, records.SPLIT] = self.table.splits[rows]
         return out

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,26 +31,16 @@ class EpisodeTable:
         self.splits: NDArray[np.uint16] = arrays[3].values
         self._amended: dict[str, AppendOnlyArray] = {}  # the attributes that amendments have changed
 
-    def with_entries(self, changes: Mapping[str, tuple[Ints, NDArray[Any]]]) -> "EpisodeTable":
-        """A copy in which some attributes have other values, given as (entries, values). The last value wins."""
-        arrays = {}
-        for name, (entries, values) in changes.items():
-            if len(entries):
-                old = getattr(self, name)
-                arrays[name] = AppendOnlyArray.empty(len(old), old.dtype)
-                arrays[name].values[:] = old
-                arrays[name].values[entries] = values
-        return self._with_amended(arrays)
-
     def amended_like(self, older: "EpisodeTable") -> "EpisodeTable":
         """This table with the changes of the `older` one, which must be all that there are. Nothing is copied."""
         kept = max(older.first + len(older.ids) - self.first, 0)
         drop = len(older.ids) - kept
-        return self._with_amended(
+        return self.with_amended(
             {name: old.drop_and_append(drop, getattr(self, name)[kept:]) for name, old in older._amended.items()}
         )
 
-    def _with_amended(self, arrays: dict[str, AppendOnlyArray]) -> "EpisodeTable":
+    def with_amended(self, arrays: dict[str, AppendOnlyArray]) -> "EpisodeTable":
+        """A copy in which the attributes of these names have other values."""
         table = copy.copy(self)
         table._amended = arrays
         vars(table).update((name, array.values) for name, array in arrays.items())

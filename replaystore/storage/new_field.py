@@ -16,10 +16,11 @@ from replaystore.schema import Field, is_encoded, row_bytes
 from replaystore.storage import amending, recovery
 from replaystore.storage.columns.appender import Appender
 from replaystore.storage.columns.base import BLOCK_BYTES
-from replaystore.storage.columns.encoded.episode import append_episode, stream_episode
+from replaystore.storage.columns.encoded.episode import append_episode, copied_checksum, stream_episode
 from replaystore.storage.columns.encoding import appender_from
 from replaystore.storage.commit import Commit
 from replaystore.storage.format import records
+from replaystore.storage.format.records import KeptChecksums
 from replaystore.storage.format.root import Root, bytes_array, checksums_array
 from replaystore.storage.media.rows import EncodedRows
 from replaystore.storage.snapshot import Snapshot
@@ -43,7 +44,7 @@ class NewField:
         arrays = [checksums_array(field.name), field.name, bytes_array(field.name)]
         self._layouts = {array: edited.layouts[array] for array in arrays if array in edited.layouts}
         self._appenders: dict[str, Appender] = {}
-        self._kept: dict[int, tuple[int, int, int]] = {}  # for a trimmed episode: its first t, steps and checksum
+        self._kept: dict[int, tuple[int, int, KeptChecksums]] = {}  # for a trimmed episode, after its first t and steps
         self.end = -1
 
     def catch_up_with(self, root: Root) -> None:
@@ -67,7 +68,7 @@ class NewField:
         count = sum(map(len, blocks))
         after = steps + self._is_state - first_t - count
         if count and (first_t or after):
-            self._kept[self.end] = first_t, count - self._is_state, self._checksum(blocks)
+            self._kept[self.end] = first_t, count - self._is_state, self._checksums(blocks)
         padded: Iterable[Any] = itertools.chain(self._filler(first_t), blocks, self._filler(after))
         appender = self._appenders[self.field.name]
         checksums = self._appenders[checksums_array(self.field.name)]
@@ -81,8 +82,11 @@ class NewField:
             checksums.add(row)
         self.end += 1
 
-    def _checksum(self, blocks: Iterable[Any]) -> int:
-        return stream_episode(blocks)[1] if is_encoded(self.field) else records.checksum(blocks)
+    def _checksums(self, blocks: Sequence[Any]) -> KeptChecksums:
+        if is_encoded(self.field):
+            return KeptChecksums(stream_episode(blocks)[1], copied_checksum(blocks))
+        checksum = records.checksum(blocks)
+        return KeptChecksums(checksum, checksum)
 
     def _filler(self, count: int) -> Iterator[Array | EncodedRows]:
         """Zeros, or in an encoded field an empty file."""
@@ -118,19 +122,20 @@ class NewField:
             recovery.remove_other_shards(store, root, array)
         amending.add_checksums(commit, snapshot, name, self._trimmed_checksums(Snapshot(store, root, snapshot)))
 
-    def _trimmed_checksums(self, snapshot: Snapshot) -> dict[int, int]:
+    def _trimmed_checksums(self, snapshot: Snapshot) -> dict[int, KeptChecksums]:
         """By table row. The rows are read only for an episode that was trimmed after they were written."""
-        table, written = snapshot.table, snapshot.written
+        table = snapshot.table
         rows = snapshot.live_rows()
-        is_trimmed = (table.step_starts != written.step_starts) | (table.step_stops != written.step_stops)
+        trimmed_off = snapshot.trimmed_off(rows)
+        is_trimmed = trimmed_off.any(axis=0)
         checksums = {}
-        for row in rows[is_trimmed[rows - table.first]].tolist():
-            entry = row - table.first
-            start, stop = int(table.step_starts[entry]), int(table.step_stops[entry])
-            first_t, steps, checksums[row] = self._kept.get(row, (0, 0, 0))
-            if (first_t, steps) != (start - written.step_starts[entry], stop - start):
+        for row, first_t in zip(rows[is_trimmed].tolist(), trimmed_off[0, is_trimmed].tolist(), strict=True):
+            start, stop = int(table.step_starts[row - table.first]), int(table.step_stops[row - table.first])
+            if row in self._kept and self._kept[row][:2] == (first_t, stop - start):
+                checksums[row] = self._kept[row][2]
+            else:
                 shift = self._is_state * row
-                checksums[row] = snapshot.checksum(self.field.name, start + shift, stop + shift + self._is_state)
+                checksums[row] = snapshot.kept_checksums(self.field.name, start + shift, stop + shift + self._is_state)
         return checksums
 
 

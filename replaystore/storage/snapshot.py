@@ -10,12 +10,13 @@ from replaystore.errors import StaleSnapshotError, UnknownNameError
 from replaystore.storage.amendments import AMENDED_METADATA, Amendments, amend_records
 from replaystore.storage.columns.base import Column
 from replaystore.storage.columns.encoded.column import EncodedColumn
-from replaystore.storage.columns.encoded.episode import stream_episode
+from replaystore.storage.columns.encoded.episode import copied_checksum, stream_episode
 from replaystore.storage.columns.encoding import open_column
 from replaystore.storage.episode_table import EpisodeTable, checked_rows, require_good_rows, written_records
 from replaystore.storage.format import descriptions, records
 from replaystore.storage.format.damage import DamagedFileError
 from replaystore.storage.format.documents import parse_object
+from replaystore.storage.format.records import KeptChecksums
 from replaystore.storage.format.root import (
     AMENDMENT_BYTES,
     DELETED,
@@ -49,7 +50,7 @@ class Snapshot:
             self.columns[name] = EncodedColumn(root, name, self.arrays[name], self.arrays[bytes_array(name)])
         episodes = self.arrays.get(EPISODES)
         self.written: EpisodeTable = EpisodeTable.read(root, episodes, older.written if older else None)
-        self.amendments: Amendments = Amendments(root, self.arrays, self.written, older.amendments if older else None)
+        self.amendments: Amendments = Amendments(root, self.arrays, older.amendments if older else None)
         self._table: EpisodeTable | None = None if len(self.amendments) else self.written
         if self._table is None and older and older._table and older.amendments.end == self.amendments.end:
             self._table = self.written.amended_like(older._table)
@@ -129,8 +130,17 @@ class Snapshot:
         deleted = self.deletions[:, records.DELETED_ROW]
         return np.delete(rows, deleted[deleted >= start] - start) if len(deleted) else rows
 
-    def records(self, rows: Ints) -> Ints:
-        """Whole rows of the episode table as they are now: amended, and with the checksums of `root.fields`."""
+    def trimmed_off(self, rows: Ints) -> Ints:
+        """[2, len(rows)]: how many steps each of these episodes has lost at its start, and at its end."""
+        table, written, entries = self.table, self.written, rows - self.written.first
+        before = table.step_starts[entries] - written.step_starts[entries]
+        return np.stack([before, written.step_stops[entries] - table.step_stops[entries]])
+
+    def records(self, rows: Ints, *, as_copied: bool = False) -> Ints:
+        """Whole rows of the episode table as they are now: amended, and with the checksums of `root.fields`.
+
+        With `as_copied`, trimmed video has the checksum that it gets in a saved copy.
+        """
         if not self.root.fields:
             return np.empty((0, records.FIELD_CHECKSUMS), np.int64)
         found = written_records(self.root, self.arrays, rows)
@@ -138,7 +148,8 @@ class Snapshot:
             latest = self.amendments.latest(rows)
             amended = latest >= 0
             amendments, details = self.amendments.read(latest[amended])
-            found[amended] = amend_records(self.root, found[amended], amendments, details, self.amendments.checksums)
+            checksums = self.amendments.checksums
+            found[amended] = amend_records(self.root, found[amended], amendments, details, checksums, as_copied)
         return found
 
     def checksum(self, name: str, start: int, stop: int) -> int:
@@ -147,6 +158,14 @@ class Snapshot:
         if isinstance(column, EncodedColumn):
             return stream_episode([column.read_encoded(start, stop)])[1]
         return records.checksum(column.blocks(start, stop))
+
+    def kept_checksums(self, name: str, start: int, stop: int) -> KeptChecksums:
+        """Those of an episode that is trimmed to these rows of a field. Nothing is decoded."""
+        column = self.columns[name]
+        stored = self.checksum(name, start, stop)
+        if isinstance(column, EncodedColumn) and column.shape:
+            return KeptChecksums(stored, copied_checksum([column.read_encoded(start, stop)]))
+        return KeptChecksums(stored, stored)
 
     def metadata(self, episodes: Ints) -> list[dict[str, Any]]:
         """The metadata of episodes, given as their `records`."""

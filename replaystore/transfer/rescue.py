@@ -48,6 +48,8 @@ def rescue(
 
 
 def _intact_episodes(scan: IntegrityScan) -> Iterator[EpisodeEntry]:
+    may_be_trimmed = scan.root.end.amendments > 0
+
     def blocks(array: str, episode: int, start: int, count: int, checksum: int) -> Iterator[Any]:
         """Check the rows again: a failing disk may now return other bytes, and the copy would get valid checksums."""
         if start >= AMENDED_METADATA:
@@ -60,7 +62,7 @@ def _intact_episodes(scan: IntegrityScan) -> Iterator[EpisodeEntry]:
                 raise scan.source.damaged(key, f"gave other bytes for episode {episode} when it was read again")
 
         if array in scan.root.byte_extents:
-            return verified([scan.encoded_column(array).read_encoded(start, start + count)], check)
+            return verified([scan.encoded_column(array).read_encoded(start, start + count)], check, may_be_trimmed)
         return verified(column.blocks(start, start + count), check)
 
     root = scan.root

@@ -14,10 +14,10 @@ from replaystore import _progress
 from replaystore._arrays import Array, Ints
 from replaystore._nesting import nest
 from replaystore.errors import ReplayStoreError
-from replaystore.schema import Field, dtype_name, is_encoded
+from replaystore.schema import TEXT, Field, dtype_name, is_encoded
 from replaystore.storage.columns.base import BLOCK_BYTES, Column, run_rows
 from replaystore.storage.columns.encoded.column import EncodedColumn
-from replaystore.storage.columns.encoded.episode import ReadBudget, stream_episode
+from replaystore.storage.columns.encoded.episode import ReadBudget, checked, stream_episode
 from replaystore.storage.commit import StoredEpisode
 from replaystore.storage.concat import AnySnapshot, ConcatSnapshot
 from replaystore.storage.format import records
@@ -137,6 +137,11 @@ class View:
         table = self.snapshot.stores[0].written
         return int(table.step_starts[row - table.first])
 
+    def trimmed_starts(self) -> dict[int, int]:
+        """By id, for the episodes that have lost steps at their start: how many."""
+        counts = self.snapshot.trimmed_off(self.spans.rows)[0]
+        return dict(zip(self.spans.ids[counts > 0].tolist(), counts[counts > 0].tolist(), strict=True))
+
     def whole_store(self) -> "View":
         """Every episode of the same snapshot."""
         return View.of_snapshot(self.snapshot)
@@ -156,11 +161,12 @@ class View:
                 store.columns[array].prepare()
 
     def field_checksums(self, names: Sequence[str]) -> Iterator[Ints]:
-        """Blocks of shape [spans, len(names)]: each span's checksum of each of these fields."""
+        """Blocks of shape [spans, len(names)]: each span's checksum of each of these fields, as in a saved copy."""
         if self.has_stored_checksums:
             stored = list(self.stored_fields)
             for block in self.spans.blocks():  # none in an empty store, which has no fields either
-                yield self.snapshot.records(block.rows)[:, [records.FIELD_CHECKSUMS + stored.index(n) for n in names]]
+                rows = self.snapshot.records(block.rows, as_copied=True)
+                yield rows[:, [records.FIELD_CHECKSUMS + stored.index(name) for name in names]]
             return
         for episode, _, _ in self.stored_episodes():
             sums = [self._checksum(name, episode.blocks[name]) for name in names]
@@ -201,6 +207,7 @@ class View:
             rows = self.snapshot.records(group.rows)
             ids = group.ids.tolist()
             uncut = np.flatnonzero(group.steps == rows[:, records.STEPS]).tolist()
+            is_trimmed = self.snapshot.trimmed_off(group.rows).any(axis=0).tolist()
             blocks: dict[str, list[Iterator[Any]]] = {}  # by field, an iterator for each span
             for name, known in fields.items():
                 starts, counts = group.starts(known.kind), group.counts(known.kind, with_copy=True)
@@ -210,7 +217,7 @@ class View:
                 checksums = rows[:, records.FIELD_CHECKSUMS + stored_names.index(name)].tolist()
                 for k in uncut:
                     check = partial(self._compare_checksum, checksums[k], name, int(starts[k]), ids[k])
-                    blocks[name][k] = verified(blocks[name][k], check)
+                    blocks[name][k] = verified(blocks[name][k], check, is_trimmed[k])
             described = zip(group.steps.tolist(), group.flags.tolist(), self.snapshot.metadata(rows), strict=True)
             for k, (steps, flags, metadata) in enumerate(described):
                 own_blocks = {name: blocks[name][k] for name in blocks}
@@ -221,12 +228,14 @@ class View:
         if found != expected:
             raise self.snapshot.mismatch(name, row, episode)
 
-    def episodes(self, names: Sequence[str] | None = None) -> Iterator[dict[str, Any]]:
-        """Each span as a dict that `add_episode` accepts, or with only the fields in `names`."""
+    def episodes(self, names: Sequence[str] | None = None, *, decode: bool = True) -> Iterator[dict[str, Any]]:
+        """Each span as a dict that `add_episode` accepts, or with only the fields in `names`.
+
+        Without `decode`, a field of video or pictures is `EncodedRows`.
+        """
         for episode, _, split in self.stored_episodes(names):
-            arrays = {name: _joined(list(blocks)) for name, blocks in episode.blocks.items()}
-            if episode.flags & records.NO_LAST_OBSERVATION:
-                arrays = {name: rows[: episode.steps] for name, rows in arrays.items()}
+            count = episode.steps if episode.flags & records.NO_LAST_OBSERVATION else episode.steps + 1
+            arrays = {name: _joined(list(blocks), count, decode) for name, blocks in episode.blocks.items()}
             yield nest(arrays) | {
                 "terminated": bool(episode.flags & records.TERMINATED),
                 "resumed": bool(episode.flags & records.RESUMED),
@@ -264,7 +273,7 @@ class View:
                 hasher.update(np.array(row, np.int64).tobytes())
             return hasher.hexdigest()
         for block in self.spans.blocks():
-            rows = self.snapshot.records(block.rows)
+            rows = self.snapshot.records(block.rows, as_copied=True)
             rows[:, records.SPLIT] = np.array(list(splits.values()))[block.splits]
             described = rows[:, [records.STEPS, records.FLAGS, records.SPLIT]]
             hasher.update(np.hstack([described, rows[:, records.METADATA_CHECKSUM :]]).tobytes())
@@ -324,8 +333,13 @@ def _stored_blocks(
     return [found[k] for k in range(len(starts))]
 
 
-def _joined(blocks: list[Any]) -> Array:
-    return np.asarray(blocks[0]) if isinstance(blocks[0], EncodedRows) else np.concatenate(blocks)
+def _joined(blocks: list[Any], count: int, decode: bool) -> Array | EncodedRows:
+    """An episode's blocks of one field as one array, with up to `count` rows."""
+    rows = blocks[0]
+    if isinstance(rows, EncodedRows) and not decode and rows.dtype != TEXT:
+        return rows if len(rows) <= count else checked(rows)[:count]
+    array = np.asarray(rows) if isinstance(rows, EncodedRows) else np.concatenate(blocks)
+    return array if len(array) <= count else array[:count]
 
 
 def _blocks(column: Column, starts: Ints, counts: Ints) -> list[Iterator[Array]]:
@@ -350,12 +364,12 @@ def _encoded_blocks(
     return [block(episode, *edges) for episode, edges in zip(ids, itertools.pairwise([0, *stops]), strict=True)]
 
 
-def verified(blocks: Iterable[Any], check: Callable[[int], None]) -> Iterator[Any]:
+def verified(blocks: Iterable[Any], check: Callable[[int], None], is_trimmed: bool = False) -> Iterator[Any]:
     """Yield the blocks of one stored episode, and call `check` with their checksum once they have been copied."""
     hasher = xxhash.xxh3_64()
     for block in blocks:
         if isinstance(block, EncodedRows):
-            yield replace(block, verify=check)
+            yield replace(block, verify=check, is_trimmed=is_trimmed)
             return
         hasher.update(block.data)
         yield block

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from functools import cache
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import xxhash
@@ -20,6 +20,13 @@ FLAG_BITS = 3
 AS_WRITTEN = -1
 UNTRIMMED = 0  # in place of STEPS, so that opening a store need not look such an episode up
 CHANGED_METADATA, CHANGED_SPLIT, CHANGED_ENDING, CHANGED_STEPS, CHANGED_CHECKSUMS = 1, 2, 4, 8, 16
+
+
+class KeptChecksums(NamedTuple):
+    """Of a trimmed episode's rows of one field. They differ only for video, whose clips a copy cuts."""
+
+    stored: int
+    copied: int
 
 
 class Amendment:
@@ -41,6 +48,8 @@ class Detail:
 START, SIZE, FRAME, INDEX_COLUMNS = 1, 2, 3, 4
 NOT_A_CLIP = -1
 SWAPPED = -2  # a picture whose file has red and blue swapped
+
+_NARROW = 6  # up to so many columns, a sum is faster column by column than row by row
 
 
 def signed(digest: int) -> int:
@@ -70,5 +79,7 @@ def row_checks(rows: NDArray[np.int64], numbers: NDArray[np.int64] | int) -> NDA
     weights = _powers(rows.shape[1])
     if isinstance(numbers, int):
         numbers = np.arange(numbers, numbers + len(rows))
-    checks: NDArray[np.int64] = (numbers + 1) * weights[0] + np.einsum("ij,j->i", rows[:, 1:], weights[1:])
+    order: Literal["F", "K"] = "F" if rows.shape[1] <= _NARROW else "K"
+    checks: NDArray[np.int64] = np.einsum("ij,j->i", rows[:, 1:], weights[1:], order=order)
+    checks += (numbers + 1) * weights[0]
     return checks

@@ -29,7 +29,7 @@ def encode(
     for is_encoded, group in itertools.groupby(blocks, key=lambda block: isinstance(block, EncodedRows)):
         run: Iterable[Any] = group
         if is_encoded:
-            yield from (rows.without_unused_frames(fps) for rows in run)
+            yield from (cut for rows in run for cut in rows.without_unused_frames())
         elif field.compression == "text":
             yield _encode_text(field, run)
         elif settings is not None and not can_encode("video", field.shape, field.dtype):

@@ -2,8 +2,8 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,6 @@ from replaystore.storage.media.index import File, FileBytes, MemoryBytes, stored
 from replaystore.storage.media.packet_table import PacketTable
 
 _DECODED_BLOCK_BYTES = 16 << 20
-_MIN_USED_FRACTION = 0.9  # of a clip's frames. Below it, the rest is cut off before the clip is stored again
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +31,7 @@ class EncodedRows:
         numbers: the number of each row where it came from, for errors.
         verify: set if these are exactly one stored episode. It takes the checksum of what was copied, and raises if
             that is not the episode's.
+        is_trimmed: whether that episode may have been trimmed, so that its clips can hold frames that it lost.
     """
 
     encoding: str
@@ -41,6 +41,7 @@ class EncodedRows:
     index: Ints
     numbers: Ints
     verify: Callable[[int], None] | None = None
+    is_trimmed: bool = False
 
     @classmethod
     def from_files(
@@ -125,27 +126,45 @@ class EncodedRows:
         """That of the first row's clip. Raises `ValueError` with the reason if it is invalid."""
         return load_table(self.data, File(*self.index[0, :FRAME].tolist()))
 
-    def without_unused_frames(self, fps: Fraction) -> "EncodedRows":
-        """If these rows are a small part of one clip: the same rows, in a shorter clip. Nothing is decoded."""
-        frames = self.index[:, FRAME]
-        if self.verify is not None or not len(self) or frames.min() < 0 or np.ptp(self.index[:, START]):
-            return self
+    def without_unused_frames(self) -> Iterator["EncodedRows"]:
+        """The same rows, in clips that start and end as near to them as keyframes allow. Nothing is decoded."""
+        is_whole = self.verify is not None and not self.is_trimmed
+        if is_whole or not len(self) or self.index[:, FRAME].min() < 0:
+            yield self
+            return
         self.stored_size()  # a damaged row must not get a valid check in the new clip
+        runs = list(self.by_file())
+        is_interleaved = len(runs) > len(np.unique(self.index[:, START]))
+        if is_interleaved or not any(run._has_unused_packets() for run in runs):
+            yield self
+        else:  # every clip, since cutting checks each packet, and `verify` cannot check a part of the episode
+            yield from (run._cut() for run in runs)
+
+    def _error(self, reason: str) -> Exception:
+        return self.data.error(int(self.numbers[0]), int(self.index[0, START]), reason)
+
+    @contextmanager
+    def _naming_errors(self) -> Iterator[None]:
         try:
-            return self._cut(frames, fps)
+            yield
         except ReplayStoreError:
             raise
         except (ValueError, LookupError, require("av", "video").FFmpegError) as error:
             raise self._error(str(error)) from error
 
-    def _error(self, reason: str) -> Exception:
-        return self.data.error(int(self.numbers[0]), int(self.index[0, START]), reason)
+    def _needed_packets(self, table: PacketTable) -> range:
+        frames = self.index[:, FRAME]
+        return range(table.start_of[frames.min()], table.packet_of[frames].max() + 1)
 
-    def _cut(self, frames: Ints, fps: Fraction) -> "EncodedRows":
-        table = self.packet_table()
-        first = int(table.start_of[frames.min()])
-        stop = int(table.packet_of[frames].max()) + 1
-        if stop - first >= _MIN_USED_FRACTION * len(table.packets):
-            return self
-        clip = clips.shorten(self.file(0), table, first, stop, fps)
-        return EncodedRows.from_clip(clip, np.searchsorted(clip.times, frames), self.row_shape, "a clip")
+    def _has_unused_packets(self) -> bool:
+        with self._naming_errors():
+            table = self.packet_table()
+            return len(self._needed_packets(table)) < len(table.packets)
+
+    def _cut(self) -> "EncodedRows":
+        with self._naming_errors():
+            table = self.packet_table()
+            needed = self._needed_packets(table)
+            clip = clips.shorten(self.file(0), table, needed.start, needed.stop)
+        frames = np.searchsorted(clip.times, self.index[:, FRAME])
+        return EncodedRows.from_clip(clip, frames, self.row_shape, "a clip")

@@ -63,6 +63,18 @@ def test_saved_pieces_keep_their_frames(kept, tmp_path):
         np.testing.assert_array_equal(episode["observations"][:steps], expected[episode["actions"]])
 
 
+def test_trimmed_episodes_keep_their_frames_in_a_copy(kept, tmp_path):
+    data, expected = kept
+    data[-2:].save(tmp_path / "whole.zarr")
+    writer = rs.append(tmp_path / "whole.zarr", sync=False)
+    writer.trim(data.ids[-2:], 5, -5)
+    writer.dataset().save(tmp_path / "copy.zarr")
+    copy = rs.open(tmp_path / "copy.zarr")
+    assert copy.fingerprint == writer.dataset().fingerprint
+    for episode in copy:
+        np.testing.assert_array_equal(episode["observations"][:-1], expected[episode["actions"]])
+
+
 @pytest.mark.parametrize("container_format", ["matroska", "mpegts"])
 def test_other_containers(container_format):
     data = videos.foreign_video("h264 with B-frames", videos.frames(30), container_format)

@@ -9,6 +9,7 @@ from replaystore._arrays import Array, Bytes, Ints
 from replaystore.schema import MAX_ROW_BYTES, MAX_TEXT_BYTES, is_text
 from replaystore.storage.columns.base import Column, run_rows
 from replaystore.storage.columns.encoding import open_column
+from replaystore.storage.columns.raw import RawColumn
 from replaystore.storage.columns.stored import StoredColumn
 from replaystore.storage.format import records
 from replaystore.storage.format.damage import DamagedFileError
@@ -109,13 +110,14 @@ class _StoredFiles:
         self._root = root
         self._name = name
         self._data = data
+        self._is_mapped = isinstance(data, RawColumn) and not data.source.remote
         self.owner: Hashable = (data.source.location, root.id)
 
     def read(self, start: int, stop: int) -> Bytes:
         return self._data.read(start, stop)
 
     def view(self, start: int, stop: int) -> Bytes:
-        if self._data.source.remote:  # a page would fetch far more than these bytes
+        if not self._is_mapped:  # a remote page would fetch far more than these bytes, and a salvaged one may be cut
             return self._data.read(start, stop)
         self._check_long_range(start, stop)
         parts = self._data.mapped_bytes([(start, stop)])

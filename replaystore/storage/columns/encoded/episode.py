@@ -75,6 +75,11 @@ def stream_episode(blocks: Iterable[EncodedRows], write: Callable[[Bytes], objec
     return index, checksum
 
 
+def copied_checksum(blocks: Iterable[EncodedRows]) -> int:
+    """The checksum of an episode with these rows in a saved copy, where its clips have lost their unused frames."""
+    return stream_episode(cut for rows in blocks for cut in rows.without_unused_frames())[1]
+
+
 def checked(rows: EncodedRows) -> EncodedRows:
     """`rows`, compared with their episode's checksum if they have one. Slicing and decoding do not compare it."""
     if rows.verify is not None:
