@@ -39,6 +39,10 @@ class ItemNames(NamedTuple):
         starts = np.repeat(np.cumsum(counts) - counts, counts)
         return cls(np.repeat(ids, counts), np.repeat(times, counts) + (np.arange(total) - starts) * stride)
 
+    def without_episodes(self, ids: list[int]) -> "ItemNames":
+        """The same names in the same places, except that those of these episodes match no item."""
+        return ItemNames(np.where(np.isin(self.episode_id, ids), -1, self.episode_id), self.t)
+
     def positions_in(self, saved: "ItemNames") -> Ints:
         """The position of each of these items among `saved`, or -1 if it is not there."""
         positions = np.full(len(self.t), -1)

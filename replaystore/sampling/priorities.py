@@ -132,8 +132,9 @@ class PriorityTree:
             before = after = np.arange(len(new.spans))  # for fixed episodes, whose ids may repeat
             if can_refresh(builder.data):
                 _, before, after = np.intersect1d(old.spans.ids, new.spans.ids, True, return_indices=True)
-            untrimmed = old.spans.steps[before] == new.spans.steps[after]  # the items of the others count as new
-            before, after = before[untrimmed], after[untrimmed]
+            same = old.spans.steps[before] == new.spans.steps[after]  # the items of a trimmed episode count as new
+            same &= np.diff(old.totals)[before] == np.diff(new.totals)[after]  # another ending can change their number
+            before, after = before[same], after[same]
             sources, targets = _items_in_spans(old, before), _items_in_spans(new, after)
             in_both = (sources < len(old)) & (targets < len(new))  # the last sequences may not fit in one
             sources, targets = sources[in_both], targets[in_both]

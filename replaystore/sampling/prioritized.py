@@ -11,7 +11,7 @@ from replaystore._arrays import Array
 from replaystore._attributes import setting
 from replaystore._interrupts import deferred, is_held_by_this_thread, reentry_error
 from replaystore._nesting import nest
-from replaystore.dataset import Dataset
+from replaystore.dataset import Dataset, view_of
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.sampling import rng
 from replaystore.sampling.base import MAX_BATCH, BaseSampler, Settings, TransitionSettings
@@ -182,7 +182,8 @@ class Prioritized(TransitionSettings):
             ring = (
                 (current.capacity, current.first_leaf) if isinstance(current, PriorityTree) else (len(names.t) + 1, 0)
             )
-            return {
+            trimmed = view_of(current.builder.data).trimmed_starts()
+            return ({"trimmed": [list(entry) for entry in trimmed.items()]} if trimmed else {}) | {
                 "sampler": inner,
                 "alpha": current.alpha,
                 "first_alpha": self._initial_alpha,
@@ -206,6 +207,7 @@ class Prioritized(TransitionSettings):
             capacity = check.integer("capacity", state["capacity"], len(values.weights))
             first_leaf = check.integer("first_leaf", state["first_leaf"], 0, capacity - 1)
             names = ItemNames.from_json(state["items"], len(values.weights)) if "items" in state else None
+            trimmed = {episode: check.integer("trimmed", steps, 1) for episode, steps in state.get("trimmed", ())}
         except (KeyError, TypeError, ValueError) as error:
             raise InvalidValueError(f"This is not what state_dict of a Prioritized returns: {error!r}.") from error
         if {initial_alpha, alpha}.isdisjoint([self._initial_alpha, self._priorities.alpha]):
@@ -222,6 +224,9 @@ class Prioritized(TransitionSettings):
                     raise InvalidValueError(
                         f"The state is damaged: it needs a priority above 0 for each of {count} items."
                     )
+            if has_moved and names is not None:  # a trim since then has given the same `t` to other steps
+                starts = view_of(builder.data).trimmed_starts()
+                names = names.without_episodes([i for i, steps in starts.items() if steps > trimmed.get(i, 0)])
             priorities: PriorityTree | LivePriorities
             if isinstance(builder, LiveBuilder) and (names is not None or not has_moved):
                 priorities = LivePriorities(builder, alpha, largest, (names or self._current().saved()[0], values))
