@@ -19,6 +19,7 @@ from replaystore.storage.format.records import AMENDED_ROW, Amendment, Detail
 from replaystore.storage.format.root import AMENDMENT_BYTES, AMENDMENT_DETAILS, AMENDMENTS, Root
 
 AMENDED_METADATA = 1 << 60  # added to FIRST_BYTE in an amended record, if the metadata is in `_amendment_bytes`
+_BLOCK_ROWS = 1 << 14
 
 
 class Amendments:
@@ -30,7 +31,8 @@ class Amendments:
         self.first, self.end = root.extent(AMENDMENTS)
         self._moved: dict[int, bool] = {}
         self._index: tuple[int, Ints] | None = None
-        if older is None or older.end <= self.first:
+        self._steps_dtype = np.uint32 if root.end.steps < 1 << 32 else np.int64
+        if older is None or older.end <= self.first or older._steps_dtype != self._steps_dtype:
             self._arrays: list[AppendOnlyArray] = self._read(self.first)
         elif (older.first, older.end) == (self.first, self.end):
             self._arrays = older._arrays
@@ -45,17 +47,19 @@ class Amendments:
 
     def _read(self, start: int) -> list[AppendOnlyArray]:
         """The columns after CHECK, from amendment `start` on."""
-        column = self._columns.get(AMENDMENTS)
-        if column is not None:
-            for shard in column.layout.shards(start, self.end):
-                column.check_shard(shard)  # before allocating memory for a count that only the root states
-        arrays = [AppendOnlyArray.empty(self.end - start, np.int64) for _ in range(1, Amendment.COLUMNS)]
-        for at, block in checked_rows(column, start, self.end):
-            for array, values, limit in zip(arrays, block.T[1:], _limits(self._root), strict=True):
-                copied = array.values[at - start : at - start + len(block)]
-                copied[:] = values
-                if copied.view(np.uint64).max() >= limit:  # as unsigned, a negative number is too large
-                    require_good_rows(self._columns[AMENDMENTS], at, amendments_in_bounds(self._root, block))
+        dtypes = (np.int64, self._steps_dtype, self._steps_dtype, np.uint16)
+        if start == self.end:
+            return [AppendOnlyArray(np.empty(0, dtype)) for dtype in dtypes]
+        column = self._columns[AMENDMENTS]
+        for shard in column.layout.shards(start, self.end):
+            column.check_shard(shard)  # before allocating memory for a count that only the root states
+        arrays = [AppendOnlyArray.empty(self.end - start, dtype) for dtype in dtypes]
+        for at in range(start, self.end, _BLOCK_ROWS):
+            block = np.asfortranarray(column.read(at, min(at + _BLOCK_ROWS, self.end)))  # all below goes by column
+            require_good_rows(column, at, block[:, records.CHECK] == records.row_checks(block, at))
+            require_good_rows(column, at, amendments_in_bounds(self._root, block))
+            for array, values in zip(arrays, block.T[1:], strict=True):
+                array.values[at - start : at - start + len(block)] = values
         return arrays
 
     def applied_to(self, written: EpisodeTable) -> EpisodeTable:
@@ -65,7 +69,7 @@ class Amendments:
             entries, first_t, steps, labels = entries[kept] - written.first, first_t[kept], steps[kept], labels[kept]
         flags, splits = (AppendOnlyArray.empty(len(written.ids), dtype) for dtype in (np.uint8, np.uint16))
         merged = written.splits << records.FLAG_BITS | written.flags
-        merged[entries] = labels.astype(np.uint16)
+        merged[entries] = labels
         np.bitwise_and(merged, (1 << records.FLAG_BITS) - 1, out=flags.values, casting="unsafe")
         np.right_shift(merged, records.FLAG_BITS, out=splits.values)
         arrays = {"flags": flags, "splits": splits}
@@ -142,14 +146,13 @@ class Amendments:
         return bisect.bisect(range(self.end), version, self.first, key=commit_of)
 
 
-def _limits(root: Root) -> list[int]:
-    """What the columns of an amendment after CHECK must stay below."""
-    return [root.end.episodes, root.end.steps, root.end.steps + 1, len(root.splits) << records.FLAG_BITS]
-
-
 def amendments_in_bounds(root: Root, rows: Ints) -> NDArray[np.bool_]:
     """Which amendments stay inside the store. Whether each stays inside its episode is left to the caller."""
-    good: NDArray[np.bool_] = ((rows[:, 1:] >= 0) & (rows[:, 1:] < _limits(root))).all(axis=1)
+    unsigned = rows.view(np.uint64)  # so that a negative number is too large
+    good: NDArray[np.bool_] = unsigned[:, AMENDED_ROW] < root.end.episodes
+    good &= unsigned[:, Amendment.FIRST_T] < root.end.steps
+    good &= unsigned[:, Amendment.STEPS] <= root.end.steps
+    good &= unsigned[:, Amendment.LABELS] < len(root.splits) << records.FLAG_BITS
     return good
 
 

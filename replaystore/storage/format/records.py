@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from functools import cache
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -49,8 +49,6 @@ START, SIZE, FRAME, INDEX_COLUMNS = 1, 2, 3, 4
 NOT_A_CLIP = -1
 SWAPPED = -2  # a picture whose file has red and blue swapped
 
-_NARROW = 6  # up to so many columns, a sum is faster column by column than row by row
-
 
 def signed(digest: int) -> int:
     """A uint64 as the int64 with the same bits."""
@@ -79,7 +77,5 @@ def row_checks(rows: NDArray[np.int64], numbers: NDArray[np.int64] | int) -> NDA
     weights = _powers(rows.shape[1])
     if isinstance(numbers, int):
         numbers = np.arange(numbers, numbers + len(rows))
-    order: Literal["F", "K"] = "F" if rows.shape[1] <= _NARROW else "K"
-    checks: NDArray[np.int64] = np.einsum("ij,j->i", rows[:, 1:], weights[1:], order=order)
-    checks += (numbers + 1) * weights[0]
+    checks: NDArray[np.int64] = (numbers + 1) * weights[0] + np.einsum("ij,j->i", rows[:, 1:], weights[1:])
     return checks
