@@ -25,7 +25,7 @@ SECTIONS = [  # each of the others returns a table of goals
     *("many_stores.sampling", "many_stores.copying"),
     "steps.cost",
     "derived.cost",
-    *("online.newest_step", "online.many"),
+    *("online.newest_step", "online.priorities", "online.many", "online.stable_baselines"),
     "edits.run",
 ]
 RESULTS = DATA / "results.json"

@@ -2,8 +2,10 @@
 
 import itertools
 import time
+from functools import partial
 
 import numpy as np
+from gymnasium import spaces
 
 import replaystore as rs
 from benchmarks import peers
@@ -111,36 +113,78 @@ def many_environments(flat, length):
     return {"replaystore": ours, "cpprb": cpprb, "Stable-Baselines3": stable_baselines}
 
 
-def microseconds(contestants, calls, rounds=8):
-    """The mean CPU time of all threads, so that rare commits count in full. Two turns of each warm up."""
-    seconds = dict.fromkeys(contestants, 0.0)
-    for turn in range(-2, rounds):
-        for name, function in contestants.items():
-            start = time.process_time()
+def stable_baselines_buffers():
+    """Pairs of contestants for `add` and for `sample`. Each buffer holds 2^16 steps, in episodes of 1,000."""
+    from stable_baselines3.common.buffers import ReplayBuffer
+
+    observations, actions, rewards = _steps(1)
+    rewards = rewards.astype(np.float32)
+    adds, samples = {}, {}
+    for name, kind in ("replaystore", rs.sb3.ReplayBuffer), ("Stable-Baselines3", ReplayBuffer):
+        buffer = kind(1 << 16, peers.box(observations), spaces.Box(-1, 1, actions.shape[1:]), device="cpu")
+        ends = itertools.cycle((np.arange(1000) == 999)[:, None])
+
+        def add(buffer=buffer, ends=ends):
+            buffer.add(observations, observations, actions, rewards, next(ends), [{}])
+
+        for _ in range(1 << 16):
+            add()
+        adds[name] = add
+        samples[name] = partial(buffer.sample, BATCH)
+    return {"add": adds, "sample": samples}
+
+
+def microseconds(contestants, calls, rounds):
+    """The mean CPU time of a call, so that rare commits count in full. The time of all other threads counts as ours."""
+
+    def take_turns(count):
+        seconds = dict.fromkeys(contestants, 0.0)
+        before = time.process_time()
+        for _, (name, function) in itertools.product(range(count), contestants.items()):
+            start = time.thread_time()
             for _ in range(calls):
                 function()
-            if name == "replaystore":
-                time.sleep(0.6)  # its last episodes are committed in the background
-            seconds[name] += (time.process_time() - start) * (turn >= 0)
-    return {name: 1e6 * total / (calls * rounds) for name, total in seconds.items()}
+            seconds[name] += time.thread_time() - start
+        time.sleep(0.7)  # our last episodes are committed in the background
+        seconds["replaystore"] += time.process_time() - before - sum(seconds.values())
+        return seconds
+
+    take_turns(rounds // 4)  # to warm up
+    return {name: 1e6 * total / (calls * rounds) for name, total in take_turns(rounds).items()}
 
 
-def newest_step():
+def _one_environment_rows(prioritized, calls):
     flat, rows = _transitions(), []
-    for prioritized, length in itertools.product((False, True), (20, 1000)):
+    for length in (20, 1000):
         label = f"Episodes of {length:,}" + ", with priorities" * prioritized
-        times = microseconds(one_environment(flat, length, prioritized), 2000 if prioritized else 5000, rounds=6)
+        times = microseconds(one_environment(flat, length, prioritized), calls, rounds=40)
         rows += [figure(f"{label}: {name}, µs", value) for name, value in times.items()]
         rows.append(at_least(f"{label}: cpprb / replaystore", times["cpprb"] / times["replaystore"], 1.5))
     return rows
+
+
+def newest_step():
+    return _one_environment_rows(False, 500)
+
+
+def priorities():
+    return _one_environment_rows(True, 250)
 
 
 def many():
     flat, rows = _transitions(), []
     for length in (20, 1000):
         label = f"{ENVS:,} environments, episodes of {length:,}"
-        times = microseconds(many_environments(flat, length), 1500, rounds=5)
+        times = microseconds(many_environments(flat, length), 250, rounds=20)
         rows += [figure(f"{label}: {name}, µs", value) for name, value in times.items()]
         for peer, goal in ("cpprb", 1.5), ("Stable-Baselines3", 1):
             rows.append(at_most(f"{label}: replaystore / {peer}", times["replaystore"] / times[peer], goal))
+    return rows
+
+
+def stable_baselines():
+    rows = []
+    for call, contestants in stable_baselines_buffers().items():
+        times = microseconds(contestants, 500, rounds=12)
+        rows += [figure(f"`ReplayBuffer.{call}`: {name}, µs", value) for name, value in times.items()]
     return rows

@@ -154,7 +154,7 @@ class GroupCommitter:
 
     def _arrays(self, stop: int) -> EpisodeArrays:
         log = self._lanes.log
-        entries = log.table[:, log.committed : stop]
+        entries = np.ascontiguousarray(log.table[:, log.committed : stop])
         metadata = log.metadata[log.committed - log.stored : stop - log.stored]
         ids = entries[ID] if entries[ID, 0] >= 0 else None
         rows = self._lanes.rows(entries)

@@ -28,6 +28,7 @@ from replaystore.storage.format.root import check_label
 from replaystore.views.view import encode_metadata, parse_metadata
 
 _BOOLS = frozenset({bool, np.bool_})
+_LEAVES = frozenset({np.ndarray, float, int})
 
 
 def flat_values(values: dict[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,7 +36,7 @@ def flat_values(values: dict[str, Any], fields: Mapping[str, Any]) -> dict[str, 
     if fields:
         values = with_fields(values, fields)
     for value in values.values():
-        if type(value) is not np.ndarray and (value is None or isinstance(value, Mapping)):
+        if type(value) not in _LEAVES and (value is None or isinstance(value, Mapping)):
             return {name: leaf for name, leaf in flatten(values).items() if leaf is not None}
     return values
 
@@ -84,7 +85,6 @@ class VectorCalls(LaneCalls):
         super().__init__(writer, num_envs, flush_every)
         self._count = num_envs
         self._splits = np.full(num_envs, -1)  # as given to `reset`
-        self._has_splits = False
 
     def reset(self, observations: Any, metadata: Any, split: str | None, fields: dict[str, Any]) -> None:
         recorder, count = self.recorder, self._count
@@ -104,7 +104,6 @@ class VectorCalls(LaneCalls):
             states = recorder.schema.states(values, (len(envs),), len(envs) == count)
             recorder.end(envs)
             self._splits[envs] = -1 if code is None else code
-            self._has_splits |= code is not None
             recorder.begin(envs, states, np.array(encoded, object), code)
             recorder.settle()
 
@@ -129,23 +128,21 @@ class VectorCalls(LaneCalls):
                 recorder.step(None, values, ended, 0)
                 recorder.settle()
                 return
-            names = [name for name, field in recorder.lanes.fields.items() if field.kind == "state"]
-            starts = {name: values[name].take(ended, axis=0) for name in names}
             if finals is not None:
-                if finals.keys() != starts.keys():
+                names = recorder.lanes.states
+                if finals.keys() != names.keys():
                     raise InvalidValueError(
                         f"An episode's last state has the fields {', '.join(names)}, but was given "
                         f"{', '.join(finals)}. Give final_observations=, and final_NAME= for other state fields."
                     )
                 last = {name: rows_of("final_" + name, value, ended, count) for name, value in finals.items()}
                 finals = recorder.schema.checked(last, (len(ended),))
-            recorder.step(None, values, ended, terminated.take(ended) * TERMINATED, finals)
-            recorder.begin(ended, starts, None, self._splits.take(ended) if self._has_splits else None)
+            recorder.step_and_restart(values, ended, terminated.take(ended), finals, self._splits)
             recorder.settle()
 
     def _pop_finals(self, fields: dict[str, Any]) -> dict[str, Any] | None:
         """The values of `final_observations` and its like, by the path of their state field."""
-        groups = {name.partition("/")[0] for name, field in self.recorder.lanes.fields.items() if field.kind == "state"}
+        groups = {name.partition("/")[0] for name in self.recorder.lanes.states}
         return flat_values({group: fields.pop("final_" + group, None) for group in groups}, {}) or None
 
     def finish(self, terminated: bool, metadata: Any) -> NoReturn:

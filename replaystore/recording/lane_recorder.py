@@ -2,10 +2,12 @@
 
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from replaystore._arguments import integer
 from replaystore._arrays import Array, Ints
@@ -18,11 +20,20 @@ from replaystore.recording.lane_schema import LaneSchema
 from replaystore.recording.lanes import FLAGS, ID, SPLIT, Lanes
 from replaystore.recording.live import LiveEpisodes, LiveTable
 from replaystore.recording.outbox import LEFT_OUT, NOT_STORED, Outbox, add_note_once, register_early
-from replaystore.storage.format.records import NO_LAST_OBSERVATION, RESUMED
+from replaystore.storage.columns.copying import MANY
+from replaystore.storage.format.records import NO_LAST_OBSERVATION, RESUMED, TERMINATED
 
 NO_ENVS = np.empty(0, np.int64)
 _UNNAMED = np.array([[0], [-1], [-1]])  # FLAGS, ID and SPLIT
 _AS_GIVEN: Mapping[str, Array] = {}
+
+
+@cache
+def _compiled_restart() -> Callable[..., None]:
+    """Imported at its first use, so that a few environments that nobody samples never wait for Numba."""
+    from replaystore.recording.restarting import step_and_restart
+
+    return step_and_restart
 
 
 class LaneRecorder:
@@ -38,6 +49,7 @@ class LaneRecorder:
         Outbox(writer)  # refuses what is not a writer
         self._core = core_of(writer)
         self._flush_every = None if flush_every is None else integer("flush_every", flush_every)
+        self._steps_to_cut = 0  # no episode reaches `flush_every` in fewer steps
         self.all_envs = np.arange(num_envs)
         self.commits_at_once = False
         self.lanes = Lanes(num_envs)
@@ -45,9 +57,9 @@ class LaneRecorder:
         self._lock = threading.RLock()  # held while the episodes change, and while a live sampler reads them
         self._table: LiveTable | None = None
         self._finished_episodes = self._finished_steps = 0
-        self._checks_ring = num_envs > 1
         self._process = os.getpid()
         store = self._core.open_store()
+        self._checks_ring = num_envs > 1 and store.root.options.is_ring
         self.schema = LaneSchema(self._core, self.lanes)
         if not self.schema.is_final:
             register_early(self, store.root.id, self._waiting_values)
@@ -115,7 +127,8 @@ class LaneRecorder:
         `finals` replace the last states of `ended`. None means that those were never seen.
         """
         lanes = self.lanes
-        if len(self.all_envs) == 1 and not len(ended) and self._flush_every is None:
+        may_cut = self._flush_every is not None and self._may_cut(self._flush_every)
+        if len(self.all_envs) == 1 and not len(ended) and not may_cut:
             lanes.append(values)
             return
         heads = lanes.write(envs, values)
@@ -124,7 +137,7 @@ class LaneRecorder:
             finals = self._states_at(lanes.heads.take(ended))
         for name, rows in finals.items():
             lanes.arrays[name][heads.take(ended)] = rows
-        if self._flush_every is not None:
+        if may_cut:
             due = lanes.steps() + (heads - lanes.heads) >= self._flush_every
             due[ended] = False
             if due.any():
@@ -135,9 +148,38 @@ class LaneRecorder:
         else:
             lanes.advance(heads)
 
+    def _may_cut(self, flush_every: int) -> bool:
+        """Whether an episode reaches `flush_every` with the next step. Call it at least once for each step."""
+        if self._steps_to_cut < 2:
+            self._steps_to_cut = flush_every - max(int(self.lanes.steps().max()), 0)
+        self._steps_to_cut -= 1
+        return self._steps_to_cut < 1
+
+    def step_and_restart(
+        self,
+        values: Mapping[str, Array],
+        ended: Ints,
+        terminated: NDArray[np.bool_],
+        finals: Mapping[str, Array] | None,
+        splits: Ints,
+    ) -> None:
+        """`step` for all lanes, and `begin` for `ended` at the step's states. `splits` has one for each lane."""
+        lanes = self.lanes
+        has_kernels = self._table is not None or len(self.all_envs) >= MANY
+        if not has_kernels or (self._flush_every is not None and self._may_cut(self._flush_every)):
+            starts = {name: values[name].take(ended, axis=0) for name in lanes.states}
+            self.step(None, values, ended, terminated * TERMINATED, finals)
+            self.begin(ended, starts, None, splits.take(ended))
+            return
+        names = _UNNAMED.repeat(len(ended), axis=1) if self._table is None else self.committer.take_ids(len(ended))
+        before = lanes.log.end_step
+        _compiled_restart()(lanes, values, ended, terminated, finals, names, splits)
+        self._finished_episodes += len(ended)
+        self._finished_steps += lanes.log.end_step - before
+
     def _states_at(self, rows: Ints) -> dict[str, Array]:
         lanes = self.lanes
-        return {name: lanes.arrays[name].take(rows, axis=0) for name, f in lanes.fields.items() if f.kind == "state"}
+        return {name: lanes.arrays[name].take(rows, axis=0) for name in lanes.states}
 
     def _finish(self, heads: Ints, envs: Ints, flags: Ints | int) -> None:
         before = self.lanes.log.end_step

@@ -75,7 +75,7 @@ class LaneSchema:
             self._set_fields(
                 {name: Field(name, "state", a.shape[len(batch) :], a.dtype, "") for name, a in arrays.items()}
             )
-        names = {name for name, field in lanes.fields.items() if field.kind == "state"}
+        names = lanes.states.keys()
         if values.keys() != names:
             raise InvalidValueError(
                 f"reset() must be given just the fields that describe a state, here {', '.join(sorted(names))}, "
@@ -118,9 +118,11 @@ class LaneSchema:
         wider: dict[str, Field] = {}
         for name, value in values.items():
             field = fields[name]
-            if type(value) is not np.ndarray or value.dtype != field.dtype or value.shape != batch + field.shape:
+            if type(value) is float and field.dtype == _FLOAT64 and not (batch or field.shape):
+                value = np.array(value)
+            elif type(value) is not np.ndarray or value.dtype != field.dtype or value.shape != batch + field.shape:
                 value = self._converted(field, value, batch, wider)
-            elif field.dtype == TEXT:
+            elif field.dtype.kind == "T":
                 _check_texts(name, value)
             arrays[name] = value
         if wider:

@@ -24,6 +24,14 @@ _MIN_ROWS, _MAX_ROWS = 16, 1 << 14  # of one lane, likewise
 _SHRINK_BYTES = 256 << 20  # larger lanes are made smaller once they are mostly empty
 
 
+def _with_room(entries: Ints, more: int) -> Ints:
+    """A copy with room for at least `more` entries. An entry's values are adjacent, so it costs one cache miss."""
+    count = entries.shape[1]
+    table = np.empty((COLUMNS, 3 * (count + more) // 2 + 64), np.int64, order="F")
+    table[:, :count] = entries
+    return table
+
+
 class EpisodeLog:
     """Finished episodes in the order of finishing. Column k of `table` is entry k.
 
@@ -38,31 +46,33 @@ class EpisodeLog:
     """
 
     def __init__(self, table: Ints | None = None, end_row: int = 0, end_step: int = 0) -> None:
-        self.table = np.empty((COLUMNS, 0), np.int64) if table is None else table
-        self.count = self.committed = self.stored = self.table.shape[1]
+        entries = np.empty((COLUMNS, 0), np.int64) if table is None else table
+        self.table = _with_room(entries, 0)
+        self.count = self.committed = self.stored = entries.shape[1]
         self.first = self.dropped = 0
         self.metadata: list[bytes] = []
         self.end_row = end_row
         self.end_step = end_step
 
+    def make_room(self, metadata: list[bytes]) -> None:
+        """Make room past the end for the entries that have this metadata, and write it there."""
+        if self.count + len(metadata) > self.table.shape[1]:
+            self.table = _with_room(self.table[:, : self.count], len(metadata))
+        self.metadata[self.count - self.stored :] = metadata
+
     def stage(self, entries: Ints, metadata: list[bytes]) -> int:
         """Write entries past the end, and return the FIRST_STEP that follows them."""
-        stop = self.count + len(metadata)
-        if stop > self.table.shape[1]:
-            table = np.empty((COLUMNS, stop + stop // 2 + 64), np.int64)
-            table[:, : self.count] = self.table[:, : self.count]
-            self.table = table
+        self.make_room(metadata)
         ends = entries[STEPS].cumsum() + self.end_step
         entries[FIRST_STEP] = ends - entries[STEPS]
         entries[ROW] = np.arange(self.end_row, self.end_row + len(metadata))
-        self.table[:, self.count : stop] = entries
-        self.metadata[self.count - self.stored :] = metadata
+        self.table[:, self.count : self.count + len(metadata)] = entries
         return int(ends[-1])
 
     def release(self) -> None:
         """Note that all entries are read from the store from now on, and forget the evicted ones if they are many."""
         drop = self.first if 2 * self.first >= self.count else 0
-        table = self.table[:, drop:].copy() if drop else self.table
+        table = _with_room(self.table[:, drop : self.count], 0) if drop else self.table
         self.table = table
         self.count = self.committed = self.stored = self.count - drop
         self.first -= drop
@@ -74,6 +84,7 @@ class Lanes:
     """A lane holds its environment's open episode, after the finished ones that `compact` has yet to free.
 
     Attributes:
+        states: those of `fields` that are state fields.
         arrays: by field, the rows of all lanes.
         open: a column for each environment's open episode. Its STEPS is not kept: see `steps`.
         heads: the row of each lane's newest state.
@@ -83,6 +94,7 @@ class Lanes:
 
     def __init__(self, num_envs: int) -> None:
         self.fields: dict[str, Field] = {}
+        self.states: dict[str, Field] = {}
         self.arrays: dict[str, Array] = {}
         self.log = EpisodeLog()
         self._bounds = np.arange(num_envs + 1) * 4  # lane i has the rows from `_bounds[i]` up to `_bounds[i + 1]`
@@ -170,10 +182,11 @@ class Lanes:
         """The rows of episodes, end to end."""
         rows = {}
         for name, field in self.fields.items():
+            array = self.arrays[name]
             counts = entries[STEPS] + (field.kind == "state")
             ends = counts.cumsum()
-            rows[name] = np.empty((ends[-1], *field.shape), field.dtype)
-            move_runs(rows[name], ends - counts, self.arrays[name], entries[PLACE], counts)
+            rows[name] = np.empty((ends[-1], *array.shape[1:]), array.dtype)
+            move_runs(rows[name], ends - counts, array, entries[PLACE], counts)
         return rows
 
     def set_fields(self, fields: dict[str, Field], may_round: Callable[[str], bool]) -> None:
@@ -191,8 +204,10 @@ class Lanes:
             arrays[name] = np.empty((self._bounds[-1], *field.shape), field.dtype)
             if old is not None and len(rows := run_rows(places, steps + (field.kind == "state"))):
                 arrays[name][rows] = cast(name, old[rows], field.dtype, may_round(name))
+        states = {name: field for name, field in fields.items() if field.kind == "state"}
         self.arrays = arrays
         self.fields = fields
+        self.states = states
         self.layouts += 1
 
     def compact(self) -> None:

@@ -99,7 +99,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._path = None if path is None else os.path.abspath(writable_path(path))
         self._values = StepValues(observation_space, action_space, InfoFields(infos))
         self._recording: Recording | None = None
-        self._samplers: dict[int, Transitions] = {}  # by their n_step
+        self._samplers: dict[tuple[int, bool], Transitions] = {}  # by the arguments of `_sampler`
         self._normalizing: VecNormalize | None = None  # during a call of `sample`
 
     def _opened(self) -> Recording:
@@ -108,19 +108,19 @@ class ReplayBuffer(buffers.ReplayBuffer):
             self._recording = Recording(self, self._path, self._values, self._capacity, self.n_envs, self._flush_every)
         return self._recording
 
-    def _sampler(self, n_step: int) -> Transitions:
+    def _sampler(self, n_step: int, normalizes: bool = False) -> Transitions:
         recording = self._opened()
-        if n_step not in self._samplers:
-            self._samplers[n_step] = Transitions(
+        if (n_step, normalizes) not in self._samplers:
+            self._samplers[n_step, normalizes] = Transitions(
                 recording.live,
                 n_step=n_step,
                 gamma=1.0 if self._gamma is None else self._gamma,
                 fields=["observations", "actions", "rewards"],
-                reward_transform=self._normalized_rewards,
+                reward_transform=self._normalized_rewards if normalizes else None,
                 hindsight=self._hindsight(),
                 seed=int(np.random.randint(1 << 31)),  # the model's `seed` has seeded this generator
             )
-        return self._samplers[n_step]
+        return self._samplers[n_step, normalizes]
 
     def _hindsight(self) -> Hindsight | None:
         return None
@@ -150,8 +150,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """A uniform batch, normalised with the statistics that `env` has now. `discounts` is None without `gamma`."""
-        has_full_returns = self._n_steps > 1 and len(self._sampler(self._n_steps))
-        sampler = self._sampler(self._n_steps if has_full_returns else 1)
+        normalizes = env is not None
+        has_full_returns = self._n_steps > 1 and len(self._sampler(self._n_steps, normalizes))
+        sampler = self._sampler(self._n_steps if has_full_returns else 1, normalizes)
         self._normalizing = env
         try:
             batch = sampler.sample(batch_size)
@@ -167,6 +168,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
             rewards=self.to_torch(batch["rewards"][:, None], copy=False),
             discounts=None if self._gamma is None else self.to_torch(batch["discounts"][:, None], copy=False),
         )
+
+    def to_torch(self, array: Array, copy: bool = True) -> torch.Tensor:
+        if not copy and self.device.type == "cpu":
+            return torch.from_numpy(array)  # several times as quick as `as_tensor`
+        return super().to_torch(array, copy)
 
     def _observation_tensors(self, stored: Any, env: VecNormalize | None) -> Any:
         shape: Any = self.obs_shape

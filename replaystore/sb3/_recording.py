@@ -77,14 +77,15 @@ class Recording:
         So after a `done` the recorder opens an episode at the last observation. Like any other episode, that one is
         replaced if the next step starts elsewhere, and with no steps it is not stored.
         """
-        restarted = np.full(self._n_envs, self._reached is None)
-        for path, rows in (self._reached or {}).items():
-            restarted |= (_bytes(rows) != _bytes(observations[path])).any(axis=1)
+        before = self._reached
         self._reached = None  # until the step is in, in case of an interrupt
-        if restarted.any():
+        if before is None or any(rows.tobytes() != observations[path].tobytes() for path, rows in before.items()):
+            restarted = np.full(self._n_envs, before is None)
+            for path, rows in (before or {}).items():
+                restarted |= (_bytes(rows) != _bytes(observations[path])).any(axis=1)
             self.recorder.reset(_grouped(observations), split="train", reset_mask=restarted)
         last = _grouped(reached)
-        fields = infos | {"final_observations": last} if done.any() else infos
+        fields = infos | {"final_observations": last} if np.count_nonzero(done) else infos
         self.recorder.step(actions, rewards, last, terminated, done, **fields)  # type: ignore[arg-type]
         self._reached = reached
 

@@ -29,7 +29,7 @@ class StepValues:
         self._observed = flatten({"observations": observation_space})
         self._info_fields = info_fields
         is_scaled = isinstance(action_space, spaces.Box) and action_space.is_bounded()
-        self._bounds = (action_space.low, action_space.high) if is_scaled else None
+        self._bounds = (action_space.low, 0.5 * (action_space.high - action_space.low)) if is_scaled else None
         self.fields = {path: (space.shape, space.dtype) for path, space in self._observed.items()}
         dtype = np.promote_types(action_space.dtype, np.float32) if is_scaled else action_space.dtype
         self.fields["actions"] = action_space.shape, dtype
@@ -42,7 +42,9 @@ class StepValues:
 
     def observations(self, given: Any, count: int) -> dict[str, Array]:
         """Copies in the dtypes of the space, by path."""
-        values = flatten({"observations": given}) if self._is_dict else {"observations": given}
+        if not self._is_dict:
+            return {"observations": self._rows("observations", given, count)}
+        values = flatten({"observations": given})
         if values.keys() != self._observed.keys():
             raise InvalidValueError(f"An observation must have {sorted(self._observed)}, not {sorted(values)}.")
         return {path: self._rows(path, value, count) for path, value in values.items()}
@@ -57,18 +59,18 @@ class StepValues:
         return rows
 
     def unscaled_actions(self, scaled: Any, count: int) -> Array:
-        """What the environments received. A policy's `unscale_action` does the same arithmetic."""
+        """What the environments received. A policy's `unscale_action` gives the same values."""
         actions = self._rows("actions", scaled, count)
         if self._bounds is None:
             return actions
-        low, high = self._bounds
-        unscaled: Array = low + 0.5 * (actions + 1.0) * (high - low)
+        low, half_range = self._bounds
+        unscaled: Array = low + (actions + 1.0) * half_range
         return unscaled
 
     def scaled_actions(self, actions: Array) -> Array:
         if self._bounds is not None:
-            low, high = self._bounds
-            actions = 2.0 * ((actions - low) / (high - low)) - 1.0
+            low, half_range = self._bounds
+            actions = (actions - low) / half_range - 1.0
         return actions.astype(np.float32) if actions.dtype == np.float64 else actions
 
     def infos(self, infos: list[dict[str, Any]]) -> dict[str, Array]:

@@ -21,7 +21,7 @@ from replaystore.sampling.batch.index import ItemLocations
 from replaystore.sampling.batch.plan import OpenRule
 from replaystore.sampling.batch.rewards import PendingSums
 from replaystore.sampling.iteration.batch_sources import Batch, BatchSource, keep_freed_memory
-from replaystore.sampling.live.fused import MAX_BYTES, FusedTransitions
+from replaystore.sampling.live.fused import MAX_BYTES, FusedTransitions, fusable_shape
 from replaystore.sampling.live.index import LiveIndex
 from replaystore.sampling.live.metadata import LiveMetadata
 from replaystore.schema import Field
@@ -146,8 +146,8 @@ class LiveBuilder(BatchBuilder):
 
     def _fuse(self, size: int) -> FusedTransitions | None:
         config = self.config
-        shape = config.items.transition_shape()
-        if shape is None or config.runs_user_code or config.goals or config.metadata or config.derive:
+        shape = fusable_shape(config)
+        if shape is None:
             return None
         if config.items.time is not None:
             return None
@@ -158,7 +158,7 @@ class LiveBuilder(BatchBuilder):
             or 2 * size * shape.history * self.read_bytes > MAX_BYTES
         ):
             return None
-        return FusedTransitions(outputs, shape, self._affines, size)
+        return FusedTransitions(outputs, shape, self._affines, config.reward_transform, size)
 
     def build_in_steps(self, indices: Ints, keys: Ints, gatherer: Gatherer) -> dict[str, Array]:
         """The general way, for any items and fields."""

@@ -1,13 +1,14 @@
 """Transitions of raw fields in two compiled calls. A live sampler makes each batch alone, so every call counts."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence, Sized
+from typing import Any
 
 import numpy as np
 
 from replaystore._arrays import Array, Ints
-from replaystore.sampling.batch.plan import TransitionShape
+from replaystore.sampling.batch.builder import SamplerConfig
+from replaystore.sampling.batch.plan import RewardTransform, TransitionShape
 from replaystore.sampling.batch.rewards import PendingSums
 from replaystore.sampling.live.index import LiveIndex
 from replaystore.stats import Affine
@@ -15,16 +16,19 @@ from replaystore.storage.columns.joined import JoinedRawColumn, JointGather
 
 # What `LiveIndex.plan_transitions` writes at the start of the block, in this order.
 _PLANNED = {"episode_id": "i8", "t": "i8", "discounts": "f4", "terminations": "?", "truncations": "?"}
+_KNOWN_OPTIONS = {"items", "initial_items", "paths", "reward_transform"}
+_KNOWN_OF_ITEMS = {"horizon", "gamma", "lookback", "summed", "open_rule"}
+_BLOCK = "/"  # no field has this name
 MAX_BYTES = 8 << 20  # of a batch. Beyond this, copying is all that counts
 
 
-class _Part(NamedTuple):
-    """The arguments of `np.ndarray` for one key of a batch, but for the block of memory that all keys share."""
-
-    key: str
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    offset: int
+def fusable_shape(config: SamplerConfig) -> TransitionShape | None:
+    """None if any option is set that this module does not know, so that it cannot skip one that is added later."""
+    for options, known in (config, _KNOWN_OPTIONS), (config.items, _KNOWN_OF_ITEMS):
+        others = [value for name, value in vars(options).items() if name not in known]
+        if not all(value is None or (isinstance(value, Sized) and not len(value)) for value in others):
+            return None
+    return config.items.transition_shape()
 
 
 class FusedTransitions:
@@ -35,11 +39,12 @@ class FusedTransitions:
         outputs: Sequence[tuple[str, JoinedRawColumn, str]],
         shape: TransitionShape,
         affines: Mapping[str, Affine],
+        transform: RewardTransform | None,
         size: int,
     ) -> None:
         self._shape = shape
         self._weights = np.cumprod([1.0, *[shape.gamma] * shape.n_step])
-        self._parts: list[_Part] = []
+        self._parts: dict[str, tuple[np.dtype[Any], int]] = {}  # each key of a batch, and its offset in one block
         self._bytes = 0
         for key, dtype in _PLANNED.items():
             self._add(key, (size,), np.dtype(dtype))
@@ -54,7 +59,8 @@ class FusedTransitions:
             "summed": (2 * states + size, 1, self._terms.shape),
         }
         reads = []
-        self._summed = [(path, affines.get(path)) for path, _, role in outputs if role == "summed"]
+        summed = [path for path, _, role in outputs if role == "summed"]
+        self._summed = [(path, affines.get(path), transform if path == "rewards" else None) for path in summed]
         self._normalized: list[tuple[str, Affine, Ints | None]] = []  # with the rows, if some may be -1
         for path, column, role in outputs:
             first, groups, leading = roles[role]
@@ -67,24 +73,34 @@ class FusedTransitions:
                     rows = self._rows[group * count :][:count].reshape(leading) if len(leading) > 1 else None
                     self._normalized.append((key, affines[path], rows))
         self._gather = JointGather(reads)
+        self._record = np.dtype(
+            {
+                "names": [_BLOCK, *self._parts],
+                "formats": [(np.uint8, (self._bytes,)), *(dtype for dtype, _ in self._parts.values())],
+                "offsets": [0, *(offset for _, offset in self._parts.values())],
+            }
+        )
 
     def _add(self, key: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        self._parts.append(_Part(key, shape, dtype, self._bytes))
+        self._parts[key] = np.dtype((dtype, shape)), self._bytes
         self._bytes += math.prod(shape) * dtype.itemsize
 
     def make(self, index: LiveIndex, indices: Ints) -> dict[str, Array] | None:
         """None if a page of the store is not mapped."""
-        block = np.empty(self._bytes, np.uint8)
+        record = np.empty((), self._record)  # its fields are the quickest way to many views of one block
+        block = record[_BLOCK]
         index.plan_transitions(indices, self._shape.history, self._weights, self._rows, block)
         if not self._gather(self._rows, block):
             return None
-        batch: dict[str, Array] = {key: np.ndarray(shape, dtype, block, at) for key, shape, dtype, at in self._parts}
+        batch: dict[str, Array] = {key: record[key] for key in self._parts}
         batch["index"] = indices
-        for path, affine in self._summed:
-            if affine is None and self._shape.n_step == 1 and batch[path].dtype == np.float64:
-                batch[path] = batch[path][:, 0].astype(np.float32)
+        for path, affine, transform in self._summed:
+            terms = batch[path]
+            if affine is None and transform is None and self._shape.n_step == 1 and terms.dtype.kind == "f":
+                batch[path] = terms[:, 0].astype(np.float32)
             else:
-                batch[path] = PendingSums(batch[path], self._terms, self._weights, affine).compute(0, len(indices))
+                sums = PendingSums(terms, self._terms, self._weights, affine, transform=transform)
+                batch[path] = sums.compute(0, len(indices))
         for key, affine, rows in self._normalized:
             batch[key] = affine(batch[key])
             if rows is not None:

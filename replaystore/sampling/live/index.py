@@ -86,7 +86,7 @@ class LiveIndex:
             counted = max(counted - drop, 0)
         if len(totals) <= log.count:
             totals = np.append(totals[: counted + 1], np.empty(log.count - counted + log.count // 2 + 64, np.int64))
-        counts = self._counts(_Entries(log.table[:, counted : log.count]))
+        counts = self._counts(_Entries(log.table[: FLAGS + 1, counted : log.count].copy()))
         _add_up(counts, log.table, self._split, counted, totals)
         self.log = log
         self.totals = totals
@@ -151,14 +151,33 @@ def _count_open(
 def _search(totals: Ints, first: int, count: int, items: Ints, shift: int, found: Ints) -> None:
     """The last of `count` places from `first` on whose total is at most `item + shift`, or else `first`.
 
-    All items take each step together, and without branches, so that their cache misses overlap.
+    `totals` goes on one place further. Each item first tries the place that it has if all episodes are equally long.
+    The rest take each step of a binary search together, and without branches, so that their cache misses overlap.
     """
-    found[:] = first
+    if count < 2:
+        found[:] = first
+        return
+    last, lowest = first + count - 1, totals[first]
+    scale = count / max(totals[first + count] - lowest, 1)
+    missed = np.empty(len(items), np.int64)
+    left = 0
+    for i in range(len(items)):
+        number = items[i] + shift
+        place = min(first + int(max(number - lowest + 0.5, 0.0) * scale), last)
+        found[i] = place
+        missed[np.uint64(left)] = i
+        is_late = (place > first) & (totals[np.uint64(place)] > number)
+        is_early = (place < last) & (totals[np.uint64(place + 1)] <= number)
+        left += is_late | is_early
+    numbers = items[missed[:left]] + shift
+    places = np.full(left, first)
     while count > 1:
         half = count // 2
-        for i in range(len(items)):
-            found[i] += half & ((totals[np.uint64(found[i] + half)] - items[i] - shift - 1) >> 63)
+        for i in range(left):
+            places[i] += half & ((totals[np.uint64(places[i] + half)] - numbers[i] - 1) >> 63)
         count -= half
+    for i in range(left):
+        found[missed[i]] = places[i]
 
 
 @kernel
@@ -179,19 +198,20 @@ def _locate(
     entries, envs, flags = last, resumed, terminated  # scratch space, until the last loop overwrites it
     _search(totals, first, count - first, indices, totals[first], entries)
     _search(open_totals, 0, len(heads), indices, 0, envs)
-    if count > first:  # each lookup has its own loop, so that the cache misses overlap
-        for column, values in ((STEPS, end), (FLAGS, flags), (ID, episode_id), (FIRST_STEP, step), (ROW, state)):
-            known = table[column]
-            for i in range(len(indices)):
-                values[i] = known[np.uint64(entries[i])]
+    if count > first:  # the lookups have a loop of their own, so that the cache misses overlap
+        for i in range(len(indices)):
+            entry = np.uint64(entries[i])
+            end[i], flags[i], episode_id[i] = table[STEPS, entry], table[FLAGS, entry], table[ID, entry]
+            step[i], state[i] = table[FIRST_STEP, entry], table[ROW, entry]
+    finished, shift = open_totals[0], totals[first]
     for i in range(len(indices)):
         entry, env = np.uint64(entries[i]), np.uint64(envs[i])
-        if indices[i] >= open_totals[0]:
+        if indices[i] >= finished:
             t[i] = indices[i] - open_totals[env]
             end[i], flags[i], episode_id[i] = heads[env] - episodes[PLACE, env], episodes[FLAGS, env], episodes[ID, env]
             state[i] = step[i] = IN_MEMORY + episodes[PLACE, env]
             continue
-        t[i] = indices[i] + totals[first] - totals[entry]
+        t[i] = indices[i] + shift - totals[entry]
         if entries[i] < stored:
             state[i] += step[i]  # each earlier episode has one more state than steps
         else:
@@ -229,17 +249,21 @@ def _plan_transitions(
     terminations, truncations = block[20 * size : 21 * size], block[21 * size : 22 * size]
     states, next_states = rows[: size * history], rows[size * history : 2 * size * history]
     steps, terms = rows[2 * size * history :], rows[2 * size * history + size :]
+    reach, finished = numbers, open_totals[0]  # each item's number is read before its reach replaces it
     for i in range(size):
         t = numbers[i] + (history - 1) * resumed[i]
         end = ends[i] if terminated[i] else last[i]
         m = min(n, end - t)
-        at_end = (t + m == end) & (indices[i] < open_totals[0])
-        episode_id[i], times[i], steps[i] = ids[i], t, step[i] + t
-        terminations[i], truncations[i] = at_end & (terminated[i] == 1), at_end & (terminated[i] == 0)
-        discounts[i] = 0.0 if terminations[i] else powers[m]
-        for j in range(n):
-            terms[i * n + j] = step[i] + t + j if j < m else -1
-        for j in range(history):
-            time = t - history + 1 + j
-            states[i * history + j] = state[i] + time if time >= 0 else -1
-            next_states[i * history + j] = state[i] + time + m if time + m >= 0 else -1
+        at_end = (t + m == end) & (indices[i] < finished)
+        is_terminal = at_end & (terminated[i] == 1)
+        episode_id[i], times[i], steps[i], reach[i] = ids[i], t, step[i] + t, m
+        terminations[i], truncations[i] = is_terminal, at_end & (terminated[i] == 0)
+        discounts[i] = 0.0 if is_terminal else powers[np.uint64(m)]
+    for j in range(n):  # the short loops are outside, since starting a loop costs more than one of its rounds
+        for i in range(size):
+            terms[np.uint64(i * n + j)] = steps[i] + j if j < reach[i] else -1
+    for j in range(history):
+        for i in range(size):
+            time, at = times[i] - history + 1 + j, np.uint64(i * history + j)
+            states[at] = state[i] + time if time >= 0 else -1
+            next_states[at] = state[i] + time + reach[i] if time + reach[i] >= 0 else -1

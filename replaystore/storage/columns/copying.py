@@ -5,7 +5,7 @@ import numpy as np
 from replaystore._arrays import Array, Bytes, Ints
 from replaystore.storage.columns.stored import load_kernels
 
-_MANY = 128
+MANY = 128
 
 
 def _bytes(array: Array) -> Bytes:
@@ -14,7 +14,7 @@ def _bytes(array: Array) -> Bytes:
 
 def put_rows(target: Array, rows: Ints, values: Array) -> None:
     """`target[rows] = values`. The rows must exist."""
-    if len(rows) < _MANY or target.dtype.kind == "T":
+    if len(rows) < MANY or target.dtype.kind == "T":
         target[rows] = values
         return
     if values.shape != rows.shape + target.shape[1:]:
@@ -24,7 +24,7 @@ def put_rows(target: Array, rows: Ints, values: Array) -> None:
 
 def move_runs(target: Array, to: Ints, source: Array, starts: Ints, counts: Ints) -> None:
     """Copy runs of rows, in order, between arrays of the same kind of row. The rows must exist, and may overlap."""
-    if len(starts) < _MANY or target.dtype.kind == "T":
+    if len(starts) < MANY or target.dtype.kind == "T":
         for at, start, count in zip(to.tolist(), starts.tolist(), counts.tolist(), strict=True):
             target[at : at + count] = source[start : start + count]
     else:

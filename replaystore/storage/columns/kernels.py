@@ -170,6 +170,8 @@ def _copy_part(sources: Ints, low: int, high: int, size: int, target: int, pitch
 @kernel
 def copy(sources: Ints, size: int, target: int) -> None:
     """Copy the rows at `sources`, [groups, n], to `target` in that order."""
+    for source in sources[0, :_AHEAD]:
+        _prefetch_row(source, size)
     _copy_part(sources, 0, sources.shape[1], size, target, sources.shape[1])
 
 

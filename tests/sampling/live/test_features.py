@@ -11,6 +11,7 @@ import pytest
 import replaystore as rs
 from replaystore._nesting import flatten
 from replaystore.sampling.batch.gather import Gatherer
+from replaystore.sampling.live.index import _search
 from tests.gym.scripted import MODES, Scripted, vector
 from tests.helpers import assert_same, counting, dataset_of
 from tests.sampling.live.runs import Run, everything, names
@@ -31,6 +32,7 @@ def test_the_fused_batch_is_the_general_one_to_the_bit(n_step, history, normaliz
     run = Run(4, num_envs=3, keep_steps=40, flush_every=7, compression="raw")
     normalize = rs.Normalizer.from_values(dict.fromkeys(normalized, (0.3, 1.7))) if normalized else None
     options = {"n_step": n_step, "history": history, "summed": ["costs"], "normalize": normalize}
+    options["reward_transform"] = np.tanh if history > 1 else None
     builder = rs.Transitions(run.recorder.live(), **options)._builder
     for _ in range(25):
         run.act()
@@ -38,6 +40,27 @@ def test_the_fused_batch_is_the_general_one_to_the_bit(n_step, history, normaliz
             fused = builder._fuse(len(indices)).make(builder.index, indices)
             assert_same(fused, builder.build_in_steps(indices, indices, Gatherer()))
     assert len(indices) > 10
+
+
+@pytest.mark.parametrize("value", [0, False, 0.1, ("actions",), print])
+def test_an_option_that_the_fused_batch_does_not_know_turns_it_off(value):
+    recorder = rs.Recorder(rs.create(None))
+    play(recorder, 2)
+    builder = rs.Transitions(recorder.live(), n_step=2, history=2)._builder
+    for options in builder.config, builder.config.items:
+        assert builder._fuse(4) is not None
+        vars(options)["added_later"] = value
+        assert builder._fuse(4) is None
+        del vars(options)["added_later"]
+
+
+@pytest.mark.parametrize("counts", [[5], [3] * 40, [0, 0, 4, 0, 1, 0], [0, 0], [1] * 20 + [90], [90, *range(20)]])
+def test_the_search_for_an_episode_is_numpys(counts):
+    totals = np.cumsum([7, 2, *counts])
+    items = np.arange(-3, sum(counts) + 3)
+    found = np.empty_like(items)
+    _search(totals, 1, len(counts), items, 9, found)
+    assert found.tolist() == np.maximum(totals[1:-1].searchsorted(items + 9, "right"), 1).tolist()
 
 
 def test_a_recorder_turns_live_in_mid_episode():
