@@ -45,7 +45,8 @@ def common_fields(sources: Sequence[tuple[str, dict[str, Field]]], verb: str) ->
     if mismatches:
         more = f"; and {len(mismatches) - 20:,} more" if len(mismatches) > 20 else ""
         fix = advice(
-            python="Make them agree with rs.transform, which takes dtypes= and a function that changes the fields.",
+            python="Make them agree with a writer's rename_field, add_field or drop_field, or with rs.transform, which "
+            "takes dtypes= and a function that changes the fields.",
             command="Make one of them again with `replaystore convert`, where --dtype FIELD=TYPE sets a field's dtype, "
             "or with `replaystore copy`, where --resize sets the size of pictures.",
         )

@@ -197,7 +197,9 @@ def check_keys(keys: list[str]) -> None:
     """Refuse fields that would overwrite the format's own arrays, or name a place outside the file."""
     for key in keys:
         if keys.count(key) > 1 or {".", ".."} & set(key.replace("\\", "/").split("/")) or "\0" in key:
-            raise InvalidValueError(f"This format cannot have a field named {key!r}. Rename it with rs.transform.")
+            raise InvalidValueError(
+                f"This format cannot have a field named {key!r}. Rename it with `replaystore edit --rename-field`."
+            )
 
 
 def in_blocks(episodes: Iterable[Mapping[str, ArrayLike]]) -> Iterator[tuple[int, Block]]:

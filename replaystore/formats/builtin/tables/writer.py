@@ -133,7 +133,9 @@ def _block_rows(data: Dataset) -> int:
 def _blocks(data: Dataset, paths: list[str], size: int, log: ConversionLog) -> Iterator[Block]:
     """The table's rows, at most `size` at a time, whatever the lengths of the episodes."""
     if taken := [path for path in paths if path in ALIASES.values()]:
-        raise InvalidValueError(f"This format cannot have a field named {taken[0]!r}. Rename it with rs.transform.")
+        raise InvalidValueError(
+            f"This format cannot have a field named {taken[0]!r}. Rename it with `replaystore edit --rename-field`."
+        )
     log_decoded(data, paths, log)
     log_lost_attrs(data, log, kept=("column_names",))
     for _, block in in_blocks(_episode_blocks(data, _in_column_order(paths), log)):
