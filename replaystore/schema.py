@@ -37,6 +37,7 @@ BATCH_KEYS = ITEM_KEYS | {"relabeled", "weights", "source"}  # added by Hindsigh
 EPISODE_KEYS = frozenset({"terminated", "truncated", "resumed", "split", "metadata"})
 RESERVED = BATCH_KEYS | EPISODE_KEYS | {"next_observations"}
 SEQUENCE_KEYS = ("is_first", "is_last", "is_terminal")  # added by Sequences, which does not read fields so named
+FEATURE_MASK = "feature_mask"  # the group that `pad_features` adds
 _PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-")
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from replaystore import _arguments as check
 from replaystore._arrays import Ints
+from replaystore._caller import warn
 from replaystore._nesting import flatten
 from replaystore.dataset import validation
 from replaystore.errors import InvalidValueError, UnknownNameError
@@ -199,9 +200,13 @@ class Dataset:
 
     def bootstrap(self, seed: int) -> "Dataset":
         """As many episodes as these, drawn with replacement, in their present order. Copies share their id."""
-        return self._with_spans(
-            folds.bootstrap(self._view.spans, check.integer("seed", seed, 0, 2**64 - 1)), _BOOTSTRAP
-        )
+        seed = check.integer("seed", seed, 0, 2**64 - 1)
+        if len(self) == 1:
+            warn(
+                "There is only one episode, so every bootstrap of it is the same. Draw items instead: "
+                "sampler.take(rng.integers(len(sampler), size=(members, batch_size)))."
+            )
+        return self._with_spans(folds.bootstrap(self._view.spans, seed), _BOOTSTRAP)
 
     def assign(self, /, **arrays: Any) -> "Dataset":
         """This dataset with further step fields, held in memory: one row for each of its steps, in order."""

@@ -37,9 +37,9 @@ REFUSED = {
         "raw and normalised rows would share a batch. Give every sampler the same normalizer"
     ),
     ("Mix", "normalize=True on different stores"): (
-        "each store would scale its rows in its own way. Give every sampler the same "
-        "normalize=a.stored_stats() + b.stored_stats(), or leave that out and set "
-        "mix.normalizer = rs.Normalizer(mix.stats())"
+        "each store would scale its rows in its own way, as it would with a list of fields. For one scale, leave "
+        "normalize= out and set mix.normalizer = rs.Normalizer(mix.stats()), with fields= if you had a list. For a "
+        "scale for each store, give each sampler a Normalizer of its own stats()"
     ),
     ("Mix", "unlike statistics of one store"): (
         "its samplers differ in derive= or in their train part, and a store counts once. Use one sampler's stats()"

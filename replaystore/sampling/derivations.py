@@ -13,11 +13,9 @@ from replaystore._nesting import flatten, is_under
 from replaystore.errors import InvalidTypeError, InvalidValueError, UnknownNameError
 from replaystore.sampling.batch.deriving import Derivation
 from replaystore.sampling.batch.raw_batch import RawBatch, overlap
-from replaystore.schema import RESERVED
+from replaystore.schema import FEATURE_MASK, RESERVED
 from replaystore.stats import tensors
 from replaystore.stats.features import as_numeric_array
-
-FEATURE_MASK = "feature_mask"
 
 
 def deltas(field: str, *, name: str = "deltas") -> "Deltas":
@@ -65,6 +63,10 @@ def pad_features(sizes: Mapping[str, Any]) -> "PadFeatures":
 
 
 def _checked_name(label: str, name: Any) -> str:
+    if isinstance(name, Mapping) and "episode_id" in name:
+        raise InvalidTypeError(
+            f'{label} must be a key of the batch, not a batch. Give derive=rs.deltas("observations"), not rs.deltas.'
+        )
     if not isinstance(name, str) or not name:
         raise InvalidTypeError(f"{label} must be a key of the batch, not {name!r:.80}.")
     return name

@@ -92,7 +92,13 @@ class Mix(BaseSampler, TransitionSettings):
     @property
     def normalizer(self) -> Normalizer | None:
         """The first sampler's normalizer. Setting it sets every sampler's."""
-        return self._samplers[0].normalizer
+        first, *others = (sampler.normalizer for sampler in self._samplers)
+        if any(other is not first and other != first for other in others):
+            warn(
+                "The samplers of this Mix have different normalizers, and this is only the first one's. It does not "
+                "fit the rows of the others. Use each sampler's own normalizer."
+            )
+        return first
 
     @normalizer.setter
     def normalizer(self, normalizer: Normalizer | None) -> None:
@@ -104,7 +110,13 @@ class Mix(BaseSampler, TransitionSettings):
 
     def stats(self, *, quantiles: Iterable[float] = ()) -> Stats:
         """The train statistics of the samplers' stores, pooled. Quantiles carry over only from a single store."""
-        return self._pooled(lambda sampler: sampler.stats(quantiles=quantiles))
+        levels = [check.real("A quantile", level, 0, 1) for level in quantiles]
+        if levels and len({view_of(sampler.data).store_id for sampler in self._samplers}) > 1:
+            warn(
+                "Quantiles of several stores cannot be pooled, so the fields that they share have none. Use each "
+                "sampler's own stats(quantiles=), or one sampler of rs.concat of the stores."
+            )
+        return self._pooled(lambda sampler: sampler.stats(quantiles=levels))
 
     def _pooled(self, stats_of: Callable[[Sampler], Stats]) -> Stats:
         stores: dict[str, Sampler] = {}

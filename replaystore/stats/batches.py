@@ -2,21 +2,26 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from replaystore import _arguments, _nesting
 from replaystore._arrays import Array
 from replaystore.errors import InvalidValueError
-from replaystore.schema import BATCH_KEYS, EPISODE_KEYS, SEQUENCE_KEYS, TEXT
+from replaystore.schema import BATCH_KEYS, EPISODE_KEYS, FEATURE_MASK, SEQUENCE_KEYS, TEXT
 from replaystore.stats.features import as_numeric_array
 
 _MASK_OF_GROUP = {"observations": "valid_states", "actions": "valid", "rewards": "valid"}
 
 
-def rows_in(batch: Any, leading: int | Mapping[str, int] | None) -> dict[str, Array]:
-    """Return each field of `batch` as [N, *row_shape], without padding. `Stats.of` documents the rules."""
+class Rows(NamedTuple):
+    values: Array  # [N, *row_shape]
+    is_real: Array | None  # of the same shape, if features are padded
+
+
+def rows_in(batch: Any, leading: int | Mapping[str, int] | None) -> dict[str, Rows]:
+    """Return the rows of each field of `batch`, without padding in time. `Stats.of` documents the rules."""
     if not isinstance(batch, Mapping):
         batch = {"observations": batch}
     goals = [key for key in batch if f"{key}_offset" in batch] if "episode_id" in batch else []
@@ -28,6 +33,9 @@ def rows_in(batch: Any, leading: int | Mapping[str, int] | None) -> dict[str, Ar
         skipped |= set(SEQUENCE_KEYS)
         named = {"actions": np.logical_not(batch["is_last"]), "rewards": np.logical_not(batch["is_first"])}
     fields = _nesting.flatten({key: value for key, value in batch.items() if key not in skipped})
+    padded = [path for path in fields if f"{FEATURE_MASK}/{path}" in fields] if "episode_id" in batch else []
+    feature_masks = {path: fields.pop(f"{FEATURE_MASK}/{path}") for path in padded}
+    feature_masks |= {f"next_{path}": feature_masks[path] for path in padded if _nesting.is_under(path, "observations")}
     own_masks = {
         path: as_numeric_array(name, mask).astype(bool)
         for name, mask in _nesting.flatten(named).items()
@@ -57,10 +65,21 @@ def rows_in(batch: Any, leading: int | Mapping[str, int] | None) -> dict[str, Ar
         row_shape = array.shape[axes:]
         candidates = {"valid": own_masks[path]} if path in own_masks else masks
         mask = None if path in goal_paths else _mask_for(path, array.shape[:axes], candidates)
-        if mask is not None:
-            array = array[mask]
-        rows[path] = array.reshape(math.prod(array.shape[: array.ndim - len(row_shape)]), *row_shape)
+        is_real = _flat(_spread(feature_masks[path], array), mask, row_shape) if path in feature_masks else None
+        rows[path] = Rows(_flat(array, mask, row_shape), is_real)
     return rows
+
+
+def _flat(array: Array, mask: Array | None, row_shape: tuple[int, ...]) -> Array:
+    if mask is not None:
+        array = array[mask]
+    return array.reshape(math.prod(array.shape[: array.ndim - len(row_shape)]), *row_shape)
+
+
+def _spread(feature_mask: Any, array: Array) -> Array:
+    """Repeat each item's mask of features along the time axes of `array`."""
+    mask = as_numeric_array(FEATURE_MASK, feature_mask).astype(bool)
+    return np.broadcast_to(np.expand_dims(mask, tuple(range(mask.ndim - 1, array.ndim - 1))), array.shape)
 
 
 def _mask_for(path: str, leading_shape: tuple[int, ...], masks: Mapping[str, Array]) -> Array | None:

@@ -2,6 +2,7 @@
 
 import html
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from replaystore import _arguments, _nesting
 from replaystore._attributes import Guarded
 from replaystore.errors import InvalidTypeError, InvalidValueError, UnknownNameError
 from replaystore.stats import _json
-from replaystore.stats.batches import rows_in
+from replaystore.stats.batches import Rows, rows_in
 from replaystore.stats.mixture import mixed_moments, mixed_quantiles
 from replaystore.stats.moments import Moments
 
@@ -160,7 +161,7 @@ class Stats(Guarded, Mapping[str, Any]):
         field has only some positions of the window, since the batch does not say which. That is detected by the field's
         length, so it is missed if the length is unchanged, or if a custom field gets the length of the other mask.
         """
-        return cls({path: FieldStats(Moments.of(rows), rows.dtype) for path, rows in rows_in(batch, leading).items()})
+        return cls({path: _field_stats(rows) for path, rows in rows_in(batch, leading).items()})
 
     def __getitem__(self, name: str) -> Any:
         if isinstance(name, str) and name in self._fields:
@@ -235,3 +236,11 @@ class Stats(Guarded, Mapping[str, Any]):
         rows += ["".join(f"<td>{html.escape(cell)}</td>" for cell in row) for row in body]
         caption = "<caption>a .. b is the range over a field's features</caption>"
         return f"<table>{caption}{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+
+
+def _field_stats(rows: Rows) -> FieldStats:
+    if rows.is_real is None:
+        return FieldStats(Moments.of(rows.values), rows.values.dtype)
+    moments = Moments.of(np.where(rows.is_real, rows.values, np.nan))
+    nonfinite = moments.nonfinite - np.count_nonzero(~rows.is_real, axis=0)
+    return FieldStats(replace(moments, nonfinite=nonfinite), rows.values.dtype)

@@ -188,3 +188,10 @@ def test_only_merge_writes_repeated_ids(data, select, tmp_path):
 def test_refused(data, call, message):
     with pytest.raises(rs.ReplayStoreError, match=message):
         call(data)
+
+
+def test_a_bootstrap_of_one_episode_warns_that_it_never_differs():
+    with rs.create(None) as writer:
+        writer.add_episode(observations=np.arange(4.0))
+        with pytest.warns(UserWarning, match="every bootstrap of it is the same"):
+            assert writer.dataset().bootstrap(0).lengths.tolist() == [3]

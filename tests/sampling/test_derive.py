@@ -232,6 +232,43 @@ def test_mix_of_robots_of_different_sizes():
             assert_array_equal(batch[key][row], normalizer(padded, field=key.replace("goal", "observations")) * mask)
 
 
+@pytest.mark.parametrize(
+    "make", [rs.Transitions, partial(rs.Steps, offsets={"actions": range(3)}), partial(rs.Sequences, steps=3)]
+)
+def test_statistics_of_a_batch_leave_padded_features_out(make):
+    rng = np.random.default_rng(0)
+    robots = [dataset_of([episode(rng, 6, size)]) for size in (2, 3)]
+    pad = rs.pad_features({"observations": 4, "actions": 4})
+    batch = rs.Mix([make(robot, derive=pad) for robot in robots], [1, 1], seed=0).sample(16)
+    stats = rs.Stats.of(batch)
+    assert set(stats) - {"next_observations"} == {"observations", "actions", "rewards"}
+    small, large = (
+        rs.Stats.of(make(robot).take(batch["index"][batch["source"] == k])) for k, robot in enumerate(robots)
+    )
+    for key in set(stats) - {"rewards"}:
+        counts = np.array([np.pad(small[key].count, (0, 2)), np.pad(large[key].count, (0, 1))])
+        means = np.array([np.pad(small[key].mean, (0, 1)), large[key].mean])
+        assert_array_equal([stats[key].count, stats[key].nonfinite], [counts.sum(axis=0), np.zeros(4)])
+        assert_allclose(stats[key].mean, [*np.average(means, axis=0, weights=counts[:, :3]), np.nan])
+
+
+def test_a_mix_warns_of_what_does_not_hold_for_all_its_robots():
+    rng = np.random.default_rng(0)
+    samplers = [rs.Transitions(dataset_of([episode(rng, 6)])) for _ in range(2)]
+    for sampler in samplers:
+        sampler.normalizer = rs.Normalizer(sampler.stats())
+    mix = rs.Mix(samplers, [1, 1])
+    with pytest.warns(UserWarning, match="different normalizers"):
+        assert mix.normalizer == samplers[0].normalizer
+    with pytest.warns(UserWarning, match="Quantiles of several stores"):
+        assert mix.stats(quantiles=[0.5]) == mix.stats()
+
+
+def test_deltas_without_its_field_says_how_to_call_it(data):
+    with pytest.raises(TypeError, match=r"not rs\.deltas\."):
+        rs.Transitions(data, derive=rs.deltas)
+
+
 def test_padding_takes_the_statistics_of_the_stored_field_too(data):
     make = partial(rs.Windows, data, steps=2, normalize=rs.Normalizer(data.stats(), fields=["actions"]))
     padded = everything(make(derive=rs.pad_features({"actions": 5})))["actions"]

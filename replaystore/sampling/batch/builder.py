@@ -30,7 +30,8 @@ from replaystore.views.spans import Spans
 
 NO_EPISODES = (
     "There are no episodes to sample: the store or the split is empty. "
-    "Add episodes first; at val_fraction=0.1 it takes up to 10 for one to fall in val."
+    "Add episodes first; at val_fraction=0.1 it takes up to 10 for one to fall in val. "
+    "A converted source without splits is all train, unless convert is given val_fraction. data.partition splits anew."
 )
 
 
