@@ -1,10 +1,13 @@
-"""The decorator that compiles kernels with Numba."""
+"""The decorator that compiles kernels with Numba, and the prefetch instruction for them."""
 
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar, cast
 
 import numba
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -38,3 +41,17 @@ def _root_cause(error: BaseException) -> BaseException:
     while isinstance(error, SystemError) and error.__cause__ is not None:
         error = error.__cause__
     return error
+
+
+def _prefetch(typing: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer, int32 = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, int32, int32, int32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(args[0], pointer), int32(0), int32(3), int32(1)])
+
+    return numba.types.void(numba.types.int64), generate
+
+
+# Starts to load the cache line at an address, which need not be a valid one.
+prefetch: Callable[[Any], None] = cast(Any, intrinsic)(_prefetch)

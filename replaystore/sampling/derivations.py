@@ -8,11 +8,11 @@ import numpy as np
 
 from replaystore import _arguments as check
 from replaystore._arrays import Array
-from replaystore._jit import kernel
+from replaystore._jit import kernel, prefetch
 from replaystore._nesting import flatten, is_under
 from replaystore.errors import InvalidTypeError, InvalidValueError, UnknownNameError
 from replaystore.sampling.batch.deriving import Derivation
-from replaystore.sampling.batch.raw_batch import RawBatch, overlap
+from replaystore.sampling.batch.raw_batch import AHEAD, RawBatch, overlap
 from replaystore.schema import FEATURE_MASK, RESERVED
 from replaystore.stats import tensors
 from replaystore.stats.features import as_numeric_array
@@ -26,7 +26,7 @@ def deltas(field: str, *, name: str = "deltas") -> "Deltas":
         Steps         between neighbouring offsets, such as [0, 1]                         [B, len(offsets) - 1, ...]
         Sequences     between neighbouring rows; zeros where the first `is_last`           [B, steps - 1, ...]
 
-    The change to a state that was never observed is 0, and is left out of the statistics.
+    A last state that was never observed is a copy of the one before. Changes to it are left out of the statistics.
     """
     if _checked_name("name", name).partition("/")[0] in RESERVED:
         raise InvalidValueError(f"{name!r} is reserved for the sampler. Choose another name.")
@@ -164,6 +164,9 @@ def _differences(values: Array, out: Array) -> None:
     features = values.shape[1] - out.shape[1]
     for i in range(len(values)):
         now, later, changes = values[i], values[i, features:], out[i]
+        for offset in range(AHEAD, AHEAD + min(len(now) * values.itemsize, AHEAD), 64):
+            prefetch(np.int64(now.ctypes.data) + offset)
+            prefetch(np.int64(changes.ctypes.data) + offset)
         for j in range(len(changes)):
             changes[j] = later[j] - now[j]
 
@@ -207,7 +210,8 @@ class Relative(Derivation):
         give a tensor.
         """
         if tensors.is_tensor(values):
-            result = values.clone() if values.is_floating_point() else values.float()
+            is_double = values.is_floating_point() and values.element_size() == 8
+            result = (values if is_double else values.float()).clone()  # half precision would round the state
             state = state.to(result) if tensors.is_tensor(state) else result.new_tensor(np.asarray(state))
         else:
             values = as_numeric_array("values", values)

@@ -8,14 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaystore._arrays import Array, Floats, Ints
-from replaystore._jit import kernel
+from replaystore._jit import kernel, prefetch
 from replaystore._nesting import is_under
 from replaystore.errors import InvalidValueError
 from replaystore.sampling.batch.plan import Items
 from replaystore.stats import Affine
 
 MASKS = ("valid", "valid_states")
-_TILE = 512  # values normalised at a time
+AHEAD = 4096  # bytes prefetched ahead of a loop, since a group of batches is too large for the nearest caches
+_TILE = 512  # about as many values are normalised at a time
+_UNROLLED = 32  # a vectorised loop takes up to this many values a turn, and what is left over one by one
 
 
 @dataclass
@@ -120,37 +122,34 @@ def overlap(path: str, other: str) -> bool:
 
 
 def _mapped(affine: Affine, values: Array, may_overwrite: bool) -> Array:
-    """`affine(values)`, to the bit, in one pass."""
+    """`affine(values)`, to the bit, but faster."""
     if values.dtype not in (np.float32, np.float64) or affine.shift.shape != values.shape[-1:] or not values.size:
         return affine(values)
-    in_place = may_overwrite and values.dtype == np.float32 and values.flags.c_contiguous
-    result = values if in_place else np.empty(values.shape, np.float32)
-    _normalize(values.ravel(), affine.shift, affine.gain, affine.clip_raw, affine.clip, result.reshape(-1))
-    return result
+    result = values if may_overwrite and values.flags.c_contiguous else values.copy()
+    _normalize(result.reshape(-1), affine.shift, affine.gain, affine.clip_raw, affine.clip)
+    return result.astype(np.float32, copy=False)
 
 
 @kernel
-def _normalize(
-    values: NDArray[Any], shift: Floats, gain: Floats, clip_raw: float, clip: float, out: NDArray[np.float32]
-) -> None:
-    """The loops run over tiles of many rows, since a loop over one row's few features would not vectorise.
-
-    Nor would one whose input is its output, so each tile is first copied.
-    """
-    size = max(_TILE // len(shift), 1) * len(shift)
-    shifts, gains, tile = np.empty(size), np.empty(size), np.empty(size, values.dtype)
+def _normalize(values: NDArray[Any], shift: Floats, gain: Floats, clip_raw: float, clip: float) -> None:
+    """In place. The loops run over tiles of many rows, since a loop over one row's few features would not vectorise."""
+    rows = -(-_TILE // len(shift))
+    if len(shift) < 2 * _UNROLLED:
+        rows += -rows % _UNROLLED
+    size = rows * len(shift)
+    shifts, gains = np.empty(size), np.empty(size)
     for start in range(0, size, len(shift)):
         for j in range(len(shift)):
             shifts[start + j], gains[start + j] = shift[j], gain[j]
     for start in range(0, len(values), size):
-        source, target = values[start : start + size], out[start : start + size]
-        for j in range(len(source)):
-            tile[j] = source[j]
+        tile = values[start : start + size]
+        for offset in range(AHEAD, AHEAD + min(size * values.itemsize, AHEAD), 64):
+            prefetch(np.int64(tile.ctypes.data) + offset)
         if clip_raw == clip == np.inf:
-            for j in range(len(source)):
-                target[j] = (np.float64(tile[j]) - shifts[j]) * gains[j]
+            for j in range(len(tile)):
+                tile[j] = (np.float64(tile[j]) - shifts[j]) * gains[j]
             continue
-        for j in range(len(source)):
+        for j in range(len(tile)):
             x: Any = np.float64(tile[j])
             x = ((clip_raw if x > clip_raw else -clip_raw if x < -clip_raw else x) - shifts[j]) * gains[j]
-            target[j] = clip if x > clip else -clip if x < -clip else x
+            tile[j] = clip if x > clip else -clip if x < -clip else x

@@ -11,7 +11,7 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from replaystore._arrays import Floats, Ints
-from replaystore._jit import kernel
+from replaystore._jit import kernel, prefetch
 from replaystore.storage.system.memory import MAX_REQUEST_BYTES, PAGE, WILL_NEED
 
 _TILE = 512  # values normalised at a time: with their shifts and gains, they fit the L1 cache
@@ -45,16 +45,6 @@ def _zero(typing: Any, target: Any, size: Any) -> Any:
         cgutils.memset(builder, builder.inttoptr(args[0], _POINTER), args[1], 0)
 
     return types.void(types.int64, types.int64), generate
-
-
-@_intrinsic
-def _prefetch(typing: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [_POINTER, _INT32, _INT32, _INT32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(args[0], _POINTER), _INT32(0), _INT32(3), _INT32(1)])
-
-    return types.void(types.int64), generate
 
 
 @_intrinsic
@@ -138,8 +128,8 @@ def _page_stop(row: int, bounds: Ints) -> int:
 @kernel
 def _prefetch_row(address: int, size: int) -> None:
     for offset in range(0, min(size, 384), 64):
-        _prefetch(address + offset)
-    _prefetch(address + min(size, 384) - 1)
+        prefetch(address + offset)
+    prefetch(address + min(size, 384) - 1)
 
 
 @kernel
@@ -201,8 +191,8 @@ def gather_runs(rows: Ints, pages: Ints, bounds: Ints, length: int, out: NDArray
     sources, size, target = _addresses(firsts, pages, bounds), bounds[3], np.int64(out.ctypes.data)
     for i in range(len(sources)):
         ahead = min(i + 8, len(sources) - 1)
-        _prefetch(sources[ahead])  # only the two ends, to load the TLB: the hardware prefetcher does the rest
-        _prefetch(sources[ahead] + (starts[ahead + 1] - starts[ahead]) * size - 1)
+        prefetch(sources[ahead])  # only the two ends, to load the TLB: the hardware prefetcher does the rest
+        prefetch(sources[ahead] + (starts[ahead + 1] - starts[ahead]) * size - 1)
         _copy_row(target + starts[i] * size, sources[i], (starts[i + 1] - starts[i]) * size)
     return len(sources) > 0
 
