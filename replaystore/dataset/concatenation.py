@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from replaystore._caller import warn
-from replaystore.dataset.dataset import Dataset, can_refresh, open, view_of
+from replaystore.dataset.dataset import Dataset, TrainPart, can_refresh, is_partition, open, train_episodes, view_of
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.schema import Field
 from replaystore.storage.columns.base import Column, MemoryColumn
@@ -43,7 +43,8 @@ class _Concat(Dataset):
     """A whole concat, or a split of one. Any other selection from it is a plain `Dataset` of its snapshot."""
 
     def __init__(self, view: View, inputs: tuple[Dataset, ...], splits: tuple[str, ...], attrs: CommonAttrs) -> None:
-        super().__init__(view, None, frozenset().union(*(data._derivations for data in inputs)))
+        derivations = frozenset().union(*(data._derivations for data in inputs))
+        super().__init__(view, None, derivations, _joined_train(view, inputs))
         self._inputs = inputs
         self._splits = splits  # by name, since their codes can change at a refresh
         self._common_attrs = attrs
@@ -112,6 +113,17 @@ def _joined_spans(snapshot: ConcatSnapshot, views: Sequence[View]) -> Spans:
     if any(view.spans.cuts is not None for view in views):
         cuts = np.concatenate([np.stack([view.spans.first_t, view.spans.steps], axis=1) for view in views])
     return Spans(snapshot.table, np.concatenate(rows), cuts)
+
+
+def _joined_train(view: View, inputs: Sequence[Dataset]) -> TrainPart | None:
+    """If any input is a part of a partition or a fold: the train episodes of each input, where all have those."""
+    parts = [data._train for data in inputs if is_partition(data)]
+    if not parts or any(part is None for part in parts):
+        return None
+    assert isinstance(view.snapshot, ConcatSnapshot)
+    spans = _joined_spans(view.snapshot, [view_of(train_episodes(data)) for data in inputs])
+    holds_dataset = all(data._train is not None and data._train.holds_dataset for data in inputs)
+    return TrainPart(spans.rows, spans.cuts, {}, holds_dataset)
 
 
 def _joined_assigned(views: Sequence[View], spans: Spans) -> dict[str, tuple[Field, Column]]:

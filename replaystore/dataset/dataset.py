@@ -39,7 +39,7 @@ _PARTITION = "a partition"
 _BOOTSTRAP = "a bootstrap"
 
 
-class _TrainPart(NamedTuple):
+class TrainPart(NamedTuple):
     """The train part of the partition or the fold that a dataset came from. It takes the place of the train split."""
 
     rows: Ints
@@ -59,7 +59,7 @@ class Dataset:
         view: View,
         live: LiveSelection | None,
         derivations: frozenset[str] = frozenset(),
-        train: _TrainPart | None = None,
+        train: TrainPart | None = None,
     ) -> None:
         self._view = view
         self._live = live  # None once the episodes were selected in a way that `refresh` cannot repeat
@@ -70,7 +70,7 @@ class Dataset:
         return Dataset(replace(self._view, spans=spans), None, self._derivations | {derivation}, self._train)
 
     def _part(self, spans: Spans, train: Spans | None) -> "Dataset":
-        own = None if train is None else _TrainPart(train.rows, train.cuts, self._view.assigned, spans is train)
+        own = None if train is None else TrainPart(train.rows, train.cuts, self._view.assigned, spans is train)
         return Dataset(replace(self._view, spans=spans), None, self._derivations | {_PARTITION}, own)
 
     def _apply_rule(self, rule: Rule) -> "Dataset":
@@ -334,7 +334,7 @@ def _restore(
     cuts: Ints | None,
     assigned: Any,
     derivations: frozenset[str],
-    train: _TrainPart | None = None,
+    train: TrainPart | None = None,
 ) -> Dataset:
     rows = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows.copy()
     spans = Spans(snapshot.table, rows, None if cuts is None else cuts.copy())

@@ -41,6 +41,10 @@ REFUSED = {
         "normalize= out and set mix.normalizer = rs.Normalizer(mix.stats()), with fields= if you had a list. For a "
         "scale for each store, give each sampler a Normalizer of its own stats()"
     ),
+    ("Mix", "unlike scales of one store"): (
+        "its samplers differ in their derived keys or their train part, so each would scale its rows in its own way. "
+        "Give the others normalize=first.normalizer"
+    ),
     ("Mix", "unlike statistics of one store"): (
         "its samplers differ in derive= or in their train part, and a store counts once. Use one sampler's stats()"
     ),

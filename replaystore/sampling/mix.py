@@ -43,10 +43,13 @@ class Mix(BaseSampler, TransitionSettings):
         if not all(isinstance(sampler, Sampler) for sampler in self._samplers):
             raise InvalidTypeError(f"Mix takes Transitions, Windows, Steps or Sequences, not {self._samplers!r:.120}.")
         self._weights = self._initial_weights = self._checked_weights(weights)
-        if len({view_of(s.data).store_id for s in self._samplers if s._uses_store_statistics}) > 1:
+        fitted = [sampler for sampler in self._samplers if sampler._uses_store_statistics]
+        if len({view_of(sampler.data).store_id for sampler in fitted}) > 1:
             raise refusal("Mix", "normalize=True on different stores")
         if len({frozenset(s.normalizer._affines if s.normalizer else ()) for s in self._samplers}) > 1:
             raise refusal("Mix", "samplers that normalise different fields")
+        if not all(each.normalizer == fitted[0].normalizer or _stands_for(fitted[0], each) for each in fitted):
+            raise refusal("Mix", "unlike scales of one store")
         in_order = IterationSpec(shuffle=False)
         self._is_live = any(sampler._is_live for sampler in self._samplers)
         rows = [sampler._batch_source(0, in_order, Cursor()).rows(0, 1) for sampler in self._samplers if len(sampler)]
@@ -243,7 +246,7 @@ def _stands_for(kept: Sampler, other: Sampler) -> bool:
     ours, theirs = kept._builder.config, other._builder.config
     if ours.derive != theirs.derive or (ours.derive and ours.items != theirs.items):
         return False
-    if kept is other or not is_partition(kept.data):
+    if kept is other or not (is_partition(kept.data) or is_partition(other.data)):
         return True
     a, b = (view_of(train_episodes(sampler.data)).spans for sampler in (kept, other))
     return np.array_equal([a.ids, a.first_t, a.steps], [b.ids, b.first_t, b.steps])

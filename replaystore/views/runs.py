@@ -41,7 +41,8 @@ def _links(view: View) -> list[tuple[int, int]]:
     """Each resumed span with the truncated one that it continues. The spans must be in stored order.
 
     That is the newest one whose last observation is its first. If the span before it cannot be compared, because that
-    lacks its last observation or has only video, it is taken to continue that.
+    lacks its last observation or has only video, it is taken to continue that. A later piece of an episode can
+    continue only the piece before it.
     """
     spans = view.spans
     if not spans.resumed.any():
@@ -55,12 +56,13 @@ def _links(view: View) -> list[tuple[int, int]]:
     is_next_piece = ((np.diff(spans.rows) == 0) & (np.diff(spans.first_t) == spans.steps[:-1])).tolist()
     waiting: dict[int, list[int]] = {}  # by their last observation
     links = []
-    for k, is_resumed in enumerate(spans.resumed.tolist()):
-        if is_resumed and k:
-            matches = waiting.get(firsts[k])
-            if matches and not is_next_piece[k - 1]:
+    for k, starts_resumed in enumerate((spans.resumed & (spans.first_t == 0)).tolist()):
+        if k and is_next_piece[k - 1]:
+            links.append((k, k - 1))
+        elif k and starts_resumed:
+            if matches := waiting.get(firsts[k]):
                 links.append((k, matches.pop() if len(matches) > 1 else matches[0]))  # several may resume one span
-            elif is_next_piece[k - 1] or (is_truncated[k - 1] and not can_compare[k - 1]):
+            elif is_truncated[k - 1] and not can_compare[k - 1]:
                 links.append((k, k - 1))
         if is_truncated[k] and can_compare[k]:
             waiting.setdefault(lasts[k], []).append(k)

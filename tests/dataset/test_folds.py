@@ -64,6 +64,14 @@ def test_rollouts_that_resume_nothing_here_are_apart():
     assert len(dataset_of([counting(2, 10 * k, resumed=True) for k in range(4)]).folds(4)) == 4
 
 
+def test_the_ends_of_episodes_do_not_resume_each_other():
+    episodes = [counting(8, 100 * k) for k in range(3)]
+    data = dataset_of([each | {"observations": each["observations"][:-1]} for each in episodes])
+    ends = data.partition({"early": 0.5, "late": 0.5}, along="time")["late"]
+    assert sorted(val.ids.tolist() for _, val in ends.folds(3)) == [[0], [1], [2]]
+    assert values(ends.folds(2, along="time")[0][1]) == [4, 5, 104, 105, 204, 205]
+
+
 def stretch(low, high):
     """The steps between these shares of each run."""
     edges = {start: [start + int(share * sum(RUNS[start]) + 0.5) for share in (low, high)] for start in RUNS}
@@ -118,6 +126,35 @@ def test_samplers_use_the_statistics_of_the_train_part(data, divide):
     for options in ({"normalize": ["late"]}, {"normalize": ["squares"], "derive": squared}):
         with pytest.raises(ValueError, match=r"train_sampler\.normalizer"):
             rs.Transitions(val.assign(late=np.ones(val.num_steps)), **options)
+
+
+@pytest.mark.parametrize("along", ["episode", "time"])
+def test_a_concat_of_folds_uses_the_statistics_of_their_train_parts(data, along):
+    more = dataset_of([counting(4, 1000 * k) for k in (1, 2, 3)], val_fraction=0)
+    first, second = data.folds(3, along=along)[1], more.folds(3, along=along)[1]
+    train, val = map(rs.concat, zip(first, second, strict=True))
+    for part in (train, val, val[1:], pickle.loads(pickle.dumps(val))):
+        assert rs.Transitions(part).stats() == train.stats()
+    assert rs.Transitions(rs.concat([first[1], more])).stats() == rs.concat([first[0], more]).stats()
+    assert rs.Transitions(train.assign(x=np.ones(train.num_steps))).stats()["x"].count == train.num_steps
+    with pytest.raises(ValueError, match=r"train_sampler\.normalizer"):
+        rs.Transitions(val.assign(x=np.ones(val.num_steps)), normalize=["x"])
+    with pytest.raises(ValueError, match="would leak"):
+        rs.Transitions(rs.concat([first[0], more.partition({"a": 0.5, "b": 0.5})["a"]]), normalize=True)
+
+
+def test_a_mix_of_one_store_has_one_train_part(data):
+    (train, val), (other_train, _) = data.folds(2)
+
+    def mix(parts, **options):
+        return rs.Mix([rs.Transitions(part, **options) for part in parts], [1, 1])
+
+    assert mix([train, val], normalize=True).stats() == train.stats()
+    for parts in ([train, data], [data, train], [train, other_train]):
+        with pytest.raises(ValueError, match="unlike statistics of one store"):
+            mix(parts).stats()
+        with pytest.raises(ValueError, match="unlike scales of one store"):
+            mix(parts, normalize=True)
 
 
 def test_bootstraps_draw_uniformly_with_replacement(data):

@@ -50,6 +50,9 @@ PAIRS = {
     ("Mix", "samplers that normalise different fields"): lambda d: rs.Mix(
         [rs.Transitions(d, fields=["rewards"], normalize=named) for named in (["rewards"], False)], [1, 1]
     ),
+    ("Mix", "unlike scales of one store"): lambda d: rs.Mix(
+        [rs.Transitions(train, normalize=True) for train, _ in d.folds(2, along="time")], [1, 1]
+    ),
     ("Mix", "unlike statistics of one store"): lambda d: rs.Mix(
         [rs.Transitions(train) for train, _ in d.folds(2)], [1, 1]
     ).stats(),

@@ -94,6 +94,19 @@ def test_deltas_of_sequences_stay_within_episodes(data):
     assert not batch["deltas"][batch["is_last"][:, :-1]].any()
 
 
+@pytest.mark.parametrize("name", ["history", "windows", "steps", "sequences"])
+def test_a_concat_with_trimmed_episodes_acts_as_a_store_of_them(data, name):
+    with rs.create(None) as writer:
+        for each in data:
+            writer.add_episode(**each)
+        writer.trim([0, 4], 1, -2)
+        writer.trim(2, 1)
+        joined = rs.concat([data, writer.dataset()])
+        found, expected = (EVERY_KIND[name](each, derive=DELTAS) for each in (joined, dataset_of(list(joined))))
+        assert_array_equal(everything(found)["deltas"], everything(expected)["deltas"])
+        assert found.stats()["deltas"] == expected.stats()["deltas"]
+
+
 def test_deltas_of_a_group_are_floats_that_do_not_wrap():
     data = dataset_of([random_episode(np.random.default_rng(0), 3)])
     derive = [DELTAS, rs.deltas("observations/joints", name="motion")]
@@ -207,6 +220,28 @@ def test_relative_is_inverted_for_tensors():
     result = rs.relative("actions", to="observations", dims=[2, 0]).inverse(chunk, np.array([10, 20, 30]))
     result.sum().backward()
     assert (result.tolist(), chunk.grad.tolist()) == ([[11, 1, 31]] * 2, [[1, 1, 1]] * 2)
+    for dtype in (torch.bfloat16, torch.float32, torch.float64):
+        chunk = torch.ones(1, dtype=dtype)
+        assert (RELATIVE.inverse(chunk, [300.25]).item(), chunk.item()) == (301.25, 1)
+
+
+def test_a_mix_refuses_deltas_on_different_scales(data):
+    def mix(normalize):
+        return rs.Mix([rs.Transitions(data, n_step=n, derive=DELTAS, normalize=normalize) for n in (1, 3)], [1, 1])
+
+    assert mix(True).sample(4)["deltas"].shape == (4, 3)
+    with pytest.raises(ValueError, match="unlike scales of one store"):
+        mix(["deltas"])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("features", [17, 70, 600])
+def test_rows_of_any_width_are_normalised_to_the_bit(dtype, features):
+    data = dataset_of([{"observations": np.random.default_rng(0).normal(size=(41, features)).astype(dtype)}])
+    plain = everything(rs.Transitions(data, normalize=True))
+    for derive in (DELTAS, lambda batch: {"deltas": batch["t"]}):
+        batch = everything(rs.Transitions(data, derive=derive, normalize=True))
+        assert_same(batch, plain | {"deltas": batch["deltas"]})
 
 
 def test_mix_of_robots_of_different_sizes():
