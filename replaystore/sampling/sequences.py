@@ -19,11 +19,14 @@ from replaystore.sampling.batch.goals import Goals
 from replaystore.sampling.batch.hindsight import Hindsight
 from replaystore.sampling.batch.index import ItemLocations
 from replaystore.sampling.batch.metadata import Metadata
-from replaystore.sampling.batch.plan import Items, OpenRule, Plan, RewardTransform
+from replaystore.sampling.batch.plan import Items, OpenRule, Plan, RewardTransform, RunPlan
 from replaystore.sampling.conflicts import refusal
 from replaystore.sampling.sampler import Normalize, Resize, Sampler, check_data, listed, resolve_paths
 from replaystore.schema import SEQUENCE_KEYS, Field
+from replaystore.storage.columns.base import Runs
 from replaystore.views.spans import Spans
+
+_LABELS = (*SEQUENCE_KEYS, "valid_states", "episode_id", "t")
 
 
 class Sequences(Sampler):
@@ -102,13 +105,17 @@ class SequenceItems(Items):
         """An item's number within its span is the time of its first row."""
 
     def plan(self, locs: ItemLocations) -> Plan:
-        lengths = _lengths(locs.t, locs.end, locs.last, locs.terminated, self.steps)
-        rows, marks = _plan(locs.state, locs.step, locs.t, locs.end, locs.last, locs.terminated, lengths)
-        states, steps, terms = rows.reshape(3, 1, -1, self.steps)
-        keys = (*SEQUENCE_KEYS, "valid_states")
-        flags: dict[str, Array] = dict(zip(keys, marks.reshape(4, -1, self.steps), strict=True))
-        flags["t"] = _times(locs.first_t + locs.t, lengths).reshape(-1, self.steps)
-        return Plan(states, steps, terms[0, ..., None], np.ones(1), flags, lengths=lengths)
+        states, steps, rewards, flags, lengths = self.plan_runs(locs)
+        return Plan(states.rows, steps.rows, rewards.rows[0, ..., None], np.ones(1), flags, lengths=lengths)
+
+    def plan_runs(self, locs: ItemLocations) -> RunPlan:
+        lengths, runs, marks, ids = _plan(
+            locs.step, locs.t, locs.end, locs.last, locs.terminated, locs.episode_id, locs.first_t, self.steps
+        )
+        flags: dict[str, Array] = dict(zip(_LABELS, (*marks, *ids), strict=True))
+        shape = ids.shape[1], self.steps
+        states = Runs(locs.state + locs.t, lengths, shape)
+        return RunPlan(states, Runs(runs[0], runs[1], shape), Runs(runs[2], runs[3], shape), flags, lengths)
 
     def valid_rows(self, path: str, is_state: bool, rows: Ints, plan: Plan, locs: ItemLocations) -> Array:
         return plan.flags["valid_states"] if is_state else rows >= 0
@@ -125,49 +132,42 @@ class SequenceItems(Items):
 
 
 @kernel
-def _lengths(t: Ints, end: Ints, last: Ints, terminated: Ints, steps: int) -> Ints:
-    """The rows in each part of the sequences. A part goes on to the end of its span, or of its sequence."""
+def _plan(
+    step: Ints, t: Ints, end: Ints, last: Ints, terminated: Ints, episode_id: Ints, first_t: Ints, steps: int
+) -> tuple[Ints, Ints, NDArray[np.bool_], Ints]:
+    """A part goes on to the end of its span, or of its sequence.
+
+    Returns the rows in each part; the starts and counts of two runs of steps for each, and then those of rewards; and
+    the flags and the ids of `_LABELS`.
+    """
     lengths = np.empty(len(t), np.int64)
     left = steps
     for i in range(len(t)):
         lengths[i] = min((end[i] if terminated[i] else last[i]) + 1 - t[i], left)
         left = left - lengths[i] or steps
-    return lengths
-
-
-@kernel
-def _plan(
-    state: Ints, step: Ints, t: Ints, end: Ints, last: Ints, terminated: Ints, lengths: Ints
-) -> tuple[Ints, NDArray[np.bool_]]:
-    """The rows of states, steps and rewards, and the four flags, for all parts end to end."""
-    rows = np.empty((3, lengths.sum()), np.int64)
-    marks = np.zeros((4, rows.shape[1]), np.bool_)
+    runs = np.empty((4, 2 * len(t)), np.int64)
+    step_starts, step_counts, reward_starts, reward_counts = runs[0], runs[1], runs[2], runs[3]
+    marks = np.zeros((4, lengths.sum()), np.bool_)
     is_first, is_last, is_terminal, valid_states = marks[0], marks[1], marks[2], marks[3]
     valid_states[:] = True
+    ids = np.empty((2, marks.shape[1]), np.int64)
     stop = 0
     for i in range(len(t)):
         start, stop = stop, stop + lengths[i]
-        first_state, first_step = state[i] + t[i], step[i] + t[i]
-        states, steps, terms = rows[0, start:stop], rows[1, start:stop], rows[2, start:stop]  # these vectorise
-        for j in range(len(states)):
-            states[j], steps[j], terms[j] = first_state + j, first_step + j, first_step + j - 1
-        if t[i] == 0:
-            is_first[start], terms[0] = True, -1
         final = end[i] if terminated[i] else last[i]
-        if t[i] + lengths[i] - 1 == final:
-            is_last[stop - 1], steps[-1] = True, -1
+        opens, closes = t[i] == 0, t[i] + lengths[i] - 1 == final
+        step_starts[2 * i], step_counts[2 * i] = step[i] + t[i], lengths[i] - closes
+        step_starts[2 * i + 1], step_counts[2 * i + 1] = -1, closes
+        reward_starts[2 * i], reward_counts[2 * i] = -1, opens
+        reward_starts[2 * i + 1], reward_counts[2 * i + 1] = step[i] + t[i] - 1 + opens, lengths[i] - opens
+        is_first[start] = opens
+        if closes:
+            is_last[stop - 1] = True
             is_terminal[stop - 1] = terminated[i] == 1
             valid_states[stop - 1] = final == last[i]
-    return rows, marks
-
-
-@kernel
-def _times(firsts: Ints, lengths: Ints) -> Ints:
-    times = np.empty(lengths.sum(), np.int64)
-    start = 0
-    for i in range(len(firsts)):
-        part, first = times[start : start + lengths[i]], firsts[i]
-        for j in range(len(part)):
-            part[j] = first + j
-        start += lengths[i]
-    return times
+        own_id, own_t = episode_id[i], first_t[i] + t[i]
+        episode_ids, times = ids[0, start:stop], ids[1, start:stop]  # loops over these 1-D views vectorise
+        for j in range(len(times)):
+            episode_ids[j] = own_id
+            times[j] = own_t + j
+    return lengths, runs, marks.reshape(4, -1, steps), ids.reshape(2, -1, steps)

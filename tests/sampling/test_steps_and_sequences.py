@@ -59,7 +59,9 @@ def test_sequences(shape_list, selection, normalize, transform, steps):
     dataset, model = build(shape_list, selection)
     options, same = with_options(normalize, transform)
     if rows := reference.sequences(model, steps, **same):
-        assert_items(rs.Sequences(dataset, steps=steps, **options), rows)
+        sampler = rs.Sequences(dataset, steps=steps, **options)
+        assert_items(sampler, rows)
+        assert_items(sampler, rows)  # now that the pages are mapped, runs are copied whole
     else:
         with pytest.raises(rs.ReplayStoreError, match=r"too few for a sequence|no episodes"):
             rs.Sequences(dataset, steps=steps)

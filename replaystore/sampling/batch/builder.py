@@ -18,7 +18,7 @@ from replaystore.sampling.batch.goals import Goals
 from replaystore.sampling.batch.hindsight import Hindsight, Relabelled
 from replaystore.sampling.batch.index import ItemIndex, ItemLocations, Locator
 from replaystore.sampling.batch.metadata import EpisodeMetadata, MetadataKey
-from replaystore.sampling.batch.plan import Items, Plan, RewardTransform
+from replaystore.sampling.batch.plan import Items, Plan, RewardTransform, RunPlan
 from replaystore.sampling.batch.raw_batch import RawBatch
 from replaystore.sampling.batch.rewards import PendingSums
 from replaystore.sampling.conflicts import refusal
@@ -223,6 +223,10 @@ class BatchBuilder:
         relabelled = None
         locs = self._locate_parts(indices) if items.overhang else self.locate(indices)
         gatherer.begin_batch()
+        is_plain = not (config.derive or config.runs_user_code or "rewards" in affines)
+        if is_plain and (run_plan := items.plan_runs(locs)) is not None:
+            labels = self._labels(run_plan, indices, locs) | self._metadata_of(run_plan, indices, locs)
+            return self._read_runs(run_plan, gatherer) | labels, None
         if hindsight is not None:
             relabelled = hindsight._relabel(self.reader, gatherer, locs, keys, items.horizon, self._state_index)
         plan = items.plan(locs)
@@ -260,9 +264,7 @@ class BatchBuilder:
             batch[path] = values[0]
             if len(values) > 1:
                 batch["next_" + path] = values[1]
-        batch |= plan.flags | {"index": indices, "episode_id": _for_rows(locs.episode_id, plan, len(indices))}
-        if plan.lengths is None:
-            batch["t"] = locs.first_t + locs.t
+        batch |= self._labels(plan, indices, locs)
         if relabelled is not None:
             batch["relabeled"] = relabelled.mask
         for name, chosen in goal_rows.items():
@@ -270,14 +272,35 @@ class BatchBuilder:
             batch[name + "_offset"] = goals.offsets(chosen, locs)
         if items.time is not None:
             batch[durations.KEY] = durations.between(next(gathered))
-        if self._metadata is not None:
-            batch |= {key: _for_rows(values, plan, len(indices)) for key, values in self._metadata.of(locs).items()}
+        batch |= self._metadata_of(plan, indices, locs)
         if not config.derive:
             return batch, pending_sums.get("rewards")
         raw = self._raw_batch(batch, reads)
         return batch, PendingBatch(
             raw, pending_sums, config.derive, self._affines, Planned(self.reader.fields, plan, locs)
         )
+
+    def _read_runs(self, plan: RunPlan, gatherer: Gatherer) -> dict[str, Array]:
+        """The fields of a batch whose rewards are used as they are stored."""
+        runs = {"observed": plan.states, "state": plan.states, "step": plan.steps, "summed": plan.rewards}
+        reads = [(column, runs[role], self._affines.get(path)) for path, column, role in self._outputs]
+        batch = dict(zip(self.config.paths, gatherer.gather_runs(reads), strict=True))
+        if "rewards" in batch:
+            batch["rewards"] = batch["rewards"].astype(np.float32)
+        return batch
+
+    @staticmethod
+    def _labels(plan: Plan | RunPlan, indices: Ints, locs: ItemLocations) -> dict[str, Array]:
+        """The flags and ids of a batch."""
+        labels = plan.flags | {"index": indices}
+        if plan.lengths is None:
+            labels |= {"episode_id": locs.episode_id.copy(), "t": locs.first_t + locs.t}
+        return labels
+
+    def _metadata_of(self, plan: Plan | RunPlan, indices: Ints, locs: ItemLocations) -> dict[str, Array]:
+        if self._metadata is None:
+            return {}
+        return {key: _for_rows(values, plan, len(indices)) for key, values in self._metadata.of(locs).items()}
 
     def _raw_batch(self, batch: dict[str, Array], reads: list[ColumnRead]) -> RawBatch:
         rows = {}
@@ -310,7 +333,7 @@ def _refuse_edited_fields(older: BatchBuilder, fields: Mapping[str, Field]) -> N
             )
 
 
-def _for_rows(values: Array, plan: Plan, count: int) -> Array:
+def _for_rows(values: Array, plan: Plan | RunPlan, count: int) -> Array:
     """A new array of the values of `locs`: one for each of `count` items, or for each row of those sequences."""
     if plan.lengths is None:
         return values.copy()

@@ -7,7 +7,7 @@ import numpy as np
 
 from replaystore._arrays import Array, Ints
 from replaystore.schema import Field
-from replaystore.storage.columns.base import Affine, Column
+from replaystore.storage.columns.base import Affine, Column, Runs
 from replaystore.storage.system.memory import major_page_faults
 
 _ROWS_PER_MISS = 200  # one wait for the disk costs about as much as prefetching this many cached rows
@@ -61,6 +61,13 @@ class Gatherer:
             if self._cold:
                 column.prefetch(rows)
         return [column.gather(rows, affine) for column, rows, affine in reads]
+
+    def gather_runs(self, reads: Sequence[tuple[Column, Runs, Affine | None]]) -> list[Array]:
+        for column, runs, _ in reads:
+            self._rows += runs.shape[0] * runs.shape[1]
+            if self._cold:
+                column.prefetch(runs.rows)
+        return [column.gather_runs(runs, affine) for column, runs, affine in reads]
 
     def gather_once(self, reads: Sequence[ColumnRead], shared: Collection[Column]) -> list[Array]:
         """As `gather`, but all reads of a `shared` column are made as one, so that it decodes no row twice."""

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 from replaystore._arrays import Array, Floats, Ints
 from replaystore._attributes import FixedAttributeError
 from replaystore.sampling.batch.index import ItemLocations
+from replaystore.storage.columns.base import Runs
 from replaystore.views.spans import Spans
 
 
@@ -17,7 +18,17 @@ class Plan(NamedTuple):
     weights: Floats  # [n]: what each term is multiplied by
     flags: dict[str, Array]  # the keys of the batch that need no reading
     own_rows: Mapping[str, Ints] = {}  # [1, batch, ...], for the fields that read other rows than the above
-    lengths: Ints | None = None  # if `locs` are parts of sequences: the rows in each. `flags` then has each row's "t".
+    lengths: Ints | None = None  # if `locs` are parts of sequences: the rows in each. `flags` then has each row's ids.
+
+
+class RunPlan(NamedTuple):
+    """A `Plan` of sequences that does not list each row. A reward is that of one step."""
+
+    states: Runs
+    steps: Runs
+    rewards: Runs
+    flags: dict[str, Array]
+    lengths: Ints
 
 
 class OpenRule(NamedTuple):
@@ -58,6 +69,10 @@ class Items(ABC):
     @abstractmethod
     def plan(self, locs: ItemLocations) -> Plan:
         """With an `overhang`, `locs` has an entry for each span that an item reaches into, without `set_times`."""
+
+    def plan_runs(self, locs: ItemLocations) -> RunPlan | None:
+        """The same rows as `plan`, if the items can give them as runs, which are quicker to plan and to read."""
+        return None
 
     @abstractmethod
     def short_episode_advice(self) -> str:

@@ -40,6 +40,25 @@ def run_rows(starts: Ints, counts: Ints) -> Ints:
     return rows
 
 
+class Runs:
+    """The rows of a batch, as runs of consecutive rows. A run may be empty, and one that starts at -1 has one row."""
+
+    def __init__(self, starts: Ints, counts: Ints, shape: tuple[int, int]) -> None:
+        self.starts = starts
+        self.counts = counts
+        self.shape = shape  # [batch, length]
+        self._rows: Ints | None = None
+
+    @property
+    def rows(self) -> Ints:
+        """[1, batch, length], as `Column.gather` takes them."""
+        if self._rows is None:
+            from replaystore.storage.columns import kernels
+
+            self._rows = kernels.rows_of_runs(self.starts, self.counts).reshape(1, *self.shape)
+        return self._rows
+
+
 class ColumnPart(NamedTuple):
     """Those of some rows that one store holds: their `places` among the rows, and their numbers in its `column`."""
 
@@ -106,6 +125,11 @@ class Column(ABC):
         if affine is not None:
             values = affine(values)
             values[rows < 0] = 0
+        return values
+
+    def gather_runs(self, runs: Runs, affine: Affine | None = None) -> Array:
+        """`gather` of one group, without that axis. A column that can copy whole runs need not list their rows."""
+        values: Array = self.gather(runs.rows, affine)[0]
         return values
 
     def resized(self, size: tuple[int, int]) -> "Column":

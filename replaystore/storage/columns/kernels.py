@@ -188,6 +188,43 @@ def gather_many(rows: Ints, reads: Ints, pages: Ints, out: NDArray[np.uint8]) ->
 def gather_runs(rows: Ints, pages: Ints, bounds: Ints, length: int, out: NDArray[np.uint8]) -> bool:
     """`gather` for windows of `length` rows. Consecutive rows in one page are copied in one call."""
     firsts, starts = _runs(rows, bounds, length)
+    return _copy_runs(firsts, starts, pages, bounds, out)
+
+
+@kernel
+def gather_known_runs(rows: Ints, counts: Ints, pages: Ints, bounds: Ints, out: NDArray[np.uint8]) -> bool:
+    """`gather` of `counts[i]` rows from each of `rows`, in one store. A run is cut where its page ends."""
+    capacity = 2 * len(rows) + (counts.sum() >> bounds[0])
+    firsts, starts = np.empty(capacity, np.int64), np.empty(capacity + 1, np.int64)
+    count = at = 0
+    for i in range(len(rows)):
+        row, end = rows[i], rows[i] + counts[i]
+        while row < end:
+            stop = min(_page_stop(row, bounds), end)
+            if stop <= row:
+                return False
+            firsts[count], starts[count] = row, at
+            count += 1
+            at += stop - row
+            row = stop
+    starts[count] = at
+    return _copy_runs(firsts[:count], starts[: count + 1], pages, bounds, out)
+
+
+@kernel
+def rows_of_runs(firsts: Ints, counts: Ints) -> Ints:
+    rows = np.empty(counts.sum(), np.int64)
+    start = 0
+    for i in range(len(firsts)):
+        run, first = rows[start : start + counts[i]], firsts[i]  # a loop over this view vectorises
+        for j in range(len(run)):
+            run[j] = first + j
+        start += counts[i]
+    return rows
+
+
+@kernel
+def _copy_runs(firsts: Ints, starts: Ints, pages: Ints, bounds: Ints, out: NDArray[np.uint8]) -> bool:
     sources, size, target = _addresses(firsts, pages, bounds), bounds[3], np.int64(out.ctypes.data)
     for i in range(len(sources)):
         ahead = min(i + 8, len(sources) - 1)

@@ -9,7 +9,7 @@ import numpy as np
 
 from replaystore._arrays import Array, Bytes, Ints
 from replaystore.storage.columns.appender import Appender
-from replaystore.storage.columns.base import Affine, Column
+from replaystore.storage.columns.base import Affine, Column, Runs
 from replaystore.storage.columns.encoding import Encoding
 from replaystore.storage.columns.stored import Page, StoredColumn, load_kernels
 from replaystore.storage.format.layout import ENTRY_BYTES, ArrayLayout
@@ -96,6 +96,15 @@ class RawColumn(StoredColumn, InPlaceColumn):
         mapped = self._resident
         while not (len(mapped.addresses) and kernel(rows, mapped.addresses, self._bounds, *arguments)):
             mapped = self.map_rows(rows)
+
+    def gather_runs(self, runs: Runs, affine: Affine | None = None) -> Array:
+        mapped = self._resident
+        if affine is None and len(mapped.addresses):
+            out = buffers.empty(runs.shape + self.shape, self.dtype)
+            target = out.ravel().view(np.uint8)
+            if load_kernels().gather_known_runs(runs.starts, runs.counts, mapped.addresses, self._bounds, target):
+                return out
+        return super().gather_runs(runs, affine)  # which also maps the pages that are missing
 
     def prefetch(self, rows: Ints) -> None:
         if rows.size:
