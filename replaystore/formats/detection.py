@@ -22,17 +22,13 @@ _PICKLE = (
     "arrays to convert as a dict."
 )
 _ARCHIVE = "is an archive. Unpack it, and convert what is inside."
-_EXPORT_AS_CSV = "Export the values that you need as CSV, with a row per step, and convert that."
-_ROS = "is a ROS bag or an MCAP file, which is not read. " + _EXPORT_AS_CSV
-_REFUSED_SUFFIXES = (".bag", ".mcap", ".db3", ".pkl", ".npy")
+_REFUSED_SUFFIXES = (".pkl", ".npy")
 _REFUSED_STARTS = {
     rb"\x80[\x02-\x05]|\(dp0\n|\(lp0\n": _PICKLE,
     rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|.{257}ustar": _ARCHIVE,
     rb"\x93NUMPY": "is a single NumPy array. Convert the folder that holds it and its companions.",
     rb"\xd0\xcf\x11\xe0": "is a spreadsheet. Save it as .xlsx or CSV.",
     rb"\s*(?i:<!doctype html|<html|<\?xml)": "is a web page, as a failed download leaves. Download it again.",
-    rb"#ROSBAG V|\x89MCAP": _ROS,
-    rb"SQLite format 3\x00": "is an SQLite file, such as a ROS 2 bag, which is not read. " + _EXPORT_AS_CSV,
     rb"ARROW1|\xff\xff\xff\xff": "is an Arrow file. Read it with pyarrow, and pass it to convert as a pandas frame.",
 }
 
@@ -50,6 +46,8 @@ def detect(path: Path, chosen: Format | None) -> tuple[Format, Path]:
         path = path.parents[patterns[0].count("/")]
     elif not path.is_dir():
         raise InvalidValueError(f"{path} is neither a file nor a folder. A pipe cannot be read twice: save it first.")
+    if chosen is not None and chosen.searches_folder:
+        return chosen, path
     if chosen is not None and chosen.container and len(folders.data_files(path, chosen.container)) > 1:
         return chosen, path
     found = next(filter(None, (_search(path, containers) for containers in _SEARCH_ORDER)), [])

@@ -26,6 +26,7 @@ from replaystore.formats.builtin import (
     ogbench,
     rlds,
     robomimic,
+    ros,
     stable_baselines,
     tables,
     tianshou,
@@ -50,6 +51,7 @@ class Format:
     own_files:   patterns of files that stand for the dataset folder which holds them.
     is_fallback: whether `detect` accepts a whole kind of file, and so is tried after the other formats and refusals.
     needs_fps:   whether `write` uses `target.fps`.
+    searches_folder: whether `read` finds its files at any depth, among any others.
     own_options: which of the options "axes" and "sheet" it takes.
     """
 
@@ -62,6 +64,7 @@ class Format:
     own_files: tuple[str, ...] = ()
     is_fallback: bool = False
     needs_fps: bool = False
+    searches_folder: bool = False
     own_options: tuple[str, ...] = ()
 
 
@@ -85,6 +88,7 @@ FORMATS = [
     _file_by_file("d4rl", "hdf5", d4rl.detect, d4rl.read_file, write=d4rl.write, suffixes=(".hdf5", ".h5"), **_ARRAYS),
     Format("rlds", rlds.detect, rlds.read, own_files=("*.tfrecord*", "dataset_info.json", "features.json")),
     Format("diffusion_policy", diffusion_policy.detect, diffusion_policy.read, diffusion_policy.write),
+    Format("ros", ros.detect, ros.read, own_files=("metadata.yaml",), searches_folder=True),
     Format("ogbench", ogbench.detect, ogbench.read, container="npz"),
     _file_by_file("stable_baselines", "npz", stable_baselines.detect, stable_baselines.read_file),
     _file_by_file("imitation", "npz", imitation.detect, imitation.read_file),

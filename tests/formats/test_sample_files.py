@@ -47,11 +47,6 @@ SAMPLES = [
     ("rllib/jsonl", "json", 3, 102, 3, 102, 53, True, ["'prev_actions'"]),
     ("rllib/json-batches", "json", 3, 102, 3, 102, 53, True, ["'prev_actions'"]),
 ]
-NOT_READ = {
-    "ros/plotjuggler": "is a ROS bag or an MCAP file, which is not read",
-    "ros/plotjuggler/rosbag2_test": "such as a ROS 2 bag, which is not read",
-    "ros/talker": "is a ROS bag or an MCAP file, which is not read",
-}
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # `test_totals` checks them
 
@@ -85,11 +80,6 @@ def test_totals(sample_files, tmp_path, sample):
     batch = rs.Transitions(data, seed=0).sample(4)
     for row, (episode_id, t) in enumerate(zip(batch["episode_id"].tolist(), batch["t"].tolist(), strict=True)):
         np.testing.assert_array_equal(batch["actions"][row], data[episode_id]["actions"][t])
-
-
-@pytest.mark.parametrize("folder", NOT_READ)
-def test_formats_that_are_not_read(sample_files, refused, folder):
-    refused(sample_files / folder, NOT_READ[folder])
 
 
 def test_push_t_windows(sample_files, convert):

@@ -280,14 +280,3 @@ def test_a_termination_without_done_is_named(convert):
     with pytest.warns(UserWarning, match="'terminated' before an episode's last row"):
         data = convert(flat(terminated=[0, 1, 0, 0, 0, 0], done=[0, 0, 0, 0, 0, 1]))
     assert "(1 flag)" in said(data, "left_out")
-
-
-@pytest.mark.parametrize(
-    ("name", "start", "cause"),
-    [("a.bag", b"#ROSBAG V2.0\n", "ROS"), ("a.mcap", b"\x89MCAP0\r\n", "MCAP"), ("a.db3", b"SQLite format 3\0", "ROS")],
-)
-def test_recordings_that_are_not_read(tmp_path, refused, name, start, cause):
-    (tmp_path / "bag").mkdir()
-    (tmp_path / "bag" / name).write_bytes(start)
-    (tmp_path / "bag" / "metadata.yaml").write_text("version: 4")
-    refused(tmp_path / "bag", f"{cause}.*not read")

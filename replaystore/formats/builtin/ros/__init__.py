@@ -1,0 +1,10 @@
+"""ROS 1 bags, ROS 2 bags and MCAP files. A bag is an episode.
+
+`bags` finds and reads them. `members` and `images` take a value from a message, and `tracks` keeps the values on disk.
+`clocks` chooses each one's time, `ticks` makes rows of them, and `survey` suggests what to convert.
+"""
+
+from replaystore.formats.builtin.ros.bags import detect
+from replaystore.formats.builtin.ros.reader import read
+
+__all__ = ["detect", "read"]

@@ -1,0 +1,162 @@
+"""Finds the bags in a folder, and reads the messages of one."""
+
+import itertools
+import os
+import re
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import zstandard
+
+from replaystore._extras import require
+from replaystore.errors import InvalidValueError, NotFoundError, ReplayStoreError
+from replaystore.formats.builtin.shared import folders
+from replaystore.formats.builtin.shared.probe import Probe
+from replaystore.formats.containers import files
+from replaystore.formats.containers.bags import mcap, ros1, sqlite
+from replaystore.formats.containers.bags.records import ZSTD_START, Channel, Extra, Message, Record
+from replaystore.formats.log import ConversionLog, listed
+from replaystore.formats.options import ReadOptions
+from replaystore.formats.source import naturally
+
+METADATA = "metadata.yaml"
+_CONTAINERS = (ros1, mcap, sqlite)
+_ENDINGS = (".bag", ".bag.active", ".mcap", ".db3", ".mcap.zstd", ".db3.zstd")
+_OTHER_DATA = tuple(suffix for kind in ("hdf5", "npz", "parquet", "csv") for suffix in folders.SUFFIXES[kind])
+_MAX_FOLDERS = 2000  # that detection looks at
+_MAX_METADATA_BYTES = 16 << 20
+
+
+@dataclass
+class Bag:
+    """One recording. `declared` is how many messages its metadata.yaml counts."""
+
+    name: str
+    paths: list[Path]
+    declared: int | None = None
+
+
+@dataclass
+class Contents:
+    """What a bag turned out to hold."""
+
+    types: dict[str, str] = field(default_factory=dict)  # by topic
+    counts: Counter[str] = field(default_factory=Counter)
+    metadata: dict[str, dict[str, str]] = field(default_factory=dict)
+
+
+def detect(probe: Probe) -> bool:
+    """A bag's file, a ROS 2 bag's folder, or a folder that holds bags and no arrays or tables."""
+    if not probe.path.is_dir():
+        is_compressed = probe.start.startswith(ZSTD_START) and _is_bag_file(probe.path.name)
+        return is_compressed or any(probe.start.startswith(container.START) for container in _CONTAINERS)
+    has_bags = False
+    for _, names in itertools.islice(_walk(probe.path), _MAX_FOLDERS):
+        has_own = any(map(_is_bag_file, names))
+        if not (has_own and METADATA in names) and any(name.lower().endswith(_OTHER_DATA) for name in names):
+            return False
+        has_bags |= has_own
+    return has_bags
+
+
+def find_bags(path: Path, options: ReadOptions, log: ConversionLog) -> list[Bag]:
+    if not path.is_dir():
+        return [Bag(path.name, [path])]
+    bags = []
+    for folder, names in _walk(path):
+        if links := [entry.name for entry in folder.iterdir() if entry.is_symlink() and entry.is_dir()]:
+            log.left_out(f"The links to folders {listed(sorted(links))}", "Convert a copy made with: cp -rL")
+        paths = [files.path_inside(folder, name) for name in names if _is_bag_file(name)]
+        name = path.name if folder == path else folder.relative_to(path).as_posix()
+        if paths and METADATA in names and (bag := _described_bag(name, folder, options, log)):
+            bags.append(bag)
+            if unlisted := [other.name for other in paths if other not in bag.paths]:
+                log.left_out(f"{listed(unlisted)}, which {METADATA} does not list", "Convert those separately.")
+        elif paths and all(re.fullmatch(rf"{re.escape(folder.name)}_\d+\.(db3|mcap).*", one.name) for one in paths):
+            bags.append(Bag(name, paths))
+            if len(paths) > 1:
+                text = f"The files in {name!r:.80} are one bag, as their names suggest, though it has no {METADATA}"
+                log.assumed(text, "If each is an episode, give the folder another name.")
+        else:
+            bags += [Bag(one.relative_to(path).as_posix(), [one]) for one in paths]
+    if not bags:
+        raise NotFoundError(f"{path} holds no file that ends in .bag, .db3 or .mcap.")
+    return sorted(bags, key=lambda bag: naturally(bag.name))
+
+
+def messages(bag: Bag, contents: Contents, options: ReadOptions, log: ConversionLog) -> Iterator[Message]:
+    """The messages in the order of the files. `contents` is complete when they have ended."""
+    for path in bag.paths:
+        for record in _records(path, path, options, log):
+            if isinstance(record, Message):
+                contents.counts[record.channel.topic] += 1
+                yield record
+            elif isinstance(record, Channel):
+                contents.types[record.topic] = record.type or record.encoding
+            elif isinstance(record, Extra) and record.values is not None:
+                contents.metadata[record.name] = record.values
+            else:
+                log.left_out(f"The attached file {record.name!r:.80}")
+    if bag.declared not in (None, found := contents.counts.total()):
+        log.warn(f"The {METADATA} of {bag.name!r:.80} counts {bag.declared:,} messages, but its files have {found:,}")
+
+
+def _records(path: Path, source: Path, options: ReadOptions, log: ConversionLog) -> Iterator[Record]:
+    """`path` is `source`, or a decompressed copy of it."""
+    with files.reading(source):
+        start = Probe(path).start
+        if start.startswith(ZSTD_START) and path == source:
+            with tempfile.TemporaryDirectory() as folder:
+                copy = Path(folder, "bag")
+                with zstandard.open(path, "rb") as compressed, copy.open("wb") as plain:
+                    shutil.copyfileobj(compressed, plain)
+                yield from _records(copy, source, options, log)
+            return
+        container = next((one for one in _CONTAINERS if start.startswith(one.START)), None)
+        if container is None and start:
+            raise files.damaged_error(source, "it does not start as a ROS bag or an MCAP file does")
+        is_cut = container is None or container.is_cut(path)
+        if is_cut and not options.partial:
+            raise InvalidValueError(
+                f"{source} is cut short, as by a crash of the recorder. Convert what it has with --partial."
+            )
+        count = 0
+        try:
+            for record in container.records(path) if container else ():
+                count += isinstance(record, Message)
+                yield record
+        except Exception as error:  # what a cut raises depends on where it is
+            if not is_cut or isinstance(error, ReplayStoreError | MemoryError) or getattr(error, "errno", None):
+                raise
+        if is_cut:
+            log.left_out(f"The end of {source.name!r:.80}, which is cut short after {count:,} messages", quiet=True)
+
+
+def _described_bag(name: str, folder: Path, options: ReadOptions, log: ConversionLog) -> Bag | None:
+    """The bag that a folder's metadata.yaml describes, unless that is some other file of this name."""
+    path = files.path_inside(folder, METADATA)
+    with files.reading(path):
+        with path.open("rb") as file:
+            text = file.read(_MAX_METADATA_BYTES)
+        if b"rosbag2_bagfile_information" not in text:
+            return None
+        about = require("ruamel.yaml", "ros").YAML(typ="safe").load(text)["rosbag2_bagfile_information"]
+        names = [re.split(r"[/\\]", entry)[-1] for entry in about["relative_file_paths"]]  # some have a folder in front
+        paths = [files.path_inside(folder, name) for name in dict.fromkeys(names)]
+        missing = [path.name for path in paths if not path.is_file()]
+        files.allow_missing(folder, missing, options, log, bags=1)
+        return Bag(name, [path for path in paths if path.is_file()], None if missing else int(about["message_count"]))
+
+
+def _walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
+    for folder, subfolders, names in os.walk(top):
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        yield Path(folder), sorted((name for name in names if not name.startswith(".")), key=naturally)
+
+
+def _is_bag_file(name: str) -> bool:
+    return name.lower().endswith(_ENDINGS)
