@@ -114,6 +114,11 @@ def align(
         latest = np.searchsorted(stream.times, ticks + slack, side="right") - 1
         ages[name] = np.maximum(ticks - stream.times[latest], 0) / SECOND
         _check_age(name, stream, ages[name], (ticks - start) / SECOND, rate, max_age, slack)
+        if name == "rewards" and name not in counts and (np.diff(latest) != 1).any():
+            warn(
+                "Each tick takes the latest of 'rewards', so some are skipped or repeated and the return changes. "
+                "To count each once, align their running total under another name, and take np.diff of the result."
+            )
         if name in counts:
             latest = np.maximum(latest[:, None] + np.arange(1 - counts[name], 1), 0)
         fields[name] = stream.take(latest)

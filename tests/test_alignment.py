@@ -150,3 +150,11 @@ def test_an_old_value_is_a_warning_or_with_max_age_an_error():
 def test_bad_streams_are_refused(streams, options, message):
     with pytest.raises(rs.ReplayStoreError, match=message):
         rs.align(streams, **{"rate": 1} | options)
+
+
+def test_rewards_that_are_not_counted_once_are_a_warning():
+    times = np.arange(7.0)
+    assert rs.align({"rewards": (times, times)}, rate=1)["rewards"].sum() == 21
+    with pytest.warns(UserWarning, match="running total"):
+        rs.align({"rewards": (times, times)}, rate=0.5)
+    assert np.diff(rs.align({"total": (times, times.cumsum())}, rate=0.5)["total"]).tolist() == [3, 7, 11]

@@ -94,7 +94,7 @@ class ConversionLog:
         if self.fills_blanks:
             return
         text = f"{field} has cells without a number, the first in row {rows[0]:,} of the data. They are NaN"
-        self.warn(text, rows=len(rows))
+        self.warn(text, "--rate HZ repeats a column's last value there, and --missing cut cuts there.", rows=len(rows))
 
     def note_age(self, stream: str, seconds: float) -> None:
         self.ages[stream] = max(self.ages.get(stream, 0.0), seconds)

@@ -18,7 +18,7 @@ from replaystore.formats.source import naturally
 _EPISODE_NAMES = ("episode", "episode_id", "episode_ids", "episode_index", "episode_number")
 USUAL_NAMES = {  # field or role -> its usual names, in order of preference
     "observations": ("observations", "observation", "obs", "obs_old", "states", "state"),
-    "actions": ("actions", "action", "acts", "act"),
+    "actions": ("actions", "action", "acts", "act", "acs"),
     "rewards": ("rewards", "reward", "rews", "rew"),
     "terminated": ("terminated", "terminations", "termination", "terminals", "terminal", "is_terminal", "terminateds"),
     "truncated": ("truncated", "truncations", "truncation", "timeouts", "timeout", "truncateds"),

@@ -21,10 +21,11 @@ from replaystore.formats.segmenting.resampling import Piece, Stream
 from replaystore.formats.segmenting.timestamps import NO_TIME
 from replaystore.formats.source import SourceRows
 from replaystore.schema import EPISODE_KEYS
-from replaystore.times import SECOND, as_seconds, gap_limit
+from replaystore.times import GAP_FACTOR, SECOND, as_duration, as_seconds, gap_limit, usual_step
 
 FOLLOWS = "/follows"  # a key of each piece: whether it was cut from the same episode as the one before
 _MAX_QUIET_SHARE = 0.1  # of an episode's rows, that may lie before the last stream starts or after the first ends
+_MANY_PIECES = 10  # of one episode
 
 
 class Timing:
@@ -154,9 +155,29 @@ class Timing:
             for stream in resampling.sparse_streams(whole) if self.options.rate else ():
                 self._cut_silences(stream, whole, is_valid, is_joined)
         is_joined &= is_valid & np.append(is_valid[1:], False)
+        if (is_valid & ~is_joined).sum() >= _MANY_PIECES and is_joined.mean() < 0.5:
+            self.log.warn("The cuts part most rows from the next one", self._advice_on_cuts(whole), episodes=1)
         starts = np.flatnonzero(is_valid & ~np.append(False, is_joined[:-1]))
         stops = np.flatnonzero(is_valid & ~is_joined) + 1
         return [(a, b) for a, b in zip(starts.tolist(), stops.tolist(), strict=True) if b - a > whole.has_last]
+
+    def _advice_on_cuts(self, whole: Piece) -> str:
+        """What probably caused so many cuts, and how to avoid it."""
+        times = whole.times
+        if times is not None and self._max_gap() < math.inf:
+            if self.steps.backward > self.steps.count / 2:
+                return "The newest row comes first. Sort the source by time."
+            clocks = {"A row comes": times}
+            for stream in resampling.sparse_streams(whole) if self.options.rate else ():
+                clocks[f"{listed(self._keys(stream), 3)} has a value"] = times[stream.rows]
+            periods = {name: usual_step(np.diff(some[some != NO_TIME])) for name, some in clocks.items()}
+            slowest = max(periods, key=periods.__getitem__)
+            if periods[slowest] > self._max_gap():
+                seconds = float(f"{periods[slowest] / SECOND:.2g}")
+                return f"{slowest} about every {as_duration(seconds)}, so use --max-gap {GAP_FACTOR * seconds:g}."
+        if self.options.missing == "cut":
+            return "If a column is blank since it has a slower rate, use --rate HZ without --missing cut."
+        return "A larger --max-gap cuts less often."
 
     def _cut_silences(self, stream: Stream, whole: Piece, is_valid: Array, is_joined: Array) -> None:
         """Mark the rows between two values that are too far apart. A terminated episode would hold its last one."""

@@ -52,7 +52,10 @@ def check(reader: FieldReader) -> Iterator[Finding]:
     ids = reader.spans.ids
     if nonfinite.any():
         message = f"{counted(int(nonfinite.sum()), 'value')} NaN or infinite{where(nonfinite_features)}."
-        advice = "One such value makes a loss NaN. Delete these episodes, or fill the gaps with rs.transform."
+        advice = (
+            "One such value makes a loss NaN. Delete these episodes, or fill the gaps with rs.transform. "
+            "If they were a log's blank cells, convert it again with --rate HZ or --missing cut."
+        )
         yield Finding("non_finite", "error", field.name, message, advice, ids[nonfinite > 0].tolist())
     if has_outlier.any():
         example = f"{max(low.min(), high.max(), key=abs):.4g}{where(low <= high)}"

@@ -35,6 +35,16 @@ def test_an_episodes_number_may_be_anywhere_in_its_keys(tmp_path, convert, templ
         assert makers.column(data, "observations") == [[[n, n]] * rows for n, rows in enumerate(lengths)]
 
 
+@pytest.mark.parametrize("name", ["2024-03-0{}_10-30-00", "run_2024030{}_103000", "2024-03-05T10:3{}"])
+def test_a_date_and_a_time_number_an_episode(tmp_path, convert, name):
+    for key, array in numbered(f"{name}/obs", f"{name}/acs", lengths=(4, 5, 3)).items():
+        path = tmp_path / "runs" / f"{key}.npy"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        np.save(path, array)
+    data = convert(tmp_path / "runs")
+    assert makers.column(data, "actions") == [[[n, n]] * rows for n, rows in enumerate((4, 5, 3))]
+
+
 def test_groups_keep_their_attributes_and_single_values(tmp_path, convert):
     arrays = {"gamma": 0.9}
     for n, steps in enumerate([1, 3]):

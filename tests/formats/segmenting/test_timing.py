@@ -193,6 +193,17 @@ def test_a_column_that_falls_silent_is_a_warning_or_a_cut(convert):
     assert convert(frame, ["first to end: 'action'"], rate=1).lengths.tolist() == [11]
 
 
+def test_cuts_between_most_rows_are_a_warning_that_names_the_cause(convert):
+    rows = np.arange(62)
+    seconds = rows * 10.0 + 3600 * (rows > 30)
+    frame = pd.DataFrame(log(seconds, "time_s", action=np.where(rows % 31 % 6 == 0, 0.5, NAN)))
+    convert(frame, ["most rows.*'action' has a value about every 60 s, so use --max-gap 300"], rate=0.1, max_gap=50)
+    assert convert(frame, rate=0.1, max_gap=300).lengths.tolist() == [31, 31]
+    convert(frame, ["most rows.*slower rate"], missing="cut", max_gap=50, alignment="steps")
+    convert(log(seconds), ["most rows.*every 10 s, so use --max-gap 50"], time="stamp:s", max_gap=1)
+    convert(log(seconds[::-1]), ["most rows.*newest row comes first"], time="stamp:s", max_gap=50)
+
+
 def test_interleaved_episodes_are_resampled_apart(convert):
     frame = pd.DataFrame(log(np.repeat([0.0, 1, 2], 2), episode=[0, 1] * 3, obs=[1, 10, NAN, NAN, 3, 30], done=[0] * 6))
     assert values(convert(frame, rate=1), "observations") == [[1, 1, 3], [10, 10, 30]]

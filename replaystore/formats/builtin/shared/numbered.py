@@ -12,7 +12,8 @@ from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting import names
 
 EPISODE_WORD = r"(episode|ep|traj|trajectory|demo|rollout)[_-]?"
-_NUMBERED = re.compile(r"(?P<stem>[^/]*?)[_-]?(?P<number>[0-9]{1,9})(?:/(?P<member>.+))?")
+_DATE_AND_TIME = r"20[0-9]{2}(?:[_-]?[0-9]{2}){2}[_T -]?[0-9]{2}(?:[_:-]?[0-9]{2}){1,2}"  # its digits are a number
+_NUMBERED = re.compile(rf"(?P<stem>[^/]*?)[_-]?(?P<number>{_DATE_AND_TIME}|[0-9]{{1,9}})(?:/(?P<member>.+))?")
 
 
 def episode_keys(arrays: Mapping[str, ArrayLike]) -> dict[int, dict[str, str]]:
@@ -31,7 +32,7 @@ def episode_keys(arrays: Mapping[str, ArrayLike]) -> dict[int, dict[str, str]]:
     found: dict[int, dict[str, str]] = defaultdict(dict)
     for key, match in matches.items():
         name = match["member"] if is_one_group else "/".join(filter(None, match.group("stem", "member")))
-        found[int(match["number"])][name or "values"] = key
+        found[int(re.sub("[^0-9]", "", match["number"]))][name or "values"] = key
     if len(found) < 2 or sum(map(len, found.values())) < len(matches):
         return {}
 
