@@ -98,6 +98,20 @@ def sample_spans(spans: Spans, max_rows: float) -> Spans:
     return Spans(span.table, span.rows, np.stack([span.first_t, span.steps.clip(max=max(int(max_rows), 1))], axis=1))
 
 
+def evenly_spaced(total: int, count: float) -> Ints:
+    """About `count` of the numbers below `total`, and at least the first."""
+    return np.linspace(0, total - 1, int(np.clip(count, 1, total))).round().astype(np.int64)
+
+
+def share_out(wanted: dict[Field, int], room: int) -> dict[Field, int]:
+    """Fields that want little get all of it, and the others share what room is left."""
+    given = {}
+    for done, field in enumerate(sorted(wanted, key=wanted.__getitem__)):
+        given[field] = min(wanted[field], room // (len(wanted) - done))
+        room -= given[field]
+    return given
+
+
 def text_changes(view: View, field: Field) -> Iterator[tuple[int, str]]:
     """The first row of a text field in the only episode of `view`, and each row that differs from the one before."""
     reader = FieldReader(view, field)

@@ -132,6 +132,10 @@ class View:
     def has_ring(self) -> bool:
         return any(store.root.options.is_ring for store in self.snapshot.stores)
 
+    def origins(self, ids: Ints) -> tuple[Ints, Ints]:
+        """For each episode id, its store as an index of `locations`, and its id in that store."""
+        return self.snapshot.origins(ids) if isinstance(self.snapshot, ConcatSnapshot) else (np.zeros_like(ids), ids)
+
     def written_start(self, row: int) -> int:
         """The first step row that the episode in this table row had before any trim. Not for a concat."""
         table = self.snapshot.stores[0].written

@@ -10,6 +10,8 @@ import replaystore as rs
 gymnasium.register_envs(ale_py)
 gymnasium.register_envs(gymnasium_robotics)
 
+MARKUP = "\"'></script></title><img src=x onerror=alert(1)><i id=planted>{{7*7}}$\\oops$"
+
 
 @cache
 def recorded(env_id, episodes=20, seed=0):

@@ -5,6 +5,7 @@ import io
 import json
 import re
 from dataclasses import replace
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ import replaystore as rs
 from replaystore.cli import main
 from replaystore.dataset import view_of
 from replaystore.report import health
+from replaystore.report.html import cameras
 from replaystore.report.html import episodes as shown_episodes
 from replaystore.report.html.page import page
 from replaystore.report.reading import text_changes
@@ -37,6 +39,11 @@ def run(*arguments, status=0):
     result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result.output
+
+
+def drawn_cameras(data, max_bytes=1e6):
+    wanted = [(view_of(data[k : k + 1]), data.fields[CAMERA]) for k in range(len(data))]
+    return cameras.draw(wanted, Fraction(20), max_bytes)
 
 
 def problems(data):
@@ -139,13 +146,28 @@ def test_text_changes_of_pieces_and_assigned_fields(store):
 
 @pytest.mark.parametrize("compression", ["video", "jpeg", "png"])
 def test_a_report_decodes_the_frames_that_it_shows_at_their_size(compression, decoded, monkeypatch):
-    monkeypatch.setattr(shown_episodes, "_MAX_FRAMES", 3)
-    monkeypatch.setattr(shown_episodes, "_MAX_SIDE", 40)
-    [clip] = shown_episodes.draw("", stored([episode(0, 20)], compression=compression), among=1).clips
+    monkeypatch.setattr(cameras, "_MAX_FRAMES", 3)
+    monkeypatch.setattr(cameras, "_MAX_SIDE", 40)
+    [clip] = drawn_cameras(stored([episode(0, 20)], compression=compression))
     assert clip.times == [0, 10, 20] and decoded == [(4, 32, 40, 3), (3, 32, 40, 3)]  # four to estimate the bytes
-    for url, frame in zip(clip.frames, videos.frames(21)[clip.times], strict=True):
+    for url, frame in zip(clip.pictures, videos.frames(21)[clip.times], strict=True):
         shown = np.asarray(Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))))
         assert videos.psnr(shown, np.asarray(Image.fromarray(frame).resize((40, 32)))) > 30
+
+
+def test_a_report_holds_the_stored_video_only_if_browsers_play_it_and_it_fits():
+    pixels = videos.frames(30)
+    kinds = ["h264 with B-frames", "av1 with long GOPs", "hevc"]
+    clips = [videos.cut(videos.foreign_video(kind, pixels), 7, 20) for kind in kinds]
+    data = stored({"observations": {"camera": rows}} for rows in [*clips, pixels[:5]])  # the last is coded as RGB
+    drawn = drawn_cameras(data)
+    assert [camera.video is not None for camera in drawn] == [True, True, False, False]
+    for k, camera in enumerate(drawn[:2]):
+        frames = videos.decode_from_start(base64.b64decode(camera.video.url.partition(",")[2]))
+        assert camera.video.frames[0] == 7 and camera.pictures
+        np.testing.assert_array_equal(frames[camera.video.frames], data[k]["observations"]["camera"])
+    [camera] = drawn_cameras(data[:1], max_bytes=len(drawn[0].video.url))
+    assert camera.video is None and camera.pictures
 
 
 def test_texts_keep_to_their_room_and_the_page_says_so(monkeypatch):

@@ -27,11 +27,11 @@ def command_for(finding: Finding, view: View, path: str) -> str | None:
     elif finding.check in _DELETING and finding.severity != "note" and len(ids) < len(view.spans):
         edit = "--delete"
     elif finding.check == "frozen_frames" and _can_be_dropped(finding.field, view):
-        return f"replaystore edit {_quoted(path)} --drop-field={shlex.quote(finding.field or '')}"
+        return f"replaystore edit {quoted(path)} --drop-field={shlex.quote(finding.field or '')}"
     else:
         return None
     listed = id_ranges(ids)
-    return f"replaystore edit {_quoted(path)} --ids {listed} {edit}" if 0 < len(listed) <= _MAX_CHARACTERS else None
+    return f"replaystore edit {quoted(path)} --ids {listed} {edit}" if 0 < len(listed) <= _MAX_CHARACTERS else None
 
 
 def _trims(ids: list[int], keep: list[list[int]], path: str) -> str | None:
@@ -53,7 +53,7 @@ def _can_be_dropped(name: str | None, view: View) -> bool:
     return any(other != name and other.partition("/")[0] == "observations" for other in view.fields)
 
 
-def _quoted(path: str) -> str:
+def quoted(path: str) -> str:
     return shlex.quote("./" + path if path.startswith("-") else path)
 
 

@@ -1,5 +1,6 @@
-"""Draw plots as inline SVG. They contain only numbers: names from a dataset are added by the escaping template."""
+"""Draw histograms and stripes with Matplotlib. They hold only numbers: the escaping template adds all names."""
 
+import base64
 import io
 from collections.abc import Mapping
 from typing import Any
@@ -27,7 +28,6 @@ _STYLE = {
 }
 _LARGEST = 1e150  # Matplotlib overflows near the end of float64
 _BINS = 32
-LEFT, RIGHT = 52, 20  # the margins of a plot over time, in the units of its width
 
 
 def style() -> Any:
@@ -37,7 +37,7 @@ def style() -> Any:
 
 def histogram(groups: Mapping[int, Array], *, counts: bool = False) -> str | None:
     """Draw groups of values, keyed by colour: as stacked `counts`, or as shares of the central 99.8% of values."""
-    groups = {color: _clip_finite(values[np.isfinite(values)]) for color, values in groups.items()}
+    groups = {color: clip_finite(values[np.isfinite(values)]) for color, values in groups.items()}
     pooled = np.concatenate([np.empty(0), *groups.values()])
     if not len(pooled):
         return None
@@ -52,7 +52,7 @@ def histogram(groups: Mapping[int, Array], *, counts: bool = False) -> str | Non
     else:
         pad = 0 if high - low > 1e-9 * abs(high) + 1e-200 else max(abs(high), 1) * 0.01
         edges = np.linspace(low - pad, high + pad, bins + 1)
-    axes = _axes(340, 190) if counts else _axes(180, 95, left=16, right=16, x_ticks=3)
+    axes = _axes(340, 190) if counts else _axes(160, 85, left=16, right=16, x_ticks=3)
     base = np.zeros(len(edges) - 1)
     for layer, (color, values) in enumerate(groups.items()):
         heights = np.histogram(values, edges)[0]
@@ -73,55 +73,27 @@ def histogram(groups: Mapping[int, Array], *, counts: bool = False) -> str | Non
     return _svg(axes)
 
 
-def by_episode(values: Array, colors: Array) -> str | None:
-    """Plot a value per episode, in order: up to 1,000 as dots, and the means of consecutive groups as a line."""
-    indices = np.flatnonzero(np.isfinite(values))
-    if not len(indices):
-        return None
-    axes = _axes(340, 190)
-    values = _clip_finite(values)
-    shown = indices if len(indices) <= 1000 else np.random.default_rng(0).choice(indices, 1000, replace=False)
-    size = 5 if len(shown) < 100 else 3
-    for color in np.unique(colors[shown]):
-        dots = shown[colors[shown] == color]
-        axes.plot(dots, values[dots], "o", color=COLORS[color], markersize=size, markeredgewidth=0, alpha=0.65)
-    if len(indices) >= 20:
-        groups = np.array_split(indices, min(len(indices) // 5, 40))
-        axes.plot([g.mean() for g in groups], [values[g].mean() for g in groups], color="#1d2939", linewidth=1.4)
-    axes.xaxis.get_major_locator().set_params(integer=True)
-    return _svg(axes)
+def stripe(shades: Array) -> str:
+    """A picture one pixel high, as a data URL. It is blue at -1, white at 0, red at 1, and black for NaN."""
+    from matplotlib import colormaps, image
+
+    file = io.BytesIO()
+    colors = colormaps["RdBu_r"].with_extremes(bad="black")
+    image.imsave(file, shades[None], vmin=-1.15, vmax=1.15, cmap=colors, format="png", metadata={"Software": None})
+    return data_url("image/png", file.getvalue())
 
 
-def lines(t: Array, table: Array, t_range: tuple[int, int], width: int, dashed: Array | None = None) -> str:
-    """Each column of `table` over time, and of `dashed` in the same colours."""
-    axes = _axes(width, 130, x_ticks=width // 80)
-    options = {"linewidth": 1.3 if len(t) <= 300 else 0.8, "marker": "o" if len(t) < 12 else "", "markersize": 3}
-    for k in range(table.shape[1]):
-        axes.plot(t, _clip_finite(table[:, k]), color=COLORS[k], **options)
-        if dashed is not None:
-            axes.plot(t, _clip_finite(dashed[:, k]), color=COLORS[k], linestyle=(0, (4, 3)), linewidth=1.1)
-    return _time_plot_svg(axes, t_range)
+def data_url(media_type: str, data: bytes) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
 
 
-def heatmap(t: Array, table: Array, t_range: tuple[int, int], width: int) -> str:
-    """A stripe for each column of `table`, coloured from its least value to its greatest."""
-    table = _clip_finite(table)
-    low, high = np.fmin.reduce(table), np.fmax.reduce(table)
-    shades = (table - (low + high) / 2) / np.where(high > low, high - low, 1)
-    axes = _axes(width, int(np.clip(8 * table.shape[1], 130, 240)), x_ticks=width // 80)
-    extent = (t[0], max(t[-1], t[0] + 1), table.shape[1] - 0.5, -0.5)
-    axes.imshow(shades.T, aspect="auto", interpolation="none", cmap="RdBu_r", vmin=-0.6, vmax=0.6, extent=extent)
-    axes.grid(False)
-    axes.yaxis.get_major_locator().set_params(integer=True)
-    return _time_plot_svg(axes, t_range)
-
-
-def _clip_finite(values: Array) -> Array:
+def clip_finite(values: Array) -> Array:
+    """As float64 that can be drawn, with NaN for every value that is not finite."""
     values = values.astype(np.float64)
     return np.where(np.isfinite(values), values.clip(-_LARGEST, _LARGEST), np.nan)
 
 
-def _axes(width: int, height: int, left: int = LEFT, right: int = RIGHT, x_ticks: int = 5) -> Any:
+def _axes(width: int, height: int, left: int = 44, right: int = 14, x_ticks: int = 5) -> Any:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
@@ -129,26 +101,20 @@ def _axes(width: int, height: int, left: int = LEFT, right: int = RIGHT, x_ticks
     axes = figure.add_axes((left / width, 22 / height, 1 - (left + right) / width, 1 - 30 / height))
     for axis, ticks in ((axes.xaxis, x_ticks), (axes.yaxis, 4)):
         axis.set_major_locator(MaxNLocator(ticks, steps=[1, 2, 5, 10], min_n_ticks=2))
-        axis.set_major_formatter(lambda value, _: _format_tick(value))
+        axis.set_major_formatter(lambda value, _: format_tick(value))
     axes.grid(axis="y")
     return axes
 
 
-def _format_tick(value: float) -> str:
+def format_tick(value: float) -> str:
     """
-    >>> [_format_tick(value) for value in (0.30000000000000004, -2500, 20_000, 3e6, 1e-5, -0.0)]
+    >>> [format_tick(value) for value in (0.30000000000000004, -2500, 20_000, 3e6, 1e-5, -0.0)]
     ['0.3', '-2500', '20k', '3M', '1e-05', '0']
     """
     for unit, least, letter in ((1e6, 1e6, "M"), (1e3, 1e4, "k")):
         if least <= abs(value) < 1000 * unit:
             return f"{value / unit:.6g}{letter}"
     return f"{value + 0.0:.6g}"
-
-
-def _time_plot_svg(axes: Any, t_range: tuple[int, int]) -> str:
-    axes.set_xlim(*t_range)
-    axes.xaxis.get_major_locator().set_params(integer=True)
-    return _svg(axes)
 
 
 def _svg(axes: Any) -> str:

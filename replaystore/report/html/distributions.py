@@ -7,7 +7,7 @@ import numpy as np
 
 from replaystore._arrays import Array
 from replaystore.report.html import charts
-from replaystore.report.reading import FieldReader, display_order, is_image_field, to_frames
+from replaystore.report.reading import FieldReader, display_order, is_image_field, share_out, to_frames
 from replaystore.schema import Field, is_text
 from replaystore.views.view import View
 
@@ -32,32 +32,31 @@ def shown_splits(view: View) -> list[int]:
     return list(np.unique(view.spans.splits)[:_MAX_SPLITS].tolist())
 
 
-def episode_charts(view: View, returns: Array) -> dict[str, str]:
-    """Draw the charts of returns and lengths, keyed by title."""
-    splits = shown_splits(view)
-    colors = np.searchsorted(splits, view.spans.splits)
+def split_colors(view: View) -> Array:
+    """Each episode's index in `charts.COLORS`."""
+    return np.searchsorted(shown_splits(view), view.spans.splits)
 
-    def stacked(values: Array) -> str | None:
-        return charts.histogram({color: values[colors == color] for color in np.unique(colors)}, counts=True)
 
-    name, values = ("Return", returns) if np.isfinite(returns).any() else ("Length", view.spans.steps)
-    drawn = {
-        "Episodes by return": stacked(returns),
-        "Episodes by length": stacked(view.spans.steps),
-        f"{name} in recording order": charts.by_episode(values, colors),
+def episode_charts(view: View, returns: Array) -> dict[str, str | None]:
+    """Draw the histograms of returns and lengths that vary, keyed by title."""
+    colors = split_colors(view)
+    return {
+        title: charts.histogram({color: values[colors == color] for color in np.unique(colors)}, counts=True)
+        for title, values in (("Episodes by return", returns), ("Episodes by length", view.spans.steps))
+        if varies(values)
     }
-    return {title: svg for title, svg in drawn.items() if svg}
+
+
+def varies(values: Array) -> bool:
+    finite = values[np.isfinite(values)]
+    return bool((finite != finite[:1]).any())
 
 
 def feature_histograms(view: View) -> list[FieldHistograms]:
     """Fields with few features get all their histograms, and the others share what room is left."""
     fields = [field for field in display_order(view.fields) if not is_text(field)][:_MAX_FIELDS]
-    room = _MAX_HISTOGRAMS
-    sizes = {field: 3 if is_image_field(field) else math.prod(field.shape) for field in fields}
-    counts = {}
-    for done, field in enumerate(sorted(fields, key=sizes.__getitem__)):
-        counts[field] = min(sizes[field], room // (len(fields) - done), 48)
-        room -= counts[field]
+    sizes = {field: 3 if is_image_field(field) else min(math.prod(field.shape), 48) for field in fields}
+    counts = share_out(sizes, _MAX_HISTOGRAMS)
     return [_field_histograms(view, field, counts[field]) for field in fields] if len(view.spans) else []
 
 

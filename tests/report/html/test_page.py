@@ -1,41 +1,29 @@
+import html as entities
 import re
-import shutil
+import shlex
 from html.parser import HTMLParser
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from playwright.sync_api import expect, sync_playwright
 
+import replaystore as rs
 from replaystore.cli import main
 from replaystore.dataset import view_of
 from replaystore.report.html import episodes as shown_episodes
+from replaystore.report.html import listing, panels
 from replaystore.report.html.page import page
 from replaystore.report.reading import FieldReader
-from tests.report.recordings import filmed, recorded, stored
-
-MARKUP = "\"'></script></title><img src=x onerror=alert(1)><i id=planted>{{7*7}}$\\oops$"
-
-
-@pytest.fixture(scope="module")
-def marked_up(tmp_path_factory):
-    name = MARKUP.replace("/", "")
-    episodes = [filmed(seed) for seed in range(4)]
-    for episode in episodes:
-        episode["observations"] = {name: episode["observations"]["camera"]}
-        episode |= {"metadata": {MARKUP[:50]: MARKUP}, "split": "<i id=planted>", name: np.full(40, np.nan)}
-    attrs = dict.fromkeys(["description", "license", "citation"], MARKUP)
-    attrs |= {"env": {"id": MARKUP}, "column_names": {"actions": [MARKUP, "b"]}}
-    return stored(episodes, tmp_path_factory.mktemp("private") / "<i id=planted>", attrs=attrs)
+from tests.report.recordings import filmed, stored
 
 
 def headings(html):
-    return re.findall(r'(?:label">(\w+)</span>\s*)?Episode (\d+)\s*<small>', html)
+    return re.findall(r'(?:label">([\w ]+)</span>\s*)?Episode (\d+)\s*<small>', html)
 
 
 def test_the_best_median_and_worst_are_shown_by_id():
     data = stored({"observations": [0, 1], "rewards": [total]} for total in [9, 5, np.nan, -2, 1, 7, 3])
-    assert headings(page(data[1:])) == [("Best", "5"), ("Median", "6"), ("Worst", "3")]
+    assert headings(page(data[1:])) == [("Best", "5"), ("Median", "6"), ("Worst", "3"), ("", "2")]  # 2 has a finding
     assert headings(page(data, [4, 0])) == [("", "4"), ("", "0")]
 
 
@@ -71,26 +59,67 @@ def test_odd_datasets_make_a_page(episodes):
 
 
 def test_frames_keep_to_their_room_and_the_page_says_so(monkeypatch):
-    monkeypatch.setattr(shown_episodes, "_PAGE_FRAME_BYTES", 30_000)
+    monkeypatch.setattr("replaystore.report.html.page._MAX_CAMERA_BYTES", 30_000)
     monkeypatch.setattr("replaystore.report.html.page._MAX_CHECKED_BYTES", 50_000)
     html = page(stored([filmed(0, 200)]))
-    assert 20_000 < sum(map(len, re.findall(r'data:image/jpeg[^"]*', html)[1:])) <= 30_000
+    assert 20_000 < sum(map(len, re.findall(r'data:image/jpeg[^"]*', html))) <= 30_000
     assert re.search(r"\d+ of 201 frames", html) and "the checks read a sample of" in html
 
 
 def test_many_fields_leave_room_for_actions_and_rewards():
     ramp = np.arange(5.0)
     episode = {"observations": dict.fromkeys("abcdefghij", ramp), "actions": ramp[1:], "rewards": ramp[1:]}
-    shown = shown_episodes.draw("", stored([episode]), among=12)
-    assert [panel.name for panel in shown.panels] == ["observations/a", "observations/b", "actions", "rewards"]
-    shown = shown_episodes.draw("", stored([{"observations": ramp, "flat": ramp * 0, "values": ramp}]), among=1)
+    shown = shown_episodes.draw(view_of(stored([episode])), share=1 / 12)
+    assert [panel.name for panel in shown.panels] == ["rewards", "observations/a", "observations/b", "actions"]
+    shown = shown_episodes.draw(view_of(stored([{"observations": ramp, "flat": ramp * 0, "values": ramp}])), share=1)
     assert shown.left_out == ["flat"]
 
 
 def test_a_rare_reward_survives_the_thinning_of_a_long_episode():
     data = stored([{"observations": np.zeros(50_001), "rewards": np.arange(50_000) == 31_337}])
-    t, values = shown_episodes._series(FieldReader(view_of(data), data.fields["rewards"]), 100)
+    t, values = panels.series(FieldReader(view_of(data), data.fields["rewards"]), 100)
     assert len(t) <= 100 and t[values[:, 0] == 1].tolist() == [31_337]
+
+
+def test_a_long_episode_of_long_numbers_keeps_to_the_room(monkeypatch):
+    monkeypatch.setattr(shown_episodes, "_PAGE_VALUES", 4000)
+    data = stored([{"observations": np.random.default_rng(0).integers(2**62, size=(3001, 2))}])
+    full = page(data)
+    monkeypatch.setattr("replaystore.report.html.page._MAX_BYTES_WITHOUT_CAMERAS", len(full) - 1)
+    assert "of 2,000 of 3,001 rows" in full and "of 500 of 3,001 rows" in page(data)
+
+
+def test_a_table_of_too_many_episodes_keeps_the_extremes_and_the_findings(monkeypatch):
+    monkeypatch.setattr(listing, "_MAX_ROWS", 20)
+    monkeypatch.setattr(listing, "_EXTREMES", 2)
+    monkeypatch.setattr(listing, "_MAX_TASK_EPISODES", 50)
+    returns = np.random.default_rng(0).permutation(200).astype(float)
+    episodes = [{"observations": [k, 0.5], "rewards": [r], "metadata": {"task": "a"}} for k, r in enumerate(returns)]
+    episodes[77]["observations"][1] = np.nan
+    html = page(stored(episodes))
+    listed = [int(number) for number in re.findall(r'<tr><td><a [^>]*data-id="(\d+)"', html)]
+    assert len(listed) == 20 and {77, *np.argsort(returns)[[0, 1, -2, -1]]} <= set(listed)
+    assert "20 of 200 are listed" in html and "in a random sample of 50 episodes" in html and "4 of 200 are" in html
+
+
+def test_every_line_of_a_report_on_several_edited_stores_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for start, name in enumerate(["-a b", "it's"]):
+        stored([{"observations": [start + k / 8, 0, np.nan if k == 3 else 1]} for k in range(6)], f"./{name}")
+    with rs.append("it's") as writer:
+        writer.update([4], metadata={"task": "relabelled"})
+        writer.trim([4], 1, None)
+    html = page(rs.concat(["./-a b", "it's"]))
+    assert re.search(r"Episode 9\s*<small>1 step ·[^<]* 4 in it&#39;s</small>\s*</h3>\s*<p [^>]*>relabelled", html)
+    lines = [entities.unescape(text) for text in re.findall(r"<pre>(.*?)</pre>", html, re.DOTALL)]
+    [loading] = [text for text in lines if text.startswith("import")]
+    exec(loading, names := {})
+    assert len(names["data"]) == 12
+    commands = [part for line in lines if line.startswith("replaystore") for part in line.split(" && ")]
+    assert [command.split()[1] for command in commands] == ["edit", "edit", "info", "report"]
+    for command in commands:
+        assert CliRunner().invoke(main, shlex.split(command)[1:]).exit_code == 0, command
+    assert headings((tmp_path / "episodes.html").read_text(encoding="utf-8")) == [("", commands[-1].split()[-3])]
 
 
 def test_the_command(tmp_path, monkeypatch):
@@ -118,83 +147,3 @@ def test_notebook_tables_keep_markup_as_text(marked_up):
         parser.feed(html)
         assert "table" in tags and not tags & {"img", "i", "script", "title"}
         assert any("<img src=x onerror=alert(1)><i id=planted>" in text for text in texts)
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    assert path, 'These tests need Chromium on PATH. Leave them out with -m "not browser".'
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
-
-
-@pytest.fixture
-def visit(chromium, tmp_path):
-    """Opens a dataset's report, and fails the test if the page complains or asks for anything."""
-    tab, events, file = chromium.new_page(), [], tmp_path / "report.html"
-    for event in ("console", "pageerror", "dialog"):
-        tab.on(event, lambda what: events.append(what))
-    tab.on("request", lambda request: request.url.startswith(("data:", file.as_uri())) or events.append(request.url))
-
-    def opened(data):
-        file.write_text(page(data), encoding="utf-8")
-        tab.goto(file.as_uri())
-        return tab
-
-    yield opened
-    tab.close()
-    assert events == []
-
-
-@pytest.mark.browser
-def test_markup_stays_text(visit, marked_up):
-    tab = visit(marked_up)
-    assert tab.locator("#planted, img:not(.camera img)").count() == 0
-    assert tab.locator("h1").inner_text() == "<i id=planted>"
-    for place in (".description", ".episode code", "#card pre >> nth=2"):
-        assert tab.locator(place).first.text_content() == MARKUP
-    assert MARKUP.replace("/", "") in tab.locator(".finding").first.text_content()
-
-
-@pytest.mark.browser
-def test_frames_play_and_follow_the_slider(visit):
-    shades = np.arange(0, 250, 5, np.uint8)
-    tab = visit(stored([{"observations": shades[:, None, None, None] * np.ones((16, 16, 3), np.uint8)}]))
-    image = tab.locator(".camera img")
-    image.scroll_into_view_if_needed()
-    expect(image).not_to_have_attribute("src", image.get_attribute("src"), timeout=30_000)
-    tab.locator(".episode input").fill("30")
-    expect(tab.locator(".episode output")).to_have_text("t = 30")
-    expect(tab.locator(".episode button")).to_have_text("Play")
-    shade = image.evaluate("""async (image) => {
-        await image.decode();
-        const canvas = new OffscreenCanvas(1, 1).getContext("2d");
-        canvas.drawImage(image, 0, 0);
-        return canvas.getImageData(0, 0, 1, 1).data[0];
-    }""")
-    assert shade == pytest.approx(150, abs=1)
-
-
-@pytest.mark.browser
-def test_a_goal_dataset_has_its_plots_and_fits_a_phone(visit):
-    tab = visit(recorded("FetchReach-v4"))
-    assert tab.locator("#returns svg").count() == 3 and tab.locator("#features svg").count() == 3 + 3 + 10 + 4 + 1
-    episode = tab.locator(".episode").first
-    assert episode.locator("svg").count() == 4 and "the desired goal is dashed" in episode.inner_text()
-    episode.locator(".track").first.click()
-    expect(episode.locator("output")).to_have_text("t = 25")
-    tab.set_viewport_size({"width": 390, "height": 800})
-    assert tab.evaluate("document.documentElement.scrollWidth") == 390
-
-
-@pytest.mark.browser
-def test_text_follows_the_slider_beside_a_video_and_stays_text(visit):
-    words = [MARKUP, MARKUP, "", "抓\n<!--<script>", "抓\n<!--<script>"]
-    tab = visit(stored([filmed(0, 5) | {"subtask": words, "metadata": {"task": MARKUP}}], compression="video"))
-    assert tab.locator(".instruction span").text_content() == MARKUP and tab.locator(".episode code").count() == 0
-    for t in (3, 2, 1, 5):
-        tab.locator(".episode input").fill(str(t))
-        assert tab.locator(".caption p").text_content() == words[min(t, 4)]
-        assert tab.locator("#planted, img:not(.camera img)").count() == 0
-    assert tab.locator(".camera img").evaluate("async (image) => (await image.decode(), image.naturalWidth)") == 32
-    assert "video (lossy)" in tab.locator("#card").inner_text()
