@@ -19,7 +19,8 @@ from replaystore.cli._output import replacing
     "--episodes",
     metavar="IDS",
     multiple=True,
-    help="The ids of up to 12 episodes to show, such as 3,17,20-22.  [default: the best, median and worst]",
+    help="The ids of up to 12 episodes to show, such as 3,17,20-22.  "
+    "[default: the best, median and worst, and some for the findings and tasks]",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
 def command(store: Sequence[str], output: Path, episodes: Sequence[str], as_json: bool) -> None:

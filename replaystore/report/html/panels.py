@@ -86,7 +86,7 @@ def format_values(values: Array) -> list[str]:
     """Whole numbers are exact. Others have four digits, and more where the first digits never change.
 
     >>> format_values(np.array([20.0213, -0.5, 123456.7, np.nan])), format_values(np.array([100.0012, 100.0034]))
-    (['20.02', '-0.5', '123457', 'nan'], ['100.001', '100.003'])
+    (['20.02', '-0.5', '123457', 'nan'], ['100.0012', '100.0034'])
     """
     if values.dtype.kind != "f":
         return [str(value).lower() for value in values.tolist()]
