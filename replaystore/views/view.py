@@ -132,6 +132,11 @@ class View:
     def has_ring(self) -> bool:
         return any(store.root.options.is_ring for store in self.snapshot.stores)
 
+    @property
+    def is_editable(self) -> bool:
+        """Whether every store is a local folder, and these are its whole episodes, as they are stored."""
+        return self.has_stored_checksums and all(store.source.live for store in self.snapshot.stores)
+
     def origins(self, ids: Ints) -> tuple[Ints, Ints]:
         """For each episode id, its store as an index of `locations`, and its id in that store."""
         return self.snapshot.origins(ids) if isinstance(self.snapshot, ConcatSnapshot) else (np.zeros_like(ids), ids)

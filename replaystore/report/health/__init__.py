@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,7 @@ from replaystore import _progress
 from replaystore._nesting import is_under
 from replaystore.dataset import Dataset, view_of
 from replaystore.report.health import actions, clocks, endings, idle, repeats, stale, values
-from replaystore.report.health.commands import command_for
+from replaystore.report.health.advice import advised
 from replaystore.report.health.findings import CHECKS, SEVERITIES, Finding, Health
 from replaystore.report.health.frames import ComparingReader
 from replaystore.report.reading import FieldReader, is_image_field, sample_spans
@@ -24,11 +25,11 @@ _MAX_DECODED_BYTES = 4 << 30  # of all encoded cameras together
 _MIN_FRAME_COST = 128 << 10  # a smaller frame takes about as long to decode as one of this many bytes
 
 
-def check(data: Dataset, *, max_bytes: float = math.inf, path: str | None = None) -> Health:
+def check(data: Dataset, *, max_bytes: float = math.inf, paths: Sequence[str] | None = None) -> Health:
     """Run every check that applies. To read only about `max_bytes`, large fields are checked in random episodes.
 
     So are large fields of video or encoded pictures, whatever `max_bytes` is. Text counts only for duplicates.
-    `path` is what commands call the store, if not by its full path.
+    `paths` are what commands call the stores, if not by their full paths.
     """
     view = view_of(data)
     if not len(data):
@@ -78,7 +79,7 @@ def check(data: Dataset, *, max_bytes: float = math.inf, path: str | None = None
     if not vectors:
         not_checked |= dict.fromkeys(("stale", "idle"), "no observation is a floating-point vector")
     findings = values.merge_constant_notes(findings)
-    findings = [replace(each, command=command_for(each, view, path or view.location)) for each in findings]
+    findings = [advised(f, view, checked.get(f.field or "", view.spans), paths or view.locations) for f in findings]
     findings.sort(key=lambda finding: (SEVERITIES.index(finding.severity), list(CHECKS).index(finding.check)))
     shares = {name: float(spans.steps.sum() / data.num_steps) for name, spans in checked.items()}
     return Health(findings, not_checked, {name: share for name, share in shares.items() if share < 1})

@@ -74,6 +74,6 @@ def check(view: View, field: Field, low: Array, high: Array) -> Iterator[Finding
         message = f"{names} stays at one bound for {_STUCK_SHARE:.0%} or more of an episode."
         advice = (
             "Unless it is a gripper or a throttle that is meant to be held, the policy saturated or its output was "
-            "scaled wrongly. Delete these episodes, or record them again."
+            "scaled wrongly."
         )
         yield Finding("actions_stuck", "warning", field.name, message, advice, stuck_ids)

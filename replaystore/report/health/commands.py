@@ -1,6 +1,8 @@
 """The `replaystore edit` commands that carry out the advice of findings."""
 
 import shlex
+from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,49 +10,44 @@ from replaystore._arrays import Ints
 from replaystore.report.health.findings import Finding
 from replaystore.views.view import View
 
-_MAX_CHARACTERS = 20_000  # of a list of ids. A longer one is no use in a terminal or on a page
-_DELETING = ("non_finite", "outliers", "duplicates", "actions_stuck", "frozen_frames")
+_MAX_CHARACTERS = 20_000  # of a line. A longer one is no use in a terminal or on a page
+_DELETING = ("non_finite", "outliers", "duplicates", "actions_stuck", "frozen_frames", "stale")
 
 
-def command_for(finding: Finding, view: View, path: str) -> str | None:
-    """None if no edit mends the finding, or if `view` is not of whole episodes of a folder, as they are stored."""
-    if view.is_concat or not (view.is_live and view.has_stored_checksums and path.isprintable()):
-        return None
+def editing(finding: Finding, view: View, paths: Sequence[str]) -> str | None:
+    """The edits of the finding's episodes, each in its own store. None if no edit mends the finding."""
+    stores, ids = view.origins(np.array(finding.ids, np.int64))
+    groups = defaultdict(list)
+    for store, number, edit in zip(stores.tolist(), ids.tolist(), _edits(finding, view), strict=True):
+        if edit:
+            groups[store, edit].append(number)
+    edits = [(paths[store], f"--ids {id_ranges(np.array(some))} {edit}") for (store, edit), some in groups.items()]
+    return _line(view, edits)
+
+
+def dropping(name: str, view: View, paths: Sequence[str]) -> str | None:
+    return _line(view, [(path, f"--drop-field={shlex.quote(name)}") for path in paths])
+
+
+def _edits(finding: Finding, view: View) -> list[str | None]:
+    """The option of `replaystore edit` for each of the finding's ids."""
     if finding.keep is not None:
-        return _trims(finding.ids, finding.keep, path)
-    ids = np.array(finding.ids, np.int64)
+        return [f"--trim {start}:{stop}" for start, stop in finding.keep]
+    if finding.check == "last_step_jump":  # a terminated episode would lose its ending, and needs no last observation
+        can_trim = np.isin(finding.ids, view.spans.ids[~view.spans.terminated & (view.spans.steps > 1)])
+        return ["--trim :-1" if can else None for can in can_trim]
+    edit = None
     if finding.check == "time_limit":
         edit = "--truncated"
-    elif finding.check == "last_step_jump":  # a terminated episode would lose its ending, and needs no last observation
-        ids = np.intersect1d(ids, view.spans.ids[~view.spans.terminated & (view.spans.steps > 1)])
-        edit = "--trim :-1"
-    elif finding.check in _DELETING and finding.severity != "note" and len(ids) < len(view.spans):
+    elif finding.check in _DELETING and finding.severity != "note":
         edit = "--delete"
-    elif finding.check == "frozen_frames" and _can_be_dropped(finding.field, view):
-        return f"replaystore edit {quoted(path)} --drop-field={shlex.quote(finding.field or '')}"
-    else:
-        return None
-    listed = id_ranges(ids)
-    return f"replaystore edit {quoted(path)} --ids {listed} {edit}" if 0 < len(listed) <= _MAX_CHARACTERS else None
+    return [edit for _ in finding.ids]
 
 
-def _trims(ids: list[int], keep: list[list[int]], path: str) -> str | None:
-    """An edit for each distinct range of steps, as one line for a shell."""
-    groups: dict[str, list[int]] = {}
-    for episode_id, (start, stop) in zip(ids, keep, strict=True):
-        groups.setdefault(f"{start}:{stop}", []).append(episode_id)
-    line = " && ".join(
-        f"replaystore edit {_quoted(path)} --ids {id_ranges(np.array(some))} --trim {steps}"
-        for steps, some in groups.items()
-    )
-    return line if len(line) <= _MAX_CHARACTERS else None
-
-
-def _can_be_dropped(name: str | None, view: View) -> bool:
-    """Whether a camera that is frozen in every episode can go, and leave some observation."""
-    if name is None or not name.isprintable():
-        return False
-    return any(other != name and other.partition("/")[0] == "observations" for other in view.fields)
+def _line(view: View, edits: list[tuple[str, str]]) -> str | None:
+    """Edits, each a path and options, as one line for a shell. None if they cannot be made, or pasted."""
+    line = " && ".join(f"replaystore edit {quoted(path)} {options}" for path, options in edits)
+    return line if view.is_editable and 0 < len(line) <= _MAX_CHARACTERS and line.isprintable() else None
 
 
 def quoted(path: str) -> str:

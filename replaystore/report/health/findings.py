@@ -31,7 +31,8 @@ class Finding:
     """An error is certainly a fault, a warning probably is, and a note is also true of many good datasets.
 
     `ids` are the episodes to look at or to delete. A finding about the dataset as a whole has none.
-    `command` carries out the advice, if an edit can. `keep` has a [start, stop) of steps for each id, to trim it to.
+    `command` is the edit that mends it or, unless it is a note, one that shows it.
+    `keep` has a [start, stop) of steps for each id, to trim it to.
     """
 
     check: str

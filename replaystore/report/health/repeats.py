@@ -39,8 +39,15 @@ def duplicates(view: View, discrete: bool) -> Iterator[Finding]:
     if copies.any():
         copy = int(copies.argmax())
         message = f"Episodes repeat within a split: {ids[copy]} equals {ids[original[copy]]}."
-        advice = f"Look for a seed that was used twice. Delete the listed copies; one of each stays.{caveat}"
+        advice = f"{_likely_cause(view.spans.steps[copies])} Delete the listed copies; one of each stays.{caveat}"
         yield Finding("duplicates", "note" if discrete else "warning", None, message, advice, ids[copies].tolist())
+
+
+def _likely_cause(steps: Ints) -> str:
+    """Of copies with these lengths."""
+    of_short = "Copies of one step usually come from an end flag that stays set, or a row that was logged twice."
+    of_long = "Look for a seed that was used twice, or a file that was added twice."
+    return " ".join(cause for cause, among in ((of_short, steps == 1), (of_long, steps > 1)) if among.any())
 
 
 def frozen_frames(reader: ComparingReader) -> Iterator[Finding]:
@@ -57,10 +64,7 @@ def frozen_frames(reader: ComparingReader) -> Iterator[Finding]:
     if frozen.any():
         same = "the same, apart from the codec's noise," if reader.noise else "exactly the same"
         message = f"The picture stays {same} for up to {longest[frozen].max():,} steps in a row."
-        advice = (
-            "The camera stalled, or its buffer was not renewed. Delete these episodes; "
-            "or, if this camera was never connected, drop the field."
-        )
+        advice = "The camera stalled or was never connected, or its buffer was not renewed."
         yield Finding("frozen_frames", "warning", reader.field.name, message, advice, reader.spans.ids[frozen].tolist())
 
 

@@ -56,7 +56,7 @@ def check(view: View, reader: FieldReader) -> Iterator[Finding]:
     if features:
         names = join_first(reader.feature_names(np.array(features)))
         message = f"{names} usually keeps changing, but stays exactly the same for up to {longest:,} steps."
-        advice = "Its sensor or topic probably stopped, and the last value was repeated. Trim or delete these episodes."
+        advice = "Its sensor or topic probably stopped, and the last value was repeated."
         yield Finding("stale", "warning", reader.field.name, message, advice, reader.spans.ids[sorted(stale)].tolist())
 
 

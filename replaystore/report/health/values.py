@@ -53,7 +53,7 @@ def check(reader: FieldReader) -> Iterator[Finding]:
     if nonfinite.any():
         message = f"{counted(int(nonfinite.sum()), 'value')} NaN or infinite{where(nonfinite_features)}."
         advice = (
-            "One such value makes a loss NaN. Delete these episodes, or fill the gaps with rs.transform. "
+            "One such value makes a loss NaN, unless you fill the gaps with rs.transform. "
             "If they were a log's blank cells, convert it again with --rate HZ or --missing cut."
         )
         yield Finding("non_finite", "error", field.name, message, advice, ids[nonfinite > 0].tolist())
@@ -64,7 +64,7 @@ def check(reader: FieldReader) -> Iterator[Finding]:
         message = f"Values such as {example} lie over {_OUTLIER_FACTOR} times as far out as usual ones."
         advice = (
             "Look for a sensor glitch, a code for 'missing' or a simulation that blew up. Such values distort the "
-            'mean and std: delete the episodes, or normalise with method="quantile" and a clip.'
+            'mean and std, unless you normalise with method="quantile" and a clip.'
         )
         yield Finding("outliers", severity, field.name, message, advice, ids[has_outlier].tolist())
     constant = ~varies & ~nonfinite_features

@@ -23,7 +23,7 @@ from replaystore.views.view import View
 
 _MAX_PANELS, _MAX_CAMERAS, _MAX_TEXTS = 8, 4, 4  # of one episode
 _MAX_FEATURES, _MAX_POINTS = 96, 4000  # of one panel
-_PAGE_PANELS, _PAGE_FEATURES, _PAGE_VALUES = 48, 1200, 180_000  # of all episodes together
+_PAGE_PANELS, _PAGE_FEATURES, _PAGE_VALUES = 48, 1200, 240_000  # of all episodes together
 _PAGE_TEXT_BYTES = 600_000  # of all episodes together
 _MAX_CHARACTERS = 500  # of one text
 

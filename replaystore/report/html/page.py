@@ -44,7 +44,7 @@ def page(data: Dataset, episode_ids: Sequence[int] | None = None) -> str:
     chosen = None if episode_ids is None else choosing.by_id(data, episode_ids)
     names = short_names(view.locations)  # a page is shared, so it does not give whole paths
     addresses = [location if is_url(location) else name for location, name in zip(view.locations, names, strict=True)]
-    checked = health.check(data, max_bytes=_MAX_CHECKED_BYTES, path=addresses[0])
+    checked = health.check(data, max_bytes=_MAX_CHECKED_BYTES, paths=addresses)
     with style, np.errstate(all="ignore"), _progress.task("Drawing", 3) as advance:
         tasks = listing.tasks(view, returns)
         if chosen is None:

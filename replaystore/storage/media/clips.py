@@ -114,12 +114,12 @@ def stored_packets(stream: Any, table: PacketTable) -> list[Any]:
     return packets
 
 
-def shorten(data: bytes, table: PacketTable, first: int, stop: int) -> Clip:
-    """Packets [first, stop) of a stored clip, at its rate. `first` is a keyframe; `times` are the old frames."""
+def shorten(data: bytes, table: PacketTable, first: int, stop: int, fps: Fraction | None = None) -> Clip:
+    """Packets [first, stop) of a stored clip, at `fps` or its own. `first` is a keyframe; `times` are old frames."""
     with open_stream(data) as stream:
         packets = stored_packets(stream, table)[first:stop]
         decodable = [packet for packet in packets if packet.pts >= packets[0].pts]
-        return remux(stream, decodable, frame_rate(stream.average_rate))
+        return remux(stream, decodable, fps or frame_rate(stream.average_rate))
 
 
 def remux(stream: Any, packets: list[Any], fps: Fraction) -> Clip:

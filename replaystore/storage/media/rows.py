@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -140,6 +141,13 @@ class EncodedRows:
         else:  # every clip, since cutting checks each packet, and `verify` cannot check a part of the episode
             yield from (run._cut() for run in runs)
 
+    def remuxed(self, fps: Fraction, max_bytes: float) -> "EncodedRows | None":
+        """These rows of one clip, in a new clip at `fps` of only the packets they need, unless those are too large."""
+        with self._naming_errors():
+            table = self.packet_table()
+            needed = self._needed_packets(table)
+        return self._cut(fps) if table.offsets[needed.stop] - table.offsets[needed.start] <= max_bytes else None
+
     def _error(self, reason: str) -> Exception:
         return self.data.error(int(self.numbers[0]), int(self.index[0, START]), reason)
 
@@ -161,10 +169,10 @@ class EncodedRows:
             table = self.packet_table()
             return len(self._needed_packets(table)) < len(table.packets)
 
-    def _cut(self) -> "EncodedRows":
+    def _cut(self, fps: Fraction | None = None) -> "EncodedRows":
         with self._naming_errors():
             table = self.packet_table()
             needed = self._needed_packets(table)
-            clip = clips.shorten(self.file(0), table, needed.start, needed.stop)
+            clip = clips.shorten(self.file(0), table, needed.start, needed.stop, fps)
         frames = np.searchsorted(clip.times, self.index[:, FRAME])
         return EncodedRows.from_clip(clip, frames, self.row_shape, "a clip")

@@ -119,6 +119,7 @@ def test_every_line_of_a_report_on_several_edited_stores_runs(tmp_path, monkeypa
     assert [command.split()[1] for command in commands] == ["edit", "edit", "info", "report"]
     for command in commands:
         assert CliRunner().invoke(main, shlex.split(command)[1:]).exit_code == 0, command
+    assert [rs.open(name).ids.tolist() for name in ("./-a b", "it's")] == [[0, 1, 2, 4, 5]] * 2
     assert headings((tmp_path / "episodes.html").read_text(encoding="utf-8")) == [("", commands[-1].split()[-3])]
 
 

@@ -1,0 +1,51 @@
+"""Complete a finding's advice: say what to do, and give the command that does it."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from replaystore._nesting import is_under
+from replaystore.report.health import commands
+from replaystore.report.health.findings import Finding
+from replaystore.views.spans import Spans
+from replaystore.views.view import View
+
+_OF_A_FIELD = ("non_finite", "outliers", "actions_stuck", "frozen_frames", "stale")  # which may be bad everywhere
+_SHOWN_BY_STATS = ("non_finite", "outliers", "actions_stuck", "actions_outside")
+_MIN_TELLING_SAMPLE = 5  # episodes. If all of so many have a fault, the unchecked ones are taken to have it too
+_SHOWN_EPISODES = 6
+
+
+def advised(finding: Finding, view: View, checked: Spans, paths: Sequence[str]) -> Finding:
+    """`checked` are the episodes in which the finding was looked for. `paths` are what commands call the stores."""
+    is_everywhere = len(finding.ids) == len(checked) >= min(len(view.spans), _MIN_TELLING_SAMPLE)
+    advice = [finding.advice]
+    if finding.check in _OF_A_FIELD and finding.severity == "note":
+        edit = None
+    elif finding.check in _OF_A_FIELD and is_everywhere:
+        which = "episode" if len(checked) == len(view.spans) else "checked episode"
+        advice.append(f"Every {which} has this, so the fault is in the field.")
+        edit = commands.dropping(finding.field or "", view, paths) if _is_expendable(finding, view) else None
+        advice += ["If you can do without it, drop it."] if edit else []
+    else:
+        advice += ["Delete these episodes."] if finding.check in _OF_A_FIELD else []
+        edit = commands.editing(finding, view, paths)
+    finding = replace(finding, advice=" ".join(advice), command=edit)
+    if edit or finding.severity == "note" or not all(path.isprintable() for path in paths):
+        return finding
+    stores = " ".join(map(commands.quoted, paths))
+    if is_everywhere and finding.check in _SHOWN_BY_STATS and finding.field and finding.field.isprintable():
+        look = f"replaystore stats {stores} --field={shlex.quote(finding.field)}"
+        return replace(finding, advice=f"{finding.advice} This shows its values:", command=look)
+    look = f"replaystore report {stores} --episodes {commands.id_ranges(np.array(finding.ids[:_SHOWN_EPISODES]))}"
+    return replace(finding, advice=f"{finding.advice} To look first:", command=f"{look} -o episodes.html")
+
+
+def _is_expendable(finding: Finding, view: View) -> bool:
+    """Whether the field gives nothing or cannot be used, and is neither actions, rewards nor the only observation."""
+    name = finding.field or ""
+    if finding.check not in ("non_finite", "frozen_frames") or is_under(name, "actions") or name == "rewards":
+        return False
+    return any(other != name and is_under(other, "observations") for other in view.fields)
