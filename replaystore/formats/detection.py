@@ -5,12 +5,14 @@ import os
 import re
 from pathlib import Path
 
+from replaystore._nesting import is_under
 from replaystore.errors import InvalidValueError
 from replaystore.formats.builtin.shared import folders
 from replaystore.formats.builtin.shared.probe import Probe
 from replaystore.formats.containers import files
 from replaystore.formats.log import listed
 from replaystore.formats.registry import FORMATS, Format, find_format, format_names
+from replaystore.formats.segmenting.names import numbered_columns, usual_meaning
 from replaystore.formats.source import naturally
 
 _MAX_DEPTH = 5
@@ -109,7 +111,8 @@ def _datasets_in(folder: Path, containers: tuple[str, ...]) -> list[tuple[Format
     if probe.is_store:
         raise InvalidValueError(f"{folder} is a store already. Open it with rs.open, or use `replaystore copy`.")
     own = [container for container in containers if folders.own_files(folder, container)]
-    for container in containers if own in ([], ["csv"]) else own:  # a table beside subfolders may only sum them up
+    may_be_summary = own == ["csv"] and not _names_observations(folders.own_files(folder, "csv")[0])  # of subfolders
+    for container in containers if may_be_summary or not own else own:
         if paths := folders.data_files(folder, container):
             has_several = len(paths) > 1 or paths[0].parent != folder
             format = find_format("npy") if container == "npy" and has_several else _file_format(paths[0])
@@ -118,6 +121,13 @@ def _datasets_in(folder: Path, containers: tuple[str, ...]) -> list[tuple[Format
     later = [suffix for some in _SEARCH_ORDER[1:] for container in some for suffix in folders.SUFFIXES[container]]
     is_one_file = len(entries) == 1 and entries[0].is_file() and entries[0].suffix.lower() not in later
     return [(_file_format(entries[0]), entries[0])] if is_one_file else []
+
+
+def _names_observations(path: Path) -> bool:
+    """Whether the first line of a CSV file has a usual name for observations, or for their numbered columns."""
+    header = Probe(path).start.decode("utf-8-sig", "replace").partition("\n")[0]
+    keys = [key.strip('" \r') for key in re.split(r"[,;|\t]", header)]
+    return any(is_under(target, "observations") for target in usual_meaning([*keys, *numbered_columns(keys)]))
 
 
 def _file_format(path: Path) -> Format:
