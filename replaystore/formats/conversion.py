@@ -143,7 +143,12 @@ def _write(
     splits = [_Splits(splitting, number, len(dataset.parts)) for number in range(len(dataset.parts))]
     if name is None:  # a source in this process's memory is not sent to a cluster
         with staged_writer(path, **store_options) as writer:
-            writer.add_episodes(_episodes(dataset.parts[0], read_options, keeping, splits[0], "The source", log))
+            try:
+                writer.add_episodes(_episodes(dataset.parts[0], read_options, keeping, splits[0], "The source", log))
+            except BaseException as error:  # what was committed is removed with the staged store
+                notes = getattr(error, "__notes__", [])
+                error.__notes__ = [note for note in notes if not note.startswith("add_episodes committed")]
+                raise
             finish(writer, [])
     else:
         parts = [
