@@ -21,7 +21,17 @@ from replaystore._messages import advice
 from replaystore._nesting import flatten, nest
 from replaystore.errors import InvalidTypeError, InvalidValueError, UnknownNameError
 from replaystore.storage.media.rows import EncodedRows
-from replaystore.times import GAP_FACTOR, SECOND, as_duration, as_nanoseconds, as_seconds, usual_step
+from replaystore.times import (
+    COARSE_ADVICE,
+    GAP_FACTOR,
+    SECOND,
+    as_duration,
+    as_nanoseconds,
+    as_seconds,
+    safe_slack,
+    too_coarse,
+    usual_step,
+)
 
 _MAX_IDLE_TICKS = 1_000_000  # between two neighbouring messages. More mean a wrong stamp or unit
 
@@ -45,8 +55,8 @@ class Ticks:
             count += 1
         return count
 
-    def until(self, end: int) -> Ints:
-        numbers = np.arange(self.count(end))
+    def times(self, start: int, stop: int) -> Ints:
+        numbers = np.arange(start, stop)
         times: Ints = self.start + numbers * self._whole + np.rint(numbers * self._rest).astype(np.int64)
         return times
 
@@ -96,9 +106,10 @@ def align(
     if "time" in given:
         raise InvalidValueError("The result's 'time' holds the ticks. Give that stream another name.")
     last_to_start = max(given, key=lambda name: given[name].times[0])
-    first_to_end = min(given, key=lambda name: given[name].times[-1] + given[name].slack)
+    first_to_end = min(given, key=lambda name: given[name].times[-1])
     start = int(given[last_to_start].times[0])
-    slack = max(stream.slack for stream in given.values())
+    rounding = max(stream.slack for stream in given.values())
+    slack = min(safe_slack(rounding, stream.usual) for stream in given.values())
     end = int(given[first_to_end].times[-1])
     if end + slack < start:
         raise InvalidValueError(
@@ -107,7 +118,8 @@ def align(
         )
     merged = np.sort(np.concatenate([stream.times for stream in given.values()]).clip(start, end))
     check_silence(int(np.diff(merged).max(initial=0)), rate)
-    ticks = Ticks(start, rate).until(end + slack)
+    clock = Ticks(start, rate)
+    ticks = clock.times(0, clock.count(end + slack))
     fields = {}
     ages = {}
     for name, stream in given.items():
@@ -130,6 +142,7 @@ def align(
 class _Stream(NamedTuple):
     times: Ints
     slack: int  # how far rounding may have moved a time
+    usual: float  # its step in time
     values: Any
 
     @classmethod
@@ -150,7 +163,10 @@ class _Stream(NamedTuple):
             )
         if len(backward := np.flatnonzero(np.diff(times) < 0)):
             raise InvalidValueError(f"The times of {name!r} go backwards at index {backward[0] + 1:,}. Sort them.")
-        return cls(times, slack, values)
+        usual = usual_step(np.diff(times))
+        if slack > usual > 0:
+            warn(f"{too_coarse(repr(name), slack)}. {COARSE_ADVICE}")
+        return cls(times, slack, usual, values)
 
     def take(self, rows: Ints) -> Array | EncodedRows:
         """Read only these rows, and each only once: HDF5 takes no others."""
@@ -177,7 +193,7 @@ def _check_age(
     if max_age is not None:
         if ages[worst] > max_age + slack / SECOND:
             raise InvalidValueError(f"{text}, and max_age is {max_age:g}. Align the parts on each side of the gap.")
-    elif ages[worst] > GAP_FACTOR * max(usual := usual_step(np.diff(stream.times)) / SECOND, 1 / rate):
+    elif ages[worst] > GAP_FACTOR * max(usual := stream.usual / SECOND, 1 / rate):
         warn(f"{text}, though it usually changes every {as_duration(usual)}. max_age= says what age is acceptable.")
 
 

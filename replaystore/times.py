@@ -12,6 +12,7 @@ SECOND = 10**9
 UNITS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": SECOND, "min": 60 * SECOND, "h": 3600 * SECOND, "d": 86400 * SECOND}
 TIME_FIELD_ATTRIBUTE = "time_field"  # of a store: the field of seconds from which transitions get `dt`
 GAP_FACTOR = 5  # a step in time that is over this many usual ones is a gap
+COARSE_ADVICE = "Save times as float64 or integers, or count them from the start of the log."
 _MAX_NANOSECONDS = 2**62  # so that differences fit too. It is the year 2116
 _MIN_EPOCH_NANOSECONDS = 1e17  # 1973. In any other unit, that is over 3,000 years
 
@@ -48,6 +49,19 @@ def as_nanoseconds(what: str, times: Any, unit: str | None = None) -> tuple[Ints
     fraction, whole = np.modf(values.astype(np.float64))
     slack = math.ceil(float(np.spacing(values.dtype.type(largest))) * scale) + 1
     return whole.astype(np.int64) * scale + np.rint(fraction * scale).astype(np.int64), slack
+
+
+def safe_slack(slack: int, usual: float) -> int:
+    """How long after a tick a time still counts as at it: as far as rounding moves it, but never near a whole step.
+
+    >>> safe_slack(2, SECOND), safe_slack(SECOND, SECOND)
+    (2, 100000000)
+    """
+    return min(slack, int(usual / 10)) if usual else slack
+
+
+def too_coarse(what: str, slack: int) -> str:
+    return f"The times of {what} are floats that cannot tell moments less than {as_duration(slack / SECOND)} apart"
 
 
 def as_seconds(nanoseconds: Ints) -> Floats:

@@ -1,5 +1,6 @@
 """Reads the sheets of an Excel workbook as tables of text, so that all the rules for CSV apply to them."""
 
+import datetime
 import re
 import shlex
 import zipfile
@@ -99,7 +100,12 @@ def _text(cell: Any, decimal: str) -> str:
 
     >>> _text(3.0, "."), _text(1.234, "."), _text(0.5, ",")
     ('3', '1.2340', '0,5')
+    >>> _text(datetime.timedelta(hours=26, milliseconds=500), ".")
+    '26:00:00.500000'
     """
+    if isinstance(cell, datetime.timedelta) and cell.days > 0:
+        hours, _, rest = str(cell - datetime.timedelta(cell.days)).partition(":")
+        return f"{cell.days * 24 + int(hours)}:{rest}"
     if not isinstance(cell, float):
         return str(cell)
     text = repr(cell).removesuffix(".0")

@@ -27,6 +27,7 @@ class Steps(NamedTuple):
     longest: int = 0
     gaps: int = 0
     backward: int = 0
+    slack: int = 0  # how far rounding may have moved a time
 
 
 def measure(array: ArrayLike, notation: Notation, stops: list[int], blanks: Ints) -> Steps:
@@ -34,7 +35,8 @@ def measure(array: ArrayLike, notation: Notation, stops: list[int], blanks: Ints
     previous = np.array([NO_TIME])
     for start, block in lazy.blocks(array):
         rows = np.arange(start, start + len(block))
-        times = np.concatenate([previous, np.where(np.isin(rows, blanks), NO_TIME, notation.read(block)[0])])
+        times, slack = notation.read(block)
+        times = np.concatenate([previous, np.where(np.isin(rows, blanks), NO_TIME, times)])
         previous = times[-1:]
         is_known = times != NO_TIME
         steps = np.diff(times)[is_known[1:] & is_known[:-1] & ~np.isin(rows, stops[:-1])]
@@ -46,6 +48,7 @@ def measure(array: ArrayLike, notation: Notation, stops: list[int], blanks: Ints
             max(found.longest, int(steps.max(initial=0))),
             found.gaps + int((steps > limit).sum()),
             found.backward + int((steps < 0).sum()),
+            max(found.slack, slack),
         )
     return found
 
@@ -75,10 +78,6 @@ def check(arrays: dict[str, ArrayLike], stops: list[int], is_whole_source: bool,
                 continue
             steps, reading = min(found, key=lambda pair: pair[0].gaps + pair[0].backward)
             if steps.gaps and steps.backward <= _MAX_BACKWARD_SHARE * steps.count:
-                warn(
-                    steps,
-                    reading if len(found) > 1 else dataclasses.replace(reading, format=None),
-                    is_whole_source,
-                    log,
-                )
+                reading = reading if len(found) > 1 else dataclasses.replace(reading, format=None)
+                warn(steps, reading, is_whole_source, log)
                 return

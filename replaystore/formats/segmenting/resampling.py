@@ -1,19 +1,22 @@
 """Resamples the rows of an episode by the rule of `rs.align`. A blank or NaN cell is a row without a new value."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from replaystore._arrays import Array, Floats, Ints
 from replaystore.alignment import Ticks, check_silence
 from replaystore.formats.containers import lazy
-from replaystore.formats.containers.lazy import ArrayLike, LazyArray
+from replaystore.formats.containers.lazy import ArrayLike, DerivedArray, LazyArray
 from replaystore.schema import TEXT, is_image
 from replaystore.storage.format.records import SIZE
 from replaystore.storage.media.rows import EncodedRows
+from replaystore.times import as_seconds
 
 SUMMED = ("rewards", "costs")  # holding these would change an episode's total
 
@@ -93,56 +96,84 @@ def resample(piece: Piece, streams: list[Stream], rate: float, slack: int, holds
     last = piece.states - 1 if piece.terminated else min(ends, default=piece.states - 1)
     if times[last] < times[first]:
         return None
-    check_silence(int(np.diff(times).max(initial=0)), rate)
+    for start in range(0, len(times), size := lazy.block_rows(times)):
+        check_silence(int(np.diff(times[start : start + size + 1]).max(initial=0)), rate)
     clock = Ticks(int(times[first]), rate)
-    ticks = clock.until(int(times[last]) + slack)
-    if piece.terminated and piece.has_last and ticks[-1] + slack < times[last]:  # so that the terminal state is kept
-        ticks = np.append(ticks, clock.time(len(ticks)))
-    steps = len(ticks) - piece.has_last
+    count = clock.count(int(times[last]) + slack)
+    if piece.terminated and piece.has_last and clock.time(count - 1) + slack < times[last]:
+        count += 1  # so that the terminal state is kept
+    steps = count - piece.has_last
     if steps < 1:
         return None
 
-    latest = np.searchsorted(times, ticks + slack, side="right") - 1
-    span = range(int(np.searchsorted(times, times[first])), max(last, int(latest[-1])) + 1)
+    ticks = LazyArray((count,), np.int64, clock.times)
+    latest = _mapped(ticks, np.int64, lambda some: np.searchsorted(times, some + slack, side="right") - 1)
+    span = range(int(np.searchsorted(times, times[first])), max(last, int(latest[-1:][0])) + 1)
     used = np.zeros(piece.states, bool)
-    used[latest] = True
-    ages: list[tuple[Stream | None, int]] = [(None, int((ticks - times[latest]).max()))]
+
+    def use(rows: ArrayLike) -> int:
+        """Mark the rows that the ticks take, and return the age of the oldest."""
+        oldest = 0
+        for start, block in lazy.blocks(rows):
+            used[block] = True
+            oldest = max(oldest, int((ticks[start : start + len(block)] - times[block]).max()))
+        return oldest
+
+    ages: list[tuple[Stream | None, int]] = [(None, use(latest))]
     fields: dict[str, ArrayLike] = {}
     for path, array in piece.fields.items():
-        rows = np.minimum(latest[: steps + array.shape[0] - piece.steps], array.shape[0] - 1)
         if path in SUMMED and lazy.is_numeric(array) and array.shape == (piece.steps,):
-            fields[path] = _sums(array, latest if piece.has_last else np.append(latest, span.stop))
+            fields[path] = _sums(array, latest if piece.has_last else lazy.join([latest, np.array([span.stop])]))
             continue
+        rows = lazy.lazy_slice(latest, 0, steps + array.shape[0] - piece.steps)
+        rows = _mapped(rows, np.int64, partial(np.minimum, array.shape[0] - 1))
         if holds_text and isinstance(array, EncodedRows) and array.dtype == TEXT:
-            rows = np.maximum.accumulate(np.where(array.index[:, SIZE] > 0, np.arange(len(array)), 0))[rows]
-        held = []
-        for stream in [stream for stream in streams if stream.path == path]:
-            own = stream.rows[np.searchsorted(stream.rows, rows, side="right") - 1]
-            held.append(stream._replace(rows=own))
-            ages.append((stream, int((ticks[: len(own)] - times[own]).max())))
-            used[own] = True
+            rows = _held(rows, np.append(0, np.flatnonzero(array.index[:, SIZE] > 0)))
+        held = [(stream, _held(rows, stream.rows)) for stream in streams if stream.path == path]
+        ages += [(stream, use(own)) for stream, own in held]
         fields[path] = _take(array, rows, held)
-    return Resampled(Piece(fields, steps, piece.has_last, piece.terminated, ticks), span, used, ages)
+    fields["time"] = _mapped(ticks, np.float64, as_seconds)
+    return Resampled(Piece(fields, steps, piece.has_last, piece.terminated, None), span, used, ages)
 
 
-def _sums(array: ArrayLike, edges: Ints) -> Floats:
+def _mapped(array: ArrayLike, dtype: DTypeLike, compute: Callable[[Ints], Array]) -> ArrayLike:
+    """`compute(array)`: at once if it is short, and otherwise on demand."""
+    mapped = LazyArray(array.shape, dtype, lambda start, stop: compute(array[start:stop]))
+    return lazy.slice_rows(mapped, 0, len(mapped))
+
+
+def _held(rows: ArrayLike, filled: Ints) -> ArrayLike:
+    """For each of `rows`, the last of the `filled` ones at or before it."""
+    return _mapped(rows, np.int64, lambda some: filled[np.searchsorted(filled, some, side="right") - 1])
+
+
+def _sums(array: ArrayLike, edges: ArrayLike) -> ArrayLike:
     """The sums of the rows between each two neighbouring `edges`. A blank counts as 0."""
-    sums = np.zeros(len(edges) + 1)
-    for start, block in lazy.blocks(array):
-        places = np.searchsorted(edges, np.arange(start, start + len(block)), side="right")
-        np.add.at(sums, places, np.where(np.isnan(block), 0, block))
-    return sums[1:-1]
+
+    def read(start: int, stop: int) -> Floats:
+        some = edges[start : stop + 1]
+        sums = np.zeros(stop - start)
+        for offset, block in lazy.blocks(lazy.lazy_slice(array, int(some[0]), int(some[-1]))):
+            places = np.searchsorted(some, some[0] + offset + np.arange(len(block)), side="right") - 1
+            np.add.at(sums, places, np.where(np.isnan(block), 0, block))
+        return sums
+
+    steps = edges.shape[0] - 1
+    return lazy.slice_rows(LazyArray((steps,), np.float64, read), 0, steps)
 
 
-def _take(array: ArrayLike, rows: Ints, streams: list[Stream]) -> ArrayLike:
-    """`array[rows]`, in which the features of `streams` come from their own rows."""
-    if not streams:
-        return array[rows] if isinstance(array, np.ndarray | EncodedRows) else lazy.in_order(array, rows)
+def _take(array: ArrayLike, rows: ArrayLike, streams: list[tuple[Stream, ArrayLike]]) -> ArrayLike:
+    """`array[rows]`, in which the features of each of `streams` come from the rows beside it."""
+    if not streams and isinstance(array, EncodedRows):
+        return array[rows[:]]
+    if not streams and isinstance(array, DerivedArray):
+        return lazy.in_order(array, rows[:])
 
     def read(start: int, stop: int) -> Array:
         values = lazy.gather(array, rows[start:stop]).reshape(stop - start, -1)
-        for _, features, own in streams:
-            values[:, features] = lazy.gather(array, own[start:stop]).reshape(stop - start, -1)[:, features]
+        for stream, own in streams:
+            held = lazy.gather(array, own[start:stop]).reshape(stop - start, -1)
+            values[:, stream.features] = held[:, stream.features]
         return values
 
-    return LazyArray((len(rows), *array.shape[1:]), array.dtype, read)
+    return LazyArray((rows.shape[0], *array.shape[1:]), array.dtype, read)

@@ -18,7 +18,7 @@ from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting import clocks, names
 from replaystore.formats.source import SourceRows
-from replaystore.times import SECOND, UNITS, as_nanoseconds
+from replaystore.times import SECOND, UNITS, as_nanoseconds, usual_step
 
 NO_TIME = np.iinfo(np.int64).min
 _UNIT_NAMES = {
@@ -35,6 +35,9 @@ _TIME_NAME = re.compile(
     rf"(_({'|'.join(_UNIT_NAMES.values())}))?"
 )
 _EPOCH_SECONDS = (9.4e8, 4.1e9)  # the years 2000 to 2100
+_DAY_OF_1970 = {"excel": 25_569, "datenum": 719_529}  # Excel and MATLAB write a date as a number of days
+_EPOCH_DAYS = (10_957, 47_482)  # the years 2000 to 2100
+_NUMERIC = (*UNITS, *_DAY_OF_1970)
 _ISO = "ISO8601"
 _DURATION = "H:MM:SS"
 _DATES = (
@@ -65,7 +68,11 @@ class Notation:
                 )
         present = np.isfinite(cells)
         times = np.full(len(cells), NO_TIME)
-        times[present], slack = as_nanoseconds(f"{self.key!r:.80}", cells[present], self.unit)
+        if self.unit in _DAY_OF_1970:  # a float64 of days has steps of up to 10 us
+            milliseconds = np.rint((cells[present].astype(np.float64) - _DAY_OF_1970[self.unit]) * 86_400_000)
+            times[present], slack = as_nanoseconds(f"{self.key!r:.80}", milliseconds, "ms")
+        else:
+            times[present], slack = as_nanoseconds(f"{self.key!r:.80}", cells[present], self.unit)
         return times, slack
 
     def option(self) -> str:
@@ -96,7 +103,7 @@ def chosen_key(rows: SourceRows, options: ReadOptions) -> tuple[str, str | None]
         choices = " or ".join(Notation(key).option() for key in found) or f"--time KEY, from {listed(keys, 30)}"
         raise InvalidValueError(f"--rate and --max-gap need to know which key holds the times. Use {choices}.")
     wanted, stated = options.time, None
-    if wanted not in keys and (both := re.fullmatch(rf"(.+?):({'|'.join(UNITS)}|[^:]*%.*)", wanted)):
+    if wanted not in keys and (both := re.fullmatch(rf"(.+?):({'|'.join(_NUMERIC)}|[^:]*%.*)", wanted)):
         wanted, stated = both.groups()
     found = [key for some in names.select("time", wanted, keys).values() for key in names.as_list(some)]
     if len(found) != 1:
@@ -107,9 +114,9 @@ def chosen_key(rows: SourceRows, options: ReadOptions) -> tuple[str, str | None]
 def notation(key: str, array: ArrayLike, stated: str | None, log: ConversionLog) -> Notation:
     """The one way to read a key's times. It is an error if there are several."""
     if stated is not None and array.dtype.kind not in "mM":
-        if stated in UNITS and not lazy.is_numeric(array):
+        if stated in _NUMERIC and not lazy.is_numeric(array):
             raise InvalidValueError(f"{key!r:.80} holds no numbers, so it has no unit. Use {Notation(key).option()}.")
-        return Notation(key, unit=stated) if stated in UNITS else Notation(key, format=stated)
+        return Notation(key, unit=stated) if stated in _NUMERIC else Notation(key, format=stated)
     found, is_sure = readings(key, array)
     if not found:
         raise InvalidValueError(
@@ -118,7 +125,7 @@ def notation(key: str, array: ArrayLike, stated: str | None, log: ConversionLog)
         )
     if len(found) > 1:
         choices = " or ".join(reading.option() for reading in found)
-        raise InvalidValueError(f"The dates in {key!r:.80} can be read in {len(found)} ways. Use {choices}")
+        raise InvalidValueError(f"The times in {key!r:.80} can be read in {len(found)} ways. Use {choices}")
     if found[0].unit and not _named_unit(key):
         advice = f"If not, name the unit, as in {Notation(key, 'us' if found[0].unit == 'ms' else 'ms').option()}"
         log.assumed(f"The unit of {key!r:.80} is {found[0].unit!r}", advice, quiet=is_sure)
@@ -136,12 +143,16 @@ def readings(key: str, array: ArrayLike) -> tuple[list[Notation], bool]:
     if unit := _named_unit(key):
         return [Notation(key, unit)], True
     head = np.asarray(array[:1000], np.float64)
-    largest = np.abs(head[np.isfinite(head)]).max(initial=0)
+    head = head[np.isfinite(head)]
+    largest = np.abs(head).max(initial=0)
     for unit in ("s", "ms", "us", "ns"):
         if _EPOCH_SECONDS[0] < largest * UNITS[unit] / SECOND < _EPOCH_SECONDS[1]:
             return [Notation(key, unit)], True
-    has_fractions = bool((head[np.isfinite(head)] % 1).any())
-    return [Notation(key, "s")], has_fractions or bool((np.diff(head) == 1).any())
+    if not ((head % 1).any() or usual_step(np.diff(head)) == 1):
+        return [Notation(key, "s")], False
+    first, last = _EPOCH_DAYS
+    days = [unit for unit, day in _DAY_OF_1970.items() if first < head.min() - day <= head.max() - day < last]
+    return [Notation(key, unit) for unit in ("s", *days)], True
 
 
 def _words(key: str) -> str:

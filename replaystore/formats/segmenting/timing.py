@@ -1,6 +1,6 @@
 """Applies `time=`, `max_gap=`, `missing="cut"` and `rate=` to episodes, in that order.
 
-Values are read on demand. Only the times of one episode, and row numbers, are held in memory.
+Values are read on demand. Memory holds the times of one episode, and the row numbers of its cuts and sparse values.
 """
 
 import math
@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from replaystore._arrays import Array, Ints
+from replaystore._arrays import Floats, Ints
 from replaystore._nesting import flatten, is_under, nest
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import lazy
+from replaystore.formats.containers.lazy import ArrayLike, LazyArray
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting import gaps, resampling, timestamps
@@ -21,7 +22,17 @@ from replaystore.formats.segmenting.resampling import Piece, Stream
 from replaystore.formats.segmenting.timestamps import NO_TIME
 from replaystore.formats.source import SourceRows
 from replaystore.schema import EPISODE_KEYS
-from replaystore.times import GAP_FACTOR, SECOND, as_duration, as_seconds, gap_limit, usual_step
+from replaystore.times import (
+    COARSE_ADVICE,
+    GAP_FACTOR,
+    SECOND,
+    as_duration,
+    as_seconds,
+    gap_limit,
+    safe_slack,
+    too_coarse,
+    usual_step,
+)
 
 FOLLOWS = "/follows"  # a key of each piece: whether it was cut from the same episode as the one before
 _MAX_QUIET_SHARE = 0.1  # of an episode's rows, that may lie before the last stream starts or after the first ends
@@ -38,7 +49,7 @@ class Timing:
         self.options = options
         self.log = log
         self.is_table = rows.alignment is None
-        self.slack = 0
+        self.slack = 0  # of the latest episode
         self.integer_types = {}  # of the fields that became floats to hold NaN
         for path, array in columns.fields.items():
             dtypes = [rows.arrays[key].dtype for key in columns.keys[path]]
@@ -54,6 +65,8 @@ class Timing:
             log.found(f"The field 'time' is {key!r:.80}, in seconds")
             if options.max_gap is None:
                 gaps.warn(self.steps, self.notation, is_whole_source(rows), log)
+            if self.steps.slack > self.steps.usual > 0:
+                log.warn(too_coarse(f"{key!r:.80}", self.steps.slack), COARSE_ADVICE)
             self._check_order(key)
 
     def _check_order(self, key: str) -> None:
@@ -105,61 +118,62 @@ class Timing:
             follows = True
         self._leave_out("Rows with a missing value, or that a cut left without a step", remaining, quiet=True)
 
-    def _times(self, rows: range, states: int) -> tuple[Ints, Array]:
+    def _times(self, rows: range, states: int) -> tuple[Ints, ArrayLike]:
         """The times of an episode's states: in nanoseconds, and in seconds for the store."""
         array, *later = self.columns.labels["time"].values()
-        cells = np.asarray(
-            array[rows.start : rows.start + states if array.shape[0] > self.columns.count else rows.stop]
+        cells = lazy.slice_rows(
+            array, rows.start, rows.start + states if array.shape[0] > self.columns.count else rows.stop
         )
-        if later and len(cells) < states:
-            cells = np.concatenate([cells, later[0][rows.stop - 1 : rows.stop]])
-        times, self.slack = self.notation.read(cells)
+        if later and cells.shape[0] < states:
+            cells = lazy.concatenate(cells, lazy.slice_rows(later[0], rows.stop - 1, rows.stop))
+        times = np.full(max(states, cells.shape[0]), NO_TIME)
+        self.slack = 0
+        for start, block in lazy.blocks(cells):
+            times[start : start + len(block)], slack = self.notation.read(block)
+            self.slack = max(self.slack, safe_slack(slack, self.steps.usual))
         blanks = self.blanks[slice(*np.searchsorted(self.blanks, [rows.start, rows.stop]))]
         times[blanks - rows.start] = NO_TIME
-        if len(times) < states:
-            times = np.append(times, NO_TIME)
-            if times[-2] != NO_TIME:
-                times[-1] = times[-2] + self.steps.usual
-                text = "The last observation has no time, and came one usual step after the last row"
-                self.log.assumed(text, quiet=self.steps.usual > 0, episodes=1)
-        if self.options.missing != "cut" and len(blank := np.flatnonzero(times == NO_TIME)):
+        if cells.shape[0] < states and times[-2] != NO_TIME:
+            times[-1] = times[-2] + self.steps.usual
+            text = "The last observation has no time, and came one usual step after the last row"
+            self.log.assumed(text, quiet=self.steps.usual > 0, episodes=1)
+        if self.options.missing != "cut" and times.min() == NO_TIME:
             raise InvalidValueError(
-                f"{self.notation.key!r:.80} has no time in row {rows.start + blank[0]:,} of the data, counted from 0. "
-                "Fill it in, or use --missing cut."
+                f"{self.notation.key!r:.80} has no time in row {rows.start + times.argmin():,} of the data, counted "
+                "from 0. Fill it in, or use --missing cut."
             )
-        seconds = as_seconds(times)
-        if self.notation.unit == "s":  # these keep digits beyond nanoseconds
-            seconds[: len(cells)] = cells
-        return times, seconds
 
-    def _spans(self, whole: Piece) -> list[tuple[int, int]]:
+        def read(start: int, stop: int) -> Floats:
+            seconds = as_seconds(times[start:stop])
+            if self.notation.unit == "s":  # these keep digits beyond nanoseconds
+                given = cells[start:stop]
+                seconds[: len(given)] = given
+            return seconds
+
+        return times, lazy.slice_rows(LazyArray(times.shape, np.float64, read), 0, len(times))
+
+    def _spans(self, whole: Piece) -> Iterator[tuple[int, int]]:
         """The runs of states that have all values, and no gap between them."""
-        is_valid = np.ones(whole.states, bool)
-        is_joined = np.ones(whole.states, bool)  # to the next state
-        times = whole.times
-        if self.options.missing == "cut":
-            for path, array in whole.fields.items():
-                marks = is_joined if array.shape[0] < whole.states else is_valid
-                for start, mask in resampling.missing_values(array):
-                    marks[start : start + len(mask)] &= ~mask.any(axis=1)
-                    self.log.found(f"Cut episodes where {path!r:.80} has no value", rows=int(mask.any(axis=1).sum()))
-        if times is not None:
-            is_valid &= times != NO_TIME
-        if times is not None and (max_gap := self._max_gap()) < math.inf:
-            steps = np.diff(times)
-            jumps = ((steps > max_gap) | (steps < 0)) & is_valid[1:] & is_valid[:-1]
-            is_joined[:-1] &= ~jumps
-            if jumps.any():
+        invalid, after_steps = self._missing_rows(whole) if self.options.missing == "cut" else (NO_ROWS, NO_ROWS)
+        cuts = [(invalid, invalid + 1), (after_steps, after_steps)]  # where a run stops, and where the next may start
+        if whole.times is not None and (limit := self._max_gap()) < math.inf:
+            jumps = lazy.compare_with_previous(whole.times, lambda now, then: (now - then > limit) | (now < then))
+            jumps = jumps[~np.isin(jumps, invalid) & ~np.isin(jumps - 1, invalid)]
+            cuts.append((jumps, jumps))
+            if len(jumps):
                 text = f"Cut episodes where time goes back, or jumps by over {self.options.max_gap:g} s"
-                self.log.found(text, cuts=int(jumps.sum()))
-            for stream in resampling.sparse_streams(whole) if self.options.rate else ():
-                self._cut_silences(stream, whole, is_valid, is_joined)
-        is_joined &= is_valid & np.append(is_valid[1:], False)
-        if (is_valid & ~is_joined).sum() >= _MANY_PIECES and is_joined.mean() < 0.5:
+                self.log.found(text, cuts=len(jumps))
+            if self.options.rate:
+                cuts += [self._silences(stream, whole) for stream in resampling.sparse_streams(whole)]
+        stops, starts = np.concatenate(cuts, axis=1)
+        order = np.argsort(stops)
+        stops = np.append(stops[order], whole.states)
+        starts = np.append(0, np.maximum.accumulate(starts[order]))
+        sizes = stops - starts
+        if (sizes > 0).sum() >= _MANY_PIECES and (sizes[sizes > 0] - 1).sum() < whole.states / 2:
             self.log.warn("The cuts part most rows from the next one", self._advice_on_cuts(whole), episodes=1)
-        starts = np.flatnonzero(is_valid & ~np.append(False, is_joined[:-1]))
-        stops = np.flatnonzero(is_valid & ~is_joined) + 1
-        return [(a, b) for a, b in zip(starts.tolist(), stops.tolist(), strict=True) if b - a > whole.has_last]
+        has_step = sizes > whole.has_last
+        return zip(map(int, starts[has_step]), map(int, stops[has_step]), strict=True)
 
     def _advice_on_cuts(self, whole: Piece) -> str:
         """What probably caused so many cuts, and how to avoid it."""
@@ -179,17 +193,31 @@ class Timing:
             return "If a column is blank since it has a slower rate, use --rate HZ without --missing cut."
         return "A larger --max-gap cuts less often."
 
-    def _cut_silences(self, stream: Stream, whole: Piece, is_valid: Array, is_joined: Array) -> None:
-        """Mark the rows between two values that are too far apart. A terminated episode would hold its last one."""
+    def _missing_rows(self, whole: Piece) -> tuple[Ints, Ints]:
+        """The states that lack a value or a time, and those that follow a step which lacks a value."""
+        invalid = [NO_ROWS]
+        after_steps = [NO_ROWS]
+        for path, array in whole.fields.items():
+            for start, mask in resampling.missing_values(array):
+                rows = start + np.flatnonzero(mask.any(axis=1))
+                self.log.found(f"Cut episodes where {path!r:.80} has no value", rows=len(rows))
+                if array.shape[0] < whole.states:
+                    after_steps.append(rows + 1)
+                else:
+                    invalid.append(rows)
+        if whole.times is not None:
+            invalid += [start + np.flatnonzero(block == NO_TIME) for start, block in lazy.blocks(whole.times)]
+        return np.concatenate(invalid), np.concatenate(after_steps)
+
+    def _silences(self, stream: Stream, whole: Piece) -> tuple[Ints, Ints]:
+        """The starts and stops of the rows between values too far apart. A terminated episode would hold its last."""
         assert whole.times is not None
         rows = np.append(stream.rows, whole.states - 1) if whole.terminated else stream.rows
-        for at in np.flatnonzero((np.diff(whole.times[rows]) > self._max_gap()) & (np.diff(rows) > 1)):
-            is_joined[rows[at]] = False
-            is_valid[rows[at] + 1 : rows[at + 1]] = False
-            text = (
-                f"Cut episodes where {listed(self._keys(stream), 3)} has no value for over {self.options.max_gap:g} s"
-            )
-            self.log.found(text, cuts=1)
+        at = np.flatnonzero((np.diff(whole.times[rows]) > self._max_gap()) & (np.diff(rows) > 1))
+        if len(at):
+            keys = listed(self._keys(stream), 3)
+            self.log.found(f"Cut episodes where {keys} has no value for over {self.options.max_gap:g} s", cuts=len(at))
+        return rows[at] + 1, rows[at + 1]
 
     def _resample(self, piece: Piece, count: int, rate: float) -> tuple[Piece | None, int]:
         """The resampled piece, and from how many of its `count` rows in the source that takes values."""
@@ -204,12 +232,12 @@ class Timing:
         if result is None:
             self._leave_out(f"Episodes or pieces without a step at {rate:g} a second", count, quiet=False)
             return None, 0
-        used = int(result.used[:count].sum())
+        used = int(np.count_nonzero(result.used[:count]))
         self._leave_out("Rows from which no tick took its latest value", count - used, quiet=True)
         self.log.found(f"Resampled to {rate:g} steps a second. Each has the latest values at or before it")
         if summed := [path for path in resampling.SUMMED if path in piece.fields]:
             self.log.found(f"A resampled step has the sum of the {' and '.join(summed)} up to its next observation")
-        assert piece.times is not None and result.piece.times is not None
+        assert piece.times is not None
         for stream, age in result.ages:
             name = "a row" if stream is None else listed(self._keys(stream), 3)
             self.log.note_age(name, age / SECOND)
@@ -217,7 +245,6 @@ class Timing:
             if stream and is_checked and age > gap_limit(np.diff(piece.times[stream.rows])) > 0:
                 text = f"{name} has gaps, in which its last value was repeated"
                 self.log.warn(text, "--max-gap SECONDS cuts episodes there. --max-gap inf accepts them.", episodes=1)
-        result.piece.fields["time"] = as_seconds(result.piece.times)
         return result.piece, used
 
     def _keys(self, stream: Stream) -> list[str]:

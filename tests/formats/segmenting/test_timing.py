@@ -1,17 +1,26 @@
 """`time=`, `rate=`, `max_gap=` and `missing=`."""
 
+import datetime
 import itertools
 import re
 import shlex
+import tracemalloc
 import warnings
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
+import scipy.io
 from click.testing import CliRunner
 
 import replaystore as rs
 from replaystore.cli import main
+from replaystore.formats.containers import lazy
+from replaystore.formats.log import ConversionLog
+from replaystore.formats.options import ReadOptions
+from replaystore.formats.segmenting.episodes import episodes
+from replaystore.formats.source import SourceRows
 
 NAN = np.nan
 GAPPED = np.array([0, 1, 2, 3, 4, 3600, 3601, 3602.0])
@@ -255,3 +264,89 @@ def test_video_is_resampled_without_recoding(convert, sample_files):
     assert half.lengths.tolist() == [35, 26, 50] and half.fields[camera].compression == "video"
     found = rs.Steps(half, fields=[camera]).take([40])["observations"]
     np.testing.assert_equal(found, rs.Steps(whole, fields=[camera]).take([80])["observations"])
+
+
+def test_float32_times_take_nothing_from_the_future(convert):
+    coarse = (2**23 + np.arange(6)).astype(np.float32)  # each is exact, and the next float
+    data = convert(log(coarse), ["cannot tell moments less than 1 s apart"], rate=0.5)
+    assert values(data, "observations") == [[0, 2, 4]]
+    slow = np.array([20000, 20001], np.float32)  # with steps of 2 ms between floats
+    fast = np.arange(20_000_000, 20_001_002)
+    fields = rs.align({"slow": (slow, [0, 1]), "fast": (fast.astype("m8[ms]"), fast)}, rate=1)
+    assert fields["fast"].tolist() == [20_000_000, 20_001_000]
+    with pytest.warns(UserWarning, match="cannot tell moments less than 2.13 min apart"):
+        rs.align({"x": ((NOON + np.arange(300)).astype(np.float32), np.arange(300))}, rate=1)
+
+
+@pytest.mark.parametrize(("unit", "noon"), [("excel", 45352.5), ("datenum", 739312.5)])
+def test_numbers_that_may_be_days_or_seconds_are_refused(convert, unit, noon):
+    days = noon + np.arange(3) / 1440
+    with pytest.raises(rs.ReplayStoreError, match=f"--time stamp:s or --time stamp:{unit}"):
+        convert(log(days), time="stamp")
+    assert values(convert(log(days), time=f"stamp:{unit}"), "time") == [[NOON, NOON + 60, NOON + 120]]
+    assert values(convert(log(days), time="stamp:s"), "time") == [days.tolist()]
+
+
+def test_one_step_of_1_does_not_confirm_seconds(convert):
+    convert(log([0, 20, 21, 40, 60]), ["unit of 'stamp' is 's'"], time="stamp")
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "mat", "dates.xlsx", "durations.xlsx"])
+def test_json_matlab_and_excel_are_cut_and_resampled(convert, tmp_path, kind):
+    start = {"durations.xlsx": 86398}.get(kind, NOON + 43198)  # 2 s before midnight
+    source = log(start + GAPPED + (GAPPED == 1) / 2)
+    path = tmp_path / f"log.{kind}"
+    if kind == "jsonl":
+        pd.DataFrame(source).to_json(path, orient="records", lines=True)
+    elif kind == "mat":
+        scipy.io.savemat(path, source)
+    else:
+        origin = datetime.datetime(1970, 1, 1) if kind == "dates.xlsx" else datetime.timedelta()
+        book = openpyxl.Workbook()
+        book.active.append(list(source))
+        for seconds, *others in zip(*(cells.tolist() for cells in source.values()), strict=True):
+            book.active.append([origin + datetime.timedelta(seconds=seconds), *others])
+        book.save(path)
+    assert values(convert(path, ["gaps"], time="stamp"), "time") == [source["stamp"].tolist()]
+    data = convert(path, rate=1, max_gap=10)
+    assert values(data, "observations") == [[0, 0, 2, 3, 4], [5, 6, 7]]
+    assert values(data, "time") == [(start + GAPPED[:5]).tolist(), (start + GAPPED[5:]).tolist()]
+
+
+@pytest.mark.parametrize("options", [{"max_gap": 20, "missing": "cut"}, {"rate": 0.7, "max_gap": 20}, {"rate": 3}])
+def test_the_size_of_blocks_changes_nothing(convert, monkeypatch, options):
+    rng = np.random.default_rng(0)
+    times = np.cumsum(rng.integers(2, 5, 120) / 2) + 30 * (np.arange(120) > 70) * ("max_gap" in options)
+    source = log(times, reward=rng.integers(9, size=120), next_obs=np.arange(1.0, 121), terminated=times == times[-1])
+    source |= {"truncated": np.zeros(120), "action": np.where(np.arange(120) % 30 == 29, NAN, times)}
+    source["next_stamp"] = np.append(times[1:], times[-1] + 1)
+    whole = convert(source, **options)
+    monkeypatch.setattr("replaystore.formats.containers.lazy.BLOCK_BYTES", 64)
+    in_blocks = convert(source, **options)
+    for path in whole.fields:
+        assert values(in_blocks, path) == values(whole, path)
+
+
+@pytest.mark.parametrize("options", [{"max_gap": 5, "missing": "cut"}, {"rate": 2, "max_gap": 5}])
+def test_memory_grows_only_by_the_times(monkeypatch, options):
+    monkeypatch.setattr("replaystore.formats.containers.lazy.BLOCK_BYTES", 1 << 14)
+
+    def peak(count):
+        arrays = log(np.arange(count) / 2, reward=np.ones(count))
+        rows = SourceRows(arrays, {"observations": "obs", "actions": "action", "rewards": "reward"})
+        tracemalloc.start()
+        try:
+            [episode] = episodes(rows, ReadOptions(**options), ConversionLog())
+            for path in ("observations", "actions", "rewards", "time"):
+                assert sum(len(block) for _, block in lazy.blocks(episode[path])) == count
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert (peak(200_000) - peak(20_000)) / 180_000 < 11
+
+
+def test_an_error_does_not_say_that_episodes_were_committed(convert):
+    with pytest.raises(rs.ReplayStoreError, match="no time in row 3") as caught:
+        convert(log([0, 1, 0, NAN], episode=[0, 0, 1, 1]), time="stamp")
+    assert not caught.value.__notes__
