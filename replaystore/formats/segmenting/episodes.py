@@ -1,11 +1,10 @@
 """Turns the rows of any source into episodes, as `add_episode` takes them."""
 
 import copy
-import json
 import shlex
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,20 +14,18 @@ from replaystore._nesting import is_under, nest
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import lazy
 from replaystore.formats.containers.lazy import ArrayLike
-from replaystore.formats.json_values import plain
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
-from replaystore.formats.segmenting import boundaries, facts, gaps, successors, texts
+from replaystore.formats.segmenting import boundaries, gaps, successors, texts
 from replaystore.formats.segmenting.alignment import Alignment, state_fields
-from replaystore.formats.segmenting.columns import Columns, describe_mapping, drop_options, resolve
+from replaystore.formats.segmenting.columns import Columns, describe_mapping
 from replaystore.formats.segmenting.interleaving import group_by_episode
-from replaystore.formats.segmenting.meaning import END_FLAGS
+from replaystore.formats.segmenting.labels import Labels
 from replaystore.formats.segmenting.names import is_step_field
+from replaystore.formats.segmenting.resolving import resolve
 from replaystore.formats.segmenting.sanity_checks import check_episodes, check_order
 from replaystore.formats.segmenting.timing import Timing, is_whole_source
-from replaystore.formats.source import SourceRows, split_name
-
-_MAX_METADATA_BYTES = 1 << 19  # of one value, so that an episode's metadata stays within the store's limit
+from replaystore.formats.source import SourceRows
 
 
 def episodes(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Iterator[dict[str, Any]]:
@@ -55,7 +52,7 @@ def episodes(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Iter
     with bar as advance:
         for episode in check_episodes(segmenter.episodes(advance), columns, may_be_late, log):
             yield from timing.pieces(episode, segmenter.latest_rows) if timing else [episode]
-    segmenter.record_ids()
+    segmenter.labels.record_ids(segmenter.boundaries)
 
 
 class _Segmenter:
@@ -65,7 +62,6 @@ class _Segmenter:
         self.rows = rows
         self.options = options
         self.log = log
-        self.file_names = list(rows.files)
         self.latest_rows = range(0)  # of the episode that was yielded last
         log.read(keys=rows.arrays)
         self.columns = columns = resolve(rows, options, log)
@@ -81,7 +77,8 @@ class _Segmenter:
         self.blank_successors = {path: set(blank.tolist()) for path, blank in columns.successor_blanks.items()}
         self.blank_flags = {role: boundaries.blank_rows(flag) for role, flag in columns.flags.items()}
         self._check_successors()
-        self._check_splits()
+        self.labels = Labels(rows, columns, log)
+        self.labels.check_splits(self.boundaries.stops)
         self.extra_rows = alignment.extra_rows(self.boundaries.stops)
         self.states = state_fields(rows, columns, alignment, self.boundaries.stops, log)
         self.has_steps = any(map(is_step_field, columns.fields))
@@ -131,18 +128,9 @@ class _Segmenter:
             **nest({self.rows.stored_as.get(path, path): array for path, array in fields.items()}),
             "terminated": self._terminated(start, stop, steps),
             "resumed": self.rows.resumed or start in self.boundaries.flagged.get("resumed", ()),
-            "split": self._split(start),
-            "metadata": self._metadata(start, cells),
+            "split": self.labels.split(start),
+            "metadata": self.labels.metadata(start, cells),
         }
-
-    def record_ids(self) -> None:
-        """Record the first and last episode id of a file that is read separately, for `check_file_ends`."""
-        labels = self.columns.labels.get("episode", {}).values()
-        if labels and "file" in self.rows.metadata and self.columns.count:
-            last_row = self.columns.count - 1
-            has_ended = any(last_row in self.boundaries.flagged.get(role, ()) for role in END_FLAGS)
-            last = None if has_ended else [_json_value(label, last_row) for label in labels]
-            self.log.file_ids.append(([_json_value(label, 0) for label in labels], last))
 
     def _check_successors(self) -> None:
         """Compare each field with its successor, unless the search for boundaries has. Reject guesses that differ."""
@@ -186,15 +174,8 @@ class _Segmenter:
             self.log.left_out(text, episodes=1)
         return bool(self.columns.successors) and not blank
 
-    def _check_splits(self) -> None:
-        for key, array in self.columns.labels.get("split", {}).items():
-            changes = np.setdiff1d(boundaries.changes(array), self.boundaries.stops).tolist()
-            if count := sum(_json_value(array, row) not in ("", None) for row in changes):
-                text = f"{key!r:.80} changes within episodes, and each is in the split of its first row"
-                self.log.warn(text, "If it does not name splits, use --column split=", rows=count)
-
     def _record_keys(self) -> None:
-        """Tell the ledger which keys the episodes are made of. `_metadata` does so for the keys that hold text."""
+        """Tell the ledger which keys the episodes are made of. `Labels` does so for the keys that hold text."""
         columns = self.columns
         for target, keys in columns.keys.items():
             if target in columns.fields:
@@ -313,63 +294,7 @@ class _Segmenter:
             self.log.assumed_terminated[steps] += 1
         return True
 
-    def _split(self, start: int) -> str | None:
-        for array in self.columns.labels.get("split", {}).values():
-            if (name := _json_value(array, start)) not in ("", None):
-                return split_name(str(name))
-        return self.rows.split
-
-    def _metadata(self, start: int, cells: dict[str, texts.Cells]) -> dict[str, Any]:
-        metadata: dict[str, Any] = plain(self.rows.metadata)
-        labels = self.columns.labels
-        if self.file_names:
-            metadata["file"] = self.file_names[_json_value(labels["file"]["file"], start)]
-            metadata = self.rows.file_metadata.get(metadata["file"], {}) | metadata
-        for key, array in labels.get("metadata", {}).items():
-            metadata |= _metadata_entries(key, _json_value(array, start))
-        if list(labels.get("metadata", ())) != ["metadata"]:  # an export's "metadata" column is complete
-            ids = [_json_value(array, start) for array in labels.get("episode", {}).values()]
-            metadata |= {"episode": ids[0] if len(ids) == 1 else ids} if ids else {}
-        first_texts = {name: next(filter(None, some), "") for name, some in cells.items()}
-        for name, (key, path, _) in self.columns.text_columns.items():
-            text = texts.constant_text(cells[name])
-            if text is None and path is None:
-                advice = f"{drop_options([key])} leaves it out without a warning."
-                self.log.left_out(f"{name!r:.80}, where it holds something other than text", advice, keys=[key])
-                del first_texts[name]
-            elif not self.rows.is_export:
-                self.log.used([key])
-                if text:
-                    self.log.found(f"The text in {name!r:.80} is in each episode's metadata")
-                    metadata[name] = text
-        if not self.rows.is_export:
-            self._add_facts(metadata, first_texts | metadata)
-        for key in [key for key, value in metadata.items() if len(json.dumps(value)) > _MAX_METADATA_BYTES]:
-            self.log.left_out(f"The metadata {key!r:.80}, where it is over {_MAX_METADATA_BYTES >> 10} KiB", episodes=1)
-            del metadata[key]
-        return metadata
-
-    def _add_facts(self, metadata: dict[str, Any], known: dict[str, Any]) -> None:
-        """Put the episode's instruction under "task" too, and note its frame rate."""
-        known = self.rows.attributes | known
-        if "task" not in metadata and (instruction := facts.instruction(known)):
-            metadata["task"] = instruction
-        if rate := facts.frame_rate(known):
-            self.log.frame_rates.add(rate)
-
 
 def _reject_successors(columns: Columns, paths: Iterable[str]) -> None:
     if keys := [key for path in paths for key in columns.successor_keys[path]]:
         raise successors.FalseSuccessors(*keys)
-
-
-def _json_value(array: ArrayLike, row: int) -> Any:
-    return plain(np.asarray(array[row : row + 1])[0])
-
-
-def _metadata_entries(key: str, value: Any) -> dict[str, Any]:
-    """A column named "metadata" may hold a JSON object. Any other column gives one entry."""
-    if key == "metadata":
-        with suppress(ValueError, TypeError, RecursionError):
-            return dict(plain(json.loads(value or "{}")))
-    return {key: value}

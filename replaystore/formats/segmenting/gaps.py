@@ -71,13 +71,14 @@ def warn(steps: Steps, notation: Notation, is_whole_source: bool, log: Conversio
 def check(arrays: dict[str, ArrayLike], stops: list[int], is_whole_source: bool, log: ConversionLog) -> None:
     """Warn of the first of these keys that has gaps, however it is read. A key that holds no times is passed over."""
     for key, array in arrays.items():
-        with suppress(InvalidValueError):
-            readings, _ = timestamps.readings(key, array)
-            found = [(measure(array, reading, stops, np.empty(0, np.int64)), reading) for reading in readings]
-            if not found:
-                continue
-            steps, reading = min(found, key=lambda pair: pair[0].gaps + pair[0].backward)
-            if steps.gaps and steps.backward <= _MAX_BACKWARD_SHARE * steps.count:
-                reading = reading if len(found) > 1 else dataclasses.replace(reading, format=None)
-                warn(steps, reading, is_whole_source, log)
-                return
+        found = []
+        for reading in timestamps.readings(key, array)[0]:
+            with suppress(InvalidValueError):
+                found.append((measure(array, reading, stops, np.empty(0, np.int64)), reading))
+        if not found:
+            continue
+        steps, reading = min(found, key=lambda pair: pair[0].gaps + pair[0].backward)
+        if steps.gaps and steps.backward <= _MAX_BACKWARD_SHARE * steps.count:
+            reading = reading if len(found) > 1 else dataclasses.replace(reading, format=None)
+            warn(steps, reading, is_whole_source, log)
+            return

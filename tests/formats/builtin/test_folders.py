@@ -87,6 +87,7 @@ def test_files_that_accompany_a_dataset_are_not_taken_for_it(tmp_path, convert):
 
 @pytest.mark.parametrize(("header", "format"), [("obs_0,obs_1,act", "csv"), ("run,steps,score", "npz")])
 def test_a_table_beside_subfolders_is_the_dataset_unless_it_only_sums_them_up(tmp_path, convert, header, format):
+    (tmp_path / "logs").mkdir()
     for number in range(2):
         makers.npz(tmp_path / "logs" / f"run{number}" / "arrays.npz", obs=N, act=N)
     (tmp_path / "logs" / "table.csv").write_text(f"{header}\n0,6,1\n1,6,2\n")

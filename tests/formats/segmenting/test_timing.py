@@ -287,6 +287,10 @@ def test_numbers_that_may_be_days_or_seconds_are_refused(convert, unit, noon):
     assert values(convert(log(days), time="stamp:s"), "time") == [days.tolist()]
 
 
+def test_a_gap_is_found_in_seconds_that_begin_like_days(convert):
+    convert(log(np.append(40_000 + np.arange(1000.0), 90_000)), ["gaps.*stamp:s "])
+
+
 def test_one_step_of_1_does_not_confirm_seconds(convert):
     convert(log([0, 20, 21, 40, 60]), ["unit of 'stamp' is 's'"], time="stamp")
 
