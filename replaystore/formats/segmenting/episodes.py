@@ -43,7 +43,8 @@ def episodes(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Iter
     segmenter = _Segmenter(rows, options, log)
     columns = segmenter.columns
     stops = segmenter.boundaries.stops
-    timing = Timing(rows, columns, stops, options, log) if options.time_options() else None
+    closing = segmenter.alignment.closing
+    timing = Timing(rows, columns, stops, closing, options, log) if options.time_options() else None
     if not (options.is_timed or rows.is_timed):
         gaps.check(columns.labels["times"], stops, is_whole_source(rows), log)
     check_order(columns, stops, log)

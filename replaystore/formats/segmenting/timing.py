@@ -43,8 +43,15 @@ class Timing:
     """`pieces` turns each episode of one `SourceRows` into those that are stored."""
 
     def __init__(
-        self, rows: SourceRows, columns: Columns, stops: list[int], options: ReadOptions, log: ConversionLog
+        self,
+        rows: SourceRows,
+        columns: Columns,
+        stops: list[int],
+        closing: Ints,
+        options: ReadOptions,
+        log: ConversionLog,
     ) -> None:
+        self.closing = set(np.intersect1d(closing, np.subtract(stops, 1)).tolist())  # last rows without an action
         self.columns = columns
         self.options = options
         self.log = log
@@ -133,7 +140,8 @@ class Timing:
             self.slack = max(self.slack, safe_slack(slack, self.steps.usual))
         blanks = self.blanks[slice(*np.searchsorted(self.blanks, [rows.start, rows.stop]))]
         times[blanks - rows.start] = NO_TIME
-        if cells.shape[0] < states and times[-2] != NO_TIME:
+        is_last_untimed = cells.shape[0] < states or (times[-1] == NO_TIME and rows[-1] in self.closing)
+        if is_last_untimed and times[-2] != NO_TIME:
             times[-1] = times[-2] + self.steps.usual
             text = "The last observation has no time, and came one usual step after the last row"
             self.log.assumed(text, quiet=self.steps.usual > 0, episodes=1)
@@ -146,7 +154,7 @@ class Timing:
         def read(start: int, stop: int) -> Floats:
             seconds = as_seconds(times[start:stop])
             if self.notation.unit == "s":  # these keep digits beyond nanoseconds
-                given = cells[start:stop]
+                given = cells[start : min(stop, len(times) - int(is_last_untimed))]
                 seconds[: len(given)] = given
             return seconds
 

@@ -291,6 +291,12 @@ def test_a_gap_is_found_in_seconds_that_begin_like_days(convert):
     convert(log(np.append(40_000 + np.arange(1000.0), 90_000)), ["gaps.*stamp:s "])
 
 
+def test_a_last_observation_in_json_needs_no_time(convert, tmp_path):
+    (tmp_path / "log.jsonl").write_text('{"obs": [0, 1, 2], "action": [5, 6], "reward": [1, 1], "t": [0, 0.5]}\n' * 2)
+    for missing in ("keep", "cut"):
+        assert values(convert(tmp_path / "log.jsonl", time="t", missing=missing), "time") == [[0, 0.5, 1]] * 2
+
+
 def test_one_step_of_1_does_not_confirm_seconds(convert):
     convert(log([0, 20, 21, 40, 60]), ["unit of 'stamp' is 's'"], time="stamp")
 
