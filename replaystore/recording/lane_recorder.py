@@ -131,6 +131,9 @@ class LaneRecorder:
         if len(self.all_envs) == 1 and not len(ended) and not may_cut:
             lanes.append(values)
             return
+        if len(self.all_envs) == 1 and len(ended) and finals is _AS_GIVEN and isinstance(flags, int):
+            lanes.append(values, flags)
+            return
         heads = lanes.write(envs, values)
         if finals is None:
             flags = flags | NO_LAST_OBSERVATION

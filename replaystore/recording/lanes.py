@@ -141,11 +141,25 @@ class Lanes:
         heads[envs] = after
         return heads
 
-    def append(self, values: Mapping[str, Array]) -> None:
-        """`write` and `advance`, if there is just one lane."""
+    def append(self, values: Mapping[str, Array], flags: int | None = None) -> None:
+        """`write` and `advance`, or with `flags` `finish`, if there is just one lane."""
         head = self.heads.item()
         for name, field in self.fields.items():
             self.arrays[name][head + (field.kind == "state"), ...] = values[name]
+        if flags is not None:
+            log = self.log
+            log.make_room(self.metadata.tolist())
+            entry = self.open[:, 0].tolist()
+            entry[STEPS] = head + 1 - entry[PLACE]
+            entry[FLAGS] |= flags
+            entry[FIRST_STEP] = log.end_step
+            entry[ROW] = log.end_row
+            log.table[:, log.count] = entry
+            self.open[PLACE, 0] = head + 2
+            self.idle = 1
+            log.end_step += entry[STEPS]
+            log.end_row += 1
+            log.count += 1
         self.heads[0] = head + 1
         self.changes += 1
 
