@@ -22,6 +22,7 @@ from replaystore.formats.containers.bags.records import ZSTD_START, Channel, Ext
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.source import naturally
+from replaystore.times import SECOND
 
 METADATA = "metadata.yaml"
 _CONTAINERS = (ros1, mcap, sqlite)
@@ -29,6 +30,8 @@ _ENDINGS = (".bag", ".bag.active", ".mcap", ".db3", ".mcap.zstd", ".db3.zstd")
 _OTHER_DATA = tuple(suffix for kind in ("hdf5", "npz", "parquet", "csv") for suffix in folders.SUFFIXES[kind])
 _MAX_FOLDERS = 2000  # that detection looks at
 _MAX_METADATA_BYTES = 16 << 20
+_SPLIT_NAME = re.compile(r"(.*?)_?(?:\d{4}(?:-\d\d){5})?_(\d+)\.bag(?:\.active)?")  # each file may have its own date
+_MAX_SPLIT_GAP = SECOND // 4  # between two files of one recording
 
 
 @dataclass
@@ -82,7 +85,11 @@ def find_bags(path: Path, options: ReadOptions, log: ConversionLog) -> list[Bag]
                 text = f"The files in {name!r:.80} are one bag, as their names suggest, though it has no {METADATA}"
                 log.assumed(text, "If each is an episode, give the folder another name.")
         else:
-            bags += [Bag(one.relative_to(path).as_posix(), [one]) for one in paths]
+            for run in _recordings(paths):
+                bags.append(Bag(run[0].relative_to(path).as_posix(), run))
+                if len(run) > 1:
+                    text = "Numbered .bag files that follow each other without a pause are one bag, as --split writes"
+                    log.assumed(text, "If each is an episode, put each in a folder of its own.", files=len(run))
     if not bags:
         raise NotFoundError(f"{path} holds no file that ends in .bag, .db3 or .mcap.")
     return sorted(bags, key=lambda bag: naturally(bag.name))
@@ -150,6 +157,31 @@ def _described_bag(name: str, folder: Path, options: ReadOptions, log: Conversio
         missing = [path.name for path in paths if not path.is_file()]
         files.allow_missing(folder, missing, options, log, bags=1)
         return Bag(name, [path for path in paths if path.is_file()], None if missing else int(about["message_count"]))
+
+
+def _recordings(paths: list[Path]) -> list[list[Path]]:
+    """The files of each recording. ROS 1 keeps no list of those that it split one into."""
+    runs: list[list[Path]] = []
+    for path in paths:
+        if runs and _continues(runs[-1][-1], path):
+            runs[-1].append(path)
+        else:
+            runs.append([path])
+    return runs
+
+
+def _continues(earlier: Path, later: Path) -> bool:
+    """Names are not enough, since episodes are numbered in the same way."""
+    one = _SPLIT_NAME.fullmatch(earlier.name)
+    other = _SPLIT_NAME.fullmatch(later.name)
+    if not one or not other or (one[1], int(one[2]) + 1) != (other[1], int(other[2])):
+        return False
+    try:
+        start, end = ros1.span(earlier)
+        next_start, _ = ros1.span(later)
+    except Exception:  # an empty or damaged file, which is reported when it is read
+        return False
+    return abs(next_start - end) <= _MAX_SPLIT_GAP and next_start > (start + end) // 2
 
 
 def _walk(top: Path) -> Iterator[tuple[Path, list[str]]]:

@@ -39,6 +39,7 @@ def choose(tracks: Sequence[Track], wanted: str | None, log: ConversionLog) -> N
     timed = [stamps for track, _, stamps in found if not track.is_latched] or [stamps for _, _, stamps in found]
     spread = max(stamps.least_delay for stamps in timed) - min(stamps.most_delay for stamps in timed)
     share_a_clock = spread <= _TOLERANCE and not any(stamps.flaw for _, _, stamps in found)
+    is_any_apart = any(not stamps.flaw and not stamps.is_on_recorder_clock for stamps in timed)
     for track, series, stamps in found:
         topic = f"{track.topic!r:.80}"
         if stamps.flaw is None and (stamps.is_on_recorder_clock or share_a_clock or wanted):
@@ -48,6 +49,9 @@ def choose(tracks: Sequence[Track], wanted: str | None, log: ConversionLog) -> N
             else:
                 text = "All stamps are on one clock that is not the recorder's, as in a simulation, and time is theirs"
                 log.assumed(text, "--time received takes the recorder's.", quiet=True)
+        elif stamps.flaw == _ABSENT and wanted and is_any_apart:
+            text = f"{topic} {_ABSENT} and is timed by the recorder's clock, but the others' stamps are on another"
+            log.warn(text, "Rows may join values from different moments. --time received puts all on one clock.")
         elif stamps.flaw == _ABSENT:
             log.found(f"{topic} {_ABSENT}, and is timed by when it was received")
         elif wanted:

@@ -89,6 +89,8 @@ def _compressed(format: str, data: bytes, doubts: set[str]) -> Array | PictureFi
     is_swapped = "compressed rgb" in coding  # OpenCV takes what it is given for BGR
     if coding and original.startswith(("rgb", "bgr")) and not re.search("compressed (rgb|bgr|mono)", coding):
         doubts.add(f"has the format {format!r:.80}, which does not say the files' channel order. They are taken as is")
+    if original.startswith("bayer") and not re.search("compressed (rgb|bgr)", coding):
+        doubts.add(f"is {original!r:.40}, and is stored as that mosaic, not as RGB")
     encoding = "png" if data.startswith(b"\x89PNG") else "jpeg"
     if described := describe(data):
         (height, width, channels), dtype = described

@@ -37,15 +37,16 @@ class Member:
         self.doubts: set[str] = set()
         self._steps = _STEP.findall(path)
         self._is_json = is_json
+        self._first_names: dict[int, str] = {}  # of the element that a step takes by position
 
     def read(self, message: Any) -> Value | None:
         """None if this message lacks the member, or if that is empty."""
         node = message
         joints: Sequence[str] = ()
         stamp = _stamp(node)
-        for member, element in self._steps:
+        for step, (member, element) in enumerate(self._steps):
             joints = _joint_names(node) or joints
-            node = _member(node, member) if member else _element(node, element, joints)
+            node = _member(node, member) if member else self._element(node, element, joints, step)
             if (own := _stamp(node)) is not None:
                 stamp = own
             if element and element in joints:
@@ -65,6 +66,18 @@ class Member:
         array = self._array(node)
         names = self._labels(array, joints) if array.ndim == 1 else ()
         return Value(array, tuple(names), stamp) if array.size else None
+
+    def _element(self, items: Any, wanted: str, joints: Sequence[str], step: int) -> Any:
+        if not isinstance(items, list | np.ndarray):
+            return None
+        names = _element_names(items, joints)
+        if wanted in names:
+            return items[names.index(wanted)]
+        if not re.fullmatch(r"-?[0-9]{1,9}", wanted) or not -len(items) <= int(wanted) < len(items):
+            return None
+        if names and (first := self._first_names.setdefault(step, names[int(wanted)])) != names[int(wanted)]:
+            self.doubts.add(f"is {first!r:.80} in some messages and has another name in others. Choose it by name")
+        return items[int(wanted)]
 
     def _flattened(self, node: Any, name: str, joints: Sequence[str]) -> Iterator[tuple[str, Any]]:
         """Every number in `node`, with its path. Text, headers and stamps are passed over."""
@@ -147,17 +160,6 @@ def _element_names(items: Any, joints: Sequence[str]) -> Sequence[str]:
     elif len(items) and isinstance(items[0], str):
         return ()
     return names if len(set(names)) == len(names) == len(items) else ()
-
-
-def _element(items: Any, wanted: str, joints: Sequence[str]) -> Any:
-    if not isinstance(items, list | np.ndarray):
-        return None
-    names = _element_names(items, joints)
-    if wanted in names:
-        return items[names.index(wanted)]
-    if not re.fullmatch(r"-?[0-9]{1,9}", wanted) or not -len(items) <= int(wanted) < len(items):
-        return None
-    return items[int(wanted)]
 
 
 def _stamp(node: Any) -> int | None:

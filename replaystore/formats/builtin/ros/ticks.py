@@ -24,6 +24,7 @@ from replaystore.times import GAP_FACTOR, SECOND, as_duration, as_seconds, usual
 
 _USUAL_ROWS = 1000  # the first messages of a series, from which its usual step is taken
 _MIN_OVERLAP = 0.8  # of the time that the topics span. Less is a warning
+_CONSTANT_TOPICS = ("_static", "camera_info")  # endings of those that are meant to be sent once
 
 
 @dataclass
@@ -137,6 +138,10 @@ class Ticks:
             if stream in timed:
                 self._log.note_age(f"{stream.track.topic!r:.80}", summary.oldest / SECOND)
                 self._check_gap(stream, summary.oldest, SECOND / rate)
+            elif stream.track.first and not isinstance(stream.track.first.data, str):
+                text = f"{stream.label} has only one message in a bag, and all the bag's rows have that value"
+                is_constant = stream.track.topic.endswith(_CONSTANT_TOPICS)
+                self._log.assumed(text, "Check that its publisher did not stop.", quiet=is_constant, bags=1)
             if stream in timed and summary.late:
                 text = f"The time of {stream.label} goes backwards in {self._bag!r:.80}, and rows lack those values"
                 self._log.warn(text, "If the clock was reset, split the bag there.", messages=summary.late)

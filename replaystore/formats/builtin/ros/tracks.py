@@ -40,7 +40,8 @@ def kind_of(value: Value) -> str:
     if value.names:
         by_position = sum(bool(re.search(r"\[\d+\]", name)) for name in value.names)
         return f"named {value.data.dtype}" + (f", of which {by_position} in lists" if by_position else "")
-    return f"{value.data.dtype}{list(value.data.shape)}" + (" files" if isinstance(value.data, PictureFile) else "")
+    files = f" {value.data.encoding} files" if isinstance(value.data, PictureFile) else ""
+    return f"{value.data.dtype}{list(value.data.shape)}{files}"
 
 
 class Series:
@@ -102,7 +103,7 @@ class Track:
 
     def _check_kind(self, value: Value) -> None:
         data = value.data
-        signature = (value.names, type(data) if isinstance(data, str) else (type(data), data.shape, data.dtype))
+        signature = (value.names, (data.shape, data.dtype) if isinstance(data, np.ndarray) else kind_of(value))
         if signature != self._last:
             self.first = self.first or value
             if kind_of(value) != kind_of(self.first):

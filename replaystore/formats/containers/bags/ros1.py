@@ -25,6 +25,17 @@ def is_cut(path: Path) -> bool:
         return _index(path, file) is None
 
 
+def span(path: Path) -> tuple[int, int]:
+    """When the first and the last message were received. Of a file that is cut short, only the first is known."""
+    with path.open("rb") as file:
+        index = _index(path, file)
+    if index is None:
+        first = next(record.received for record in records(path) if isinstance(record, Message))
+        return first, first
+    chunks = [header for header, _ in index if header["op"] == _CHUNK_INFO]
+    return min(_time(chunk["start_time"]) for chunk in chunks), max(_time(chunk["end_time"]) for chunk in chunks)
+
+
 def records(path: Path) -> Iterator[Record]:
     channels: dict[bytes, Channel] = {}
     declared = 0
@@ -34,9 +45,8 @@ def records(path: Path) -> Iterator[Record]:
         entries = _unpacked(WholeReads(file, len(_VERSION_LINE))) if index is None else _indexed(file, index)
         for header, data in entries:
             if header["op"] == _MESSAGE:
-                seconds, nanoseconds = struct.unpack("<II", header["time"])
                 found += 1
-                yield Message(channels[header["conn"]], seconds * SECOND + nanoseconds, data)
+                yield Message(channels[header["conn"]], _time(header["time"]), data)
             elif header["op"] == _CONNECTION and header["conn"] not in channels:
                 about = _fields(data)
                 definition = about["message_definition"].decode(errors="replace")
@@ -106,6 +116,10 @@ def _fields(block: bytes) -> dict[str, bytes]:
         fields[name.decode()] = value
         at = end
     return fields
+
+
+def _time(data: bytes) -> int:
+    return _number(data[:4]) * SECOND + _number(data[4:])
 
 
 def _number(data: bytes) -> int:

@@ -84,6 +84,21 @@ def test_split_files(tmp_path, convert, refused):
     refused(path, "leads out of", **JOINTS)
 
 
+@pytest.mark.parametrize("name", ["run_{0}", "run_2024-05-01-10-00-0{0}_{0}", "2024-05-01-10-00-0{0}_{0}"])
+def test_split_ros1_files(tmp_path, convert, name):
+    folder = tmp_path / "bags"
+    starts = (0, 3, 6, 500, 500, 503)  # a split, a pause, a clock that was reset, and a split whose recorder crashed
+    paths = [makers.bag(folder, "ros1", counting(3, start), name.format(n)) for n, start in enumerate(starts)]
+    paths[-1].write_bytes(paths[-1].read_bytes()[:-1])
+    paths[-1].rename(f"{paths[-1]}.active")
+    with pytest.warns(UserWarning, match="are one bag"):
+        data = convert(folder, partial=True, **JOINTS)
+    rows = [episode["observations"][:, 0].tolist() for episode in data]
+    assert rows == [list(range(9)), [500, 501, 502], list(range(500, 506))]
+    assert data.attrs["time_field"] == "time"
+    assert data.attrs["fps"] == pytest.approx(100, rel=1e-3)
+
+
 @pytest.mark.parametrize("kind", ["ros1", "ros1 LZ4", "db3", "chunks", "no chunks"])
 def test_a_file_that_is_cut_off(tmp_path, convert, refused, kind):
     if "chunks" in kind:

@@ -191,6 +191,41 @@ def test_stamps_that_are_of_no_use(tmp_path, convert, stamp, warning):
     assert convert(path, rate=1, columns=ARM, time="received").fingerprint == data.fingerprint
 
 
+def test_stamps_on_request(tmp_path, convert, refused):
+    messages = [command(k, k) for k in range(30)]
+    for k in range(30):
+        messages += [joints(k, {"a": k}, k - 2), joints(k, {"a": k}, topic="/b"), joints(k, {"a": k}, 0, "/still")]
+    path = makers.bag(tmp_path, "ros1", messages)
+    options = {"rate": 1, "time": "stamp"}
+    data = convert(path, columns={"observations": "/joint_states.position,/b.position", "/*": None}, **options)
+    assert data[0]["observations"].tolist() == [[k + 2, k] for k in range(28)]
+    with pytest.warns(UserWarning, match="'/command' has no stamps.*--time received"):
+        convert(path, columns=ARM | {"/*": None}, **options)
+    refused(path, "never change. Leave out --time stamp", columns={"observations": "/still.position"}, **options)
+
+
+def test_a_position_whose_joint_changes(tmp_path, convert):
+    path = makers.bag(tmp_path, "ros1", [joints(0, {"a": 1, "b": 2}), joints(1, {"b": 2, "a": 1})])
+    with pytest.warns(UserWarning, match="is 'a' in some messages"):
+        convert(path, columns={"observations": "/joint_states.position[0]"})
+
+
+def test_a_topic_that_stops_after_one_message(tmp_path, convert):
+    path = makers.bag(tmp_path, "ros1", [command(0, 7), *(joints(k, {"a": k}) for k in range(3))])
+    with pytest.warns(UserWarning, match="'/command.data' has only one message"):
+        assert convert(path, rate=1, columns=ARM)[0]["actions"].tolist() == [[7]] * 3
+
+
+def test_doubtful_picture_files(tmp_path, convert, refused):
+    columns = {"observations": "/camera"}
+    mosaic = {"format": "bayer_rggb8; png compressed ", "data": picture_file(PIXELS[..., 0])}
+    with pytest.warns(UserWarning, match="mosaic"):
+        convert(camera(tmp_path, "CompressedImage", mosaic), columns=columns)
+    files = [{"format": format, "data": picture_file(PIXELS, format)} for format in ("png", "jpeg")]
+    messages = [("/camera", k, "sensor_msgs/CompressedImage", file) for k, file in enumerate(files)]
+    refused(makers.bag(tmp_path, "ros1", messages, "mixed"), "png files to .* jpeg files", columns=columns)
+
+
 def test_a_simulated_clock(tmp_path, convert):
     messages = [joints(k, {"a": k}, k / 2 - START, topic) for k in range(5) for topic in ("/a", "/b")]
     data = convert(makers.bag(tmp_path, "ros1", messages), rate=1, columns={"observations": "/a.position,/b.position"})
