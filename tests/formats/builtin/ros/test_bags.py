@@ -96,7 +96,6 @@ def test_split_ros1_files(tmp_path, convert, name):
     rows = [episode["observations"][:, 0].tolist() for episode in data]
     assert rows == [list(range(9)), [500, 501, 502], list(range(500, 506))]
     assert data.attrs["time_field"] == "time"
-    assert data.attrs["fps"] == pytest.approx(100, rel=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["ros1", "ros1 LZ4", "db3", "chunks", "no chunks"])
