@@ -9,7 +9,7 @@ from replaystore.dataset import Dataset, view_of
 from replaystore.errors import InvalidValueError
 from replaystore.report.health import Finding
 from replaystore.report.html.distributions import varies
-from replaystore.report.html.listing import Task
+from replaystore.report.html.listing import Task, instructions
 
 MAX_EPISODES = 12
 _USUAL_EPISODES = 8  # only the first episode of a finding is added beyond these
@@ -30,8 +30,9 @@ def by_interest(data: Dataset, returns: Array, findings: Sequence[Finding], task
     for positions in named:
         if positions and len(chosen) < MAX_EPISODES and chosen.keys().isdisjoint(positions):
             chosen[positions[0]] = ""
+    covered = instructions(view_of(data), np.array(sorted(chosen), np.int64))
     for task in tasks[:_USUAL_EPISODES]:
-        if len(chosen) < _USUAL_EPISODES and chosen.keys().isdisjoint(task.positions):
+        if len(chosen) < _USUAL_EPISODES and task.text not in covered:
             chosen[task.positions[0]] = "Another task"
     for positions in sorted(named, key=len):
         if len(chosen.keys() | positions) <= _USUAL_EPISODES:

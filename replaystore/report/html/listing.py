@@ -54,7 +54,7 @@ def tasks(view: View, returns: Array) -> list[Task]:
     count = len(view.spans)
     read = np.sort(np.random.default_rng(0).choice(count, min(count, _MAX_TASK_EPISODES), replace=False))
     groups = defaultdict(list)
-    for position, text in zip(read.tolist(), _instructions(view, read), strict=True):
+    for position, text in zip(read.tolist(), instructions(view, read), strict=True):
         groups[text].append(position)
     steps, terminated = view.spans.steps, view.spans.terminated
     found = []
@@ -88,7 +88,7 @@ def rows(view: View, returns: Array, findings: Sequence[Finding], first: Sequenc
     columns = (listed, spans.ids, spans.steps, returns[listed], spans.terminated)
     splits = [view.split_names[code] for code in spans.splits]
     origins = zip(*(part.tolist() for part in view.origins(spans.ids)), strict=True)
-    described = (splits, origins, _instructions(view, listed), map(list, titles))
+    described = (splits, origins, instructions(view, listed), map(list, titles))
     return [Row(*row) for row in zip(*(column.tolist() for column in columns), *described, strict=True)]
 
 
@@ -116,6 +116,6 @@ def dots(view: View, returns: Array, listed: Sequence[Row]) -> Dots | None:
     return Dots(f"{name} in recording order", placed, plots.Plot(y_axis.ticks(), lines), x_axis.ticks(5))
 
 
-def _instructions(view: View, positions: Ints) -> list[str | None]:
+def instructions(view: View, positions: Ints) -> list[str | None]:
     blocks = view.spans[positions].blocks(_METADATA_AT_ONCE)
     return [instruction(metadata) for block in blocks for metadata in replace(view, spans=block).metadata()]

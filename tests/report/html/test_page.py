@@ -92,14 +92,14 @@ def test_a_long_episode_of_long_numbers_keeps_to_the_room(monkeypatch):
 def test_a_table_of_too_many_episodes_keeps_the_extremes_and_the_findings(monkeypatch):
     monkeypatch.setattr(listing, "_MAX_ROWS", 20)
     monkeypatch.setattr(listing, "_EXTREMES", 2)
-    monkeypatch.setattr(listing, "_MAX_TASK_EPISODES", 50)
+    monkeypatch.setattr(listing, "_MAX_TASK_EPISODES", 5)
     returns = np.random.default_rng(0).permutation(200).astype(float)
     episodes = [{"observations": [k, 0.5], "rewards": [r], "metadata": {"task": "a"}} for k, r in enumerate(returns)]
     episodes[77]["observations"][1] = np.nan
     html = page(stored(episodes))
     listed = [int(number) for number in re.findall(r'<tr><td><a [^>]*data-id="(\d+)"', html)]
     assert len(listed) == 20 and {77, *np.argsort(returns)[[0, 1, -2, -1]]} <= set(listed)
-    assert "20 of 200 are listed" in html and "in a random sample of 50 episodes" in html and "4 of 200 are" in html
+    assert "20 of 200 are listed" in html and "in a random sample of 5 episodes" in html and "4 of 200 are" in html
 
 
 def test_every_line_of_a_report_on_several_edited_stores_runs(tmp_path, monkeypatch):
