@@ -28,7 +28,7 @@ from replaystore.formats.segmenting.sanity_checks import check_end_causes, check
 from replaystore.formats.segmenting.successors import FalseSuccessors
 from replaystore.formats.segmenting.texts import ChangingText
 from replaystore.formats.segmenting.timing import FOLLOWS
-from replaystore.formats.source import PartReader, SourceDataset
+from replaystore.formats.source import PartReader, SourceDataset, join_splits
 from replaystore.jobs import build
 from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.sources.locations import Location, as_text, is_url, writable_path
@@ -204,11 +204,12 @@ def _open(
         raise NotFoundError(f"There is nothing to convert at {text}.")
     given = Path(os.path.abspath(text))
     with files.reading(text):
-        format, place = detect(given, chosen)
+        format, places = detect(given, chosen)
         _refuse_foreign_options(options, format.own_options, f"the format {format.name}")
-        if unread := unread_files(given, place, format):
+        if unread := unread_files(given, list(places.values()), format):
             log.left_out(f"The other data files in the folder: {listed(unread, 4)}", "Convert those separately.")
-        return format.name, given.name, format.read(place, options, log)
+        datasets = {split: format.read(place, options, log) for split, place in places.items()}
+        return format.name, given.name, datasets[None] if None in datasets else join_splits(datasets, log)
 
 
 def _refuse_foreign_options(options: ReadOptions, own_options: tuple[str, ...], source: str) -> None:

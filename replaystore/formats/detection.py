@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import shlex
 from pathlib import Path
 
 from replaystore._nesting import is_under
@@ -13,10 +14,12 @@ from replaystore.formats.containers import files
 from replaystore.formats.log import listed
 from replaystore.formats.registry import FORMATS, Format, find_format, format_names
 from replaystore.formats.segmenting.names import numbered_columns, usual_meaning
-from replaystore.formats.source import naturally
+from replaystore.formats.source import naturally, split_name
 
 _MAX_DEPTH = 5
 _MAX_FOLDERS = 2000
+_MAX_COMMANDS = 8
+_SPLITS = ("train", "val", "test")
 # Kinds of file, in the order in which a folder is searched for them. The later ones often only accompany a dataset.
 _SEARCH_ORDER = (("hdf5", "npz", "parquet", "csv"), ("npy", "mat", "xlsx"), ("json",))
 _PICKLE = (
@@ -35,8 +38,8 @@ _REFUSED_STARTS = {
 }
 
 
-def detect(path: Path, chosen: Format | None) -> tuple[Format, Path]:
-    """The format, and the dataset's path: a download often holds the dataset some folders down.
+def detect(path: Path, chosen: Format | None) -> tuple[Format, dict[str | None, Path]]:
+    """The format, and each split's path, or under None the whole dataset's. A download often holds it some way down.
 
     A format that the user has `chosen` overrides the detected one.
     """
@@ -44,23 +47,24 @@ def detect(path: Path, chosen: Format | None) -> tuple[Format, Path]:
         files.refuse_pointer(path)
         patterns = [pattern for format in FORMATS for pattern in format.own_files if path.match(pattern)]
         if not patterns:
-            return chosen or _file_format(path), path
+            return chosen or _file_format(path), {None: path}
         path = path.parents[patterns[0].count("/")]
     elif not path.is_dir():
         raise InvalidValueError(f"{path} is neither a file nor a folder. A pipe cannot be read twice: save it first.")
     if chosen is not None and chosen.searches_folder:
-        return chosen, path
+        return chosen, {None: path}
     if chosen is not None and chosen.container and len(folders.data_files(path, chosen.container)) > 1:
-        return chosen, path
+        return chosen, {None: path}
     found = next(filter(None, (_search(path, containers) for containers in _SEARCH_ORDER)), [])
     if len(found) == 1:
         [(format, place)] = found
-        return chosen or format, place
+        return chosen or format, {None: place}
+    if splits := _splits(found):
+        return chosen or found[0][0], splits
     if chosen is not None:
-        return chosen, path
+        return chosen, {None: path}
     if found:
-        places = listed(f"{place.relative_to(path)} ({format.name})" for format, place in found)
-        raise InvalidValueError(f"{path} holds several datasets: {places}. Convert one at a time.")
+        raise _several_datasets_error(path, found)
     for entry in sorted(path.iterdir()):
         if entry.suffix in _REFUSED_SUFFIXES and entry.is_file():
             _file_format(files.path_inside(path, entry.name))  # raises a more exact error for a known kind of file
@@ -70,16 +74,37 @@ def detect(path: Path, chosen: Format | None) -> tuple[Format, Path]:
     )
 
 
-def unread_files(given: Path, place: Path, format: Format) -> list[str]:
-    """The data files in the folder `given` that are not part of the dataset at `place`."""
+def _splits(found: list[tuple[Format, Path]]) -> dict[str | None, Path]:
+    """The datasets by split, if they are plain files of one format in sibling folders such as "train" and "val"."""
+    if len({format.name for format, _ in found}) != 1 or found[0][0].container is None:
+        return {}
+    parent = os.path.commonpath([place for _, place in found])
+    places = {split_name("".join(place.relative_to(parent).parts[:1]).lower()): place for _, place in found}
+    splits: dict[str | None, Path] = {name: places[name] for name in _SPLITS if name in places}
+    return splits if len(splits) == len(found) else {}
+
+
+def _several_datasets_error(path: Path, found: list[tuple[Format, Path]]) -> InvalidValueError:
+    places = listed(f"{place.relative_to(path)} ({format.name})" for format, place in found)
+    lines = [f"{path} holds several datasets: {places}. Convert one at a time:"]
+    for _, place in found[:_MAX_COMMANDS]:
+        store = "-".join([path.name, *place.relative_to(path).parts]) + ".zarr"
+        lines.append(f"  {shlex.join(['replaystore', 'convert', str(place), store])}")
+    return InvalidValueError("\n".join(lines))
+
+
+def unread_files(given: Path, places: list[Path], format: Format) -> list[str]:
+    """The data files in the folder `given` that are not part of the dataset at `places`."""
     if not given.is_dir():
         return []
-    if place.is_file():
-        read = {place}
-    elif format.container is not None:
-        read = set(folders.data_files(place, format.container))
-    else:
-        return []  # the format has a folder layout of its own, which its reader checks
+    read = set()
+    for place in places:
+        if place.is_file():
+            read.add(place)
+        elif format.container is not None:
+            read.update(folders.data_files(place, format.container))
+        else:
+            return []  # the format has a folder layout of its own, which its reader checks
     suffixes = {suffix for some in folders.SUFFIXES.values() for suffix in some} - {".json"}
     unread = []
     for folder, subfolders, names in itertools.islice(os.walk(given), _MAX_FOLDERS):

@@ -103,6 +103,10 @@ class ConversionLog:
         for message, counts in other._messages.items():
             self._add(message, counts)
         self.ledger.merge(other.ledger)
+        for path, names in other.column_names.items():
+            if (before := self.column_names.get(path, names)) != names:
+                text = f"{path!r:.80} is made of {listed(before)} in some files, but of {listed(names)} in others"
+                self.warn(text, f"Name its columns in order, with --column {path}=NAME,NAME.")
         self.column_names |= other.column_names
         self.lengths += other.lengths
         self.assumed_terminated += other.assumed_terminated

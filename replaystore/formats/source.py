@@ -7,8 +7,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from replaystore import _progress
+from replaystore.errors import InvalidValueError
 from replaystore.formats.containers.lazy import ArrayLike
-from replaystore.formats.log import ConversionLog
+from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
 
 T = TypeVar("T")
@@ -86,6 +87,23 @@ def split_into_parts(read: Callable[..., Iterator[SourceRows]], items: Sequence[
     """Parts that each call `read(some_items, options, log)`, with about `PART_BYTES` or more of the `size` in all."""
     count = max(1, min(size // PART_BYTES, len(items), _MAX_PARTS))
     return [partial(read, items[len(items) * k // count : len(items) * (k + 1) // count]) for k in range(count)]
+
+
+def join_splits(splits: dict[str | None, SourceDataset], log: ConversionLog) -> SourceDataset:
+    """One dataset of those that were opened for each split."""
+    first, *others = splits.values()
+    if any((other.attrs, other.state_fields) != (first.attrs, first.state_fields) for other in others):
+        raise InvalidValueError(f"The splits {listed(splits)} differ in their attributes. Convert one at a time.")
+    log.found(f"The splits {listed(splits)}, each from the folder of that name")
+    parts: list[PartReader] = [partial(_in_split, name, read) for name, some in splits.items() for read in some.parts]
+    details = {str(name): some.details for name, some in splits.items() if some.details}
+    return SourceDataset(parts, first.attrs, details, first.state_fields)
+
+
+def _in_split(split: str | None, read: PartReader, options: ReadOptions, log: ConversionLog) -> Iterator[SourceRows]:
+    for rows in read(options, log):
+        rows.split = rows.split or split
+        yield rows
 
 
 def with_progress(items: Sequence[T]) -> Iterator[T]:

@@ -80,6 +80,19 @@ def test_a_stream_that_stops_though_it_always_holds_its_values_for_long():
     assert found(dataset_of([{"observations": values}])) == [("stale", "observations", [0])]
 
 
+@pytest.mark.filterwarnings("ignore:.*has gaps")
+@pytest.mark.parametrize("episodes", [1, 3])
+def test_a_row_that_resampling_held_through_a_gap(tmp_path, episodes):
+    rng = np.random.default_rng(0)
+    times = np.tile(np.arange(120) + 300 * (np.arange(120) > 70), episodes)
+    source = {"t": times, "obs": rng.normal(size=(len(times), 2)), "action": rng.normal(size=len(times))}
+    source["episode"] = np.repeat(np.arange(episodes), 120)
+    data = rs.convert(source, tmp_path / "held", rate=1)
+    [finding] = [finding for finding in check(data).findings if finding.check == "stale"]
+    assert finding.ids == list(range(episodes)) and "300 steps" in finding.message and "--max-gap" in finding.advice
+    assert found(rs.convert(source, tmp_path / "cut", rate=1, max_gap=5)) == []
+
+
 def test_rest_and_saturation_are_not_stale():
     episodes = logs()
     episodes[0]["observations"]["joints"][40:80, 0] = 0

@@ -9,8 +9,9 @@ import numpy as np
 from replaystore._arrays import Array, Ints
 from replaystore._nesting import is_under
 from replaystore.report.health.findings import Finding, join_first
-from replaystore.report.reading import FieldReader
-from replaystore.schema import is_text
+from replaystore.report.reading import FieldReader, is_image_field
+from replaystore.schema import Field, is_text
+from replaystore.times import TIME_FIELD_ATTRIBUTE
 from replaystore.views.view import View
 
 _MIN_REPEATS = 20
@@ -33,31 +34,47 @@ class _Run(NamedTuple):
 
 
 def check(view: View, reader: FieldReader) -> Iterator[Finding]:
-    """Runs that may be rest or saturation do not count. See `_repeats` and `_is_stale`."""
+    """Runs that may be rest or saturation do not count. See `_repeats` and `_stops_at_once`."""
     if reader.size > _MAX_FEATURES:
         return
     counts, runs, low, high = _repeats(reader)
     rarer = np.cumsum(counts[:, ::-1], axis=1)[:, ::-1] - counts  # how many values were kept for longer
     usual = 1 + np.argmax(rarer <= np.maximum(_RARE_SHARE * counts.sum(axis=1, keepdims=True), _RARE_COUNT), axis=1)
-    features = []
-    stale: set[int] = set()
-    longest = 0
+    stale: dict[int, list[_Run]] = {}
+    held: dict[int, list[_Run]] = {}
     for feature, found in sorted(runs.items()):
         if counts[feature].sum() < _MIN_CHANGES or usual[feature] > _MAX_USUAL:
             continue
         values = Counter(run.value for run in found)  # a value with several runs is a place of rest
         found = [run for run in found if run.last - run.first >= _FACTOR * usual[feature] and values[run.value] == 1]
-        found = [run for run in found if _is_stale(view, reader, feature, run, low[feature], high[feature])]
-        spans = set(reader.rows.spans_of(np.array([run.first for run in found], np.int64)).tolist())
-        if found and len(spans) <= max(len(reader.spans) / 2, 1):
-            features.append(feature)
-            stale |= spans
-            longest = max(longest, *(run.last - run.first for run in found))
-    if features:
-        names = join_first(reader.feature_names(np.array(features)))
-        message = f"{names} usually keeps changing, but stays exactly the same for up to {longest:,} steps."
-        advice = "Its sensor or topic probably stopped, and the last value was repeated."
-        yield Finding("stale", "warning", reader.field.name, message, advice, reader.spans.ids[sorted(stale)].tolist())
+        found = [run for run in found if _stops_at_once(reader, feature, run, low[feature], high[feature])]
+        if whole_rows := [run for run in found if _is_held_row(view, reader, run)]:
+            held[feature] = whole_rows
+        found = [run for run in found if run not in whole_rows and _actions_go_on(view, reader, run)]
+        if found and len(_spans_of(reader, found)) <= max(len(reader.spans) / 2, 1):
+            stale[feature] = found
+    if stale:
+        advice = "Its sensor or topic probably stopped, and the last value was repeated. Trim or delete these episodes."
+        yield _finding(reader, stale, advice)
+    if held:
+        advice = (
+            "So do the other observations and the actions: the log probably has a gap, in which its last row was "
+            "repeated. Convert the source again with --max-gap, which cuts episodes there."
+        )
+        yield _finding(reader, held, advice)
+
+
+def _finding(reader: FieldReader, runs: dict[int, list[_Run]], advice: str) -> Finding:
+    found = [run for some in runs.values() for run in some]
+    names = join_first(reader.feature_names(np.array(list(runs))))
+    longest = max(run.last - run.first for run in found)
+    message = f"{names} usually keeps changing, but stays exactly the same for up to {longest:,} steps."
+    ids = reader.spans.ids[_spans_of(reader, found)].tolist()
+    return Finding("stale", "warning", reader.field.name, message, advice, ids)
+
+
+def _spans_of(reader: FieldReader, runs: list[_Run]) -> Ints:
+    return np.unique(reader.rows.spans_of(np.array([run.first for run in runs], np.int64)))
 
 
 def _repeats(reader: FieldReader) -> tuple[Ints, dict[int, list[_Run]], Array, Array]:
@@ -98,13 +115,33 @@ def _repeats(reader: FieldReader) -> tuple[Ints, dict[int, list[_Run]], Array, A
     return counts, runs, low, high
 
 
-def _is_stale(view: View, reader: FieldReader, feature: int, run: _Run, low: float, high: float) -> bool:
-    """Whether the feature stopped at once and away from its extremes, while the actions, if any, went on changing."""
+def _stops_at_once(reader: FieldReader, feature: int, run: _Run, low: float, high: float) -> bool:
+    """Whether the feature stopped without settling, and away from its extremes."""
     before = reader.table(np.array([run.first - 1]))[0, feature]
-    if not low < run.value < high or abs(run.value - before) < _SETTLING * (high - low):
+    return low < run.value < high and not abs(run.value - before) < _SETTLING * (high - low)
+
+
+def _actions_go_on(view: View, reader: FieldReader, run: _Run) -> bool:
+    """Whether the actions, if any, went on changing."""
+    fields = _numeric_fields(view, "actions")
+    return not fields or _any_changes(view, reader, fields, run)
+
+
+def _is_held_row(view: View, reader: FieldReader, run: _Run) -> bool:
+    """Whether nothing changed in a log with times. Elsewhere that is rest, but `rate=` fills a gap in this way."""
+    if TIME_FIELD_ATTRIBUTE not in view.attrs or "fps" not in view.attrs:
         return False
-    fields = [field for name, field in view.fields.items() if is_under(name, "actions") and not is_text(field)]
-    span = int(reader.rows.spans_of(np.array([run.first]))[0])
+    fields = [*_numeric_fields(view, "observations"), *_numeric_fields(view, "actions")]
+    return not _any_changes(view, reader, [field for field in fields if not is_image_field(field)], run)
+
+
+def _numeric_fields(view: View, group: str) -> list[Field]:
+    return [field for name, field in view.fields.items() if is_under(name, group) and not is_text(field)]
+
+
+def _any_changes(view: View, reader: FieldReader, fields: list[Field], run: _Run) -> bool:
+    """Whether any of `fields` changes during the run, going by a sample of its steps."""
+    span = int(_spans_of(reader, [run])[0])
     steps = np.linspace(run.first + 1, run.last - 1, _MIN_REPEATS).astype(np.int64) - reader.rows.offsets[span]
     samples = (FieldReader(view, field, reader.spans[span : span + 1]).read(steps) for field in fields)
-    return not fields or any((actions != actions[0]).any() for actions in samples)
+    return any((values != values[0]).any() for values in samples)

@@ -1,11 +1,15 @@
 """Folders of .npy files, and a subfolder for each episode."""
 
 import json
+import shlex
 
 import numpy as np
 import pandas as pd
 import pytest
+from click.testing import CliRunner
 
+import replaystore as rs
+from replaystore.cli import main
 from tests.formats import makers
 from tests.formats.makers import column
 
@@ -27,6 +31,33 @@ WRITERS = {
         json.dumps({key: array.tolist() for key, array in arrays.items()})
     ),
 }
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_folders_named_as_splits(tmp_path, convert, kind):
+    for number, name in enumerate(["train/ep0", "train/ep1", "Validation/ep0", "test/ep0", "test/ep1"]):
+        (tmp_path / "logs" / name).mkdir(parents=True)
+        WRITERS[kind](tmp_path / "logs" / name, {"obs": N + number, "action": N})
+    data = convert(tmp_path / "logs")
+    assert data.table()["split"].tolist() == ["train", "train", "val", "test", "test"]
+    assert [episode["observations"][0] for episode in data] == [0, 1, 2, 3, 4]
+
+
+def test_splits_whose_columns_differ(tmp_path, convert):
+    for split, key in (("train", "x_b"), ("val", "x_c")):
+        (tmp_path / "logs" / split).mkdir(parents=True)
+        pd.DataFrame({"x_a": N, key: N, "action": N}).to_csv(tmp_path / "logs" / split / "log.csv", index=False)
+    with pytest.warns(UserWarning, match="'x_b' in some files, but of 'x_a', 'x_c' in others"):
+        convert(tmp_path / "logs", columns={"observations": "x_*"})
+
+
+def test_other_datasets_side_by_side_get_a_command_each(tmp_path, refused, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for number, name in enumerate(["my robot", "train"]):
+        save(tmp_path / "logs" / name / "ep0", obs=N + number, action=N)
+    commands = [shlex.split(line) for line in str(refused(tmp_path / "logs", "several datasets")).splitlines()[1:]]
+    assert [CliRunner().invoke(main, command[1:]).exit_code for command in commands] == [0, 0]
+    assert [rs.open(command[-1])[0]["observations"][0] for command in commands] == [0, 1]
 
 
 @pytest.mark.parametrize("kind", WRITERS)
