@@ -75,7 +75,11 @@ def _fraction(text: str) -> float:
     "closing-row: the same, but an episode's last row has neither. opening-row: the action and reward that led there. "
     "late-rewards: the action taken there and the reward that led there.",
 )
-@click.option("--time", metavar="KEY", help="The column of numbers or dates to store as the field time, in seconds.")
+@click.option(
+    "--time",
+    metavar="KEY",
+    help="The column of numbers or dates, or DATE,TIME, to store as the field time, in seconds.",
+)
 @click.option("--rate", type=_fraction, metavar="HZ", help="Resample to this many steps a second, such as 30 or 1/60.")
 @click.option("--max-gap", type=float, metavar="SECONDS", help="Cut an episode where time jumps by more.")
 @click.option(

@@ -57,7 +57,7 @@ def convert(source: Any, path: Location, *, format: str | None = None, **options
         alignment: what a row holds beside its observation. "steps": the action taken there and the reward that
             followed. "closing-row": the same, but an episode's last row has only an observation. "opening-row": the
             action and the reward that led there. "late-rewards": the action taken there, and the reward that led there.
-        time: the column or key of numbers or dates to store as the field "time", in seconds.
+        time: the column or key of numbers or dates to store as the field "time", in seconds. "Date,Time" joins two.
         rate: resample to this many steps a second. Each takes the latest values at or before it, as in `rs.align`.
         max_gap: cut an episode where time jumps by more seconds than this.
         missing: "cut" leaves out the rows with a missing value, and cuts the episode there. "keep" stores NaN.
@@ -111,6 +111,7 @@ def _write(
 ) -> None:
     log = ConversionLog()
     format, name, dataset = _open(source, chosen, read_options, log)
+    read_options.source_rate = facts.frame_rate({"attrs": dataset.attrs, "details": dataset.details})
     if read_options.false_successors:
         keys = listed(sorted(read_options.false_successors))
         log.found(f"Despite the name, {keys} is not another key's value one step later")

@@ -35,6 +35,7 @@ class ReadOptions:
     encoding: str = "utf-8-sig"
     sheet: str | None = None
     keeps_files: bool = field(default=True, init=False)  # whether `compression` is "keep" for every field
+    source_rate: float | None = field(default=None, init=False)  # the steps a second that the whole dataset states
     false_successors: frozenset[str] = field(default=frozenset(), init=False)  # `next_x` keys that are not `x` later
     changing_texts: frozenset[str] = field(default=frozenset(), init=False)  # keys whose text changes in an episode
 

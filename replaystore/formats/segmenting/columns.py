@@ -35,6 +35,7 @@ class Columns:
     successor_blanks: dict[str, Ints] = field(default_factory=dict)
     stated_successors: set[str] = field(default_factory=set)  # fields whose successor the user or the format names
     time_notation: str | None = None  # the unit or format that the user stated for the label "time"
+    stated_rate: float | None = None  # the steps a second that give the times, where there is no such label
     cuts: list[int] = field(default_factory=list)  # the rows at which an episode id or a file starts a new episode
 
     def wrap_arrays(self, wrap: Callable[[ArrayLike], ArrayLike]) -> None:

@@ -46,7 +46,7 @@ def episodes(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Iter
     closing = segmenter.alignment.closing
     timing = Timing(rows, columns, stops, closing, options, log) if options.time_options() else None
     if not (options.is_timed or rows.is_timed):
-        gaps.check(columns.labels["times"], stops, is_whole_source(rows), log)
+        gaps.check(columns, stops, is_whole_source(rows), log)
     check_order(columns, stops, log)
     may_be_late = segmenter.alignment.name == "steps" and options.alignment is None and not columns.successors
     bar = _progress.task("Reading", stops[-1]) if len(stops) > 1 else nullcontext(lambda rows: None)

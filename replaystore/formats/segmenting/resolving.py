@@ -12,7 +12,7 @@ from replaystore.formats.containers.pictures import Pictures, holds_encoded_pict
 from replaystore.formats.json_values import plain
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
-from replaystore.formats.segmenting import facts, meaning, names, timestamps
+from replaystore.formats.segmenting import derived_times, facts, meaning, names, timestamps
 from replaystore.formats.segmenting.clocks import is_clock
 from replaystore.formats.segmenting.columns import MAIN_FIELDS, Columns, drop_options
 from replaystore.formats.segmenting.key_arrays import (
@@ -40,10 +40,12 @@ def resolve(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Colum
     for target, wanted in options.columns.items():
         asked |= names.select(target, wanted, list(rows.arrays))
     time_notation = None
-    if options.is_timed:
-        if any(is_under(target, "time") for target in asked):
-            raise InvalidValueError("The field 'time' is made from --time. Give that --column another name.")
-        asked["time"], time_notation = timestamps.chosen_key(rows, options)
+    if options.is_timed and any(is_under(target, "time") for target in asked):
+        raise InvalidValueError("The field 'time' is made from --time. Give that --column another name.")
+    stated_rate = derived_times.stated_rate(rows, options)
+    if options.is_timed and not stated_rate:
+        needed = {*meaning.keys_of(asked, rows.meaning), *options.columns}
+        asked["time"], time_notation = derived_times.chosen_key(rows, options, needed, log)
     dropped = [name for name in options.columns if not any(is_under(target, name) for target in asked)]
     unwanted = meaning.keys_named(dropped, rows, asked)
     not_successors = unwanted | options.false_successors
@@ -52,7 +54,7 @@ def resolve(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Colum
     if not any(is_under(target, "observations") for target in targets):
         raise names.no_observations_error(list(rows.arrays))
     successors = meaning.take_successors(rows, targets, not_successors)
-    columns = Columns(row_count(targets, rows), time_notation=time_notation)
+    columns = Columns(row_count(targets, rows), time_notation=time_notation, stated_rate=stated_rate)
     observed = [target for target in successors if is_under(target, "observations")]
     columns.stated_successors = {target for target in observed if target in rows.meaning or target in asked}
 
@@ -62,14 +64,16 @@ def resolve(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Colum
     texts = _handle_unused_keys(unused, unwanted | replaced, columns, rows, log)
     for key in texts:
         _add_text(columns, key, key, key in options.changing_texts, [key], targets, rows)
-    columns.labels["clock"] = {key: rows.arrays[key] for key in rows.arrays if is_clock(key, rows, columns.count)}
-    if options.is_timed:
+    clocks = {key: rows.arrays[key] for key in rows.arrays if is_clock(key, rows, columns.count)}
+    columns.labels["clock"] = derived_times.with_pair_joined(clocks)
+    if options.is_timed and not stated_rate:
         later = as_list(successors.pop("time", []))
         if later and not observed:
             log.left_out(f"{listed(later)}, since there are no next observations", keys=later)
         _add_time(columns, as_list(targets.pop("time")) + later * bool(observed), rows)
     else:
-        columns.labels["times"] = _unnamed_times(rows, columns.count)
+        times = _unnamed_times(rows, columns.count)
+        columns.labels["times"] = derived_times.with_pair_joined(times) | times
 
     in_words = _groups_of_text(targets, rows, columns.count)
     for target, keys in targets.items():

@@ -59,7 +59,7 @@ class Notation:
     def read(self, cells: Array) -> tuple[Ints, int]:
         """As `as_nanoseconds`, with `NO_TIME` for a blank cell."""
         if self.format is not None:
-            texts = _texts(cells)
+            texts = cell_texts(cells)
             cells = _parse(texts, self.format)
             if len(bad := np.flatnonzero(np.isnat(cells) & (texts != ""))):
                 raise InvalidValueError(
@@ -173,7 +173,7 @@ def _formats(array: ArrayLike) -> list[str]:
     """The formats of a column of text. It is read until at most one is left, so a later cell may not fit that."""
     formats = None
     for _, block in lazy.blocks(array):
-        texts = _texts(block)
+        texts = cell_texts(block)
         texts = texts[texts != ""]
         if len(texts):
             formats = formats or _formats_of(texts[0])
@@ -201,7 +201,7 @@ def _fits(text: str, format: str) -> bool:
     return True
 
 
-def _texts(cells: Array) -> Array:
+def cell_texts(cells: Array) -> Array:
     def text(cell: Any) -> str:
         found = (cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)).strip()
         return "" if found.lower() in ("none", "nan", "nat", "na", "n/a", "null") else found

@@ -16,7 +16,7 @@ from replaystore.formats.containers import lazy
 from replaystore.formats.containers.lazy import ArrayLike, LazyArray
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
-from replaystore.formats.segmenting import gaps, resampling, timestamps
+from replaystore.formats.segmenting import derived_times, gaps, resampling, timestamps
 from replaystore.formats.segmenting.columns import NO_ROWS, Columns, drop_options
 from replaystore.formats.segmenting.resampling import Piece, Stream
 from replaystore.formats.segmenting.timestamps import NO_TIME
@@ -64,14 +64,20 @@ class Timing:
                 self.integer_types[path] = np.result_type(*dtypes)
         if options.rate is not None:
             self.integer_types = {p: dtype for p, dtype in self.integer_types.items() if p not in resampling.SUMMED}
+        if columns.stated_rate:
+            name = f"row / {columns.stated_rate:g}"
+            columns.labels["time"] = {name: derived_times.counted_times(stops, columns.stated_rate)}
+            columns.time_notation = "s"
+            log.found(f"No key holds times, so they follow from the source's {columns.stated_rate:g} steps a second")
         if options.is_timed:
             key, array = next(iter(columns.labels["time"].items()))
             self.notation = timestamps.notation(key, array, columns.time_notation, log)
             self.blanks = columns.blanks.get("time", NO_ROWS)
             self.steps = gaps.measure(array, self.notation, stops, self.blanks)
             log.found(f"The field 'time' is {key!r:.80}, in seconds")
-            if options.max_gap is None:
-                gaps.warn(self.steps, self.notation, is_whole_source(rows), log)
+            if options.max_gap is None and self.steps.gaps:
+                slowest = gaps.slowest_step(array, self.notation, columns, stops, self.steps.limit)
+                gaps.warn(self.steps, slowest, self.notation, is_whole_source(rows), log)
             if self.steps.slack > self.steps.usual > 0:
                 log.warn(too_coarse(f"{key!r:.80}", self.steps.slack), COARSE_ADVICE)
             self._check_order(key)
