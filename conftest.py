@@ -3,12 +3,15 @@
 A block marked `py` rather than `python` is a script of its own. JAX needs that, since later tests fork.
 """
 
+import signal
 import subprocess
 import sys
 
 import pytest
 from sybil import Sybil
 from sybil.parsers.markdown import CodeBlockParser, PythonCodeBlockParser
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores Ctrl-C, which tests send
 
 
 @pytest.fixture(scope="module")

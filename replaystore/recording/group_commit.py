@@ -124,7 +124,7 @@ class GroupCommitter:
     @property
     def is_waiting(self) -> bool:
         log = self._lanes.log
-        return log.committed < log.count
+        return bool(log.committed < log.count)
 
     def commit(self) -> None:
         refuse_reentry(self.lock, "The recorder")

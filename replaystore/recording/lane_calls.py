@@ -62,7 +62,8 @@ def rows_of(name: str, value: Any, envs: Any, count: int) -> Array:
         raise InvalidValueError(
             f"{name} must have one row for each of {count} environments, but has the shape {array.shape}."
         )
-    return array.take(envs, axis=0)
+    rows: Array = array.take(envs, axis=0)
+    return rows
 
 
 class LaneCalls:

@@ -113,7 +113,7 @@ class LiveTable:
                 log = self._log_of(view)
             self._schema.adopt()
             if view.fields and not same_rows(view.fields, lanes.fields):
-                if edits := view.snapshot.root.field_edits:
+                if edits := view.field_edits:
                     raise InvalidValueError(
                         f"What is being recorded does not have the store's fields: version {edits[-1].commit} "
                         f"{edits[-1].describe()}. Close the recorder, and make a new one and new samplers."

@@ -120,6 +120,8 @@ class Deltas(Derivation):
 
     def _add(self, batch: RawBatch, key: str, name: str) -> None:
         axes = batch.axes(key)
+        now: Any
+        later: Any
         if batch.items.has_next:
             next_key = "next_" + key
             now = later = np.s_[:, -1] if axes > 1 else np.s_[:]
@@ -266,7 +268,7 @@ class PadFeatures(Derivation):
                 values = batch.values[key]
                 if values.shape[-1] > size:
                     raise InvalidValueError(f"{self} cannot pad {key!r}, which has {values.shape[-1]} features.")
-                width = batch.widths.get(key, values.shape[-1])
+                width = batch.widths.get(key, int(values.shape[-1]))
                 padded = np.zeros((*values.shape[:-1], size), values.dtype)
                 padded[..., : values.shape[-1]] = values
                 batch.put(key, padded, has_statistics=key == name)

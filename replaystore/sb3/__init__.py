@@ -162,26 +162,26 @@ class ReplayBuffer(buffers.ReplayBuffer):
         samples = DictReplayBufferSamples if isinstance(self.obs_shape, dict) else ReplayBufferSamples
         return samples(
             observations=self._observation_tensors(batch["observations"], env),
-            actions=self.to_torch(actions, copy=False),
+            actions=self._tensor(actions),
             next_observations=self._observation_tensors(batch["next_observations"], env),
-            dones=self.to_torch(batch["terminations"].astype(np.float32)[:, None], copy=False),
-            rewards=self.to_torch(batch["rewards"][:, None], copy=False),
-            discounts=None if self._gamma is None else self.to_torch(batch["discounts"][:, None], copy=False),
+            dones=self._tensor(batch["terminations"].astype(np.float32)[:, None]),
+            rewards=self._tensor(batch["rewards"][:, None]),
+            discounts=None if self._gamma is None else self._tensor(batch["discounts"][:, None]),
         )
 
-    def to_torch(self, array: Array, copy: bool = True) -> torch.Tensor:
-        if not copy and self.device.type == "cpu":
+    def _tensor(self, array: Array) -> torch.Tensor:
+        if self.device.type == "cpu":
             return torch.from_numpy(array)  # several times as quick as `as_tensor`
-        return super().to_torch(array, copy)
+        return super().to_torch(array, copy=False)
 
     def _observation_tensors(self, stored: Any, env: VecNormalize | None) -> Any:
         shape: Any = self.obs_shape
         if not isinstance(shape, dict):
             array: Any = self._normalize_obs(stored.reshape(-1, *shape), env)
-            return self.to_torch(array, copy=False)
+            return self._tensor(array)
         shaped = {key: rows.reshape(-1, *shape[key]) for key, rows in flatten(stored).items()}
         arrays: Any = self._normalize_obs(shaped, env)
-        return {key: self.to_torch(arrays[key], copy=False) for key in shape}
+        return {key: self._tensor(arrays[key]) for key in shape}
 
     def size(self) -> int:
         """The steps held for each environment. Whole episodes are evicted, so it may stay below `buffer_size`."""
@@ -216,7 +216,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}{reason}.")
 
 
-class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
+class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
     """A `ReplayBuffer` with hindsight. Rewards for new goals come from the first environment's `compute_reward`.
 
     The goals of an open episode are drawn from its steps so far. Other arguments are those of `ReplayBuffer`.

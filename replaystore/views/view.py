@@ -22,6 +22,7 @@ from replaystore.storage.commit import StoredEpisode
 from replaystore.storage.concat import AnySnapshot, ConcatSnapshot
 from replaystore.storage.format import records
 from replaystore.storage.format.documents import encode_user_json, parse_object
+from replaystore.storage.format.field_edits import FieldEdit
 from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.format.root import Counts
 from replaystore.storage.media.clips import frame_rate
@@ -96,6 +97,11 @@ class View:
     def edits(self) -> tuple[int, ...]:
         """Equal between two snapshots of a store only if nothing but appends and evictions came in between."""
         return self.snapshot.root.edits
+
+    @property
+    def field_edits(self) -> tuple[FieldEdit, ...]:
+        """The commits that added, dropped or renamed fields."""
+        return self.snapshot.root.field_edits
 
     @property
     def statistics_names(self) -> list[str]:
@@ -216,7 +222,7 @@ class View:
             rows = self.snapshot.records(group.rows)
             ids = group.ids.tolist()
             uncut = np.flatnonzero(group.steps == rows[:, records.STEPS]).tolist()
-            is_trimmed = self.snapshot.trimmed_off(group.rows).any(axis=0).tolist()
+            is_trimmed = (self.snapshot.trimmed_off(group.rows).sum(axis=0) > 0).tolist()
             blocks: dict[str, list[Iterator[Any]]] = {}  # by field, an iterator for each span
             for name, known in fields.items():
                 starts, counts = group.starts(known.kind), group.counts(known.kind, with_copy=True)

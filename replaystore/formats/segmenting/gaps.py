@@ -22,7 +22,7 @@ _MAX_BACKWARD_SHARE = 0.1  # of a key's steps. With more it is no clock, but a d
 class Steps(NamedTuple):
     """The steps in time within episodes, in nanoseconds. The first block of rows decides what is usual."""
 
-    count: int = 0
+    total: int = 0
     usual: int = 0
     limit: float = 0.0
     longest: int = 0
@@ -43,7 +43,7 @@ def measure(array: ArrayLike, notation: Notation, stops: list[int], blanks: Ints
         steps = np.diff(times)[is_known[1:] & is_known[:-1] & ~np.isin(rows, stops[:-1])]
         limit = found.limit or gap_limit(steps)
         found = Steps(
-            found.count + len(steps),
+            found.total + len(steps),
             found.usual or int(usual_step(steps)),
             limit,
             max(found.longest, int(steps.max(initial=0))),
@@ -104,7 +104,7 @@ def check(columns: Columns, stops: list[int], is_whole_source: bool, log: Conver
         if not found:
             continue
         steps, reading = min(found, key=lambda pair: pair[0].gaps + pair[0].backward)
-        if steps.gaps and steps.backward <= _MAX_BACKWARD_SHARE * steps.count:
+        if steps.gaps and steps.backward <= _MAX_BACKWARD_SHARE * steps.total:
             slowest = slowest_step(array, reading, columns, stops, steps.limit)
             reading = reading if len(found) > 1 else dataclasses.replace(reading, format=None)
             warn(steps, slowest, reading, is_whole_source, log)

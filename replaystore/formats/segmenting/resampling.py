@@ -63,7 +63,7 @@ def missing_values(array: ArrayLike) -> Iterator[tuple[int, Array]]:
 
 
 def sparse_streams(piece: Piece) -> list[Stream]:
-    streams = []
+    streams: list[Stream] = []
     for path, array in piece.fields.items():
         blocks = [] if path in SUMMED else list(missing_values(array))
         groups: dict[bytes, Stream] = {}

@@ -86,7 +86,7 @@ def time_keys(rows: SourceRows) -> list[str]:
     found = []
     for key, array in rows.arrays.items():
         if lazy.is_numeric(array):
-            is_time = key != "T" and array.shape[1:] in ((), (1,)) and _TIME_NAME.fullmatch(_words(key))
+            is_time = key != "T" and array.shape[1:] in ((), (1,)) and bool(_TIME_NAME.fullmatch(_words(key)))
         else:
             is_time = len(array.shape) == 1 and clocks.is_clock(key, rows, array.shape[0])
         if is_time and array.shape and array.dtype.kind != "b" and not key.startswith("next_"):

@@ -193,7 +193,7 @@ class Timing:
         """What probably caused so many cuts, and how to avoid it."""
         times = whole.times
         if times is not None and self._max_gap() < math.inf:
-            if self.steps.backward > self.steps.count / 2:
+            if self.steps.backward > self.steps.total / 2:
                 return "The newest row comes first. Sort the source by time."
             clocks = {"A row comes": times}
             for stream in resampling.sparse_streams(whole) if self.options.rate else ():

@@ -79,7 +79,8 @@ def stripe(shades: Array) -> str:
 
     file = io.BytesIO()
     colors = colormaps["RdBu_r"].with_extremes(bad="black")
-    image.imsave(file, shades[None], vmin=-1.15, vmax=1.15, cmap=colors, format="png", metadata={"Software": None})
+    no_text: dict[str, Any] = {"Software": None}
+    image.imsave(file, shades[None], vmin=-1.15, vmax=1.15, cmap=colors, format="png", metadata=no_text)
     return data_url("image/png", file.getvalue())
 
 

@@ -81,7 +81,7 @@ class _UserFunction(Derivation):
                     f"{name} returned {key!r} with shape {values.shape} for a batch of {count}. "
                     "The first axis must have a row for each item."
                 )
-            batch.put(key, np.require(values, requirements="CW"))
+            batch.put(key, np.require(values, requirements=("C", "W")))
 
     def __repr__(self) -> str:
         return "function"  # its name may differ when training resumes

@@ -115,7 +115,7 @@ class LiveBuilder(BatchBuilder):
             steps = lanes.steps()
             envs = (steps > 0) & ((split < 0) | (lanes.open[SPLIT] == split))
             opened = np.append(lanes.open[ID, envs], steps[envs])
-            return self.data.fingerprint + ("+" + xxhash.xxh3_64_hexdigest(opened) if len(opened) else "")
+            return self.data.fingerprint + ("+" + xxhash.xxh3_64_hexdigest(opened.data) if len(opened) else "")
 
     def locate(self, indices: Ints) -> ItemLocations:
         locs = self.index.locate(indices)

@@ -43,7 +43,7 @@ class FusedTransitions:
         size: int,
     ) -> None:
         self._shape = shape
-        self._weights = np.cumprod([1.0, *[shape.gamma] * shape.n_step])
+        self._weights: Array = np.cumprod([1.0, *[shape.gamma] * shape.n_step])
         self._parts: dict[str, tuple[np.dtype[Any], int]] = {}  # each key of a batch, and its offset in one block
         self._bytes = 0
         for key, dtype in _PLANNED.items():

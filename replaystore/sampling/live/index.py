@@ -24,7 +24,7 @@ class _Entries(Spans):
         self._entries = entries
 
     def __len__(self) -> int:
-        return self._entries.shape[1]
+        return int(self._entries.shape[1])
 
     @property
     def steps(self) -> Ints:

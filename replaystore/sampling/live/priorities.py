@@ -112,9 +112,18 @@ class LivePriorities:
             is_summed = leaves.version is not None
             leaves.version = None
             changed = _follow(
-                *(log.table, index.totals, log.first, log.count, log.dropped),
-                *(self.builder.table.lanes.open[ID], index.open_totals),
-                *(leaves.layout, leaves.lanes, leaves.priorities, leaves.tree.leaves, *self.largest),
+                log.table,
+                index.totals,
+                log.first,
+                log.count,
+                log.dropped,
+                self.builder.table.lanes.open[ID],
+                index.open_totals,
+                leaves.layout,
+                leaves.lanes,
+                leaves.priorities,
+                leaves.tree.leaves,
+                *self.largest,
             )
             if not len(changed) or changed[0] >= 0:
                 leaves.finished = _finished(index)

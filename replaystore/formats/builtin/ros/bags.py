@@ -3,7 +3,6 @@
 import itertools
 import os
 import re
-import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
@@ -26,6 +25,8 @@ from replaystore.times import SECOND
 
 METADATA = "metadata.yaml"
 _CONTAINERS = (ros1, mcap, sqlite)
+_ALWAYS_DECOMPRESSED_BYTES = 1 << 30
+_MAX_COMPRESSION_RATIO = 1000
 _ENDINGS = (".bag", ".bag.active", ".mcap", ".db3", ".mcap.zstd", ".db3.zstd")
 _OTHER_DATA = tuple(suffix for kind in ("hdf5", "npz", "parquet", "csv") for suffix in folders.SUFFIXES[kind])
 _MAX_FOLDERS = 2000  # that detection looks at
@@ -112,6 +113,18 @@ def messages(bag: Bag, contents: Contents, options: ReadOptions, log: Conversion
         log.warn(f"The {METADATA} of {bag.name!r:.80} counts {bag.declared:,} messages, but its files have {found:,}")
 
 
+def _decompress(path: Path, target: Path) -> None:
+    limit = max(_ALWAYS_DECOMPRESSED_BYTES, _MAX_COMPRESSION_RATIO * path.stat().st_size)
+    with zstandard.open(path, "rb") as compressed, target.open("wb") as plain:
+        while block := compressed.read(1 << 20):
+            if plain.tell() + len(block) > limit:
+                raise InvalidValueError(
+                    f"{path} expands to over {_MAX_COMPRESSION_RATIO:,} times its size, and could fill the disk. "
+                    "If you trust it, decompress it with `zstd -d`, and convert that file."
+                )
+            plain.write(block)
+
+
 def _records(path: Path, source: Path, options: ReadOptions, log: ConversionLog) -> Iterator[Record]:
     """`path` is `source`, or a decompressed copy of it."""
     with files.reading(source):
@@ -119,8 +132,7 @@ def _records(path: Path, source: Path, options: ReadOptions, log: ConversionLog)
         if start.startswith(ZSTD_START) and path == source:
             with tempfile.TemporaryDirectory() as folder:
                 copy = Path(folder, "bag")
-                with zstandard.open(path, "rb") as compressed, copy.open("wb") as plain:
-                    shutil.copyfileobj(compressed, plain)
+                _decompress(path, copy)
                 yield from _records(copy, source, options, log)
             return
         container = next((one for one in _CONTAINERS if start.startswith(one.START)), None)

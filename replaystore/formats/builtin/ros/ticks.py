@@ -94,7 +94,7 @@ class Ticks:
                     values = series.values.take(rows)
                     if names:
                         taken = values[:, [series.names.index(name) for name in stream.names]]
-                        out[np.ix_(here, [names.index(name) for name in stream.names])] = taken
+                        out[np.ix_(here, np.array([names.index(name) for name in stream.names]))] = taken
                     else:
                         out[here] = values
             return out

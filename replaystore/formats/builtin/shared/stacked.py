@@ -149,7 +149,9 @@ def _sort_arrays(
     rows: SourceRows, axes: str, count: int, steps: int, options: ReadOptions, log: ConversionLog
 ) -> tuple[dict[str, ArrayLike], dict[str, ArrayLike], dict[str, ArrayLike]]:
     """The arrays with a value for each step and those with one for each episode, episodes first; and single values."""
-    by_step, by_episode, shared = {}, {}, {}
+    by_step: dict[str, ArrayLike] = {}
+    by_episode: dict[str, ArrayLike] = {}
+    shared: dict[str, ArrayLike] = {}
     needed = source_keys((*STEP_FIELDS, *END_FLAGS), rows, options)
     for key, array in rows.arrays.items():
         sizes = array.shape[:2] if axes == EPISODES_FIRST else array.shape[1::-1]

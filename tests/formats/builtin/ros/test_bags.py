@@ -7,8 +7,11 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+import zstandard
 from mcap.writer import CompressionType
 
+import replaystore as rs
+from replaystore.formats.builtin.ros import bags
 from tests.formats.builtin.ros import makers
 from tests.formats.builtin.ros.makers import command, header, joints, run_suggestion
 from tests.formats.makers import said
@@ -264,3 +267,10 @@ def test_the_totals_of_sample_files(sample_files, convert):
     np.testing.assert_allclose(data[0]["observations"][0, 3:], [114, 0.922999, 0.174899, 2, 3], atol=1e-6)
     data = convert(folder / "talker", columns={"observations": "/topic", "/rosout": None})
     assert list(data[0]["observations"]) == [f"Hello, world! {n}" for n in range(10)]
+
+
+def test_a_bag_that_expands_without_end_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(bags, "_ALWAYS_DECOMPRESSED_BYTES", 1 << 20)
+    (tmp_path / "a.mcap.zstd").write_bytes(zstandard.compress(bytes(8 << 20)))
+    with pytest.raises(rs.ReplayStoreError, match="could fill the disk"):
+        rs.convert(tmp_path / "a.mcap.zstd", tmp_path / "a.zarr", **JOINTS)
