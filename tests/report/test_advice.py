@@ -27,6 +27,8 @@ def plant(kind, episode):
     match kind:
         case "non_finite":
             seen["y"][3] = np.nan
+        case "blank":
+            seen["y"][1:] = np.nan
         case "outliers":
             seen["y"][3] = 1e9
         case "actions_outside":
@@ -78,21 +80,42 @@ def test_a_fault_in_one_episode_of_two_stores(kind):
 
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize(
-    ("kind", "command"),
+    ("fault", "kind", "command"),
     [
-        ("non_finite", "edit a --drop-field=observations/y"),
-        ("frozen_frames", "edit a --drop-field=observations/eye"),
-        ("actions_stuck", "stats a --field=actions"),
+        ("blank", "non_finite", "edit a --drop-field=observations/y"),
+        ("non_finite", "non_finite", "stats a --field=observations/y"),
+        ("frozen_frames", "frozen_frames", "edit a --drop-field=observations/eye"),
+        ("actions_stuck", "actions_stuck", "stats a --field=actions"),
     ],
 )
-def test_a_fault_in_every_episode_is_the_fields(kind, command, count):
+def test_a_fault_in_every_episode_is_the_fields(fault, kind, command, count):
     episodes = [walk(seed) for seed in range(count)]
     for episode in episodes:
-        plant(kind, episode)
+        plant(fault, episode)
     dataset_of(episodes, "a", attrs=ATTRS)
     finding = follow(kind, ["a"])
     assert finding.command == f"replaystore {command}" and "delete" not in finding.advice.lower()
     assert len(rs.open("a")) == count
+
+
+@pytest.mark.parametrize(
+    ("kind", "field", "value", "count"),
+    [
+        ("non_finite", "observations", np.nan, 5),  # most episodes
+        ("non_finite", "battery", np.nan, 1),
+        ("outliers", "rewards", 1000, 1),  # the only success
+        ("actions_stuck", "actions", 1, 1),  # a gripper
+    ],
+)
+def test_episodes_that_may_be_good_are_not_deleted(kind, field, value, count):
+    rng = np.random.default_rng(0)
+    names = ("observations", "actions", "rewards", "battery")
+    episodes = [{name: rng.uniform(-1, 1, 30) for name in names} | {"terminated": False} for _ in range(6)]
+    for episode in episodes[:count]:
+        episode[field][0 if kind == "actions_stuck" else -1 :] = value
+    dataset_of(episodes, "a", attrs=ATTRS)
+    [finding] = [each for each in check(rs.open("a"), paths=["a"]).findings if each.check == kind]
+    assert finding.command.startswith("replaystore report a --episodes 0") and "Delete" not in finding.advice
 
 
 def test_a_store_that_cannot_be_edited_is_shown():

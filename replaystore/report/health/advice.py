@@ -9,6 +9,7 @@ import numpy as np
 from replaystore._nesting import is_under
 from replaystore.report.health import commands
 from replaystore.report.health.findings import Finding
+from replaystore.report.reading import FieldReader
 from replaystore.views.spans import Spans
 from replaystore.views.view import View
 
@@ -27,8 +28,13 @@ def advised(finding: Finding, view: View, checked: Spans, paths: Sequence[str]) 
     elif finding.check in _OF_A_FIELD and is_everywhere:
         which = "episode" if len(checked) == len(view.spans) else "checked episode"
         advice.append(f"Every {which} has this, so the fault is in the field.")
-        edit = commands.dropping(finding.field or "", view, paths) if _is_expendable(finding, view) else None
+        edit = commands.dropping(finding.field or "", view, paths) if _is_expendable(finding, view, checked) else None
         advice += ["If you can do without it, drop it."] if edit else []
+    elif finding.check in _OF_A_FIELD and 2 * len(finding.ids) > len(checked):
+        advice.append("Most of the checked episodes have this, so the fault is probably in the field.")
+        edit = None
+    elif finding.check in _OF_A_FIELD and not _spoils_episodes(finding):
+        edit = None
     else:
         advice += ["Delete these episodes."] if finding.check in _OF_A_FIELD else []
         edit = commands.editing(finding, view, paths)
@@ -43,9 +49,21 @@ def advised(finding: Finding, view: View, checked: Spans, paths: Sequence[str]) 
     return replace(finding, advice=f"{finding.advice} To look first:", command=f"{look} -o episodes.html")
 
 
-def _is_expendable(finding: Finding, view: View) -> bool:
-    """Whether the field gives nothing or cannot be used, and is neither actions, rewards nor the only observation."""
+def _spoils_episodes(finding: Finding) -> bool:
+    """Good episodes may hold a gripper shut, earn a rare bonus, or have a fault in a field that is not learnt from."""
+    name = finding.field or ""
+    if is_under(name, "rewards"):
+        return finding.check == "non_finite"
+    return finding.check != "actions_stuck" and (is_under(name, "observations") or is_under(name, "actions"))
+
+
+def _is_expendable(finding: Finding, view: View, checked: Spans) -> bool:
+    """Whether the field is mostly frozen or not finite, and is neither actions, rewards nor the only observation."""
     name = finding.field or ""
     if finding.check not in ("non_finite", "frozen_frames") or is_under(name, "actions") or name == "rewards":
         return False
+    if finding.check == "non_finite":
+        reader = FieldReader(view, view.fields[name], checked)
+        if np.isnan(reader.table(reader.sample(reader.rows.total))).mean() <= 0.5:
+            return False
     return any(other != name and is_under(other, "observations") for other in view.fields)

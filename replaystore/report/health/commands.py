@@ -11,7 +11,7 @@ from replaystore.report.health.findings import Finding
 from replaystore.views.view import View
 
 _MAX_CHARACTERS = 20_000  # of a line. A longer one is no use in a terminal or on a page
-_DELETING = ("non_finite", "outliers", "duplicates", "actions_stuck", "frozen_frames", "stale")
+_DELETING = ("non_finite", "outliers", "duplicates", "frozen_frames", "stale")
 
 
 def editing(finding: Finding, view: View, paths: Sequence[str]) -> str | None:
