@@ -27,28 +27,38 @@ def chromium():
     path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     assert path, 'These tests need Chromium on PATH. Leave them out with -m "not browser".'
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])  # an emulated one is slow
+
+
+@pytest.fixture(scope="module")
+def desktop(chromium):
+    """A tab that tests share, since each new one starts a process."""
+    return chromium.new_page(permissions=["clipboard-read", "clipboard-write"])
 
 
 @pytest.fixture
-def visit(chromium, tmp_path):
+def visit(chromium, desktop, tmp_path):
     """Opens a page, and fails the test if the page complains or asks for anything."""
     tabs = []
     events = []
     file = tmp_path / "report.html"
+    listeners = dict.fromkeys(("console", "pageerror", "dialog"), lambda what: events.append(what))
+    listeners["request"] = lambda sent: sent.url.startswith(("data:", file.as_uri())) or events.append(sent.url)
 
     def opened(html, **options):
-        tabs.append(tab := chromium.new_page(**options))
-        for event in ("console", "pageerror", "dialog"):
-            tab.on(event, lambda what: events.append(what))
-        tab.on("request", lambda sent: sent.url.startswith(("data:", file.as_uri())) or events.append(sent.url))
+        tabs.append(tab := chromium.new_page(**options) if options else desktop)
+        for event, listener in listeners.items():
+            tab.on(event, listener)
         file.write_text(html, encoding="utf-8")
         tab.goto(file.as_uri())
         return tab
 
     yield opened
     for tab in tabs:
-        tab.close()
+        for event, listener in listeners.items():
+            tab.remove_listener(event, listener)
+        if tab is not desktop:
+            tab.close()
     assert events == []
 
 
@@ -105,7 +115,7 @@ def test_values_by_mouse_and_keyboard(visit, arm):
 
 
 def test_every_episode_can_be_reached(visit, arm):
-    tab = visit(arm, permissions=["clipboard-read", "clipboard-write"])
+    tab = visit(arm)
     shown = tab.locator(".episode").evaluate_all("(all) => all.map((episode) => episode.id)")
     assert shown == [f"episode-{number}" for number in (11, 5, 0, 3, 7)]
     assert tab.locator("#tasks tbody tr").last.inner_text().split("\t")[:2] == ["open the door", "1"]
