@@ -45,12 +45,12 @@ def visit(chromium, desktop, tmp_path):
     listeners = dict.fromkeys(("console", "pageerror", "dialog"), lambda what: events.append(what))
     listeners["request"] = lambda sent: sent.url.startswith(("data:", file.as_uri())) or events.append(sent.url)
 
-    def opened(html, **options):
+    def opened(html, fragment="", **options):
         tabs.append(tab := chromium.new_page(**options) if options else desktop)
         for event, listener in listeners.items():
             tab.on(event, listener)
         file.write_text(html, encoding="utf-8")
-        tab.goto(file.as_uri())
+        tab.goto(file.as_uri() + fragment)
         return tab
 
     yield opened
@@ -123,9 +123,12 @@ def test_every_episode_can_be_reached(visit, arm):
     for expected in (range(12), range(11, -1, -1)):
         tab.locator("#table").get_by_role("button", name="Return").click()
         assert ids.all_inner_texts() == list(map(str, expected))
-    for query, expected in (("non-finite", ["3"]), ("1", ["1"]), ("DOOR open", ["7"])):
+    assert tab.locator("#table output").inner_text() == "12 rows"
+    for query, expected in (("non-finite", ["3"]), ("1", ["1"]), ("02", ["2"]), ("99", []), ("DOOR open", ["7"])):
         tab.locator("#table input").fill(query)
         assert ids.all_inner_texts() == expected
+        assert tab.locator("#table output").inner_text() == f"{len(expected)} of 12 rows"
+    assert "--episodes 2 " in tab.locator("#other pre").inner_text()  # and not 99, which the store lacks
     ids.click()
     expect(tab.locator("#episode-7 .plot").first).to_be_in_viewport()
 
@@ -140,6 +143,7 @@ def test_every_episode_can_be_reached(visit, arm):
 
 def test_a_phone(visit, arm):
     tab = visit(arm, **PHONE)
+    assert tab.locator("#other pre span").evaluate_all("(all) => all.map((s) => s.getClientRects().length)") == [1, 1]
     touch = tab.context.new_cdp_session(tab)
     plot = panel(tab, "rewards").locator(".plot")
     time = tab.locator(".episode output").first
@@ -164,6 +168,10 @@ def test_a_phone(visit, arm):
     before = tab.evaluate("scrollY")
     drag((x, y), (x + 8, y - 200))
     assert tab.evaluate("scrollY") > before + 50 and time.inner_text() == "t = 30"
+
+
+def test_an_address_opens_its_episode(visit, arm):
+    expect(visit(arm, "#episode-7").locator("#episode-7 .plot").first).to_be_in_viewport()
 
 
 def test_without_scripts(visit, arm):

@@ -21,21 +21,24 @@ const collator = new Intl.Collator(undefined, { numeric: true });
 // A whole number finds the episode with that id. Otherwise a row must have every word.
 function setUpFilter(section) {
   const input = section.querySelector("input");
+  const output = section.querySelector("output");
+  const total = output.textContent;
   const rows = [...section.querySelector("tbody").rows];
   const texts = rows.map((row) => [...row.cells].map((cell) => cell.textContent).join(" ").toLowerCase());
   input.addEventListener("input", () => {
     const query = input.value.trim().toLowerCase();
     const isId = /^\d+$/.test(query);
-    const matches = (text) => (isId ? text.startsWith(`${query} `) : query.split(/\s+/).every((word) => text.includes(word)));
+    const matches = (text) => (isId ? text.startsWith(`${BigInt(query)} `) : query.split(/\s+/).every((word) => text.includes(word)));
     rows.forEach((row, k) => (row.hidden = !matches(texts[k])));
-    section.querySelector("output").textContent = query && `${rows.filter((row) => !row.hidden).length} of ${rows.length} rows`;
-    if (isId) offerCommand(query);
+    const found = rows.filter((row) => !row.hidden).length;
+    output.textContent = query ? `${found.toLocaleString("en")} of ${total}` : total;
+    if (isId && (found || !section.hasAttribute("data-complete"))) offerCommand(BigInt(query));
   });
 }
 
 function offerCommand(id) {
   const command = document.querySelector("#other pre");
-  if (command) command.textContent = command.textContent.replace(/\d+(?= -o \S+$)/, id);
+  if (command) setSnippet(command, command.textContent.replace(/\d+(?= -o \S+$)/, id));
 }
 
 // The dot nearest to the pointer, or the one reached with the arrow keys, is named below the plot.

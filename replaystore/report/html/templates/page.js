@@ -1,6 +1,13 @@
 
+// An option stays on one line, since a break after its dashes reads as a space.
+function setSnippet(pre, text) {
+  const unbroken = (option) => Object.assign(document.createElement("span"), { textContent: option });
+  pre.replaceChildren(...text.split(/( --?[a-z][a-z-]{0,20})/).flatMap((part, k) => (k % 2 ? [" ", unbroken(part.slice(1))] : part)));
+}
+
 function setUpCopying(snippet) {
   const [text, button] = snippet.children;
+  setSnippet(text, text.textContent);
   button.addEventListener("click", async () => {
     try {
       await navigator.clipboard.writeText(text.textContent);
@@ -28,4 +35,5 @@ document.querySelectorAll("#table").forEach(setUpFilter);
 document.querySelectorAll("#dots").forEach(setUpDots);
 document.querySelectorAll(".snippet").forEach(setUpCopying);
 document.addEventListener("click", followLink);
+document.getElementById(location.hash.slice(1))?.closest(".episode")?.setAttribute("open", "");
 if (matchMedia("(min-width: 761px)").matches) document.querySelectorAll(".fields details").forEach((field) => (field.open = true));
