@@ -12,6 +12,7 @@ import numpy as np
 from rich.filesize import decimal
 
 from replaystore import __version__, _progress
+from replaystore._caller import warn
 from replaystore._extras import require
 from replaystore._messages import counted
 from replaystore.dataset import Dataset, view_of
@@ -26,6 +27,7 @@ from replaystore.views.overview import Overview, episode_shape, storage_label
 from replaystore.views.view import View, describe_stores
 
 _MAX_CHECKED_BYTES = 500 << 20
+_MAX_PAGE_BYTES = 10_000_000
 _PAGE_BYTES = 9_000_000  # the rest of 10 MB is for the markup around the cameras, and their first pictures
 _MAX_BYTES_WITHOUT_CAMERAS = 7_000_000
 _MAX_CAMERA_BYTES = 7_500_000
@@ -78,6 +80,11 @@ def page(data: Dataset, episode_ids: Sequence[int] | None = None) -> str:
         wanted = {(k, field.name): (views[k], field) for k, episode in shown.items() for field in episode.cameras}
         drawn = cameras.draw(list(wanted.values()), fps, min(_PAGE_BYTES - size, _MAX_CAMERA_BYTES))
     html: str = template.render(context, episodes=shown, cameras=dict(zip(wanted, drawn, strict=True)))
+    if (size := len(html.encode(errors="replace"))) > _MAX_PAGE_BYTES:
+        warn(
+            f"The page takes {decimal(size)}, more than the usual {decimal(_MAX_PAGE_BYTES)}: the store has very many "
+            "fields or cameras, or a very long description. To make it smaller, show one episode with --episodes."
+        )
     return html
 
 

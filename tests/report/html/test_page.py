@@ -148,3 +148,11 @@ def test_notebook_tables_keep_markup_as_text(marked_up):
         parser.feed(html)
         assert "table" in tags and not tags & {"img", "i", "script", "title"}
         assert any("<img src=x onerror=alert(1)><i id=planted>" in text for text in texts)
+
+
+def test_a_page_past_its_limit_is_a_warning(monkeypatch):
+    monkeypatch.setattr("replaystore.report.html.page._MAX_PAGE_BYTES", 1000)
+    with rs.create(None) as writer:
+        writer.add_episode(observations=[0.0, 1.0], actions=[1])
+        with pytest.warns(UserWarning, match="more than the usual 1.0 kB"):
+            page(writer.dataset())
