@@ -1,8 +1,6 @@
 """A concat against one store with the same episodes, and copies of zstd frames against `cp -r`."""
 
 import os
-import shutil
-import statistics
 import subprocess
 import warnings
 from functools import partial
@@ -14,7 +12,7 @@ import replaystore as rs
 from benchmarks import sharing
 from benchmarks.goals import at_most, figure
 from benchmarks.recordings import DATA, atari, half_cheetah, kept
-from benchmarks.timing import seconds_per_call, timed
+from benchmarks.timing import seconds_per_call, seconds_to_write, timed
 
 BATCH = 256
 
@@ -84,13 +82,7 @@ def copying(rounds=3):
             data, lambda e: e | {"observations": ~e["observations"]}, target
         ),
     }
-    times = {name: [] for name in jobs}
-    for _ in range(rounds):
-        for name, job in jobs.items():
-            times[name].append(timed(job))
-            shutil.rmtree(target)
-            os.sync()
-    copied, *ours = map(statistics.median, times.values())
+    copied, *ours = seconds_to_write(jobs, target, rounds)
     rows = [figure("`cp -r` and `sync`: MB a second", sharing.stored_bytes(source) / copied / 1e6)]
     return rows + [
         figure(f"{name}: speed, over that", copied / s) for name, s in zip(list(jobs)[1:], ours, strict=True)

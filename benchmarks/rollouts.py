@@ -1,13 +1,13 @@
 """Adding the rollouts of a model, of HalfCheetah's shapes, to a full ring buffer."""
 
 import statistics
-import time
 
 import cpprb
 import numpy as np
 
 import replaystore as rs
 from benchmarks.goals import at_most, figure
+from benchmarks.timing import timed
 
 COUNT = 100_000
 ROUNDS = 7
@@ -38,21 +38,19 @@ def _contestants(steps):
     }
 
 
-def _milliseconds(contestants, clock):
+def _milliseconds(contestants):
     """The median of each one's turns, after three that fill the buffers."""
     times = {name: [] for name in contestants}
     for _ in range(ROUNDS + 3):
         for name, function in contestants.items():
-            start = clock()
-            function()
-            times[name].append(clock() - start)
+            times[name].append(timed(function))
     return {name: 1e3 * statistics.median(values[3:]) for name, values in times.items()}
 
 
-def adding(clock=time.perf_counter):
+def adding():
     rows = []
     for steps, label, goal in ((1, "one step", 10), (5, "five steps", 3)):
-        times = _milliseconds(_contestants(steps), clock)
+        times = _milliseconds(_contestants(steps))
         rows += [figure(f"{COUNT:,} rollouts of {label}: {name}, ms", value) for name, value in times.items()]
         rows.append(at_most(f"Of {label}: add_rollouts / cpprb", times["add_rollouts"] / times["cpprb"], goal))
     return rows

@@ -1,5 +1,7 @@
 """How everything is timed: contestants take turns, so that a busy moment falls on all alike."""
 
+import os
+import shutil
 import statistics
 import time
 
@@ -37,3 +39,14 @@ def timed(function):
     start = time.perf_counter()
     function()
     return time.perf_counter() - start
+
+
+def seconds_to_write(jobs, target, rounds):
+    """The median time of each job, in order. Each writes the folder `target`, which is removed in between."""
+    times = {name: [] for name in jobs}
+    for _ in range(rounds):
+        for name, job in jobs.items():
+            times[name].append(timed(job))
+            shutil.rmtree(target)
+            os.sync()
+    return [statistics.median(values) for values in times.values()]

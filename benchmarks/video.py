@@ -1,7 +1,6 @@
 """Video beside LeRobot, which runs in the Python that LEROBOT_PYTHON names. BENCHMARK_VIDEO gives the frames."""
 
 import os
-import shutil
 import statistics
 import subprocess
 import tempfile
@@ -17,7 +16,7 @@ import replaystore as rs
 from benchmarks import sharing
 from benchmarks.goals import at_least, at_most, figure
 from benchmarks.recordings import DATA, kept, rendered
-from benchmarks.timing import seconds_per_call, timed
+from benchmarks.timing import seconds_per_call, seconds_to_write
 
 CAMERA = "observations/images/top"
 BATCH = 32
@@ -124,13 +123,7 @@ def moving(rounds=5):
         "`save`": lambda: rs.open(store).save(target),
         "`merge`": lambda: rs.merge([DATA / "video_half_a.zarr", DATA / "video_half_b.zarr"], target),
     }
-    times = {name: [] for name in jobs}
-    for _ in range(rounds):
-        for name, job in jobs.items():
-            times[name].append(timed(job))
-            shutil.rmtree(target)
-            os.sync()
-    unsynced, synced, *ours = map(statistics.median, times.values())
+    unsynced, synced, *ours = seconds_to_write(jobs, target, rounds)
     rows = [
         at_most("A converted store's size, over its source's", _size_ratio(store, source), 1.05),
         figure("`cp -r` and `sync`: MB a second", sharing.stored_bytes(source) / synced / 1e6),
