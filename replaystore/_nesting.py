@@ -48,6 +48,11 @@ def is_under(path: str, name: str) -> bool:
     return path == name or path.startswith(name + "/")
 
 
+def stored_name(key: Any) -> Any:
+    """The field or group that a key of a batch is read from."""
+    return key.removeprefix("next_") if isinstance(key, str) and is_under(key, "next_observations") else key
+
+
 def expand(names: str | Iterable[str], paths: Iterable[str]) -> list[str]:
     """The paths that `names` select, in the order of `paths`. A group's name selects all its fields."""
     known = list(paths)

@@ -161,9 +161,10 @@ class _Stream(NamedTuple):
                 f"{name!r} needs one or more times and a value for each, but has {len(times):,} times and values of "
                 f"shape {tuple(values.shape)}."
             )
-        if len(backward := np.flatnonzero(np.diff(times) < 0)):
+        intervals = np.diff(times)
+        if len(backward := np.flatnonzero(intervals < 0)):
             raise InvalidValueError(f"The times of {name!r} go backwards at index {backward[0] + 1:,}. Sort them.")
-        usual = usual_step(np.diff(times))
+        usual = usual_step(intervals)
         if slack > usual > 0:
             warn(f"{too_coarse(repr(name), slack)}. {COARSE_ADVICE}")
         return cls(times, slack, usual, values)

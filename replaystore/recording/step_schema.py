@@ -8,7 +8,7 @@ import numpy as np
 from replaystore._extras import require
 from replaystore._nesting import flatten
 from replaystore.dataset import WriterCore
-from replaystore.dataset.validation import EpisodeInput
+from replaystore.dataset.validation import EpisodeInput, may_round
 from replaystore.errors import InvalidValueError
 from replaystore.recording.slots import Slot, TextSlot, UntypedSlot, numbers_or_text
 from replaystore.schema import Field, check_names, is_encoded, is_text
@@ -32,7 +32,7 @@ class StepSchema:
         is_standard = fields.keys() == set(_STANDARD_FIELDS)
         for name in _STANDARD_FIELDS if is_standard else fields:
             field = fields[name]
-            rounding = name == "rewards" or core.options().declared_dtype(name) is not None
+            rounding = may_round(name, core.options())
             if is_text(field):
                 self.slots[name] = TextSlot(name, field.shape)
             elif is_final or rounding or is_encoded(field):

@@ -8,7 +8,7 @@ import numpy as np
 from replaystore import _arguments as check
 from replaystore import _progress
 from replaystore._arrays import Array, Ints
-from replaystore._nesting import is_under
+from replaystore._nesting import is_under, stored_name
 from replaystore.dataset import train_episodes
 from replaystore.errors import InvalidValueError
 from replaystore.sampling import rng
@@ -82,7 +82,7 @@ def _reading_less(config: SamplerConfig) -> SamplerConfig:
         return config
     names = [name for derivation in config.derive for name in derivation._inputs or ()]
     goals = {key: goal for key, goal in config.goals.items() if any(is_under(name, key) for name in names)}
-    names = [name.removeprefix("next_") if is_under(name, "next_observations") else name for name in names]
+    names = [stored_name(name) for name in names]
     paths = [path for path in config.paths if any(is_under(path, name) for name in names)]
     return replace(config, paths=paths, goals=goals, metadata=())
 

@@ -10,7 +10,7 @@ from replaystore._arrays import Array, Ints
 from replaystore._attributes import FixedAttributeError
 from replaystore._caller import warn
 from replaystore._messages import counted
-from replaystore._nesting import expand, is_under, nest
+from replaystore._nesting import expand, is_under, nest, stored_name
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidTypeError, InvalidValueError, StaleSnapshotError
 from replaystore.recording.live import LiveEpisodes
@@ -53,11 +53,6 @@ def check_data(data: Any) -> None:
 def listed(names: Any) -> Any:
     """An iterator as a list, since a live sampler may read it later, and more than once."""
     return list(names) if isinstance(names, Iterator) else names
-
-
-def stored_name(key: Any) -> Any:
-    """The field or group that a key of a batch is read from."""
-    return key.removeprefix("next_") if isinstance(key, str) and is_under(key, "next_observations") else key
 
 
 def resolve_paths(names: Any, fields: Mapping[str, Field]) -> list[str]:

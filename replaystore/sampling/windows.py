@@ -12,7 +12,7 @@ from replaystore import _arguments as check
 from replaystore._arrays import Array, Ints
 from replaystore._caller import warn
 from replaystore._jit import kernel
-from replaystore._nesting import is_under
+from replaystore._nesting import is_under, stored_name
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidValueError, OutOfRangeError
 from replaystore.recording.live import LiveEpisodes
@@ -23,7 +23,7 @@ from replaystore.sampling.batch.index import ItemLocations
 from replaystore.sampling.batch.metadata import Metadata
 from replaystore.sampling.batch.plan import Items, OpenRule, Plan, RewardTransform
 from replaystore.sampling.conflicts import refusal
-from replaystore.sampling.sampler import Normalize, Resize, Sampler, check_data, listed, resolve_paths, stored_name
+from replaystore.sampling.sampler import Normalize, Resize, Sampler, check_data, listed, resolve_paths
 from replaystore.schema import Field
 from replaystore.views.selections import checked_positions
 from replaystore.views.spans import Spans
@@ -84,10 +84,8 @@ class Windows(Sampler):
         )
         if items.per_episode and items.stride != 1:
             raise InvalidValueError("stride and per_episode each choose the starts. Give only one.")
-        conflicts = {"frameskip": frameskip > 1, "pad": any(pad)}
-        for feature, is_used in conflicts.items():
-            if hindsight is not None and is_used:
-                raise refusal("hindsight", feature)
+        if hindsight is not None and (frameskip > 1 or any(pad)):
+            raise refusal("hindsight", "frameskip" if frameskip > 1 else "pad")
         select = partial(_select, listed(fields), steps, hindsight)
         super().__init__(
             data, items, select, normalize, reward_transform, hindsight, goals, seed, resize, metadata, derive

@@ -118,14 +118,14 @@ class Normalizer(Guarded):
 
     def _walk_batch(self, walk: Callable[[Any, str], Any], batch: Any, field: str | None) -> Any:
         if field is not None:
-            _nesting.expand([_field_of_key(field)], self._affines)
-            return walk(batch, _field_of_key(field))
+            _nesting.expand([_nesting.stored_name(field)], self._affines)
+            return walk(batch, _nesting.stored_name(field))
         if isinstance(batch, Mapping):
-            is_batch = "observations" in batch or any(self._has_field_under(_field_of_key(key)) for key in batch)
+            is_batch = "observations" in batch or any(self._has_field_under(_nesting.stored_name(key)) for key in batch)
             is_observation = not is_batch and any(self._has_field_under(f"observations/{key}") for key in batch)
             if is_observation:
                 return walk(batch, "observations")
-            return {key: walk(value, _field_of_key(key)) for key, value in batch.items()}
+            return {key: walk(value, _nesting.stored_name(key)) for key, value in batch.items()}
         if len(self._affines) > 1:
             raise InvalidValueError(
                 f"A bare array could be any of {', '.join(self._affines)}. Pass a dict, or say which with field=."
@@ -209,11 +209,6 @@ class Normalizer(Guarded):
         return f"Normalizer({', '.join(f'{name}={value!r}' for name, value in settings.items() if value is not None)})"
 
 
-def _field_of_key(key: Any) -> Any:
-    """The field that a batch key was read from."""
-    return key.removeprefix("next_") if isinstance(key, str) and _nesting.is_under(key, "next_observations") else key
-
-
 def _limit(name: str, value: Any) -> float | None:
     """A positive number, or None for no limit."""
     if value is None or _arguments.real(name, value) == math.inf:
@@ -240,7 +235,7 @@ def _check_options(fields: Any, method: Any, min_std: Any) -> dict[str, Any]:
 
 def _method_by_field(stats: Stats, fields: list[str] | None, method: str | dict[str, str]) -> dict[str, str]:
     """The fields to normalise, each with its method. In `method`, a field's entry overrides its group's."""
-    paths = [path for path in stats if path == _field_of_key(path)]
+    paths = [path for path in stats if path == _nesting.stored_name(path)]
     by_name = method if isinstance(method, dict) else {}
     if fields is None:
         _nesting.expand(by_name or ["observations"], paths)
@@ -249,7 +244,7 @@ def _method_by_field(stats: Stats, fields: list[str] | None, method: str | dict[
         fields = [path for path in floats if any(_nesting.is_under(path, group) for group in groups)]
         fields += [name for name in by_name if name in paths]
     default = method if isinstance(method, str) else "standard"
-    methods = dict.fromkeys(_nesting.expand(map(_field_of_key, fields), paths), default)
+    methods = dict.fromkeys(_nesting.expand(map(_nesting.stored_name, fields), paths), default)
     for name in sorted(by_name, key=len):
         named = [path for path in _nesting.expand(name, paths) if path in methods]
         if not named:

@@ -14,6 +14,7 @@ from replaystore.schema import Field, check_field, is_encoded, is_text
 from replaystore.storage.columns.base import Column
 from replaystore.storage.columns.encoded.episode import checked
 from replaystore.storage.format import lossy
+from replaystore.storage.format.descriptions import SPACES
 from replaystore.storage.format.documents import parse_object
 from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.media.rows import EncodedRows
@@ -119,7 +120,7 @@ def _valid_attrs(view: View, resized: frozenset[str], replaced: Iterable[str]) -
     env, names = (value if isinstance(value := attrs.get(key), dict) else {} for key in ("env", "column_names"))
     dropped = []
     for name in sorted(resized):
-        space = {"observations": "observation_space", "actions": "action_space"}.get(name.partition("/")[0])
+        space = SPACES.get(name.partition("/")[0])
         if env.pop(space, None) is not None:
             dropped.append(f"env/{space}")
         if isinstance(names.get(name), list) and len(names[name]) == math.prod(view.fields[name].shape):

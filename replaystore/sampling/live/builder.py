@@ -47,7 +47,7 @@ class LiveBuilder(BatchBuilder):
         self.index = LiveIndex(live, config.items.counts, config.items.overhang)
         self._live_states: LiveIndex | None = None
         self._state_index = None
-        self._metadata = self._live_metadata = LiveMetadata(config.metadata, live) if config.metadata else None
+        self._metadata = LiveMetadata(config.metadata, live) if config.metadata else None
         self._layouts = -1
         self._fused: FusedTransitions | None = None
         self._fused_key: object = None
@@ -76,8 +76,8 @@ class LiveBuilder(BatchBuilder):
         self.index.catch_up(self.config.items.open_rule)
         if self._live_states is not None:
             self._live_states.catch_up(_STATES)
-        if self._live_metadata is not None:
-            self._live_metadata.catch_up()
+        if self._metadata is not None:
+            self._metadata.catch_up()
         return self.index.size
 
     def _bind(self) -> None:
@@ -148,8 +148,6 @@ class LiveBuilder(BatchBuilder):
         config = self.config
         shape = fusable_shape(config)
         if shape is None:
-            return None
-        if config.items.time is not None:
             return None
         outputs = [(path, column, role) for path, column, role in self._outputs if isinstance(column, JoinedRawColumn)]
         if (

@@ -49,7 +49,7 @@ class ConcatColumn(Column):
     def take(self, rows: Ints) -> Array:
         """All parts decode in one set of tasks, since each may have too few rows to keep the cores busy."""
         flat = rows.ravel()
-        out = self._empty(len(flat))
+        out = buffers.empty((len(flat), *self.shape), self.dtype)
         out[flat == -1] = np.zeros((), self.dtype)
         parts = list(self.by_part(flat))
         try:
@@ -88,11 +88,6 @@ class ConcatColumn(Column):
     def prepare(self) -> None:
         for part in self._parts:
             part.prepare()
-
-    def _empty(self, count: int) -> Array:
-        return (
-            np.empty(count, self.dtype) if self.dtype.kind == "T" else buffers.empty((count, *self.shape), self.dtype)
-        )
 
 
 class _JoinedPages(NamedTuple):

@@ -61,7 +61,7 @@ class JoinedRawColumn(InPlaceColumn):
         if len(pages) and kernel(rows, pages, self._bounds, *arguments):
             return
         if stored is not None:
-            mapped = stored._map_pages(stored._pages_of(rows[rows < IN_MEMORY]))
+            mapped = stored.map_rows(rows[rows < IN_MEMORY])
             if kernel(rows, mapped.addresses, self._bounds, *arguments):
                 return
         raise OutOfRangeError("A row was asked for that is neither stored nor in memory.")

@@ -23,7 +23,6 @@ _CHECK_BEFORE_ALLOCATING = 64 << 20
 
 
 @cache
-@cache
 def load_kernels() -> Any:
     """The kernels. They are imported at the first gather, so code that does not sample never waits for Numba."""
     from replaystore.storage.columns import kernels

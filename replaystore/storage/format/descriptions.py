@@ -16,7 +16,7 @@ from replaystore.storage.format.options import StoreOptions
 
 T = TypeVar("T")
 Names = Mapping[str, str | None]  # as in `FieldEdit`
-_SPACES = {"observations": "observation_space", "actions": "action_space"}
+SPACES = {"observations": "observation_space", "actions": "action_space"}
 
 
 def renamed(by_field: Mapping[str, T], names: Names) -> dict[str, T]:
@@ -49,14 +49,14 @@ def attrs_after(attrs: dict[str, Any], fields: Mapping[str, Field], edit: FieldE
         attrs["column_names"] = renamed(attrs["column_names"], names)
     env = attrs.get("env")
     if isinstance(env, dict):
-        spaces = {group: env[key] for group, key in _SPACES.items() if env.get(key) is not None}
+        spaces = {group: env[key] for group, key in SPACES.items() if env.get(key) is not None}
         described = list(spaces)
         _edit_spaces(spaces, fields, edit)
         for group in described:
             if group in spaces:
-                env[_SPACES[group]] = spaces[group]
+                env[SPACES[group]] = spaces[group]
             else:
-                del env[_SPACES[group]]
+                del env[SPACES[group]]
     return attrs
 
 

@@ -173,9 +173,9 @@ def _with_amendments(folder: Folder, root: Root, arrays: dict[str, Any]) -> Root
                 root = replace(root, commit=int(rows[:, records.Detail.COMMIT].max(initial=root.commit)))
     first = min(max(firsts), end) if root.first.episodes else 0  # only a ring frees amendments
     root = _with_extent(root, AMENDMENTS, first, end)
-    end_byte = max(_byte_extent(folder, root, AMENDMENT_BYTES)[1], arrays[AMENDMENT_BYTES[1:]]["shape"][0])
-    first_byte = _byte_extent(folder, root, AMENDMENT_BYTES)[0] if root.first.episodes else 0
-    return _with_extent(root, AMENDMENT_BYTES, first_byte, end_byte)
+    first_byte, end_byte = _byte_extent(folder, root, AMENDMENT_BYTES)
+    end_byte = max(end_byte, arrays[AMENDMENT_BYTES[1:]]["shape"][0])
+    return _with_extent(root, AMENDMENT_BYTES, first_byte if root.first.episodes else 0, end_byte)
 
 
 def _with_deletions(folder: Folder, root: Root, at_least: int) -> Root:

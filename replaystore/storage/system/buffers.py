@@ -24,7 +24,7 @@ class _Loan:
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """Like `np.empty`, but it may reuse the memory of an array that was dropped."""
     size = math.prod(shape) * dtype.itemsize
-    if size not in _SIZES:
+    if size not in _SIZES or dtype.kind == "T":  # text cannot lie in borrowed memory
         return np.empty(shape, dtype)
     try:
         memory = _spare.pop()

@@ -42,7 +42,7 @@ class EncodedColumn(Column):
     def take(self, rows: Ints) -> Array:
         flat = rows.ravel()
         places = np.flatnonzero(flat != -1)
-        out = self._empty(len(flat))
+        out = buffers.empty((len(flat), *self.shape), self.dtype)
         out[flat == -1] = np.zeros((), self.dtype)
         self.take_tasks(flat[places], out, places)
         return out.reshape(rows.shape + self.shape)
@@ -52,7 +52,7 @@ class EncodedColumn(Column):
         return []
 
     def read(self, start: int, stop: int) -> Array:
-        out = self._empty(stop - start)
+        out = buffers.empty((stop - start, *self.shape), self.dtype)
         self.read_encoded(start, stop).decode_into(out, np.arange(stop - start))
         return out
 
@@ -94,9 +94,6 @@ class EncodedColumn(Column):
     def prepare(self) -> None:
         self.index.prepare()
         self.data.prepare()
-
-    def _empty(self, count: int) -> Array:
-        return np.empty(count, self.dtype) if is_text(self._field) else buffers.empty((count, *self.shape), self.dtype)
 
 
 def open_field(source: ByteSource, root: Root, name: str) -> EncodedColumn:
