@@ -58,12 +58,9 @@ class SalvagedEdits:
         return np.concatenate([numbers for numbers, _ in blocks]), np.concatenate([rows for _, rows in blocks])
 
     def _keep(self, array: str, numbers: Ints, rows: Ints, good: Mask) -> tuple[Ints, Ints]:
-        for number in numbers[~good].tolist():
-            layout = self._root.layouts[array]
-            self._faults.add(
-                layout.key(number // layout.shard_rows), f"contradicts the rest of the store at row {number}"
-            )
-        return numbers[good], rows[good]
+        if good.all():  # also if the store has no such array
+            return numbers, rows
+        return self._faults.keep_consistent(self._root.layouts[array], numbers, rows, good)
 
     def _check_bytes(self, column: int) -> None:
         """Check the metadata, or the checksums, that each amendment points to."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
+from numpy.typing import NDArray
 
 from replaystore._arrays import Array, Ints
 from replaystore.errors import DamagedStoreError, InvalidValueError
@@ -12,6 +13,7 @@ from replaystore.storage.columns.base import Column
 from replaystore.storage.columns.stored import StoredColumn
 from replaystore.storage.format import documents, records
 from replaystore.storage.format.damage import DamagedFileError
+from replaystore.storage.format.layout import ArrayLayout
 
 MAX_DAMAGED_FILES = 10_000
 _TABLE_BLOCK_BYTES = 1 << 20
@@ -28,6 +30,14 @@ class Faults(dict[str, str]):
                 f"More than {MAX_DAMAGED_FILES:,} files of the store are missing or damaged, the first being {first}, "
                 f"which {why}. Fetch or copy the store again."
             )
+
+    def keep_consistent(
+        self, layout: ArrayLayout, numbers: Ints, rows: Ints, good: NDArray[np.bool_]
+    ) -> tuple[Ints, Ints]:
+        """The `good` ones of these rows of a table, after their numbers. Each other row is a fault of its shard."""
+        for number in numbers[~good].tolist():
+            self.add(layout.key(number // layout.shard_rows), f"contradicts the rest of the store at row {number}")
+        return numbers[good], rows[good]
 
     @contextmanager
     def catching(self) -> Iterator[None]:

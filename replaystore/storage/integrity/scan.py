@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -11,32 +11,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaystore import _progress
-from replaystore._arrays import Array, Ints
+from replaystore._arrays import Ints
 from replaystore.errors import InvalidValueError
 from replaystore.storage.amendments import AMENDED_METADATA
-from replaystore.storage.columns.base import BLOCK_BYTES
 from replaystore.storage.columns.encoded.column import EncodedColumn
-from replaystore.storage.columns.encoded.episode import ReadBudget, stream_episode
+from replaystore.storage.columns.encoded.episode import ReadBudget
 from replaystore.storage.columns.encoding import open_column
 from replaystore.storage.columns.stored import StoredColumn
-from replaystore.storage.episode_table import EpisodeTable, rows_in_bounds
 from replaystore.storage.format import descriptions, documents, records
 from replaystore.storage.format import root as roots
 from replaystore.storage.format.damage import DamagedFileError
 from replaystore.storage.format.field_edits import FieldEdit
 from replaystore.storage.format.root import (
     CACHE_KEY,
-    DELETED,
     EPISODES,
     MAX_CACHE_BYTES,
     METADATA,
     STATISTICS,
     bytes_array,
 )
+from replaystore.storage.integrity.checks import Findings, Runs, check_encoded, check_runs, check_shards, group_by_size
 from replaystore.storage.integrity.edits import SalvagedEdits
 from replaystore.storage.integrity.lost_root import LOSSES, Rootless, rebuilt_root
-from replaystore.storage.integrity.salvage import Faults, SalvageColumn, intact_rows, is_metadata
-from replaystore.storage.media.index import stored_size
+from replaystore.storage.integrity.salvage import Faults, SalvageColumn
+from replaystore.storage.integrity.table import SalvagedTable
 from replaystore.storage.sources.base import ByteSource
 from replaystore.storage.sources.folder import Folder
 from replaystore.storage.sources.locations import read_root
@@ -44,29 +42,7 @@ from replaystore.storage.tasks import run_tasks
 
 _TASK_BYTES = 64 << 20
 _TASK_SHARDS = 64
-_ELSEWHERE = ", unless the fault is in another file of that episode"
-_MAX_INFERRED_IDS = 1 << 20
 ParseStatistics = Callable[[dict[str, Any]], object]  # raises InvalidValueError if they are invalid
-
-
-class Runs(NamedTuple):
-    """Where some episodes lie in one array, and what each should hash to."""
-
-    ids: Ints
-    starts: Ints
-    counts: Ints
-    checksums: Ints
-
-    def part(self, index: slice | NDArray[np.bool_]) -> "Runs":
-        return Runs(*(values[index] for values in self))
-
-
-class Findings(NamedTuple):
-    """What one task found in one array."""
-
-    good: NDArray[np.bool_]  # which episodes match their checksums
-    faults: Faults
-    claims: Sequence[tuple[int, int]] = ()  # in an encoded field: each episode's id, and the bytes read for it
 
 
 class _Check(NamedTuple):
@@ -89,22 +65,22 @@ class IntegrityScan:
     """The constructor checks documents, shard indexes and statistics. Exhaust `sound_episodes()` to check the data."""
 
     def __init__(self, source: ByteSource, root: roots.Root, parse_statistics: ParseStatistics) -> None:
-        self.source, self.root = source, root
+        self.source = source
+        self.root = root
         self._parse_statistics = parse_statistics
         self.columns = {array: open_column(source, root, array) for array in root.layouts}
         self.faults = Faults()
         self.sound = 0  # how many episodes match their checksums
         self.damaged: list[int] = []  # the ids of those that do not
         self.unnamed = 0  # episodes whose id is lost with their row of the table
-        self.lost_deletions = 0
         self.statistics: list[str] = []  # the names of the saved statistics that can be read
         self.lost_statistics: list[str] = []
-        self._deleted = np.empty(0, np.int64)
         self._check_documents()
         if root.fields:
             self._check_shards()
             self._check_statistics()
-            self._read_deletions()
+        self._table = SalvagedTable(root, self.columns, self.faults)
+        self.lost_deletions = self._table.lost_deletions
         self._edits = SalvagedEdits(root, self.columns, self.faults)
         self.lost_amendments = self._edits.lost
 
@@ -142,9 +118,9 @@ class IntegrityScan:
                 waiting.append(group := self._plan(numbers, rows))
                 for array, runs, _, _ in group.checks:
                     if array in self.root.byte_extents:
-                        yield partial(_check_encoded, self.encoded_column(array), runs)
+                        yield partial(check_encoded, self.encoded_column(array), runs)
                     else:
-                        yield partial(_check_runs, self.columns[array], runs, array == METADATA)
+                        yield partial(check_runs, self.columns[array], runs, array == METADATA)
 
         budgets = {name: ReadBudget(self.columns[bytes_array(name)]) for name in self.root.byte_extents}
         results = run_tasks(tasks())
@@ -156,15 +132,17 @@ class IntegrityScan:
                     for episode, size in findings.claims:
                         budgets[check.array].charge(episode, size)
                     good[check.covered] &= findings.good | ~check.needed[check.covered]
-                live = ~np.isin(numbers, self._deleted)
+                live = ~np.isin(numbers, self._table.deleted)
                 self.damaged += rows[live & ~good, records.ID].tolist()
                 self.sound += int(np.count_nonzero(live & good))
                 yield numbers[live & good], rows[live & good]
                 advance(int(rows[:, records.STEPS].sum()))
+        self.damaged += self._table.lost_ids
+        self.unnamed = self._table.unnamed
 
     def _plan(self, numbers: Ints, written: Ints) -> _Group:
         rows, good, trimmed = self._edits.amended(numbers, written)
-        trimmed &= ~np.isin(numbers, self._deleted)  # those have no checksums for the fields added since
+        trimmed &= ~np.isin(numbers, self._table.deleted)  # those have no checksums for the fields added since
         every = np.ones(len(rows), bool)
         as_written = rows[:, records.FIRST_BYTE] < AMENDED_METADATA
         checks = [_Check(METADATA, self.runs(METADATA, numbers, written), every, as_written)]
@@ -184,71 +162,17 @@ class IntegrityScan:
         steps = max(self.root.end.steps - self.root.first.steps, 1)
         encoded = [(end - first) / steps for first, end in self.root.byte_extents.values()]
         row_bytes = max([self.columns[name].row_bytes for name in self.root.fields] + encoded)
-        for numbers, rows in self._valid_rows():
+        for numbers, rows in self._table.valid_rows():
             sizes = (rows[:, records.STEPS] + 1) * float(row_bytes) + rows[:, records.BYTES]
-            for low, high in _group_by_size(sizes, _TASK_BYTES):
+            for low, high in group_by_size(sizes, _TASK_BYTES):
                 yield numbers[low:high], rows[low:high]
-
-    def _valid_rows(self) -> Iterator[tuple[Ints, Ints]]:
-        """Yield the table rows that pass their check and do not overlap earlier ones. Count the rest as lost."""
-        root, column = self.root, self.columns[EPISODES]
-        next_row = root.first.episodes
-        last_id = -1
-        ends = np.array([[root.first.steps, root.first.metadata]])  # where the episodes so far end
-        gaps: list[range] = []
-        ascending = True
-        ids_are_rows = root.next_id == root.end.episodes  # if so, the id of a lost row is known
-        for numbers, rows in intact_rows(column, self.faults):
-            numbers, rows = self._keep_good(column, numbers, rows, rows_in_bounds(root, rows.T))
-            starts = rows[:, [records.FIRST_STEP, records.FIRST_BYTE]]
-            reach = np.maximum.accumulate(np.vstack([ends, starts + rows[:, [records.STEPS, records.BYTES]]]))
-            after_gap = np.diff(numbers, prepend=next_row - 1) > 1
-            self._keep_good(column, numbers, rows, after_gap | (starts == reach[:-1]).all(axis=1))
-            numbers, rows = self._keep_good(column, numbers, rows, np.asarray((starts >= reach[:-1]).all(axis=1)))
-            if len(rows):
-                edges, ids = np.append(next_row - 1, numbers), rows[:, records.ID]
-                gaps += [range(edges[k] + 1, edges[k + 1]) for k in np.flatnonzero(np.diff(edges) > 1)]
-                ascending &= bool((np.diff(ids, prepend=last_id) > 0).all())
-                ids_are_rows &= bool((ids == numbers).all())
-                next_row, last_id, ends = int(numbers[-1]) + 1, int(ids[-1]), reach[-1:]
-                yield numbers, rows
-        if next_row < root.end.episodes:
-            gaps.append(range(next_row, root.end.episodes))
-        elif ends[0].tolist() != [root.end.steps, root.end.metadata]:
-            self.faults.add(roots.KEY, "counts more rows than the episode table lists")
-        if not ascending and not gaps:
-            with self.faults.catching():
-                EpisodeTable.read(root, column)  # finds an id that is used twice
-        self._count_lost(gaps, ids_are_rows)
-
-    def _count_lost(self, gaps: list[range], ids_are_rows: bool) -> None:
-        lost = sum(map(len, gaps))
-        if ids_are_rows and lost <= _MAX_INFERRED_IDS:
-            self.damaged += np.setdiff1d(np.fromiter(itertools.chain(*gaps), np.int64), self._deleted).tolist()
-        else:
-            deleted = np.diff(np.searchsorted(self._deleted, [(gap.start, gap.stop) for gap in gaps]))
-            self.unnamed = lost - int(deleted.sum())
-
-    def _keep_good(self, column: StoredColumn, numbers: Ints, rows: Ints, good: NDArray[np.bool_]) -> tuple[Ints, Ints]:
-        for number in numbers[~good].tolist():
-            key = column.layout.key(number // column.layout.shard_rows)
-            self.faults.add(key, f"contradicts the rest of the store at row {number}")
-        return numbers[good], rows[good]
-
-    def _read_deletions(self) -> None:
-        column, blocks = self.columns[DELETED], [self._deleted]
-        for numbers, rows in intact_rows(column, self.faults):
-            inside = (rows[:, records.DELETED_ROW] >= 0) & (rows[:, records.DELETED_ROW] < self.root.end.episodes)
-            blocks.append(self._keep_good(column, numbers, rows, inside)[1][:, records.DELETED_ROW])
-        self._deleted = np.unique(np.concatenate(blocks))
-        self.lost_deletions = column.end - column.first - sum(map(len, blocks))
 
     def _check_shards(self) -> None:
         def tasks() -> Iterator[partial[Faults]]:
             for column in self.columns.values():
                 shards = column.layout.shards(column.first, column.end)
                 for at in range(0, len(shards), _TASK_SHARDS):
-                    yield partial(_check_shards, column, shards[at : at + _TASK_SHARDS])
+                    yield partial(check_shards, column, shards[at : at + _TASK_SHARDS])
 
         for faults in run_tasks(tasks()):
             self._add_faults(faults)
@@ -309,71 +233,3 @@ def start_scan(source: ByteSource, parse_statistics: ParseStatistics) -> Integri
         scan.faults[roots.KEY] = f"{error.fault}; {LOSSES}"
         return scan
     return IntegrityScan(source, root, parse_statistics)
-
-
-def _group_by_size(sizes: Array, limit: int) -> Iterator[tuple[int, int]]:
-    """Split into ranges whose sizes sum to at most twice the limit. An item above the limit gets its own range."""
-    large = sizes > limit
-    edges = np.flatnonzero((np.diff(np.cumsum(sizes) // limit) > 0) | large[1:] | large[:-1]) + 1
-    return itertools.pairwise([0, *edges.tolist(), len(sizes)])
-
-
-def _check_shards(column: StoredColumn, shards: range) -> Faults:
-    faults = Faults()
-    for shard in shards:
-        with faults.catching():
-            column.check_shard(shard)
-    return faults
-
-
-def _check_runs(column: StoredColumn, runs: Runs, is_json: bool) -> Findings:
-    """Return which episodes match their checksums in this array, and the faults found in the others."""
-    good = np.zeros(len(runs.ids), bool)
-    faults = Faults()
-    salvaged = SalvageColumn(column)
-    for low, high in _group_by_size(runs.counts * float(column.row_bytes), BLOCK_BYTES):
-        together = None
-        if high - low > 1:
-            with suppress(DamagedFileError):
-                together = salvaged.read_runs(runs.starts[low:high], runs.counts[low:high])
-        offset = 0
-        for k, (episode, start, count, checksum) in enumerate(np.transpose(runs.part(slice(low, high))).tolist(), low):
-            blocks = salvaged.blocks(start, start + count) if together is None else [together[offset : offset + count]]
-            offset += count
-            try:
-                if is_json:
-                    text = b"".join(block.data for block in blocks)
-                    good[k] = not text or (records.checksum([text]) == checksum and is_metadata(text))
-                else:
-                    good[k] = records.checksum(blocks) == checksum
-            except DamagedFileError as error:
-                faults.add(error.key, error.fault)
-                continue
-            shards = range(0) if good[k] else column.layout.shards(start, start + count)
-            caveat = _ELSEWHERE if len(shards) > 1 else ""
-            for shard in shards:
-                faults.add(column.layout.key(shard), f"does not match the checksum of episode {episode}{caveat}")
-    return Findings(good, faults)
-
-
-def _check_encoded(column: EncodedColumn, runs: Runs) -> Findings:
-    """`_check_runs` for an encoded field. Checksums cover the stored bytes, so nothing is decoded."""
-    good = np.zeros(len(runs.ids), bool)
-    faults = Faults()
-    budget = ReadBudget(column.data)
-    claims = []
-    for k, (episode, start, count, checksum) in enumerate(np.transpose(runs).tolist()):
-        with faults.catching():
-            rows = column.read_encoded(start, start + count)
-            if (size := stored_size(rows.index)) is not None:
-                budget.charge(episode, size)
-                claims.append((episode, size))
-                good[k] = stream_episode([rows])[1] == checksum
-            if not good[k]:
-                starts, sizes = rows.index[:, records.START], rows.index[:, records.SIZE]
-                files = (0, 0) if size is None else (int(starts.min()), int((starts + sizes).max()))
-                for array, span in ((column.index, (start, start + count)), (column.data, files)):
-                    for shard in array.layout.shards(*span):
-                        fault = f"does not match the checksum of episode {episode}{_ELSEWHERE}"
-                        faults.add(array.layout.key(shard), fault)
-    return Findings(good, faults, claims)
