@@ -12,7 +12,7 @@ _CRF_RANGE = {"h264": (1, 51), "av1": (1, 63)}
 
 @dataclass(frozen=True)
 class Video:
-    """Store a camera as video, which is lossy. Each episode is one mp4 file.
+    """Store a camera as video, which is lossy. An episode is one mp4 file, or several if it is very long.
 
     Args:
         codec: "h264", which decodes about twice as fast, or "av1".
@@ -54,8 +54,8 @@ def to_text(settings: Video | Jpeg) -> str:
     >>> to_text(Video("av1"))
     'video:codec=av1,crf=30,keyframe_every=2'
     """
-    values = ",".join(f"{name}={value}" for name, value in asdict(settings).items())
-    return f"{type(settings).__name__.lower()}:{values}"
+    name = "video" if isinstance(settings, Video) else "jpeg"
+    return f"{name}:" + ",".join(f"{key}={getattr(settings, key)}" for key in asdict(LOSSY[name]()))
 
 
 def from_text(text: str) -> Video | Jpeg | None:

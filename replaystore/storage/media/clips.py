@@ -17,6 +17,7 @@ from replaystore.storage.media.units import H264_IDR
 
 DEFAULT_FPS = 30
 COLOR_ATTRIBUTES = ("color_range", "color_primaries", "color_trc", "colorspace")
+_MAX_MUXED_BYTES = (1 << 32) - 9  # of packets, for which the size of the `mdat` box fits in 32 bits
 _IDR_AFTER_START_CODE = re.compile(rb"\x00\x00\x01[\x25\x45\x65]")
 _TAGS = {"h264": b"avc1", "hevc": b"hvc1", "av1": b"av01"}
 
@@ -126,6 +127,8 @@ def remux(stream: Any, packets: list[Any], fps: Fraction) -> Clip:
     """A clip of these packets of a PyAV stream. They are in decoding order, from a keyframe on, and are used up."""
     if not 0 < len(packets) <= packet_table.MAX_PACKETS:
         raise ValueError(f"a clip has from 1 to {packet_table.MAX_PACKETS:,} frames, not {len(packets):,}")
+    if (size := sum(packet.size for packet in packets)) > _MAX_MUXED_BYTES:
+        raise ValueError(f"an episode's video is kept as one clip of less than 4 GiB, and this has {size:,} bytes")
     pts = np.array([packet.pts for packet in packets])
     frames = np.argsort(np.argsort(pts, kind="stable"))
     entries = [
@@ -134,7 +137,7 @@ def remux(stream: Any, packets: list[Any], fps: Fraction) -> Clip:
     ]
     data = _mux(stream, packets, frames, fps)
     offset = data.index(b"mdat") + 4
-    if int.from_bytes(data[offset - 8 : offset - 4]) != 8 + sum(entry[0] for entry in entries):
+    if int.from_bytes(data[offset - 8 : offset - 4]) != 8 + size:
         with open_stream(data) as converted:  # the muxer rewrote the packets in mp4's form, as it does with Annex B
             clip = remux(converted, [packet for packet in converted.container.demux() if packet.size], fps)
         return clip._replace(times=np.sort(pts))

@@ -20,6 +20,7 @@ from replaystore.storage.media.video_encoder import VideoEncoder
 from replaystore.storage.system.threads import on_all_cores
 
 MAX_CLIP_BYTES = 512 << 20  # a clip must fit in memory, so a longer episode continues in another
+MAX_CLIP_FRAMES = 1 << 21  # so that a clip's duration fits in 32 bits
 
 
 def encode(
@@ -107,7 +108,7 @@ def _encode_video(
             encoder = VideoEncoder(settings, height, width, fps)
             for frame in itertools.chain([first], frames):
                 encoder.add(as_rgb(frame))
-                if encoder.size > MAX_CLIP_BYTES:
+                if encoder.size > MAX_CLIP_BYTES or encoder.frames == MAX_CLIP_FRAMES:
                     break
             clip = encoder.finish()
         yield EncodedRows.from_clip(clip, np.arange(len(clip.times)), field.shape, field.name)

@@ -14,7 +14,6 @@ from replaystore.storage.media import encoding, mp4, packet_table
 from replaystore.storage.media.packet_table import StreamFormat
 from replaystore.storage.media.video_encoder import VideoEncoder
 
-_MAX_CLIP_FRAMES = 1 << 21  # so that a clip's duration fits in 32 bits
 _START_CODE = b"\0\0\1"
 _TEMPORAL_DELIMITER = b"\x12\0"  # an OBU that mp4 leaves out
 
@@ -86,7 +85,8 @@ def wrap(stream: Stream, sizes: Ints, checksums: Ints, is_key: NDArray[np.bool_]
     keys = np.append(np.flatnonzero(is_key), len(sizes))
     start = 0
     while start < len(sizes):
-        full = min(int(np.searchsorted(before, before[start] + encoding.MAX_CLIP_BYTES)), start + _MAX_CLIP_FRAMES)
+        full = int(np.searchsorted(before, before[start] + encoding.MAX_CLIP_BYTES))
+        full = min(full, start + encoding.MAX_CLIP_FRAMES)
         packets = slice(start, int(keys[np.searchsorted(keys, max(full, start + 1))]))
         entries = np.empty(packets.stop - start, packet_table.PACKET)
         entries["size"] = sizes[packets]

@@ -1,6 +1,7 @@
 """Encoding and decoding single pictures, as JPEG and PNG."""
 
 import io
+import struct
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,7 @@ def decode(data: bytes, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         raise ValueError(f"it holds {found_dtype}{list(found_shape)}, and the field {dtype}{list(shape)}")
     try:
         return np.asarray(image).reshape(shape)
-    except (OSError, SyntaxError) as error:
+    except (OSError, SyntaxError, IndexError, struct.error) as error:  # the last two are for chunks after the pixels
         raise ValueError(f"Pillow cannot decode it ({error})") from error
 
 

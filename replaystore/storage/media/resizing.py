@@ -10,7 +10,8 @@ def resize(pixels: Array, size: tuple[int, int]) -> Array:
     """One picture of shape [height, width] or [height, width, channels], scaled to `size`, which is (height, width).
 
     uint8 pictures and float pictures with three channels are filtered: bilinear, with antialiasing. All others, such
-    as depth and labels, take the nearest pixel, since an average of two depths or labels means nothing.
+    as depth, take the nearest pixel, since an average of two depths or labels means nothing. Labels in uint8 cannot be
+    told from a grey picture, and so are filtered too.
     """
     height, width = size
     if pixels.shape[:2] == size:

@@ -1,7 +1,7 @@
 """The units inside the packets of a clip: the NAL units of H.264 and HEVC, and the OBUs of AV1.
 
-Their lengths must add up to the packet's, which shows most damage without decoding anything. All packets are walked
-together, one unit at a time.
+Their lengths must add up to the packet's, which shows most damage without decoding anything. `split` walks all
+packets together, one unit at a time.
 """
 
 from collections.abc import Container
@@ -17,6 +17,9 @@ _PARAMETER_SET = {b"avc1": 7, b"hvc1": 33, b"av01": 1}  # the type of unit that 
 _LENGTH_SIZE_AT = {b"avc1": 4, b"hvc1": 21}  # the byte of the codec's extradata that says how long a length is
 _MAX_UNITS = 256  # in a packet
 _MAX_LEB128_BYTES = 5
+_FRAME_OBUS = (3, 6, 7)  # the types that can start a frame
+_MAX_AV1_FRAMES = 16  # in a packet: one that is shown, its layers, and hidden ones that later frames refer to
+_MAX_OBUS = 8192  # in a packet: a frame may have 4,096 tiles
 
 
 class Units(NamedTuple):
@@ -62,6 +65,27 @@ def unusual_frames(data: bytes | bytearray, table: PacketTable, trusted: Contain
     packet_of = {bytes(data[start:stop]): packet for packet, start, stop in zip(*columns, strict=True)}
     unknown = [packet for parameters, packet in packet_of.items() if parameters not in trusted]
     return np.unique(table.packets["frame"][[*unknown, *units.malformed.tolist()]]).astype(np.int64), set(packet_of)
+
+
+def check_av1_packet(packet: memoryview) -> None:
+    """Raise `ValueError` if it holds too many frames. A few bytes make one, and a decoder returns them all at once."""
+    at = 0
+    frames = 0
+    for _ in range(_MAX_OBUS):
+        if at >= len(packet):
+            return
+        header = packet[at]
+        frames += (header >> 3 & 15) in _FRAME_OBUS
+        if frames > _MAX_AV1_FRAMES:
+            raise ValueError(f"it has a packet of more than {_MAX_AV1_FRAMES} frames")
+        if not header & 2:  # an OBU without a size fills its packet
+            return
+        at += 1 + (header >> 2 & 1)
+        for position, byte in enumerate(packet[at : at + 8]):  # the size, as LEB128
+            at += 1 + ((byte & 127) << 7 * position)
+            if byte < 128:
+                break
+    raise ValueError(f"it has a packet of {_MAX_OBUS:,} units or more")
 
 
 def _nal_units(array: Bytes, at: Ints, stream: StreamFormat) -> tuple[Ints, Ints, Ints]:

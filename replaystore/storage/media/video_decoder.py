@@ -12,6 +12,7 @@ from replaystore._arrays import Array, Bytes
 from replaystore._extras import require
 from replaystore.storage.media.clips import COLOR_ATTRIBUTES
 from replaystore.storage.media.packet_table import DECODERS, PacketTable, StreamFormat, packet_checksum
+from replaystore.storage.media.units import check_av1_packet
 
 MAX_IDLE_DECODERS = 16
 _PADDING = 128  # a codec rounds a frame's size up to whole blocks
@@ -109,6 +110,8 @@ class _Decoder:
         packet.update(read(start, start + size))
         if packet_checksum(packet) != checksum:
             raise ValueError(f"the packet of its frame {frame} does not match its checksum")
+        if self.format.tag == b"av01":  # the other decoders take one frame from a packet
+            check_av1_packet(memoryview(packet))
         packet.pts = frame
         return packet
 

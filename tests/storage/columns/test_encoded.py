@@ -156,8 +156,9 @@ def test_writing_copying_and_verifying_decode_nothing(tmp_path, no_decoding, tar
     assert rs.verify(tmp_path / target).ok
 
 
-def test_a_long_episode_continues_in_another_clip(monkeypatch):
-    monkeypatch.setattr(encoding, "MAX_CLIP_BYTES", -1)
+@pytest.mark.parametrize(("limit", "value"), [("MAX_CLIP_BYTES", -1), ("MAX_CLIP_FRAMES", 1)])
+def test_a_long_episode_continues_in_another_clip(monkeypatch, limit, value):
+    monkeypatch.setattr(encoding, limit, value)
     with rs.create(None, compression="video") as writer:
         writer.add_episode(observations=videos.frames(3))
         data = writer.dataset()
@@ -222,3 +223,12 @@ def test_a_picture_that_pillow_would_change_is_not_kept():
 def test_a_camera_that_a_lossy_choice_passes_over_is_named(other):
     with rs.create(None, compression="video") as writer, pytest.warns(UserWarning, match="observations/other"):
         writer.add_episode(observations={"camera": videos.frames(2), "other": other})
+
+
+def test_a_subclass_of_the_settings_is_stored_as_the_settings():
+    class Draft(rs.Jpeg):
+        pass
+
+    with rs.create(None, compression=Draft(quality=40)) as writer:
+        writer.add_episode(observations=videos.frames(2))
+        assert view_of(writer.dataset()).snapshot.root.options.compression == "jpeg:quality=40"

@@ -17,7 +17,7 @@ from replaystore.dataset import view_of
 from replaystore.errors import DamagedStoreError
 from replaystore.storage.format import records
 from replaystore.storage.format.root import bytes_array
-from replaystore.storage.media import decoding, rows
+from replaystore.storage.media import clips, decoding, packet_table, rows
 from replaystore.transfer.rescue import rescue
 from tests.storage.durability import forging
 from tests.storage.durability.episodes import (
@@ -149,6 +149,27 @@ def test_a_frame_that_is_falsely_called_a_keyframe_is_not_decoded_alone(store):
         view_of(rs.open(store)).column(CAMERA).take(np.array([forging.rows_of(store, CAMERA, 1)[3]]))
 
 
+def test_an_av1_packet_cannot_make_the_decoder_return_many_frames():
+    true = videos.cut(videos.foreign_video("av1 with long GOPs", videos.frames(9)), 0, 9)
+    table = true.packet_table()
+    packets = [true.file(0)[start:stop] for start, stop in itertools.pairwise(table.offsets)]
+    shown_again = min(packets, key=len)  # a header that shows a frame which is already decoded
+    padding = b"\x7a\x81\x01" + bytes(129)  # its size takes two bytes
+
+    def last_frame(last_packet):
+        forged = [*packets[:-1], last_packet]
+        entries = [(len(data), k, packet_table.packet_checksum(data), k == 0) for k, data in enumerate(forged)]
+        box = packet_table.encode(table.format, 0, entries)
+        clip = clips.Clip(b"".join(forged) + box, len(box), np.arange(9))
+        return np.asarray(rows.EncodedRows.from_clip(clip, np.array([8]), true.row_shape, "a clip"))
+
+    np.testing.assert_array_equal(last_frame(padding + packets[-1]), true[8:])
+    with pytest.raises(rs.ReplayStoreError, match="more than 16 frames"):
+        last_frame(padding + packets[-1] + shown_again * 16)
+    with pytest.raises(rs.ReplayStoreError, match="8,192 units"):
+        last_frame(b"\x7a\0" * 8192 + packets[-1])
+
+
 def test_a_clip_whose_boxes_name_no_codec_is_not_cut(store, tmp_path):
     clip = forging.read_file(store, CAMERA, forging.rows_of(store, CAMERA, 1)[0])
     forging.replace_files(store, CAMERA, 1, clip.replace(b"avc1\0", b"none\0", 1).replace(b"avcC", b"free"), range(5))
@@ -163,10 +184,13 @@ def picture(kind, shape=(4, 6), **options):
     return file.getvalue()
 
 
+def png_chunk(kind, content):
+    return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+
 def png_claiming(side):
     data = picture("PNG")
-    header = b"IHDR" + struct.pack(">II", side, side) + data[24:29]
-    return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
+    return data[:8] + png_chunk(b"IHDR", struct.pack(">II", side, side) + data[24:29]) + data[33:]
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
@@ -177,6 +201,7 @@ def png_claiming(side):
         pytest.param(IMAGE, picture("JPEG", (4, 6, 3)), r"holds uint8\[4, 6, 3\]", id="other channels"),
         pytest.param(IMAGE, picture("TIFF"), "not a JPEG or PNG", id="another format"),
         pytest.param(IMAGE, picture("PNG")[:45], "cannot decode", id="cut short"),
+        pytest.param(IMAGE, picture("PNG")[:-12] + png_chunk(b"iCCP", b"a\0"), "cannot decode", id="a bad last chunk"),
         pytest.param(IMAGE, b"", "not a JPEG or PNG", id="empty"),
         pytest.param(IMAGE, png_claiming(10_000), "10000", id="a bomb"),
         pytest.param(IMAGE, png_claiming(2**30), "not a JPEG or PNG", id="a larger bomb"),

@@ -7,6 +7,7 @@ import pytest
 
 import replaystore as rs
 from replaystore.dataset import view_of
+from replaystore.storage.media import clips
 from tests.storage.media import videos
 
 EDGES = [0, 7, 8, 19, 31, 45]  # episodes that start on and between keyframes
@@ -79,3 +80,9 @@ def test_trimmed_episodes_keep_their_frames_in_a_copy(kept, tmp_path):
 def test_other_containers(container_format):
     data = videos.foreign_video("h264 with B-frames", videos.frames(30), container_format)
     np.testing.assert_array_equal(videos.cut(data, 14, 27), videos.decode_from_start(data)[14:27])
+
+
+def test_a_video_that_is_too_large_for_a_clip_is_refused(monkeypatch):
+    monkeypatch.setattr(clips, "_MAX_MUXED_BYTES", 100)
+    with pytest.raises(ValueError, match="less than 4 GiB"):
+        videos.cut(videos.foreign_video("h264 in BT.709", videos.frames(3)), 0, 3)
