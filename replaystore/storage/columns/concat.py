@@ -56,7 +56,6 @@ class ConcatColumn(Column):
             tasks = [task for column, places, own in parts for task in column.take_tasks(own, out, places)]
             on_all_cores(lambda task: task(), tasks)
         except DamagedFileError:  # a part's own `take` can tell damage from a write that is under way
-            out = out.copy()  # tasks that still run write to the old array
             for column, places, own in parts:
                 out[places] = column.take(own)
         return out.reshape(rows.shape + self.shape)

@@ -302,13 +302,6 @@ def gather_normalized(
 
 
 @kernel
-def scatter(sources: Ints, targets: Ints, size: int) -> None:
-    """Copy each row from its source address to its target address."""
-    for i in range(len(sources)):
-        _memcpy(targets[i], sources[i], size)
-
-
-@kernel
 def put_rows(target: NDArray[np.uint8], rows: Ints, source: NDArray[np.uint8], size: int) -> None:
     """`target[rows] = source`, for rows of `size` bytes."""
     targets, sources = np.int64(target.ctypes.data), np.int64(source.ctypes.data)

@@ -32,7 +32,7 @@ def load_kernels() -> Any:
 
 class Page(NamedTuple):
     view: Bytes
-    entries: Ints | None = None  # of a compressed page: the offset in `view`, and the size, of each chunk
+    entries: Ints | None = None  # of a compressed page: each chunk's offset in the file, and its size
 
 
 class MappedPages(NamedTuple):

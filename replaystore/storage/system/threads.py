@@ -7,6 +7,7 @@ import threading
 import time
 import weakref
 from _thread import LockType
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -115,6 +116,33 @@ class Pool:
             return [function(item) for item in items]
         return self._run_all([partial(function, item) for item in items], wait)
 
+    def share(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """As `map`, but the caller works too, and each of the pool's threads is woken once to help it.
+
+        This suits short calls. A thread that sleeps between them wakes late, and often on a core that is busy.
+        """
+        if len(items) <= 1:
+            return [function(item) for item in items]
+        calls = deque(enumerate(partial(function, item) for item in items))
+        results: dict[int, R] = {}
+        errors: dict[int, Exception] = {}
+        work = partial(_work_off, calls, results, errors)
+        wanted = threading.Lock()
+        helpers = [Task(work, wanted) for _ in range(min(self._threads, len(items) - 1))]
+        try:
+            with wanted:
+                for task in helpers:
+                    self._put(task)
+                work()
+                _wait_for_running(helpers)
+            if errors:
+                raise errors[min(errors)]
+            return [results[k] for k in range(len(items))]
+        finally:
+            calls.clear()
+            _wait_for_running(helpers)
+            errors.clear()  # their tracebacks refer to this dict, and a cycle would keep the caller's arrays alive
+
     def call_detached(self, function: Callable[[], R]) -> R:
         """Call a function that may block for long, such as a request, without making a pool task impossible to stop.
 
@@ -139,9 +167,7 @@ class Pool:
                 return [task.result() for task in tasks]
         finally:
             if wait:
-                for task in tasks:
-                    with task._busy:  # waits if the task is running
-                        pass
+                _wait_for_running(tasks)
 
     def _put(self, task: Task[Any]) -> None:
         if self._pid != os.getpid():
@@ -183,6 +209,26 @@ class _Workers:
             task._run(has_pool=self.pool_ref() is not None)
             del task
         self.queue.put(self.pool_ref)  # for the next thread
+
+
+def _work_off(calls: deque[tuple[int, Callable[[], R]]], results: dict[int, R], errors: dict[int, Exception]) -> None:
+    """Make the numbered calls that no other thread has taken. An error cancels those that have not begun."""
+    while True:
+        try:
+            number, call = calls.popleft()
+        except IndexError:
+            return
+        try:
+            results[number] = call()
+        except Exception as error:
+            calls.clear()
+            errors[number] = error
+
+
+def _wait_for_running(tasks: Sequence[Task[R]]) -> None:
+    for task in tasks:
+        with task._busy:
+            pass
 
 
 def _run_in_caller(task: Task[Any]) -> None:
@@ -243,6 +289,5 @@ def core_count() -> int:
 
 after_fork(_running.clear)
 
-# Parallel maps. The function that is mapped must not call the same map again.
-on_all_cores = Pool("codec", core_count()).map  # for a function that computes, and releases the GIL
-map_io = Pool("disk", _DISK_THREADS).map  # for a function that mostly waits for the disk
+on_all_cores = Pool("codec", core_count() - 1).share  # for a function that computes, and releases the GIL
+map_io = Pool("disk", _DISK_THREADS).map  # for a function that mostly waits for the disk, and calls no `map_io`

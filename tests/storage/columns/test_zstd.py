@@ -8,7 +8,16 @@ import numpy as np
 import pytest
 import zstandard
 
+import replaystore as rs
+from replaystore.dataset import view_of
+from replaystore.errors import DamagedStoreError
 from replaystore.storage.columns.zstd import codec as zstd_codec
+from replaystore.storage.columns.zstd import column as zstd_column
+from replaystore.storage.columns.zstd import scattering
+from replaystore.storage.sources.folder import Folder
+from tests.helpers import dataset_of
+from tests.storage.durability import forging
+from tests.storage.durability.episodes import shrink_shards
 
 CHUNK = np.arange(4096).astype(np.uint8)
 FRAME = zstd_codec.compress(CHUNK)
@@ -26,11 +35,87 @@ FRAME = zstd_codec.compress(CHUNK)
 )
 def test_a_frame_that_is_not_exactly_one_chunk_is_refused(frame):
     assert zstd_codec.decompress([FRAME, frame], len(CHUNK)) is None
+    assert scattered([FRAME, frame]) is None
+    assert scattered([frame, FRAME]) is None
+
+
+def scattered(frames):
+    """The chunks as a batch gets them, or None if they are refused."""
+    stored = [np.frombuffer(frame, np.uint8) for frame in frames]
+    located = np.array([(frame.ctypes.data, len(frame)) for frame in stored])
+    out = np.zeros((len(frames), len(CHUNK)), np.uint8)
+    edges = np.arange(len(frames) + 1)
+    scatter = scattering.Scatter(located, stored, edges, 0 * edges[:-1], out, edges[:-1], len(CHUNK), len(CHUNK))
+    return out if scatter.run(0, len(frames)) else None
 
 
 def test_a_frame_need_not_state_its_size():
     frame = zstandard.ZstdCompressor(write_content_size=False).compress(CHUNK)
     np.testing.assert_array_equal(zstd_codec.decompress([frame, FRAME], len(CHUNK)), [CHUNK, CHUNK])
+    np.testing.assert_array_equal(scattered([frame, FRAME]), [CHUNK, CHUNK])
+
+
+@pytest.fixture
+def frames(monkeypatch):
+    """For a store with four rows in a chunk, two chunks in a task, and four in a shard."""
+    shrink_shards(monkeypatch)
+    monkeypatch.setattr(zstd_column, "_TASK_BYTES", 8 * 32 * 32)
+    return np.random.default_rng(0).integers(0, 4, (70, 32, 32), np.uint8)
+
+
+def column_of(data):
+    column = view_of(data).column("observations")
+    assert isinstance(column, zstd_column.ZstdColumn)
+    return column
+
+
+@pytest.mark.parametrize("scratch_bytes", [1, 1 << 20])
+def test_rows_in_any_order_with_repeats_and_row_minus_one(frames, scratch_bytes, monkeypatch):
+    monkeypatch.setattr(scattering, "_SCRATCH_BYTES", scratch_bytes)
+    column = column_of(dataset_of([{"observations": frames}]))
+    rng = np.random.default_rng(0)
+    for count in (0, 1, 2, 5, 20, 200):
+        rows = rng.integers(-1, len(frames), (2, count))
+        column.prefetch(rows)
+        np.testing.assert_array_equal(column.take(rows), np.concatenate([frames, 0 * frames[:1]])[rows])
+    for row in (-2, len(frames)):
+        with pytest.raises(IndexError):
+            column.take(np.array([3, row]))
+
+
+def test_a_batch_names_its_first_damaged_chunk(frames, tmp_path):
+    column = column_of(dataset_of([{"observations": frames}], tmp_path / "store"))
+    for shard in (2, 4):
+        file = tmp_path / f"store/observations/c.{shard}.0.0"
+        forging.flip(file, file.stat().st_size - 1)  # in the checksum of its last chunk
+    np.testing.assert_array_equal(column.take(np.arange(44)), frames[:44])
+    with pytest.raises(DamagedStoreError, match=r"c\.2\.0\.0.*at row 44"):
+        column.take(np.arange(70)[::-1])
+
+
+def test_a_refresh_reads_only_the_index_entries_that_may_have_changed(frames, tmp_path, monkeypatch):
+    reads = []
+    read = Folder.read
+    monkeypatch.setattr(Folder, "read", lambda self, *extent: reads.append(extent) or read(self, *extent))
+    with rs.create(tmp_path / "store", sync=False) as writer:
+        writer.add_episode(observations=frames[:6])
+        data = rs.open(tmp_path / "store")
+        column_of(data).take(np.arange(6))
+        end = 6
+        for stop, entries in [(8, [(1, 1)]), (11, [(2, 1)]), (19, [(2, 2), (0, 1)])]:  # the first, and how many
+            writer.add_episode(observations=frames[end:stop])
+            end = stop
+            reads.clear()
+            data = data.refresh()
+            np.testing.assert_array_equal(column_of(data).take(np.arange(end)), frames[:end])
+            assert [(start // 16, size // 16) for key, start, size in reads if "observations" in key] == entries
+        writer.add_episode(observations=frames[end:21])
+        column_of(data := data.refresh()).take(np.arange(21))
+        writer.add_episode(observations=frames[21:26])
+    file = tmp_path / "store/observations/c.1.0.0"
+    forging.overwrite(file, 16, file.read_bytes()[:16])  # a new entry points to the chunk before it
+    with pytest.raises(DamagedStoreError, match="wrong index"):
+        column_of(data.refresh()).take(np.arange(26))
 
 
 def test_a_build_without_the_optional_calls():

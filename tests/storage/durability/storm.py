@@ -164,6 +164,26 @@ def pool(storm, folder):
     assert pool.map(abs, [-1, -2, -3]) == [1, 2, 3]
 
 
+def sharing(storm, folder):
+    pool = Pool("storm", 2)
+    running = set()  # in the pool's threads
+
+    def square(item):
+        if threading.current_thread() is not threading.main_thread():
+            running.add(item)
+        time.sleep(0)
+        running.discard(item)
+        return item * item
+
+    while storm.left > 0:
+        items = range(first := storm.left * 8, first + 6)
+        most = 1 + storm.left % 2
+        returned, squares = storm.hit(partial(pool.share, square, items), most)
+        assert not returned or squares == [item * item for item in items]
+        assert most > 1 or not running & set(items)
+    assert pool.share(abs, [-1, -2, -3]) == [1, 2, 3]
+
+
 def tasks(storm, folder):
     def run():
         return list(run_tasks(partial(abs, -item) for item in range(5)))
@@ -198,7 +218,7 @@ def sampler(storm, folder):
 
 
 def decoding(storm, folder):
-    """Another thread shares the decoders. One frame is decoded in the caller's thread, and several in the pool."""
+    """Another thread shares the decoders. The pool helps the caller when it takes several frames."""
     writer = rs.create(None, compression=rs.Video(keyframe_every=4))
     writer.add_episodes({"observations": videos.frames(9, 16, 32, start=9 * k)} for k in range(3))
     column = view_of(writer.dataset()).column("observations")
@@ -238,7 +258,7 @@ def deferring(storm, folder):
         storm.left += 1
 
 
-SCENARIOS = {run.__name__: run for run in (writer, recorder, pool, tasks, sampler, decoding, deferring)}
+SCENARIOS = {run.__name__: run for run in (writer, recorder, pool, sharing, tasks, sampler, decoding, deferring)}
 SCENARIOS["synced_writer"] = partial(writer, sync=True)
 
 if __name__ == "__main__":

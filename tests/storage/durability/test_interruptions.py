@@ -149,6 +149,7 @@ def test_a_signal_handler_that_calls_the_writer_is_refused_rather_than_hanging(t
         "synced_writer": 400,
         "recorder": 2000,
         "pool": 12000,
+        "sharing": 4000,
         "tasks": 150,
         "sampler": 800,
         "decoding": 400,

@@ -12,7 +12,7 @@ from replaystore.storage.format.layout import ENTRY_BYTES, ArrayLayout
 from replaystore.storage.sources.base import ByteSource
 
 LEVEL = 3
-_SCRATCH_BYTES = 4 << 20
+NO_ENTRIES: Ints = np.empty((0, 2), np.int64)
 _SIZE_NOT_STATED = -1
 _contexts = threading.local()  # zstd's contexts are expensive to create, and are not thread-safe
 
@@ -42,33 +42,15 @@ def decompress(frames: Sequence[Any], size: int) -> list[Bytes] | None:
     return chunks
 
 
-def decompress_together(frames: Sequence[Bytes], size: int) -> Bytes | None:
-    """`decompress`, with the chunks end to end. Pass the result to `recycle` when it is no longer needed."""
-    if not hasattr(_contexts, "streamer"):
-        _contexts.streamer = zstandard.ZstdDecompressor()
-    total = len(frames) * size
-    scratch: Bytes | None = vars(_contexts).pop("scratch", None)  # removed, since a signal handler may decode too
-    if scratch is None or len(scratch) <= total:
-        scratch = np.empty(max(total + 1, _SCRATCH_BYTES), np.uint8)
-    out = scratch[: total + 1]
-    try:  # the extra byte makes zstd read on, and so verify the last frame's checksum
-        count = _contexts.streamer.stream_reader(np.concatenate(frames), read_across_frames=True).readinto(out)
-    except zstandard.ZstdError:
-        return None
-    return out[:total] if count == total else None
+def read_index(source: ByteSource, layout: ArrayLayout, shard: int, chunks: int, known: Ints = NO_ENTRIES) -> Ints:
+    """The offset and size of a shard's first `chunks` chunks, checked to lie in order inside the file.
 
-
-def recycle(decoded: Bytes) -> None:
-    """Let this thread's next `decompress_together` use the same memory."""
-    if decoded.base is not None and len(decoded.base) == _SCRATCH_BYTES:
-        _contexts.scratch = decoded.base
-
-
-def read_index(source: ByteSource, layout: ArrayLayout, shard: int, chunks: int) -> Ints:
-    """The offset and size of a shard's first `chunks` chunks, checked to lie in order inside the file."""
+    `known` are the first of them, which are not read or checked again.
+    """
     key = layout.key(shard)
-    entries = source.read(key, 0, chunks * ENTRY_BYTES).view(np.int64).reshape(-1, 2)
-    if not are_valid_entries(layout, entries):
+    new = source.read(key, len(known) * ENTRY_BYTES, (chunks - len(known)) * ENTRY_BYTES)
+    entries = np.concatenate([known, new.view(np.int64).reshape(-1, 2)])
+    if not are_valid_entries(layout, entries[max(len(known) - 1, 0) :]):
         raise source.damaged(key, "has a wrong index: it is damaged, or another program rewrote it")
     source.require(key, int(entries[-1].sum()))
     return entries

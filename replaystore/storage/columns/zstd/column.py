@@ -1,25 +1,28 @@
 """Reading zstd chunks. Each chunk that a batch needs is decoded once, on all cores."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import numpy as np
 
 from replaystore._arrays import Array, Bytes, Ints
 from replaystore.storage.columns.chunk_reuse import read_chunks
-from replaystore.storage.columns.stored import MappedPages, Page, StoredColumn, load_kernels
+from replaystore.storage.columns.stored import MappedPages, Page, StoredColumn
 from replaystore.storage.columns.zstd import codec
+from replaystore.storage.columns.zstd.scattering import Scatter
 from replaystore.storage.format.damage import DamagedFileError
 from replaystore.storage.format.layout import ENTRY_BYTES
 from replaystore.storage.format.root import Root
 from replaystore.storage.sources.base import ByteSource, Extent
 from replaystore.storage.system import buffers
-from replaystore.storage.system.memory import address_of, will_need
+from replaystore.storage.system.memory import will_need
 from replaystore.storage.system.threads import on_all_cores
 
 T = TypeVar("T")
-_TASK_BYTES = 1 << 20  # decoded per task: large enough to hide the task's overhead, and small enough for the cache
+_TASK_BYTES = 512 << 10  # decoded per task: large enough to hide the task's overhead, and small enough for the cache
+_MAX_READ_BYTES = 64 << 20
 
 
 class ZstdColumn(StoredColumn):
@@ -29,10 +32,19 @@ class ZstdColumn(StoredColumn):
         self._indexes: dict[int, Ints] = {}
         self._task_chunks = max(_TASK_BYTES // self.layout.chunk_bytes, 1)
 
+    def inherit(self, older: Self) -> None:
+        """The index entries of full chunks never change, so they are kept too."""
+        super().inherit(older)
+        layout = self.layout
+        full_rows = older.end - older.end % layout.chunk_rows
+        indexes = older._indexes.copy().items()
+        self._indexes = {shard: index[: layout.chunks_in(shard, full_rows)] for shard, index in indexes}
+
     def _index(self, shard: int) -> Ints:
-        index = self._indexes.get(shard)
-        if index is None:
-            index = codec.read_index(self.source, self.layout, shard, self.layout.chunks_in(shard, self.end))
+        index = self._indexes.get(shard, codec.NO_ENTRIES)
+        chunks = self.layout.chunks_in(shard, self.end)
+        if len(index) < chunks:
+            index = codec.read_index(self.source, self.layout, shard, chunks, index)
             if len(self._indexes) >= 64:
                 self._indexes = {}
             self._indexes[shard] = index
@@ -65,15 +77,18 @@ class ZstdColumn(StoredColumn):
                 self.source.confirm(self._root.id)
             self._set_pages(self._resident.pages | {last: page})
 
-    def _decode(self, frames: list[Bytes], chunks: Ints) -> list[Bytes]:
+    def _decode(self, frames: list[Bytes], first_chunk: int) -> list[Bytes]:
         size = self.layout.chunk_bytes
         decoded = codec.decompress(frames, size)
         if decoded is None:
             bad = next((i for i, frame in enumerate(frames) if codec.decompress([frame], size) is None), 0)
-            row = int(chunks[bad]) * self.layout.chunk_rows
-            key = self.layout.key(row // self.layout.shard_rows)
-            raise self.source.damaged(key, f"holds a damaged chunk, at row {row}")
+            raise self._damaged(first_chunk + bad)
         return decoded
+
+    def _damaged(self, chunk: int) -> DamagedFileError:
+        row = chunk * self.layout.chunk_rows
+        key = self.layout.key(row // self.layout.shard_rows)
+        return self.source.damaged(key, f"holds a damaged chunk, at row {row}")
 
     def _read_shard(self, shard: int, start: int, out: Array) -> None:
         layout, flat = self.layout, out.reshape(-1).view(np.uint8)
@@ -84,13 +99,13 @@ class ZstdColumn(StoredColumn):
             entries = self._index(shard)[first : min(first + self._task_chunks, high)].tolist()
             origin = entries[0][0]
             size = sum(entries[-1]) - origin
-            if size <= 64 * _TASK_BYTES:
+            if size <= _MAX_READ_BYTES:
                 data = self.source.read(layout.key(shard), origin, size)
                 frames = [data[offset - origin : offset - origin + length] for offset, length in entries]
             else:  # superseded copies of chunks lie between them
                 frames = [self.source.read(layout.key(shard), *entry) for entry in entries]
-            numbers = shard * (layout.shard_rows // layout.chunk_rows) + first + np.arange(len(frames))
-            for number, chunk in enumerate(self._decode(frames, numbers), first):
+            chunks = self._decode(frames, shard * (layout.shard_rows // layout.chunk_rows) + first)
+            for number, chunk in enumerate(chunks, first):
                 if reusable is not None:
                     reusable.add(chunk, frames[number - first])
                 at = number * layout.chunk_bytes - start * self.row_bytes
@@ -107,18 +122,32 @@ class ZstdColumn(StoredColumn):
             entries = self._index(shard)[row // self.layout.chunk_rows :][: self.page_rows // self.layout.chunk_rows]
             origin = int(entries[0, 0])
             extents.append(Extent(self.layout.key(shard), origin, int(entries[-1].sum()) - origin))
-            indexes.append(entries - (origin, 0))
+            indexes.append(entries)
         return [Page(view, entries) for view, entries in zip(self.source.views(extents), indexes, strict=True)]
 
-    def _frames(self, chunks: Ints, mapped: MappedPages) -> list[Bytes]:
-        """The stored bytes of these chunks, which are sorted."""
+    def _frames(self, chunks: Ints) -> tuple[Ints, MappedPages]:
+        """The address and the stored size of these chunks, which are sorted, and the pages that they lie in."""
         pages, within = np.divmod(chunks, self.page_rows // self.layout.chunk_rows)
-        frames = []
-        for part in np.split(np.arange(len(chunks)), np.flatnonzero(np.diff(pages)) + 1):
-            view, entries = mapped.pages[int(pages[part[0]])]
+        edges = _edges_of_equals(pages)
+        numbers = pages[edges[:-1]].tolist()
+        mapped = self._map_pages(numbers)
+        frames = np.empty((len(chunks), 2), np.int64)
+        origins = []
+        for number, (low, high) in zip(numbers, itertools.pairwise(edges.tolist()), strict=True):
+            entries = mapped.pages[number].entries
             assert entries is not None
-            frames += [view[offset : offset + size] for offset, size in entries[within[part]].tolist()]
-        return frames
+            frames[low:high] = entries.take(within[low:high], axis=0)
+            origins.append(entries.item(0))
+        frames[:, 0] += mapped.addresses[pages - self.all_pages.start] - np.repeat(origins, edges[1:] - edges[:-1])
+        return frames, mapped
+
+    def _chunks_of(self, rows: Ints) -> tuple[Ints, Ints]:
+        """The chunks of these rows, which are sorted, and where the rows of each chunk start and stop."""
+        if not self.first <= rows[0] <= rows[-1] < self.end:
+            raise self._range_error()
+        chunks = rows // self.layout.chunk_rows
+        edges = _edges_of_equals(chunks)
+        return chunks[edges[:-1]], edges
 
     def take(self, rows: Ints) -> Array:
         out = buffers.empty(rows.shape + self.shape, self.dtype)
@@ -133,40 +162,36 @@ class ZstdColumn(StoredColumn):
         return out
 
     def take_tasks(self, rows: Ints, out: Array, places: Ints) -> list[Callable[[], None]]:
-        pages = self._pages_of(rows)
-        if not pages:
+        if not len(rows):
             return []
-        order = np.argsort(rows)
-        chunk_of, within = np.divmod(rows[order], self.layout.chunk_rows)
-        chunks, starts, slots = np.unique(chunk_of, return_index=True, return_inverse=True)
-        starts = np.append(starts, len(order))
-        offsets = slots * self.layout.chunk_bytes + within * self.row_bytes  # in the decoded chunks, end to end
-        targets = address_of(out) + places[order] * self.row_bytes
-        frames = self._frames(chunks, self._map_pages(pages))
+        layout = self.layout
+        order = rows.argsort()
+        rows = rows[order]
+        chunks, edges = self._chunks_of(rows)
+        frames, mapped = self._frames(chunks)
+        within = rows % layout.chunk_rows
+        scatter = Scatter(frames, mapped, edges, within, out, places[order], self.row_bytes, layout.chunk_bytes)
 
         def task(low: int) -> None:
             high = min(low + self._task_chunks, len(chunks))
-            decoded = codec.decompress_together(frames[low:high], self.layout.chunk_bytes)
-            if decoded is None:  # the slow path finds the damaged chunk, and names it
-                decoded = np.concatenate(self._decode(frames[low:high], chunks[low:high]))
-            part = slice(starts[low], starts[high])
-            sources = offsets[part] + (address_of(decoded) - low * self.layout.chunk_bytes)
-            load_kernels().scatter(sources, targets[part], self.row_bytes)
-            codec.recycle(decoded)
-            assert out is not None  # this reference keeps `out` alive if the task outlives an interrupted batch
+            if not scatter.run(low, high):
+                bad = next((k for k in range(low, high) if not scatter.run(k, k + 1)), low)
+                raise self._damaged(int(chunks[bad]))
 
         return [partial(task, low) for low in range(0, len(chunks), self._task_chunks)]
 
     def prefetch(self, rows: Ints) -> None:
-        if pages := self._pages_of(rows.ravel()):
-            chunks = np.unique(rows[rows != -1] // self.layout.chunk_rows)
-            for frame in self._frames(chunks, self._map_pages(pages)):
-                will_need(address_of(frame), len(frame))
+        rows = np.sort(rows[rows != -1])
+        if len(rows):
+            frames, _mapped = self._frames(self._chunks_of(rows)[0])
+            for address, size in frames.tolist():
+                will_need(address, size)
 
     def _bytes_of(self, page: Page, start: int, stop: int) -> Bytes:
         assert page.entries is not None
         chunks = page.entries[start // self.layout.chunk_rows : -(-stop // self.layout.chunk_rows)]
-        return page.view[chunks[0, 0] : chunks[-1].sum()]
+        origin = page.entries[0, 0]
+        return page.view[chunks[0, 0] - origin : chunks[-1].sum() - origin]
 
     def salvage(self, key: str, start: int, stop: int) -> Bytes:
         chunk_rows = self.layout.chunk_rows
@@ -182,3 +207,14 @@ class ZstdColumn(StoredColumn):
         if decoded is None:
             raise self.source.damaged(key, f"has lost its chunk {chunk}")
         return decoded[0]
+
+
+def _edges_of_equals(values: Ints) -> Ints:
+    """Where each run of equal values starts, and where the last one stops.
+
+    >>> _edges_of_equals(np.array([4, 4, 7, 9, 9]))
+    array([0, 2, 3, 5])
+    """
+    is_edge = np.ones(len(values) + 1, bool)
+    np.not_equal(values[1:], values[:-1], out=is_edge[1:-1])
+    return is_edge.nonzero()[0]
