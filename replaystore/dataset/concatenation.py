@@ -25,7 +25,8 @@ def concat(datasets: Iterable[Dataset | Location]) -> Dataset:
 
     Episodes keep their splits. Among N stores, episode i of store k has the id i * N + k, and `table()` gives each
     episode's `store` and `id_in_store`. `refresh()` follows the datasets that can be refreshed, and keeps the others.
-    Of `attrs`, what all stores agree on is kept, and a warning names the rest.
+    Of `attrs`, what all stores agree on is kept, and a warning names the rest. Saved statistics stay with their
+    stores. The stores may differ in compression, and may be empty. Each can be given only once.
     """
     if isinstance(datasets, Dataset | str | bytes | Mapping) or not isinstance(datasets, Iterable):
         raise InvalidTypeError(f"concat takes a list of datasets or of their paths, not {datasets!r:.80}.")

@@ -38,6 +38,8 @@ def merge(datasets: Iterable[Input] | Mapping[str, Input], path: Location, *, du
     earlier merge has set those. Of `attrs`, what all datasets agree on is kept. If one `task_index` stands for
     different tasks, that field is renumbered by each episode's `metadata["task"]`. Duplicates, attrs that differ and
     renumbered tasks are reported in warnings and in `attrs["merged"]`. Video and pictures are moved, not decoded.
+    Compression follows the first dataset, unless another holds the field as video or pictures. The frames of the
+    others are then coded without loss. Duplicates of such fields are found by their bytes, not their pixels.
 
     Args:
         datasets: datasets or their paths; or a dict of these by the name that `origin_store` is to have.

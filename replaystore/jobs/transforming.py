@@ -45,12 +45,16 @@ def transform(
     returns those keys. `attrs` carry over, except the spaces of fields whose shape, dtype or column order has changed.
     Column names follow their values to a renamed field or another position. Saved statistics do not carry over.
 
+    If `fn` returns `split=None`, the id decides, and a `resumed` episode follows the one that it continues. Beside
+    video or pictures, that needs a floating-point observation that keeps its name.
+
     To cut an episode up, return a list of pieces, or yield them. The first keeps the id, and the others get new ones.
     All share one split, and their metadata gains `cut_from`, the id. Unless they have those keys, only the last piece
     can be `terminated`, and all after the first are `resumed`.
 
     Video and pictures are decoded when `fn` looks them up. A field whose frames are all unchanged keeps its bytes, and
-    any other is coded without loss, unless `compression=` says otherwise.
+    any other is coded without loss, unless `compression=` says otherwise. If JAX, optree or PyTorch is imported, all
+    are decoded at once, since their `tree_map` needs plain dicts.
 
     Args:
         with_id: call `fn(episode, id)`, with the episode's id.

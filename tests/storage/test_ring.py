@@ -88,3 +88,17 @@ def test_the_state_of_a_sampler_with_assigned_fields_can_be_saved_after_the_ring
     sampler = rs.Transitions(rs.open(writer.path).assign(x=np.zeros(500)), fields=["x"])
     writer.add_episodes(wide(50, value) for value in range(10, 100))
     assert sampler.state_dict()["fingerprint"] == expected
+
+
+def test_a_copy_is_no_ring_and_a_new_ring_takes_it_back(tmp_path):
+    with rs.create(None, keep_episodes=2) as ring:
+        ring.add_episodes(wide(3, value) | {"split": split} for value, split in enumerate(["train", "val", "test"]))
+        ring.dataset().save(tmp_path / "copy")
+    with rs.create(None, keep_episodes=2) as restored:
+        restored.add_episodes(rs.open(tmp_path / "copy"))
+        assert restored.dataset().fingerprint == ring.dataset().fingerprint
+        restored.add_episode(**wide(3))
+        assert len(restored.dataset()) == 2
+    with rs.append(tmp_path / "copy") as copy:
+        copy.add_episode(**wide(3))
+        assert len(copy.dataset()) == 3

@@ -1,7 +1,8 @@
 """Lets a copy write the compressed chunks that it has just read, instead of compressing the same bytes again.
 
 Chunks are recognised by their decoded bytes, so it does not matter what handled the rows in between. A chunk comes
-back only if its rows are unchanged, and start at a chunk border in the new array too.
+back only if its rows are unchanged, and start at a chunk border in the new array too. So after an episode is left
+out or cut, and in the later stores of a merge, a chunk of four frames comes back one time in four.
 """
 
 import functools
