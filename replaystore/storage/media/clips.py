@@ -11,6 +11,7 @@ import numpy as np
 
 from replaystore._arrays import Ints
 from replaystore._extras import require
+from replaystore.errors import InvalidValueError
 from replaystore.storage.media import packet_table
 from replaystore.storage.media.packet_table import PacketTable, StreamFormat
 from replaystore.storage.media.units import H264_IDR
@@ -128,7 +129,7 @@ def remux(stream: Any, packets: list[Any], fps: Fraction) -> Clip:
     if not 0 < len(packets) <= packet_table.MAX_PACKETS:
         raise ValueError(f"a clip has from 1 to {packet_table.MAX_PACKETS:,} frames, not {len(packets):,}")
     if (size := sum(packet.size for packet in packets)) > _MAX_MUXED_BYTES:
-        raise ValueError(f"an episode's video is kept as one clip of less than 4 GiB, and this has {size:,} bytes")
+        raise InvalidValueError(f"An episode's video is kept as one clip of less than 4 GiB, not {size:,} bytes.")
     pts = np.array([packet.pts for packet in packets])
     frames = np.argsort(np.argsort(pts, kind="stable"))
     entries = [

@@ -84,5 +84,5 @@ def test_other_containers(container_format):
 
 def test_a_video_that_is_too_large_for_a_clip_is_refused(monkeypatch):
     monkeypatch.setattr(clips, "_MAX_MUXED_BYTES", 100)
-    with pytest.raises(ValueError, match="less than 4 GiB"):
+    with pytest.raises(rs.ReplayStoreError, match="less than 4 GiB"):
         videos.cut(videos.foreign_video("h264 in BT.709", videos.frames(3)), 0, 3)
