@@ -37,7 +37,8 @@ def relative(field: str, *, to: str, dims: Iterable[int] | None = None) -> "Rela
     """For `derive=`: subtract the state `to` at t from each row of `field`, such as a chunk of actions.
 
     Only the features `dims` change, each by the same feature of the state; by default all do. It is a plain
-    subtraction, so angles are not wrapped.
+    subtraction, so angles are not wrapped. Normalise the result by `sampler.stats()`. Other statistics are taken to be
+    of absolute values, and give a warning.
 
     >>> relative("actions", to="observations", dims=[0]).inverse([[1.0, 1.0], [2.0, 0.0]], [10.0, 20.0, 30.0]).tolist()
     [[11.0, 1.0], [12.0, 0.0]]
@@ -54,7 +55,11 @@ def pad_features(sizes: Mapping[str, Any]) -> "PadFeatures":
     """For `derive=`: pad each of these vectors with zeros to its size, as in `{"actions": 32}`.
 
     `batch["feature_mask"][field]` is [B, size], and true for real features. Padding stays zero when it is normalised,
-    and is left out of the statistics. Next observations and goals are padded like their field.
+    and is left out of the statistics. Next observations and goals are padded like their field, and they and the
+    deltas of a padded field have masks of their own.
+
+    A padded field can also be normalised by the statistics of the stored one. While acting, then normalise first, and
+    pad the result. With the statistics of the padded field, pad, normalise, and set the padding to zero again.
     """
     if not isinstance(sizes, Mapping) or not sizes:
         raise InvalidTypeError(f'pad_features takes a dict such as {{"actions": 32}}, not {sizes!r:.80}.')
@@ -97,6 +102,17 @@ def _vectors(function: Derivation, batch: RawBatch, key: str) -> Array:
 def _check_is_new(function: Derivation, batch: RawBatch, key: str, advice: str) -> None:
     if taken := [other for other in batch.values if overlap(key, other)]:
         raise InvalidValueError(f"{function} adds {key!r}, but batches already have {taken[0]!r}. {advice}")
+
+
+def _mark_padding(function: Derivation, batch: RawBatch, key: str, width: int) -> None:
+    """Record that only the first `width` features of the key are real, and add its mask."""
+    mask_key = f"{FEATURE_MASK}/{key}"
+    _check_is_new(function, batch, mask_key, "Pad a field once, and leave a stored one of that name out of fields=.")
+    values = batch.values[key]
+    mask = np.zeros((len(values), values.shape[-1]), np.bool_)
+    mask[:, :width] = True
+    batch.values[mask_key] = mask
+    batch.widths[key] = width
 
 
 def _floats(values: Array) -> np.dtype[Any]:
@@ -154,7 +170,7 @@ class Deltas(Derivation):
         batch.put(name, changes)
         batch.rows[name] = rows
         if key in batch.widths:
-            batch.widths[name] = batch.widths[key]
+            _mark_padding(self, batch, name, batch.widths[key])
 
     def __repr__(self) -> str:
         return f"deltas({self._field!r}" + (")" if self._name == "deltas" else f", name={self._name!r})")
@@ -188,6 +204,8 @@ class Relative(Derivation):
         state = _vectors(self, batch, self._to)
         if not batch.widths.keys().isdisjoint(self._inputs):
             raise InvalidValueError(f"{self} would count padding as features. Put it before pad_features.")
+        if self._to in batch.relative:
+            raise InvalidValueError(f"{self} needs absolute values of {self._to!r}. Put it before what changes them.")
         if twins := [key for key in batch.values if key != self._field and batch.path_of(key) == self._field]:
             raise InvalidValueError(f"{self} would leave {twins[0]!r} in other units. Use rs.Steps, without goals.")
         if batch.axes(self._to) > 1:
@@ -204,6 +222,7 @@ class Relative(Derivation):
         if rows is not None and rows.min() < 0:
             result[rows < 0] = values[rows < 0]
         batch.put(self._field, result)
+        batch.relative.add(self._field)
 
     def inverse(self, values: Any, state: Any) -> Any:
         """Add `state`, which is `to` at t in its stored units. Undo any normalising of `values` first.
@@ -260,22 +279,14 @@ class PadFeatures(Derivation):
     def _apply(self, batch: RawBatch) -> None:
         for name, size in self._sizes.items():
             _vectors(self, batch, name)
-            mask_key = f"{FEATURE_MASK}/{name}"
-            _check_is_new(
-                self, batch, mask_key, "Pad a field once, and leave a stored one of that name out of fields=."
-            )
             for key in [key for key in batch.values if name in (key, batch.path_of(key))]:
                 values = batch.values[key]
                 if values.shape[-1] > size:
                     raise InvalidValueError(f"{self} cannot pad {key!r}, which has {values.shape[-1]} features.")
-                width = batch.widths.get(key, int(values.shape[-1]))
                 padded = np.zeros((*values.shape[:-1], size), values.dtype)
                 padded[..., : values.shape[-1]] = values
                 batch.put(key, padded, has_statistics=key == name)
-                batch.widths[key] = width
-            mask = np.zeros((len(batch.values[name]), size), np.bool_)
-            mask[:, : batch.widths[name]] = True
-            batch.values[mask_key] = mask
+                _mark_padding(self, batch, key, values.shape[-1])
 
     def __repr__(self) -> str:
         return f"pad_features({self._sizes})"

@@ -27,14 +27,20 @@ _BLOCK_BYTES = 8 << 20
 _STREAM = rng.stream("derived statistics")
 
 
+class DerivedField(Field):
+    """The shape and dtype of a derived key's rows."""
+
+
 def derived_fields(builder: BatchBuilder) -> dict[str, Field]:
-    """The derived keys that have statistics, with the shapes and dtypes of their rows."""
+    """The derived keys that have statistics. This makes a small batch."""
     if not builder.config.derive:
         return {}
     is_fixed = type(builder) is BatchBuilder  # a live one may have no items
     batch = _first_items(builder if is_fixed else _train_builder(builder))
     described = {key: batch.values[key] for key, has_statistics in batch.derived.items() if has_statistics}
-    return {key: Field(key, "step", own.shape[batch.axes(key) :], own.dtype, "raw") for key, own in described.items()}
+    return {
+        key: DerivedField(key, "step", own.shape[batch.axes(key) :], own.dtype, "raw") for key, own in described.items()
+    }
 
 
 def derived_statistics(
@@ -129,4 +135,4 @@ def _field_stats(
         empty = vars(Moments.of(np.empty((0, extra))))
         moments = Moments(**{name: np.append(own, empty[name]) for name, own in vars(moments).items()})
         quantiles = {level: np.append(own, np.full(extra, np.nan)) for level, own in quantiles.items()}
-    return FieldStats(moments, values.dtype, quantiles, sampled=factor > 1)
+    return FieldStats(moments, values.dtype, quantiles, sampled=factor > 1, relative=key in first.relative)

@@ -151,6 +151,11 @@ class Mix(BaseSampler, TransitionSettings):
         stores = {view_of(sampler.data).store_id for sampler in self._samplers}
         if normalizer is not None and normalizer._quantiles_needed and len(stores) > 1:
             raise InvalidValueError('Quantiles of several stores cannot be pooled. Use method="standard" or "minmax".')
+        if normalizer is not None and len(stores) > 1 and any(other != normalizer for other in before[1:]):
+            warn(
+                "The samplers of this Mix have different normalizers, and renormalize gives them one, fitted to all "
+                "stores. To keep a scale for each, call each sampler's own refresh(renormalize=True)."
+            )
         fixed = [k for k, sampler in enumerate(self._samplers) if not (sampler._is_live or can_refresh(sampler.data))]
         for k, sampler in enumerate(self._samplers):
             if k not in fixed:
@@ -256,7 +261,7 @@ def _stats_to_refit(normalizer: Normalizer, sampler: Sampler) -> Stats:
     """`sampler.stats()`, without the fields that would be decoded for nothing."""
     fields = normalizing.fields_of(sampler._builder)
     paths = [path for path in fields if path in normalizer._affines or not is_encoded(fields[path])]
-    return normalizing.default_stats(sampler._builder, paths, normalizer._quantiles_needed)
+    return normalizing.default_stats(sampler._builder, fields, paths, normalizer._quantiles_needed)
 
 
 def _shares(weights: Sequence[float]) -> list[int]:

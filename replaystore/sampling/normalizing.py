@@ -1,6 +1,6 @@
 """Turning a sampler's `normalize` argument into a `Normalizer`, with the right statistics."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from replaystore.sampling.batch.builder import BatchBuilder
 from replaystore.sampling.batch.gather import Gatherer
 from replaystore.sampling.batch.hindsight import Hindsight
 from replaystore.sampling.batch.raw_batch import overlap
-from replaystore.sampling.derived_statistics import derived_fields, derived_statistics
+from replaystore.sampling.derivations import Relative
+from replaystore.sampling.derived_statistics import DerivedField, derived_fields, derived_statistics
 from replaystore.schema import Field, is_encoded
 from replaystore.stats import Normalizer, Stats
 from replaystore.stats.mixture import MIXING_LEVELS
@@ -28,10 +29,12 @@ def fields_of(builder: BatchBuilder) -> dict[str, Field]:
     return {path: stored[path] for path in stored if not any(overlap(path, key) for key in derived)} | derived
 
 
-def default_stats(builder: BatchBuilder, paths: Iterable[str], quantiles: Iterable[float] = ()) -> Stats:
-    """Statistics of `train_episodes`, whatever the builder's data selects."""
-    paths, quantiles = list(paths), tuple(quantiles)
-    derived = [key for key in derived_fields(builder) if key in paths]
+def default_stats(
+    builder: BatchBuilder, fields: Mapping[str, Field], paths: list[str], quantiles: Iterable[float] = ()
+) -> Stats:
+    """Statistics of `train_episodes`, whatever the builder's data selects. `fields` are from `fields_of`."""
+    quantiles = tuple(quantiles)
+    derived = [path for path in paths if isinstance(fields[path], DerivedField)]
     stored = [path for path in paths if path not in derived]
     found = _stored_stats(builder.data, builder.config.hindsight, stored, quantiles)
     return Stats({**found, **derived_statistics(builder, derived, quantiles)}) if derived else found
@@ -75,16 +78,17 @@ def normalizer_for(normalize: Any, builder: BatchBuilder) -> Normalizer | None:
         floats = [path for path in observed if fields[path].dtype.kind == "f"]
         if not floats and any(is_encoded(fields[path]) for path in observed):
             return Normalizer(Stats({}), fields=[])  # it warns that nothing is normalised
-        return Normalizer(default_stats(builder, floats or observed))
+        return Normalizer(default_stats(builder, fields, floats or observed))
     if isinstance(normalize, str | list | tuple | set):
-        paths = numeric_paths(normalize, fields_of(builder))
+        fields = fields_of(builder)
+        paths = numeric_paths(normalize, fields)
         data = builder.data
         if not view_of(data).assigned.keys().isdisjoint(paths) and not len(train_episodes(data, paths)):
             raise InvalidValueError(
                 "Assigned fields have train statistics only where there are train episodes. "
                 "Pass the train sampler's: normalize=train_sampler.normalizer."
             )
-        return Normalizer(default_stats(builder, paths), fields=paths)
+        return Normalizer(default_stats(builder, fields, paths), fields=paths)
     raise InvalidTypeError(
         f"normalize must be a bool, a list of fields, a Stats or a Normalizer, not {normalize!r:.80}."
     )
@@ -115,22 +119,35 @@ def checked_paths(builder: BatchBuilder, normalizer: Normalizer | None) -> list[
     return paths
 
 
-def warn_if_unused(normalizer: Normalizer | None, paths: Iterable[str] | None) -> None:
-    """Warn if the normalizer covers none of `paths`. An empty normalizer already warned when it was made."""
-    if (
-        normalizer is not None
-        and paths is not None
-        and normalizer._affines
-        and normalizer._affines.keys().isdisjoint(paths)
-    ):
+def warn_if_unsuited(normalizer: Normalizer | None, builder: BatchBuilder, paths: list[str] | None) -> None:
+    """Warn if the normalizer covers none of `paths`, which are from `checked_paths`, or describes other values."""
+    if normalizer is None or not normalizer._affines:  # an empty one already warned when it was made
+        return
+    if paths is not None and normalizer._affines.keys().isdisjoint(paths):
         warn(
             f"Nothing is normalised: the normalizer is for {', '.join(normalizer._affines)}, which this sampler does "
             "not read. Add that to fields=, or name other fields in normalize=."
         )
+    if normalizer._options is None:  # only the user knows what their own values describe
+        return
+    made_relative = {each._field for each in builder.config.derive if isinstance(each, Relative)}
+    for path, relative in normalizer._relative.items():
+        if relative is False and path in made_relative:
+            warn(
+                f"rs.relative changes {path!r}, but the normalizer's statistics are not from stats() of a sampler with "
+                f"it. Those of the stored values scale relative ones wrongly. Use normalize=[{path!r}], or make the "
+                "normalizer from sampler.stats()."
+            )
+        elif relative and path not in made_relative and (paths is None or path in paths):
+            warn(
+                f"The normalizer's statistics of {path!r} are of relative values, but this sampler has no rs.relative "
+                "for it. Give it the same derive=, or make the normalizer from its own stats()."
+            )
 
 
 def refitted(normalizer: Normalizer, builder: BatchBuilder) -> Normalizer:
-    paths = [path for path in fields_of(builder) if path in normalizer._affines]
+    fields = fields_of(builder)
+    paths = [path for path in fields if path in normalizer._affines]
     if not paths:
         return normalizer
-    return normalizer._refit(default_stats(builder, paths, normalizer._quantiles_needed))
+    return normalizer._refit(default_stats(builder, fields, paths, normalizer._quantiles_needed))

@@ -136,7 +136,7 @@ class Sampler(BaseSampler):
         self._gatherer = Gatherer()
         self._end_construction()
         self._warn_if_mostly_unused()
-        normalizing.warn_if_unused(normalizer, normalizing.checked_paths(builder, normalizer))
+        normalizing.warn_if_unsuited(normalizer, builder, normalizing.checked_paths(builder, normalizer))
 
     def _warn_if_mostly_unused(self) -> None:
         items = self._builder.config.items
@@ -192,7 +192,7 @@ class Sampler(BaseSampler):
         paths = normalizing.checked_paths(self._builder, normalizer)
         self._update_builder(lambda builder: builder.with_normalizer(normalizer))
         self._uses_store_statistics = False
-        normalizing.warn_if_unused(normalizer, paths)
+        normalizing.warn_if_unsuited(normalizer, self._builder, paths)
 
     def stats(self, *, quantiles: Iterable[float] = ()) -> Stats:
         """The statistics that `normalize=True` would use, which are those of the snapshot's train split.
@@ -203,7 +203,8 @@ class Sampler(BaseSampler):
         With hindsight, achieved and desired goals share the statistics of the mixture of goals that batches hold.
         """
         builder = self._builder
-        return normalizing.default_stats(builder, numeric_paths(None, normalizing.fields_of(builder)), quantiles)
+        fields = normalizing.fields_of(builder)
+        return normalizing.default_stats(builder, fields, numeric_paths(None, fields), quantiles)
 
     def refresh(self, renormalize: bool = False) -> None:
         """Sample the store's newest version from now on. An epoch that is under way finishes on its own snapshot.

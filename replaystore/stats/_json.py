@@ -43,6 +43,17 @@ def read_dict(plain: Any, key: str) -> Mapping[str, Any]:
     return entries
 
 
+def relative_entry(relative: bool | None) -> dict[str, bool | None]:
+    """Nothing for stored values, so that their JSON is the same as in the first release."""
+    return {} if relative is False else {"relative": relative}
+
+
+def read_relative(plain: Mapping[str, Any]) -> bool | None:
+    """The inverse of `relative_entry`."""
+    relative: bool | None = "relative" in plain and read_entry(plain, "relative", bool, type(None))
+    return relative
+
+
 def read_shape(plain: Any) -> tuple[int, ...]:
     shape = read_entry(plain, "shape", list)
     are_sizes = len(shape) <= 32 and all(type(size) is int and size >= 0 for size in shape)

@@ -35,7 +35,6 @@ def rows_in(batch: Any, leading: int | Mapping[str, int] | None) -> dict[str, Ro
     fields = _nesting.flatten({key: value for key, value in batch.items() if key not in skipped})
     padded = [path for path in fields if f"{FEATURE_MASK}/{path}" in fields] if "episode_id" in batch else []
     feature_masks = {path: fields.pop(f"{FEATURE_MASK}/{path}") for path in padded}
-    feature_masks |= {f"next_{path}": feature_masks[path] for path in padded if _nesting.is_under(path, "observations")}
     own_masks = {
         path: as_numeric_array(name, mask).astype(bool)
         for name, mask in _nesting.flatten(named).items()
@@ -44,7 +43,8 @@ def rows_in(batch: Any, leading: int | Mapping[str, int] | None) -> dict[str, Ro
     }
 
     goal_axes = {goal: as_numeric_array(goal, batch[f"{goal}_offset"]).ndim for goal in goals}
-    leading_axes = dict.fromkeys(fields, next(iter(masks.values())).ndim if masks else 1)
+    item_axes = as_numeric_array("index", batch["index"]).ndim if "index" in batch and "episode_id" in batch else 1
+    leading_axes = dict.fromkeys(fields, next(iter(masks.values())).ndim if masks else item_axes)
     leading_axes |= {path: mask.ndim for path, mask in own_masks.items()}
     if leading is not None and not isinstance(leading, Mapping):
         leading = dict.fromkeys(fields, leading)

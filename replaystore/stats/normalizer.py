@@ -29,8 +29,11 @@ class Normalizer(Guarded):
     - "minmax": min and max go to -1 and 1, and a constant feature to 0.
     - "quantile": likewise the 1% and 99% quantiles, which `stats` must have.
 
-    Values are clipped to +-`clip_raw` before, and to +-`clip` after. A torch tensor gives a tensor on the same device,
-    through which gradients flow, and so does a JAX array under `jit` or `grad`. Anything else gives a NumPy array.
+    Values are clipped to +-`clip_raw` before, and to +-`clip` after. DDPG with hindsight uses `clip_raw=200,
+    min_std=0.01, clip=5`. It computes in float64, and NaN stays NaN.
+
+    A torch tensor gives a tensor on the same device, through which gradients flow. So does a JAX array under `jit`,
+    `grad` or `vmap`, at JAX's precision. Anything else gives a NumPy array.
 
     >>> normalizer = Normalizer(Stats.of({"observations": np.array([[0.0, 5.0], [4.0, 5.0]])}))
     >>> normalizer({"observations": [6.0, 5.0], "rewards": 3})
@@ -66,15 +69,23 @@ class Normalizer(Guarded):
                     f"method='quantile' needs the 1% and 99% quantiles of {path!r}, and these statistics lack them. "
                     f"Use data.split('train').stats(quantiles={QUANTILES})."
                 ) from None
-        self._set(values, clip, clip_raw, options)
+        self._set(values, clip, clip_raw, options, {path: stats[path]._relative for path in values})
         if not values:
             warn(
                 "Nothing is normalised: no field is selected, and by default only floating-point observations are. "
                 'Name the fields, as in normalize=["observations"] or Normalizer(stats, fields=["observations"]).'
             )
 
-    def _set(self, values: Mapping[str, Any], clip: Any, clip_raw: Any, options: dict[str, Any] | None) -> None:
-        self._options = options
+    def _set(
+        self,
+        values: Mapping[str, Any],
+        clip: Any,
+        clip_raw: Any,
+        options: dict[str, Any] | None,
+        relative: dict[str, bool | None],
+    ) -> None:
+        self._options = options  # None for the user's own values
+        self._relative = relative  # as in each field's statistics
         self._clips: dict[str, Any] = {"clip_raw": _limit("clip_raw", clip_raw), "clip": _limit("clip", clip)}
         limits = {name: math.inf if limit is None else limit for name, limit in self._clips.items()}
         self._affines = {path: Affine(*_check_shift_and_scale(path, pair), **limits) for path, pair in values.items()}
@@ -90,7 +101,7 @@ class Normalizer(Guarded):
         if any(_nesting.is_under(path, "next_observations") for path in flat):
             raise InvalidValueError("next_observations is normalised like observations. Give values for those only.")
         normalizer = cls.__new__(cls)
-        normalizer._set(flat, clip, clip_raw, None)
+        normalizer._set(flat, clip, clip_raw, None, dict.fromkeys(flat, False))
         return normalizer
 
     def __call__(self, batch: Any, *, field: str | None = None) -> Any:
@@ -178,6 +189,7 @@ class Normalizer(Guarded):
         """Strict JSON, from which `from_dict` restores every bit."""
         fields = {
             path: {"shape": list(a.shift.shape), "shift": _json.to_list(a.shift), "scale": _json.to_list(a.scale)}
+            | _json.relative_entry(self._relative[path])
             for path, a in self._affines.items()
         }
         return {"fields": fields, **self._clips, "options": self._options and _check_options(**self._options)}
@@ -185,15 +197,17 @@ class Normalizer(Guarded):
     @classmethod
     def from_dict(cls, plain: Mapping[str, Any]) -> "Normalizer":
         """The normalizer that `to_dict` described."""
+        fields = _json.read_dict(plain, "fields")
         values = {
             path: tuple(_json.read_floats(field, key, _json.read_shape(field)) for key in ("shift", "scale"))
-            for path, field in _json.read_dict(plain, "fields").items()
+            for path, field in fields.items()
         }
+        relative = {path: _json.read_relative(field) for path, field in fields.items()}
         options = _json.read_entry(plain, "options", Mapping, type(None))
         if options is not None:
             options = _check_options(*(_json.read_entry(options, key) for key in ("fields", "method", "min_std")))
         normalizer = cls.__new__(cls)
-        normalizer._set(values, _json.read_entry(plain, "clip"), _json.read_entry(plain, "clip_raw"), options)
+        normalizer._set(values, _json.read_entry(plain, "clip"), _json.read_entry(plain, "clip_raw"), options, relative)
         return normalizer
 
     def __eq__(self, other: object) -> bool:

@@ -23,6 +23,10 @@ class FieldStats(Guarded):
     """One field's statistics: read-only arrays with a value per feature, or per channel for images.
 
     Non-finite values are left out. A feature without a finite value has NaN for all but its counts.
+
+    An image is a row of uint8 or uint16 with three or more axes, or with two of at least 8, which is one grey channel.
+    Channels come last if that axis is at most 4, or no longer than the two before it: (84, 84, 12) has statistics of
+    shape (12,). Any other image is a stack of planes: (4, 84, 84) has (4, 1, 1). So they broadcast against a row.
     """
 
     def __init__(
@@ -31,14 +35,16 @@ class FieldStats(Guarded):
         dtype: DTypeLike,
         quantiles: Mapping[float, ArrayLike] | None = None,
         sampled: bool = False,
+        relative: bool | None = False,
     ) -> None:
         self._moments = moments
         self._sampled = sampled
+        self._relative = relative  # whether they are of values from `rs.relative`; None for a pool of both kinds
         self._dtype = np.dtype(np.dtype(dtype).name)
         self._quantiles = {float(q): _json.read_only_copy(values) for q, values in sorted((quantiles or {}).items())}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FieldStats, (self._moments, self._dtype, self._quantiles, self._sampled)
+        return FieldStats, (self._moments, self._dtype, self._quantiles, self._sampled, self._relative)
 
     def _nan_if_empty(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
         return _json.read_only_copy(np.where(self.count > 0, values, np.nan))
@@ -55,7 +61,7 @@ class FieldStats(Guarded):
 
     @property
     def sampled(self) -> bool:
-        """Whether these are estimates from a sample of the frames of a video or picture field. `count` is of all."""
+        """Whether these are estimates from a sample: of frames, or of items for a derived key. `count` is of all."""
         return self._sampled
 
     @property
@@ -90,7 +96,8 @@ class FieldStats(Guarded):
         if not isinstance(other, FieldStats):
             return NotImplemented
         dtype = np.result_type(self._dtype, other._dtype)
-        return FieldStats(self._moments + other._moments, dtype, sampled=self._sampled or other._sampled)
+        relative = self._relative if self._relative == other._relative else None
+        return FieldStats(self._moments + other._moments, dtype, None, self._sampled or other._sampled, relative)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, FieldStats):
@@ -100,7 +107,7 @@ class FieldStats(Guarded):
     def _to_dict(self) -> dict[str, Any]:
         quantiles = [{"q": q, "values": _json.to_list(values)} for q, values in self._quantiles.items()]
         plain = {"dtype": self._dtype.name, **self._moments.to_dict(), "quantiles": quantiles}
-        return plain | ({"sampled": True} if self._sampled else {})
+        return plain | ({"sampled": True} if self._sampled else {}) | _json.relative_entry(self._relative)
 
     @classmethod
     def _from_dict(cls, plain: Any) -> "FieldStats":
@@ -114,7 +121,8 @@ class FieldStats(Guarded):
             if not 0 <= q <= 1:
                 raise _json.malformed_error("q", "a number between 0 and 1", q)
             quantiles[q] = _json.read_floats(quantile, "values", moments.shape, np.nan)
-        return cls(moments, dtype, quantiles, "sampled" in plain and _json.read_entry(plain, "sampled", bool))
+        sampled = "sampled" in plain and _json.read_entry(plain, "sampled", bool)
+        return cls(moments, dtype, quantiles, sampled, _json.read_relative(plain))
 
     def _cells(self) -> dict[str, str]:
         """Format each statistic as a short table cell."""
@@ -154,12 +162,14 @@ class Stats(Guarded, Mapping[str, Any]):
     def of(cls, batch: Any, *, leading: int | Mapping[str, int] | None = None) -> "Stats":
         """Compute the statistics of a batch, an episode or any dict of arrays. A bare array counts as observations.
 
-        The first axis counts rows. In windows, sequences and fields with offsets the first two do, and padding is left
-        out. Step fields of sequences, other than actions and rewards, keep the zeros of last rows. `leading` gives
-        another number of such axes, for all fields or by name: `{"observations": 2}` for a batch with history, 0 for
-        a single row. Flags, ids, discounts, weights, metadata and text are skipped. A padded batch is refused if a
-        field has only some positions of the window, since the batch does not say which. That is detected by the field's
-        length, so it is missed if the length is unchanged, or if a custom field gets the length of the other mask.
+        The first axis counts rows, or in a sampler's batch the axes of `index`. In windows, sequences and fields with
+        offsets the time axis does too. `leading` gives another number of such axes, for all fields or by name:
+        `{"observations": 2}` for a batch with history, 0 for a single row.
+
+        Flags, ids, discounts, weights, metadata and text are skipped, and padding in time and in features is left out.
+        Step fields of sequences, other than actions and rewards, keep the zeros of last rows. A padded batch is refused
+        if a field has only some positions of the window, since the batch does not say which. That is detected by the
+        field's length, so it is missed if the length is unchanged, or if a custom field gets that of the other mask.
         """
         return cls({path: _field_stats(rows) for path, rows in rows_in(batch, leading).items()})
 
@@ -180,7 +190,7 @@ class Stats(Guarded, Mapping[str, Any]):
             return NotImplemented
         pooled: dict[str, FieldStats] = {}
         for path, field in (*self._fields.items(), *other._fields.items()):
-            without_quantiles = FieldStats(field._moments, field._dtype, sampled=field._sampled)
+            without_quantiles = FieldStats(field._moments, field._dtype, None, field._sampled, field._relative)
             try:
                 pooled[path] = pooled[path] + field if path in pooled else without_quantiles
             except InvalidValueError as error:

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import warnings
 from functools import partial
 
 import numpy as np
@@ -183,6 +184,8 @@ def test_an_array_can_replace_a_group():
     assert_array_equal(batch["observations"][1:], batch["next_observations"][:-1])
     with pytest.raises(ValueError, match="but not 'next_observations/a'"):
         rs.Transitions(data, derive=partial(joined, keys=["observations"]), normalize=True)
+    with pytest.raises(ValueError, match="put 'observations' in its place, which would stay raw"):
+        rs.Transitions(data, derive=joined, normalize=data.stats())
 
 
 def test_a_function_sees_relabelled_goals_and_rewards():
@@ -212,6 +215,45 @@ def test_relative_actions_and_back(data, dims, state_offsets):
     chunks = sampler.normalizer.inverse(everything(sampler)["actions"])
     assert_allclose(relative.inverse(chunks, states), raw["actions"], atol=1e-5)
     assert_allclose(relative.inverse(chunks[2], states[2]), raw["actions"][2], atol=1e-5)
+
+
+def through_json(value):
+    return type(value).from_dict(json.loads(json.dumps(value.to_dict())))
+
+
+@pytest.mark.parametrize("keep", [through_json, lambda value: pickle.loads(pickle.dumps(value))])
+def test_statistics_of_absolute_and_of_relative_actions_are_not_confused(data, keep):
+    def normalizer(stats):
+        return keep(rs.Normalizer(keep(stats), fields=["observations", "actions"]))
+
+    absolute, relative = rs.Steps(data), rs.Steps(data, derive=[RELATIVE, PAD])
+    for stats in (data.stats(), data.stored_stats(), absolute.stats()):
+        with pytest.warns(UserWarning, match="rs.relative changes 'actions'"):
+            rs.Steps(data, derive=RELATIVE, normalize=normalizer(stats))
+    with pytest.warns(UserWarning, match="rs.relative changes 'actions'"):
+        rs.Mix([relative], [1]).normalizer = normalizer(data.stats())
+    own = rs.Steps(data, derive=RELATIVE).stats()
+    with pytest.warns(UserWarning, match="'actions' are of relative values"):
+        absolute.normalizer = normalizer(own + own)
+    with warnings.catch_warnings(action="error"):
+        relative.normalizer = normalizer(relative.stats())
+        relative.normalizer = keep(rs.Normalizer.from_values({"actions": (0, 2)}))
+        relative.normalizer = rs.Normalizer(data.stats())  # of the observations alone
+        absolute.normalizer = relative.normalizer = normalizer(own + data.stats())  # as for robots of both kinds
+        rs.Steps(data, fields=["observations"], normalize=normalizer(own))
+
+
+def test_statistics_make_one_batch_to_find_the_derived_keys(data):
+    sizes = []
+
+    def spy(batch):
+        sizes.append(len(batch["t"]))
+        return {}
+
+    sampler = rs.Transitions(data, derive=spy)
+    sizes.clear()
+    sampler.stats()
+    assert sizes == [3]
 
 
 def test_relative_is_inverted_for_tensors():
@@ -261,14 +303,20 @@ def test_mix_of_robots_of_different_sizes():
     batch = mix.sample(16)
     for row, (source, index) in enumerate(zip(batch["source"], batch["index"], strict=True)):
         raw, mask = make(robots[source])[index], np.arange(4) < 2 + source
-        assert_array_equal([each[row] for each in batch["feature_mask"].values()], [mask, mask])
+        assert_array_equal([each[row] for each in batch["feature_mask"].values()], [mask] * 4)
         for key in ("observations", "next_observations", "goal", "actions"):
             padded = np.pad(raw[key], (0, 2 - source))
             assert_array_equal(batch[key][row], normalizer(padded, field=key.replace("goal", "observations")) * mask)
 
 
 @pytest.mark.parametrize(
-    "make", [rs.Transitions, partial(rs.Steps, offsets={"actions": range(3)}), partial(rs.Sequences, steps=3)]
+    "make",
+    [
+        partial(rs.Transitions, goals={"goal": rs.Goals("final")}),
+        partial(rs.Windows, steps=2, pad=(0, 1), goals={"goal": rs.Goals("final")}),
+        partial(rs.Steps, offsets={"observations": [0, 1], "actions": range(3)}),
+        partial(rs.Sequences, steps=3),
+    ],
 )
 def test_statistics_of_a_batch_leave_padded_features_out(make):
     rng = np.random.default_rng(0)
@@ -276,7 +324,7 @@ def test_statistics_of_a_batch_leave_padded_features_out(make):
     pad = rs.pad_features({"observations": 4, "actions": 4})
     batch = rs.Mix([make(robot, derive=pad) for robot in robots], [1, 1], seed=0).sample(16)
     stats = rs.Stats.of(batch)
-    assert set(stats) - {"next_observations"} == {"observations", "actions", "rewards"}
+    assert set(stats) - {"next_observations", "goal"} == {"observations", "actions", "rewards"}
     small, large = (
         rs.Stats.of(make(robot).take(batch["index"][batch["source"] == k])) for k, robot in enumerate(robots)
     )
@@ -285,6 +333,12 @@ def test_statistics_of_a_batch_leave_padded_features_out(make):
         means = np.array([np.pad(small[key].mean, (0, 1)), large[key].mean])
         assert_array_equal([stats[key].count, stats[key].nonfinite], [counts.sum(axis=0), np.zeros(4)])
         assert_allclose(stats[key].mean, [*np.average(means, axis=0, weights=counts[:, :3]), np.nan])
+
+
+def test_deltas_of_a_padded_field_have_its_mask(data):
+    padded = rs.Stats.of(everything(rs.Transitions(data, derive=[rs.pad_features({"observations": 4}), DELTAS])))
+    plain = rs.Stats.of(everything(rs.Transitions(data, derive=DELTAS)))
+    assert_allclose(padded["deltas"].mean, [*plain["deltas"].mean, np.nan])
 
 
 def test_a_mix_warns_of_what_does_not_hold_for_all_its_robots():
@@ -297,6 +351,9 @@ def test_a_mix_warns_of_what_does_not_hold_for_all_its_robots():
         assert mix.normalizer == samplers[0].normalizer
     with pytest.warns(UserWarning, match="Quantiles of several stores"):
         assert mix.stats(quantiles=[0.5]) == mix.stats()
+    with pytest.warns(UserWarning, match="renormalize gives them one"):
+        mix.refresh(renormalize=True)
+    assert samplers[0].normalizer == samplers[1].normalizer
 
 
 def test_deltas_without_its_field_says_how_to_call_it(data):
@@ -414,6 +471,7 @@ REFUSED = [
     (rs.Transitions, rs.relative("observations", to="actions"), "'next_observations' in other units"),
     (rs.Steps, rs.relative("actions", to="observations", dims=[3]), "has 3 features"),
     (rs.Steps, [PAD, RELATIVE], "before pad_features"),
+    (rs.Steps, [rs.relative("observations", to="observations"), RELATIVE], "absolute values of 'observations'"),
     (rs.Steps, [PAD, PAD], "Pad a field once"),
     (rs.Steps, rs.pad_features({"actions": 2}), "has 3 features"),
     (rs.Steps, rs.pad_features({"rewards": 2}), "needs a vector"),

@@ -63,7 +63,13 @@ def test_json_and_pickle_keep_everything(stats):
 
 @pytest.mark.parametrize(
     "change",
-    [{"dtype": "O"}, {"quantiles": [3]}, {"quantiles": [{"q": 2, "values": [1]}]}, {"quantiles": [{"q": 0.5}]}],
+    [
+        {"dtype": "O"},
+        {"relative": 1},
+        {"quantiles": [3]},
+        {"quantiles": [{"q": 2, "values": [1]}]},
+        {"quantiles": [{"q": 0.5}]},
+    ],
 )
 def test_damaged_json_is_refused(stats, change):
     with pytest.raises(InvalidValueError, match="Expected"):
@@ -121,6 +127,13 @@ def test_a_missing_last_observation_is_not_counted_through_the_step_mask():
 def test_a_goal_is_not_masked_whatever_its_shape():
     batch = {"goal": [[1.0, 3.0]], "goal_offset": [1], "valid": [[True, False]], "episode_id": [0]}
     assert Stats.of(batch, leading=2)["goal"].mean == 2
+
+
+@pytest.mark.parametrize("make", [rs.Transitions, rs.Steps])
+def test_the_axes_of_the_indices_count_rows(make):
+    sampler = make(dataset_of([{"observations": np.arange(10.0).reshape(5, 2)}]))
+    assert Stats.of(sampler.take([[0, 1], [2, 3]])) == Stats.of(sampler.take([0, 1, 2, 3]))
+    assert Stats.of(sampler[1]) == Stats.of(sampler.take([1]))
 
 
 def test_leading_says_which_axes_are_rows():

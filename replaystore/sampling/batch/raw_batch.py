@@ -31,6 +31,7 @@ class RawBatch:
     valid: dict[str, Array] | None = None  # likewise, whether it is real. Only statistics need this.
     derived: dict[str, bool] = field(default_factory=dict)  # for each new key, whether it has statistics of its own
     widths: dict[str, int] = field(default_factory=dict)  # of padded keys: how many features are real
+    relative: set[str] = field(default_factory=set)  # the keys that `rs.relative` has changed
 
     def path_of(self, key: str) -> str:
         """The field whose statistics a key shares. That is the key itself, but for next observations and goals."""
@@ -87,7 +88,17 @@ class RawBatch:
                 f"derive changed {changed!r} but not {other!r}, and the two are normalised alike. Return both, or "
                 "return the new values under another name."
             )
+        if key in self.derived and path not in affines:
+            self._refuse_lost_statistics(path, affines)
         return affines.get(path)
+
+    def _refuse_lost_statistics(self, path: str, affines: Mapping[str, Affine]) -> None:
+        for name in affines:
+            if name in self.paths and name not in self.values and overlap(path, name):
+                raise InvalidValueError(
+                    f"The normalizer is for {name!r}, but derive put {path!r} in its place, which would stay raw. "
+                    "Use sampler.stats()."
+                )
 
     def normalized(self, key: str, affine: Affine, may_overwrite: bool) -> Array:
         """Padded features stay zero, and so do the rows that stand for nothing, such as a history before the start."""
