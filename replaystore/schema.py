@@ -31,6 +31,7 @@ ENCODED = {
     "png": {("uint8", 1), ("uint8", 3), ("uint8", 4), ("uint16", 1)},
     "text": set(),
 }
+KIND_OF_GROUP = {"observations": "state", "actions": "step", "rewards": "step"}
 # Keys that are not fields. No field may have one of these names.
 ITEM_KEYS = frozenset({"discounts", "terminations", "truncations", "valid", "valid_states", "index", "episode_id", "t"})
 BATCH_KEYS = ITEM_KEYS | {"relabeled", "weights", "source"}  # added by Hindsight, Prioritized and Mix
@@ -185,7 +186,7 @@ def check_field(field: Field) -> None:
     if not can_encode(field.compression, field.shape, field.dtype):
         raise _cannot_encode(field)
     group = field.name.partition("/")[0]
-    if field.kind != {"observations": "state", "actions": "step", "rewards": "step"}.get(group, field.kind):
+    if field.kind != KIND_OF_GROUP.get(group, field.kind):
         raise InvalidValueError(f"{field.name!r} cannot be a {field.kind} field.")
     if (field.name, field.shape) == ("rewards", ()) and field.dtype.name != "float64":
         raise InvalidValueError(

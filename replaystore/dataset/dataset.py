@@ -1,7 +1,7 @@
 """`Dataset`: a snapshot of a store, or a selection of its episodes."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set, ValuesView
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
@@ -110,7 +110,10 @@ class Dataset:
 
     @property
     def fingerprint(self) -> str:
-        """A hash of fields, flags, metadata, order and splits. Ids, attrs and zstd do not affect it."""
+        """A hash of fields, flags, metadata, order and splits. Ids, attrs and zstd do not affect it.
+
+        It covers the files of video and pictures, not their pixels. Only pieces and assigned fields are read for it.
+        """
         return self._view.fingerprint
 
     @overload
@@ -120,7 +123,8 @@ class Dataset:
     def __getitem__(self, index: Any) -> "dict[str, Any] | Dataset":
         """By position: one episode as a dict that `add_episode` accepts, or a dataset for a slice, list or mask."""
         chosen = self._with_spans(selections.by_position(self._view.spans, index), "a selection by position")
-        return chosen if isinstance(index, slice) or np.ndim(index) else next(iter(chosen))
+        is_many = isinstance(index, slice | Set | Iterator | ValuesView) or np.ndim(index) > 0
+        return chosen if is_many else next(iter(chosen))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return self._view.episodes()
@@ -130,7 +134,7 @@ class Dataset:
         return self._with_spans(selections.by_id(self._view.spans, ids), "a selection by id")
 
     def split(self, name: str) -> "Dataset":
-        """The episodes that were given to this split when they were written."""
+        """The episodes that the store has in this split."""
         return self._apply_rule(InSplit(self._split_code(name)))
 
     def _split_code(self, name: str) -> int:
@@ -159,19 +163,20 @@ class Dataset:
 
         `by` keeps together the episodes with equal metadata under that key. `along="time"` instead cuts every
         episode, in the order of `fractions`; pieces keep their episode's id and `t`. `along="run"` cuts likewise, but
-        takes episodes that resume each other as one. Samplers of any part use the statistics of the part "train".
+        takes episodes that resume each other as one. Neighbouring pieces share the state between them.
+
+        Samplers of any part use the statistics of the part "train", and those of a concat of parts pool them. A saved
+        part has the stored splits again, and a saved piece counts `t` from 0.
         """
         spans = self._view.spans
         edges = splits.cumulative_shares(fractions)
         seed = check.integer("seed", seed, 0, 2**64 - 1)
-        if check.one_of("along", along, ("episode", "time", "run")) == "episode":
+        if _checked_along(along, by) == "episode":
             if by is None:
                 labels = list(map(str, spans.ids.tolist()))
             else:
                 labels = splits.group_labels(spans, self._view.metadata(), by)
             parts = splits.along_episodes(spans, edges, seed, labels)
-        elif by is not None:
-            raise _cutting_with_by(along)
         elif along == "time":
             parts = splits.along_time(spans, edges)
         else:
@@ -180,26 +185,30 @@ class Dataset:
         return {name: self._part(part, named.get("train")) for name, part in named.items()}
 
     def folds(
-        self, count: int = 5, by: str | None = None, along: str = "episode", *, seed: int = 0
+        self, count: int = 5, *, seed: int = 0, by: str | None = None, along: str = "episode"
     ) -> list[tuple["Dataset", "Dataset"]]:
         """(train, val) pairs for cross-validation, ignoring stored splits. Each step is in the val of exactly one.
 
-        The episodes of a run stay together, and so do those with equal metadata under the key `by`. With
-        `along="time"`, val is a stretch of each run, and train is what lies before and after it. Samplers of either
-        use the statistics of that train.
+        The episodes of a run stay together, and so do those with equal metadata under the key `by`. As in `partition`,
+        `along="time"` instead cuts every episode, and `along="run"` every run: val is a stretch of each, and train is
+        what lies before and after it. Samplers of either use the statistics of that train.
+
+        A resumed episode is in the run of the newest truncated one whose last observation is its first; or of the one
+        just before it, if that has only video or lacks its last observation.
         """
         count = check.integer("count", count, 2, 1 << 20)
         seed = check.integer("seed", seed, 0, 2**64 - 1)
-        if check.one_of("along", along, ("episode", "time")) == "episode":
+        if _checked_along(along, by) == "episode":
             pairs = folds.of_episodes(self._view, count, seed, by)
-        elif by is None:
-            pairs = folds.of_time(self._view, count)
         else:
-            raise _cutting_with_by(along)
+            pairs = folds.of_stretches(self._view, count, along)
         return [(self._part(train, train), self._part(val, train)) for train, val in pairs]
 
     def bootstrap(self, seed: int) -> "Dataset":
-        """As many episodes as these, drawn with replacement, in their present order. Copies share their id."""
+        """As many episodes as these, drawn with replacement, in their present order.
+
+        Copies share their id. Each counts in samplers and statistics, and has priorities of its own.
+        """
         seed = check.integer("seed", seed, 0, 2**64 - 1)
         if len(self) == 1:
             warn(
@@ -234,7 +243,10 @@ class Dataset:
         return Dataset(replace(view, assigned=assigned), None, self._derivations | {"assigned fields"}, self._train)
 
     def refresh(self) -> "Dataset":
-        """The store's newest version, under the same `split` and `latest`. Only the new episodes are examined."""
+        """The store's newest version, under the same `split` and `latest`. Only the new episodes are examined.
+
+        It is refused after any other selection, after `assign`, and for zips and URLs.
+        """
         if self._live is None:
             raise InvalidValueError(
                 f"refresh cannot carry {' or '.join(sorted(self._derivations))} over to new episodes. "
@@ -324,8 +336,10 @@ class Dataset:
         return display.as_html(self._view)
 
 
-def _cutting_with_by(along: str) -> InvalidValueError:
-    return InvalidValueError(f'by= groups whole episodes, and along="{along}" cuts them. Give only one.')
+def _checked_along(along: str, by: str | None) -> str:
+    if check.one_of("along", along, ("episode", "time", "run")) != "episode" and by is not None:
+        raise InvalidValueError(f'by= groups whole episodes, and along="{along}" cuts them. Give only one.')
+    return along
 
 
 def _restore(

@@ -19,6 +19,7 @@ from replaystore.storage.format.lossy import Jpeg, Video
 from replaystore.storage.format.root import Root, check_label
 from replaystore.storage.snapshot import Snapshot
 from replaystore.storage.store import Store
+from replaystore.times import TIME_FIELD_ATTRIBUTE
 from replaystore.views.selections import checked_integers
 from replaystore.views.view import encode_metadata, parse_metadata
 
@@ -49,14 +50,17 @@ class Editor(ABC):
         split: str | None = None,
         terminated: bool | None = None,
     ) -> None:
-        """Relabel episodes. The keys of `metadata` are set, and each episode keeps its others."""
+        """Relabel episodes. Each key of `metadata` is set whole, and each episode keeps its others.
+
+        As in `Dataset.table`, "a/b" is a key in a nested dict, unless the episode has a key of that very name.
+        """
         wanted = checked_integers("ids", ids)
         if metadata is None and split is None and terminated is None:
             raise InvalidValueError("update needs something to change: metadata=, split= or terminated=.")
         keys = parse_metadata(encode_metadata(dict(metadata) if isinstance(metadata, Mapping) else metadata))
         split = None if split is None else check_label("split", split)
         terminated = None if terminated is None else check.flag("terminated", terminated)
-        relabel = (lambda old: encode_metadata(old | keys)) if keys else None
+        relabel = (lambda old: encode_metadata(_with_keys(old, keys))) if keys else None
         with self._store_to_edit().commit() as commit:
             snapshot = self._snapshot()
             amending.update(commit, snapshot, _rows_of(snapshot, wanted), relabel, split, terminated)
@@ -65,6 +69,7 @@ class Editor(ABC):
         """Keep only steps [start, stop) of an episode, or of each of several. A negative number counts from the end.
 
         What is kept is a whole episode: its `t` starts at 0, and it is terminated only if its end was kept.
+        The episode is read, and refused if it is damaged. Video needs the `video` extra.
         """
         wanted = checked_integers("ids", ids)
         start = check.integer("start", start, -(2**62))
@@ -84,10 +89,13 @@ class Editor(ABC):
     ) -> None:
         """Give every episode a further field. Afterwards, new episodes must have it too.
 
+        Episodes that other writers add meanwhile get it as well. Only a writer that never pauses is made to wait, for
+        the last few. If this process is killed, the next writer removes the unfinished field.
+
         Args:
             values: a function from an episode, such as `data[i]`, to its rows; or a dict of rows by id; or one array
                 with the rows of all episodes in order. The function runs on the current `distributed.Client`, or
-                else on local threads, and may be called more than once for an episode. Other writers go on meanwhile.
+                else on local threads, and may be called more than once for an episode. The first rows fix the dtype.
             fields: the fields or groups that the function needs. No others are read.
             kind: "state" or "step", where neither the name nor the number of rows can tell.
             compression: as for `rs.create`. Without it nothing is lossy, whatever the store's other fields are.
@@ -112,6 +120,32 @@ class Editor(ABC):
             if new != old:
                 commit.edit_fields(names={path: new and new + path.removeprefix(old) for path in paths})
         _warn_of_lost_spaces(before, commit.root)
+        clock = before.attrs.get(TIME_FIELD_ATTRIBUTE)
+        if new not in (None, old) and clock in paths:
+            warn(
+                f'attrs["{TIME_FIELD_ATTRIBUTE}"] still names {clock!r}, so transitions no longer get a dt. Give the '
+                "new name to rs.Transitions as time=, or set it with writer.update_attrs."
+            )
+
+
+def _with_keys(metadata: dict[str, Any], keys: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy in which `metadata_value` finds these values. A name with an empty part, such as "/topic", is no path."""
+    result = dict(metadata)
+    for name, value in keys.items():
+        parts = name.split("/")
+        *groups, last = [name] if name in result or not all(parts) else parts
+        node = result
+        for group in groups:
+            inner = node.get(group)
+            if not isinstance(inner, dict | None):
+                raise InvalidValueError(
+                    f"{name!r:.80} is a key in a nested dict, but an episode has {inner!r:.60} under {group!r:.80}. "
+                    "Nothing was changed."
+                )
+            node[group] = dict(inner or {})
+            node = node[group]
+        node[last] = value
+    return result
 
 
 def _rows_of(snapshot: Snapshot, ids: Ints) -> Ints:

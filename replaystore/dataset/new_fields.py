@@ -15,7 +15,7 @@ from replaystore._arrays import Ints
 from replaystore._nesting import expand
 from replaystore.dataset.validation import FieldInput, as_array, check_row_shape
 from replaystore.errors import InvalidTypeError, InvalidValueError, StaleSnapshotError, UnknownNameError
-from replaystore.schema import Field, check_field, check_names, is_encoded, row_bytes
+from replaystore.schema import KIND_OF_GROUP, Field, check_field, check_names, is_encoded, row_bytes
 from replaystore.storage.commit import StoredEpisode, encoded_ahead
 from replaystore.storage.format import records
 from replaystore.storage.format.options import StoreOptions
@@ -29,7 +29,6 @@ from replaystore.views.view import View
 
 _UNLOCKED_ROUNDS = 8  # after these, other writers wait, or a fast one could keep the field from ever being complete
 _TASKS_PER_THREAD = 4
-_KINDS = {"observations": "state", "actions": "step", "rewards": "step"}
 
 
 @dataclass(frozen=True)
@@ -78,11 +77,8 @@ def add_field(
     store: Store, newest: Callable[[], Snapshot], name: str, values: Any, fields: Any, kind: Any, compression: Any
 ) -> None:
     """`newest` returns the store's newest snapshot. The other arguments are those of `Writer.add_field`."""
-    kind = (
-        _KINDS.get(check_name(name).partition("/")[0])
-        if kind is None
-        else check.one_of("kind", kind, ("state", "step"))
-    )
+    group = check_name(name).partition("/")[0]
+    kind = KIND_OF_GROUP.get(group) if kind is None else check.one_of("kind", kind, ("state", "step"))
     asked = StoreOptions.checked({"compression": {name: compression}})
     snapshot = first = newest()
     view = View.of_snapshot(snapshot)

@@ -36,6 +36,8 @@ def create(
 ) -> Writer:
     """Create a new store. With `path=None` it is temporary: unsynced, and removed when unused.
 
+    A temporary store whose process was killed is removed by the next one that is made on that machine.
+
     Args:
         val_fraction, split_seed: decide each episode's split from its id.
         keep_episodes, keep_steps: make a ring buffer, which evicts its oldest episodes when it holds more than this.

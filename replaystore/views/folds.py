@@ -8,7 +8,7 @@ import numpy as np
 from replaystore._messages import counted
 from replaystore.errors import InvalidValueError
 from replaystore.views import splits
-from replaystore.views.runs import find_runs
+from replaystore.views.runs import Runs, find_runs
 from replaystore.views.spans import Spans
 from replaystore.views.view import View
 
@@ -25,7 +25,7 @@ def of_episodes(view: View, count: int, seed: int, by: str | None) -> list[Fold]
         kept = "one run" if by is None else f"one run, or of one {by!r},"
         raise InvalidValueError(
             f"There {'is' if len(set(groups)) == 1 else 'are'} only {counted(len(set(groups)), 'group')} for {count} "
-            f'folds, since the episodes of {kept} stay together. Ask for fewer folds, or use along="time".'
+            f'folds, since the episodes of {kept} stay together. Ask for fewer folds, or use along="run".'
         )
     vals = splits.along_episodes(spans, np.linspace(0, 1, count + 1), seed, list(map(str, groups)))
     return [(spans[~np.isin(spans.rows, val.rows)], val) for val in vals]
@@ -49,14 +49,15 @@ def _groups(ids: list[int], ties: Sequence[Sequence[object]]) -> list[int]:
     return list(map(root, ids))
 
 
-def of_time(view: View, count: int) -> list[Fold]:
-    """Val is a stretch of each run, and train is what lies before and after it."""
+def of_stretches(view: View, count: int, along: str) -> list[Fold]:
+    """Val is a stretch of each run or, along "time", of each span. Train is what lies before and after it."""
     spans = view.spans
-    runs = find_runs(view)
+    runs = find_runs(view) if along == "run" else Runs(np.arange(len(spans)), np.zeros_like(spans.rows), spans.steps)
     edges = splits.edges_in_runs(spans, runs, np.linspace(0, 1, count + 1))
     if not np.diff(edges, axis=0).any(axis=1).all():
+        longest = "run" if along == "run" else "episode"
         raise InvalidValueError(
-            f"Some of {count} folds would be empty, since the longest run has {runs.steps.max(initial=0)} steps. "
+            f"Some of {count} folds would be empty, since the longest {longest} has {runs.steps.max(initial=0)} steps. "
             "Ask for fewer folds."
         )
     twice = spans[np.repeat(np.arange(len(spans)), 2)]

@@ -1,5 +1,6 @@
 """A dataset as an xarray Dataset that reads nothing until it is computed."""
 
+import copy
 from functools import partial
 from typing import Any
 
@@ -54,7 +55,7 @@ def to_xarray(view: View) -> xr.Dataset:
             if label in variables:  # a field has this name
                 label += "="
             coordinates[label] = xr.Variable([kind], lazy)
-    return xr.Dataset(variables, coordinates, attrs=dict(view.attrs))
+    return xr.Dataset(variables, coordinates, attrs=copy.deepcopy(view.attrs))
 
 
 def _dask_array(column: Column, rows: RowIndex) -> Any:

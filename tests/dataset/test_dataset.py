@@ -21,6 +21,8 @@ def test_selections_are_by_position_and_keep_ids(data):
     assert data[-1]["observations"][0] == data[np.int64(11)]["observations"][0] == 1100
     assert data[2:8][::2].ids.tolist() == [2, 4, 6]
     assert data[[5, -1, 0]].ids.tolist() == [5, 11, 0]
+    for positions in ({1, 2}, iter([1, 2]), {"a": 1, "b": 2}.values(), range(1, 3)):
+        assert data[positions].ids.tolist() == [1, 2]
     assert data[data.lengths > 10].ids.tolist() == data[data.table()["length"] > 10].ids.tolist() == [10, 11]
     assert data[3:].select(ids=[9, 4])[0]["observations"][0] == 900
     assert len(data[[]]) == len(data[5:5].table()) == 0

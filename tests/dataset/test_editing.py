@@ -374,6 +374,33 @@ def test_options_names_spaces_and_statistics_follow_a_field(tmp_path):
     assert (old.attrs, old.stored_stats("saved"), view_of(old).statistics_names) == (attrs, before, ["saved"])
 
 
+def test_a_path_sets_the_metadata_that_it_reads():
+    writer = rs.create(None)
+    for metadata in ({"arm": {"side": "left", "joints": 7}}, {"arm/side": "left"}, {}, {"arm": 2}):
+        writer.add_episode(observations=[0, 1], metadata=metadata)
+    with pytest.raises(ValueError, match="has 2 under 'arm'"):
+        writer.update(range(4), {"arm/side": "none"})
+    writer.update(range(3), {"arm/side": "right"})
+    writer.update(2, {"/topic": 1})
+    table = writer.dataset().table("arm/side")
+    assert table["arm/side"].tolist()[:3] == ["right"] * 3
+    assert table["metadata"].tolist() == [
+        {"arm": {"side": "right", "joints": 7}},
+        {"arm/side": "right"},
+        {"arm": {"side": "right"}, "/topic": 1},
+        {"arm": 2},
+    ]
+
+
+def test_renaming_the_field_of_times_is_a_warning():
+    writer = rs.create(None, attrs={"time_field": "time"})
+    writer.add_episode(observations=[0, 1], time=[0.0, 0.5])
+    with pytest.warns(UserWarning, match="no longer get a dt"):
+        writer.rename_field("time", "clock")
+    writer.update_attrs({"time_field": "clock"})
+    assert rs.Transitions(writer.dataset()).take([0])["dt"].tolist() == [0.5]
+
+
 def test_a_space_that_cannot_follow_is_left_out_with_a_warning():
     space = _spaces.to_json(gymnasium.spaces.Tuple([gymnasium.spaces.Discrete(2)] * 2))
     writer = rs.create(None, attrs={"env": {"id": "a", "observation_space": space}})

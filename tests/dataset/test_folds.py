@@ -35,7 +35,7 @@ def values(data, field="actions"):
     ("count", "by", "size"), [(2, None, 100), (6, None, 100), (3, "robot", 200), (6, "piece", 100)]
 )
 def test_folds_keep_runs_and_groups_together(data, count, by, size):
-    folds = data.folds(count, by)
+    folds = data.folds(count, by=by)
     assert len(folds) == count
     assert sorted(step for _, val in folds for step in values(val)) == values(data)
     for train, val in folds:
@@ -69,7 +69,7 @@ def test_the_ends_of_episodes_do_not_resume_each_other():
     data = dataset_of([each | {"observations": each["observations"][:-1]} for each in episodes])
     ends = data.partition({"early": 0.5, "late": 0.5}, along="time")["late"]
     assert sorted(val.ids.tolist() for _, val in ends.folds(3)) == [[0], [1], [2]]
-    assert values(ends.folds(2, along="time")[0][1]) == [4, 5, 104, 105, 204, 205]
+    assert values(ends.folds(2, along="run")[0][1]) == [4, 5, 104, 105, 204, 205]
 
 
 def stretch(low, high):
@@ -79,8 +79,8 @@ def stretch(low, high):
 
 
 @pytest.mark.parametrize("count", [2, 4])
-def test_folds_along_time_divide_each_run_as_one(data, count):
-    for k, (train, val) in enumerate(data[::-1].folds(count, along="time")):
+def test_folds_along_runs_divide_each_as_one(data, count):
+    for k, (train, val) in enumerate(data[::-1].folds(count, along="run")):
         assert values(val) == stretch(k / count, (k + 1) / count)
         assert sorted(values(train) + values(val)) == values(data)
         shared = set(values(train, "observations")) & set(values(val, "observations"))
@@ -89,6 +89,13 @@ def test_folds_along_time_divide_each_run_as_one(data, count):
         batch = windows.take(range(len(windows)))
         assert set(batch["actions"].ravel()) == set(values(train))
         assert_array_equal(batch["metadata"]["robot"], batch["actions"][:, 0] // 200)
+
+
+@pytest.mark.parametrize("along", ["time", "run"])
+def test_folds_cut_where_a_partition_does(data, along):
+    parts = data.partition(dict.fromkeys("abcd", 0.25), along=along).values()
+    for part, (train, val) in zip(parts, data.folds(4, along=along), strict=True):
+        assert values(val) == values(part) and sorted(values(train) + values(val)) == values(data)
 
 
 def test_partition_along_runs(data):
@@ -177,7 +184,7 @@ def test_a_bootstrap_acts_as_a_store_with_its_episodes(data):
         samplers = [make(each, metadata=["piece"], seed=0, **options) for each in (drawn, copy)]
         found, expected = (sampler.sample(64) for sampler in samplers)
         assert_same(found, expected | {"episode_id": drawn.ids[expected["episode_id"]]})
-    for along in ("episode", "time"):
+    for along in ("episode", "time", "run"):
         for train, val in drawn.folds(2, along=along):
             assert set(values(train)).isdisjoint(values(val))
 
@@ -214,7 +221,8 @@ def test_only_merge_writes_repeated_ids(data, select, tmp_path):
         (lambda d: d.folds(1), "count"),
         (lambda d: d.folds(7), "only 6 groups for 7 folds"),
         (lambda d: d[:0].folds(2), "only 0 groups"),
-        (lambda d: d.folds(50, along="time"), "the longest run has 12"),
+        (lambda d: d.folds(50, along="run"), "the longest run has 12"),
+        (lambda d: d.folds(50, along="time"), "the longest episode has 9"),
         (lambda d: d.folds(2, by="robot", along="time"), "Give only one"),
         (lambda d: d.folds(2, by="day"), "no metadata 'day'"),
         (lambda d: d.bootstrap(-1), "seed"),
