@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,23 @@ if TYPE_CHECKING:
 
 OUTPUT_FILE = click.Path(dir_okay=False, path_type=Path)
 _CONNECT_SECONDS = 10
+_MAX_IDS = 1 << 24
+
+
+def parse_ids(text: str) -> list[int]:
+    """The `type` of an option that takes episode ids.
+
+    >>> parse_ids("3,7,10-12"), parse_ids("[3, 17 20]")
+    ([3, 7, 10, 11, 12], [3, 17, 20])
+    """
+    ids: list[int] = []
+    for item in re.split(r"[\s,;]+", text.strip("[] ,;")):
+        ends = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", item)
+        run = range(int(ends[1]), int(ends[2] or ends[1]) + 1) if ends else range(0)
+        if not 0 < len(run) <= _MAX_IDS - len(ids):
+            raise ValueError(f"Expected ids written like 3,7,10-19, and at most {_MAX_IDS:,}, not {item!r:.80}.")
+        ids += run
+    return ids
 
 
 def stores(name: str = "store") -> Callable[[Callable[..., Any]], Callable[..., Any]]:

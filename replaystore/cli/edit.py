@@ -9,9 +9,7 @@ from typing import Any
 import click
 
 import replaystore as rs
-from replaystore.cli._options import store_folder
-
-_MAX_IDS = 1 << 24
+from replaystore.cli._options import parse_ids, store_folder
 
 
 class _EachOptionOnce(click.Command):
@@ -24,19 +22,6 @@ class _EachOptionOnce(click.Command):
                 name = " or ".join(option.opts + option.secondary_opts)
                 raise click.UsageError(f"Give {name} once. A command makes one edit, to ids such as 3,7,10-19.", ctx)
         return super().parse_args(ctx, args)
-
-
-def _parse_ids(context: click.Context, parameter: click.Parameter, text: str | None) -> list[int] | None:
-    if text is None:
-        return None
-    ids: list[int] = []
-    for item in text.split(","):
-        ends = re.fullmatch(r"\s*([0-9]{1,18})(?:-([0-9]{1,18}))?\s*", item)
-        run = range(int(ends[1]), int(ends[2] or ends[1]) + 1) if ends else range(0)
-        if not 0 < len(run) <= _MAX_IDS - len(ids):
-            raise click.BadParameter(f"expected up to {_MAX_IDS:,} ids, written like 3,7,10-19, not {item!r:.80}.")
-        ids += run
-    return ids
 
 
 def _parse_metadata(context: click.Context, parameter: click.Parameter, items: Sequence[str]) -> dict[str, Any] | None:
@@ -64,14 +49,14 @@ def _parse_steps(context: click.Context, parameter: click.Parameter, text: str |
 
 @click.command("edit", cls=_EachOptionOnce)
 @click.argument("store", callback=store_folder)
-@click.option("--ids", metavar="IDS", callback=_parse_ids, help="The episodes to edit, such as 3,7,10-19.")
+@click.option("--ids", metavar="IDS", type=parse_ids, help="The episodes to edit, such as 3,7,10-19.")
 @click.option(
     "--set",
     "metadata",
     metavar="KEY=VALUE",
     multiple=True,
     callback=_parse_metadata,
-    help="Set a key of their metadata. VALUE is read as JSON if it is JSON, and otherwise as text.",
+    help="Set a key of their metadata (a/b is nested). VALUE is read as JSON if it is JSON, and otherwise as text.",
 )
 @click.option("--split", metavar="NAME", help="Move them to this split.")
 @click.option("--terminated/--truncated", default=None, help="Say how they ended.")

@@ -17,6 +17,9 @@ from replaystore.errors import InvalidValueError
 def command(store: Sequence[str], episode: int | None, save: Path | None) -> None:
     """Play an episode in the Rerun viewer. With several stores, ids are those of rs.concat.
 
+    Each field is an entity of its own name, in full: frames, depth, text, time series, or a tensor if a row has over 64
+    numbers. The timelines are step and, if the store has an fps, time.
+
     \b
     Examples:
       replaystore view robot.zarr --episode 17

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -126,23 +126,6 @@ def text_changes(view: View, field: Field) -> Iterator[tuple[int, str]]:
     for at in range(0, len(numbers), _TEXTS_AT_ONCE):
         part = numbers[at : at + _TEXTS_AT_ONCE]
         yield from zip(part.tolist(), reader.read(part).tolist(), strict=True)
-
-
-def instruction(metadata: dict[str, Any]) -> str | None:
-    """What the episode was meant to do, if its metadata says so in words."""
-    task = metadata.get("task")
-    return task if isinstance(task, str) and task else None
-
-
-def episode_facts(view: View) -> dict[str, Any]:
-    """Describe the only episode of `view`."""
-    return {
-        "id": int(view.spans.ids[0]),
-        "steps": int(view.spans.steps[0]),
-        "terminated": bool(view.spans.terminated[0]),
-        "split": view.split_names[view.spans.splits[0]],
-        "metadata": view.metadata()[0],
-    }
 
 
 def display_order(fields: dict[str, Field]) -> list[Field]:

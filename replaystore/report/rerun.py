@@ -11,18 +11,9 @@ from replaystore._arrays import Array
 from replaystore._extras import require
 from replaystore.dataset import Dataset, view_of
 from replaystore.errors import StorageError
-from replaystore.report.reading import (
-    FieldReader,
-    display_order,
-    episode_facts,
-    instruction,
-    is_image_field,
-    text_changes,
-    to_frames,
-    to_pixels,
-)
+from replaystore.report.reading import FieldReader, display_order, is_image_field, text_changes, to_frames, to_pixels
 from replaystore.schema import Field, is_text
-from replaystore.views.overview import Overview
+from replaystore.views.overview import instruction, stated_fps
 from replaystore.views.view import View
 
 _MAX_SERIES = 64  # a wider field is shown as a tensor
@@ -43,13 +34,13 @@ def play(data: Dataset, episode_id: int, save: str | None = None) -> None:
             advice = "Choose another path." if save else "Write the recording with --save, and open it elsewhere."
             raise StorageError(f"Rerun could not start: {error} {advice}") from error
         recording.send_recording_name(f"Episode {episode_id}")
-        facts = episode_facts(view)
+        facts = _episode_facts(view)
         task = instruction(facts["metadata"])
         recording.send_blueprint(_layout(rr, view, has_task=task is not None))
         recording.log("metadata", _plain_text(rr, json.dumps(facts, indent=2)), static=True)
         if task is not None:
             recording.log("metadata/task", _plain_text(rr, task), static=True)
-        fps = Overview(view).fps
+        fps = stated_fps(view)
         with _progress.task("Sending fields", len(view.fields)) as advance:
             for field in view.fields.values():
                 if is_text(field):
@@ -59,6 +50,16 @@ def play(data: Dataset, episode_id: int, save: str | None = None) -> None:
                 advance(1)
         recording.flush()
         recording.disconnect()
+
+
+def _episode_facts(view: View) -> dict[str, Any]:
+    return {
+        "id": int(view.spans.ids[0]),
+        "steps": int(view.spans.steps[0]),
+        "terminated": bool(view.spans.terminated[0]),
+        "split": view.split_names[view.spans.splits[0]],
+        "metadata": view.metadata()[0],
+    }
 
 
 def _entity_path(rr: Any, field: Field) -> str:

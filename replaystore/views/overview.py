@@ -67,8 +67,7 @@ class Overview:
         self.citation = _text(view.attrs.get("citation"))
         env = view.attrs.get("env")
         self.environment = _text(env.get("id") if isinstance(env, dict) else env)
-        fps = view.attrs.get("fps")
-        self.fps = fps if isinstance(fps, int | float) and not isinstance(fps, bool) and 0 < fps < 1e12 else None
+        self.fps = stated_fps(view)
 
     @cached_property
     def episode_returns(self) -> Array:
@@ -100,7 +99,7 @@ class Overview:
     @property
     def tasks(self) -> dict[str, int]:
         """How many of the first `METADATA_EPISODES` episodes have each instruction, the most common first."""
-        return dict(Counter(filter(None, (_text(item.get("task")) for item in self._first_metadata))).most_common())
+        return dict(Counter(filter(None, map(instruction, self._first_metadata))).most_common())
 
     @cached_property
     def nonfinite(self) -> dict[str, int | None]:
@@ -185,6 +184,17 @@ class Overview:
             for name, field in view.fields.items()
         }
         return facts | {"bytes_on_disk": self.bytes_on_disk, "saved_stats": view.statistics_names}
+
+
+def stated_fps(view: View) -> float | None:
+    """The steps a second, if the store's attributes give a usable number."""
+    fps = view.attrs.get("fps")
+    return fps if isinstance(fps, int | float) and not isinstance(fps, bool) and 0 < fps < 1e12 else None
+
+
+def instruction(metadata: dict[str, Any]) -> str | None:
+    """What the episode was meant to do, if its metadata says so in words."""
+    return _text(metadata.get("task"))
 
 
 def episode_shape(field: Field, separator: str = ", ") -> str:

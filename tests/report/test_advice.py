@@ -128,3 +128,24 @@ def test_copies_of_one_step_are_not_blamed_on_a_seed(steps, cause, other):
     dataset_of([{"observations": np.arange(steps + 1.0)}] * 2, "a", val_fraction=0)
     advice = follow("duplicates", ["a"]).advice
     assert cause in advice and other not in advice
+
+
+@pytest.mark.parametrize("label", [lambda task: {"metadata": {"task": task}}, lambda task: {"goal": [task] * 2}])
+def test_a_copy_with_another_task_is_moved_and_never_deleted(label):
+    copies = [("lift", "train"), ("raise", "train"), ("grasp", "val"), ("raise", "train")]
+    dataset_of([{"observations": [0.5, 1, 3], "split": split} | label(task) for task, split in copies], "a")
+    found = [(f.severity, f.ids, f.command) for f in check(rs.open("a"), paths=["a"]).findings]
+    assert found == [
+        ("warning", [3], "replaystore edit a --ids 3 --delete"),
+        ("warning", [2], "replaystore edit a --ids 2 --split=train"),
+        ("note", [1], None),
+    ]
+
+
+def test_a_stored_reset_is_trimmed_off_where_the_last_observation_has_an_action():
+    episodes = [walk(seed) for seed in range(4)]
+    for episode in episodes:
+        episode["actions"] = np.append(episode["actions"], 0)
+    plant("last_step_jump", episodes[3])
+    dataset_of(episodes, "a")
+    assert follow("last_step_jump", ["a"]).command == "replaystore edit a --ids 3 --trim :-2"

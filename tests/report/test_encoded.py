@@ -164,10 +164,17 @@ def test_a_report_holds_the_stored_video_only_if_browsers_play_it_and_it_fits():
     assert [camera.video is not None for camera in drawn] == [True, True, False, False]
     for k, camera in enumerate(drawn[:2]):
         frames = videos.decode_from_start(base64.b64decode(camera.video.url.partition(",")[2]))
-        assert camera.video.frames[0] == 7 and camera.pictures
-        np.testing.assert_array_equal(frames[camera.video.frames], data[k]["observations"]["camera"])
+        assert camera.video.frames == list(range(13)) and camera.pictures
+        assert len(frames) == 13 and videos.psnr(frames, data[k]["observations"]["camera"]) > 30  # and none that is cut
     [camera] = drawn_cameras(data[:1], max_bytes=len(drawn[0].video.url))
     assert camera.video is None and camera.pictures
+
+
+def test_a_video_of_just_the_episode_is_not_coded_again():
+    data = stored([episode(0)], compression="video")
+    [camera] = drawn_cameras(data)
+    frames = videos.decode_from_start(base64.b64decode(camera.video.url.partition(",")[2]))
+    np.testing.assert_array_equal(frames, data[0]["observations"]["camera"])
 
 
 def test_texts_keep_to_their_room_and_the_page_says_so(monkeypatch):

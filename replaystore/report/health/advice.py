@@ -22,23 +22,12 @@ _SHOWN_EPISODES = 6
 def advised(finding: Finding, view: View, checked: Spans, paths: Sequence[str]) -> Finding:
     """`checked` are the episodes in which the finding was looked for. `paths` are what commands call the stores."""
     is_everywhere = len(finding.ids) == len(checked) >= min(len(view.spans), _MIN_TELLING_SAMPLE)
-    advice = [finding.advice]
-    if finding.check in _OF_A_FIELD and finding.severity == "note":
-        edit = None
-    elif finding.check in _OF_A_FIELD and is_everywhere:
-        which = "episode" if len(checked) == len(view.spans) else "checked episode"
-        advice.append(f"Every {which} has this, so the fault is in the field.")
-        edit = commands.dropping(finding.field or "", view, paths) if _is_expendable(finding, view, checked) else None
-        advice += ["If you can do without it, drop it."] if edit else []
-    elif finding.check in _OF_A_FIELD and 2 * len(finding.ids) > len(checked):
-        advice.append("Most of the checked episodes have this, so the fault is probably in the field.")
-        edit = None
-    elif finding.check in _OF_A_FIELD and not _spoils_episodes(finding):
-        edit = None
+    if finding.check in _OF_A_FIELD and finding.severity != "note":
+        remedy, edit = _remedy(finding, view, checked, paths, is_everywhere)
+        finding = replace(finding, advice=f"{finding.advice} {remedy}".rstrip())
     else:
-        advice += ["Delete these episodes."] if finding.check in _OF_A_FIELD else []
         edit = commands.editing(finding, view, paths)
-    finding = replace(finding, advice=" ".join(advice), command=edit)
+    finding = replace(finding, command=edit)
     if edit or finding.severity == "note" or not all(path.isprintable() for path in paths):
         return finding
     stores = " ".join(map(commands.quoted, paths))
@@ -47,6 +36,23 @@ def advised(finding: Finding, view: View, checked: Spans, paths: Sequence[str]) 
         return replace(finding, advice=f"{finding.advice} This shows its values:", command=look)
     look = f"replaystore report {stores} --episodes {commands.id_ranges(np.array(finding.ids[:_SHOWN_EPISODES]))}"
     return replace(finding, advice=f"{finding.advice} To look first:", command=f"{look} -o episodes.html")
+
+
+def _remedy(
+    finding: Finding, view: View, checked: Spans, paths: Sequence[str], is_everywhere: bool
+) -> tuple[str, str | None]:
+    """For a fault in a field: what to add to the advice, and the command that drops the field or deletes episodes."""
+    if is_everywhere:
+        which = "episode" if len(checked) == len(view.spans) else "checked episode"
+        cause = f"Every {which} has this, so the fault is in the field."
+        edit = commands.dropping(finding.field or "", view, paths) if _is_expendable(finding, view, checked) else None
+        return f"{cause} If you can do without it, drop it." if edit else cause, edit
+    if 2 * len(finding.ids) > len(checked):
+        return "Most of the checked episodes have this, so the fault is probably in the field.", None
+    if not _spoils_episodes(finding):
+        return "", None
+    deleting = replace(finding, edits=["--delete"] * len(finding.ids))
+    return "Delete these episodes.", commands.editing(deleting, view, paths)
 
 
 def _spoils_episodes(finding: Finding) -> bool:

@@ -11,14 +11,15 @@ from replaystore.report.health.findings import Finding
 from replaystore.views.view import View
 
 _MAX_CHARACTERS = 20_000  # of a line. A longer one is no use in a terminal or on a page
-_DELETING = ("non_finite", "outliers", "duplicates", "frozen_frames", "stale")
 
 
 def editing(finding: Finding, view: View, paths: Sequence[str]) -> str | None:
     """The edits of the finding's episodes, each in its own store. None if no edit mends the finding."""
+    if not finding.edits:
+        return None
     stores, ids = view.origins(np.array(finding.ids, np.int64))
     groups = defaultdict(list)
-    for store, number, edit in zip(stores.tolist(), ids.tolist(), _edits(finding, view), strict=True):
+    for store, number, edit in zip(stores.tolist(), ids.tolist(), finding.edits, strict=True):
         if edit:
             groups[store, edit].append(number)
     edits = [(paths[store], f"--ids {id_ranges(np.array(some))} {edit}") for (store, edit), some in groups.items()]
@@ -27,21 +28,6 @@ def editing(finding: Finding, view: View, paths: Sequence[str]) -> str | None:
 
 def dropping(name: str, view: View, paths: Sequence[str]) -> str | None:
     return _line(view, [(path, f"--drop-field={shlex.quote(name)}") for path in paths])
-
-
-def _edits(finding: Finding, view: View) -> list[str | None]:
-    """The option of `replaystore edit` for each of the finding's ids."""
-    if finding.keep is not None:
-        return [f"--trim {start}:{stop}" for start, stop in finding.keep]
-    if finding.check == "last_step_jump":  # a terminated episode would lose its ending, and needs no last observation
-        can_trim = np.isin(finding.ids, view.spans.ids[~view.spans.terminated & (view.spans.steps > 1)])
-        return ["--trim :-1" if can else None for can in can_trim]
-    edit = None
-    if finding.check == "time_limit":
-        edit = "--truncated"
-    elif finding.check in _DELETING and finding.severity != "note":
-        edit = "--delete"
-    return [edit for _ in finding.ids]
 
 
 def _line(view: View, edits: list[tuple[str, str]]) -> str | None:

@@ -28,7 +28,8 @@ def time_limit(view: View) -> Iterator[Finding]:
         severity: Severity = "warning" if at_limit.all() or (limit >= 10 and count >= 5) else "note"
         message = f"{which} terminate after exactly {limit:,} steps, and none runs longer."
         advice = "If that is a time limit, values are not bootstrapped where they should be. Mark these as truncated."
-        yield Finding("time_limit", severity, None, message, advice, view.spans.ids[at_limit].tolist())
+        ids = view.spans.ids[at_limit].tolist()
+        yield Finding("time_limit", severity, None, message, advice, ids, edits=["--truncated"] * count)
 
 
 def last_step_jump(view: View, spans: Spans, fields: list[Field]) -> Iterator[Finding]:
@@ -53,7 +54,16 @@ def last_step_jump(view: View, spans: Spans, fields: list[Field]) -> Iterator[Fi
             "vector environment's autoreset. Record with rs.gym.record, or trim the last step off the truncated "
             "episodes. To keep that step, drop each last observation with rs.transform: an episode may lack it."
         )
-        yield Finding("last_step_jump", "warning", name, message, advice, spans.ids[found].tolist())
+        faulty = spans[found]
+        yield Finding("last_step_jump", "warning", name, message, advice, faulty.ids.tolist(), edits=_trims(faulty))
+
+
+def _trims(spans: Spans) -> list[str | None]:
+    """The edits that cut off the last row of observations. A terminated episode would lose its ending, so has none."""
+    steps_cut = 1 + spans.lacks_last  # if that row has an action, one step less would still end in it
+    is_whole = spans.steps == spans.episode_steps  # a sample may be only the start of an episode
+    can_trim = is_whole & ~spans.terminated & (spans.steps > steps_cut)
+    return [f"--trim :-{count}" if can else None for count, can in zip(steps_cut, can_trim, strict=True)]
 
 
 def _classify_last_observations(reader: ComparingReader) -> tuple[Array, Array, Array]:

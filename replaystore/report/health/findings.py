@@ -33,6 +33,7 @@ class Finding:
     `ids` are the episodes to look at or to delete. A finding about the dataset as a whole has none.
     `command` is the edit that mends it or, unless it is a note, one that shows it.
     `keep` has a [start, stop) of steps for each id, to trim it to.
+    `edits` has the options of `replaystore edit` for each id, or None where no edit helps. `command` is made from them.
     """
 
     check: str
@@ -43,6 +44,7 @@ class Finding:
     ids: list[int]
     command: str | None = None
     keep: list[list[int]] | None = None
+    edits: Sequence[str | None] = ()
 
     @property
     def title(self) -> str:
@@ -75,7 +77,7 @@ class Health:
         return ", ".join(["No problems found", *parts] if self.ok else parts)
 
     def to_dict(self) -> dict[str, Any]:
-        findings = [vars(finding) for finding in self.findings]
+        findings = [{key: value for key, value in vars(f).items() if key != "edits"} for f in self.findings]
         return {"ok": self.ok, "findings": findings, "not_checked": self.not_checked, "sampled": self.sampled}
 
 

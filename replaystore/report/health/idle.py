@@ -10,6 +10,7 @@ from replaystore._nesting import is_under
 from replaystore.report.health.findings import Finding
 from replaystore.report.reading import FieldReader, is_image_field
 from replaystore.schema import Field, is_text
+from replaystore.views.overview import stated_fps
 from replaystore.views.view import View
 
 _TOLERANCE = 0.01  # of a feature's range
@@ -29,8 +30,7 @@ def check(view: View, clock: Field | None) -> Iterator[Finding]:
     ]
     tolerances = {field: _tolerance(FieldReader(view, field)) for field in fields}
     steps = view.spans.steps
-    fps = view.attrs.get("fps")
-    enough = _MIN_SECONDS * fps if isinstance(fps, int | float) and 0 < fps < 1e9 else math.inf
+    enough = _MIN_SECONDS * (stated_fps(view) or math.inf)
     needed = np.ceil(np.clip(enough, _SHARES[0] * steps, _SHARES[1] * steps)).clip(_MIN_STEPS).astype(np.int64)
     before, after = (_idle_steps(view, tolerances, needed, at_end) for at_end in (False, True))
     after[view.spans.terminated] = 0  # the ending would go with them
@@ -42,7 +42,8 @@ def check(view: View, clock: Field | None) -> Iterator[Finding]:
         message = f"Nothing moves for {sizes}. That is {share:.1%} of all steps. Pictures were not looked at."
         advice = "A policy that imitates these steps learns to wait. Unless waiting is part of the task, trim them."
         kept = np.stack([before, steps - after], axis=1)[is_idle].tolist()
-        yield Finding("idle", "note", None, message, advice, view.spans.ids[is_idle].tolist(), keep=kept)
+        edits = [f"--trim {start}:{stop}" for start, stop in kept]
+        yield Finding("idle", "note", None, message, advice, view.spans.ids[is_idle].tolist(), keep=kept, edits=edits)
 
 
 def _tolerance(reader: FieldReader) -> Array:

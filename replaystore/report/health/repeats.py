@@ -1,46 +1,86 @@
 """Check for duplicate episodes and for frozen camera frames."""
 
+import shlex
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from replaystore._arrays import Ints
+from replaystore._arrays import Array, Ints
 from replaystore.jobs.duplicates import first_copies
-from replaystore.report.health.findings import Finding
+from replaystore.report.health.findings import Finding, Severity
 from replaystore.report.health.frames import ComparingReader
 from replaystore.report.reading import FieldReader
+from replaystore.schema import is_text
 from replaystore.views.view import View
 
 _MIN_FROZEN_STEPS = 8
+_METADATA_AT_ONCE = 1024
 
 
 def duplicates(view: View, discrete: bool) -> Iterator[Finding]:
     """List the copies that can be deleted. Each set of equal episodes keeps its first, in train if possible.
 
-    With `discrete` observations, as in a small grid world, episodes may be equal without being copies.
+    A copy with another task is never deleted. With `discrete` observations, as in a small grid world, episodes may be
+    equal without being copies.
     """
     names = [name for name in view.fields if name.partition("/")[0] in ("observations", "actions", "rewards")]
     first = first_copies([view], names)
     ids, splits = view.spans.ids, view.spans.splits
+    positions = np.arange(len(ids))
+    original = _kept(_first_with_task(view, first), splits)
+    source = _kept(first, splits)
+    is_copy = original != positions
+    is_relabelled = ~is_copy & (source != positions)
+
+    def finding(found: Array, severity: Severity, message: str, advice: str, edits: list[str]) -> Finding:
+        if discrete:
+            advice += " With discrete observations, short episodes may be equal by chance."
+            return Finding("duplicates", "note", None, message, advice, ids[found].tolist())
+        return Finding("duplicates", severity, None, message, advice, ids[found].tolist(), edits=edits)
+
+    def example(found: Array, of: Ints) -> str:
+        copy = int(found.argmax())
+        return " equals ".join(f"{ids[k]} in {view.split_names[splits[k]]}" for k in (copy, of[copy]))
+
+    leak = "Validation on training episodes looks too good."
+    delete = "Delete the listed copies; one of each stays."
+    if (found := splits != splits[original]).any():
+        message = f"Episodes are in two splits at once: {example(found, original)}."
+        yield finding(found, "error", message, f"{leak} {delete}", ["--delete"] * int(found.sum()))
+    if (found := is_copy & (splits == splits[original])).any():
+        message = f"Episodes repeat within a split: {ids[found][0]} equals {ids[original[found][0]]}."
+        advice = f"{_likely_cause(view.spans.steps[found])} {delete}"
+        yield finding(found, "warning", message, advice, ["--delete"] * int(found.sum()))
+    if (found := is_relabelled & (splits != splits[source])).any():
+        message = f"Episodes that differ in their task are in two splits: {example(found, source)}."
+        moves = [f"--split={shlex.quote(view.split_names[code])}" for code in splits[source[found]]]
+        yield finding(found, "warning", message, f"{leak} Move the listed ones to the split of the others.", moves)
+    if (found := is_relabelled & (splits == splits[source])).any():
+        message = f"Episodes repeat with another task: {example(found, source)}."
+        yield finding(found, "note", message, "If they were relabelled on purpose, this does no harm.", [])
+
+
+def _kept(first: Ints, splits: Array) -> Ints:
+    """For each episode, the one that stays of all with its `first`: the earliest in the lowest split."""
     order = np.lexsort((splits, first))
-    original = order[np.searchsorted(first[order], first)]
-    leaked = splits != splits[original]
-    copies = (original != np.arange(len(ids))) & ~leaked
-    split_names = view.split_names
-    caveat = " With discrete observations, short episodes may be equal by chance." if discrete else ""
-    if leaked.any():
-        copy = int(leaked.argmax())
-        message = (
-            f"Episodes are in two splits at once: {ids[copy]} in {split_names[splits[copy]]} equals "
-            f"{ids[original[copy]]} in {split_names[splits[original[copy]]]}."
-        )
-        advice = f"Validation on training episodes looks too good. Delete the listed copies; one of each stays.{caveat}"
-        yield Finding("duplicates", "note" if discrete else "error", None, message, advice, ids[leaked].tolist())
-    if copies.any():
-        copy = int(copies.argmax())
-        message = f"Episodes repeat within a split: {ids[copy]} equals {ids[original[copy]]}."
-        advice = f"{_likely_cause(view.spans.steps[copies])} Delete the listed copies; one of each stays.{caveat}"
-        yield Finding("duplicates", "note" if discrete else "warning", None, message, advice, ids[copies].tolist())
+    kept: Ints = order[np.searchsorted(first[order], first)]
+    return kept
+
+
+def _first_with_task(view: View, first: Ints) -> Ints:
+    """`first`, but for episodes that also have the same `metadata["task"]` and the same text fields."""
+    repeated = np.flatnonzero(np.bincount(first)[first] > 1)
+    some = replace(view, spans=view.spans[repeated])
+    texts = [name for name, field in view.fields.items() if is_text(field)]
+    same_texts = first_copies([some], texts) if texts else np.zeros_like(repeated)
+    blocks = (replace(view, spans=block).metadata() for block in some.spans.blocks(_METADATA_AT_ONCE))
+    tasks = (repr(metadata.get("task")) for block in blocks for metadata in block)
+    keys = zip(first[repeated].tolist(), same_texts.tolist(), tasks, strict=True)
+    seen: dict[tuple[int, int, str], int] = {}
+    result = first.copy()
+    result[repeated] = [seen.setdefault(key, k) for key, k in zip(keys, repeated.tolist(), strict=True)]
+    return result
 
 
 def _likely_cause(steps: Ints) -> str:

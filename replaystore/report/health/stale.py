@@ -54,7 +54,7 @@ def check(view: View, reader: FieldReader) -> Iterator[Finding]:
         if found and len(_spans_of(reader, found)) <= max(len(reader.spans) / 2, 1):
             stale[feature] = found
     if stale:
-        advice = "Its sensor or topic probably stopped, and the last value was repeated. Trim or delete these episodes."
+        advice = "Its sensor or topic probably stopped, and the last value was repeated."
         yield _finding(reader, stale, advice)
     if held:
         advice = (

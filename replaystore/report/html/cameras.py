@@ -14,7 +14,9 @@ from replaystore.report.html.charts import data_url
 from replaystore.report.reading import FieldReader, evenly_spaced, to_frames, to_pixels
 from replaystore.schema import Field, is_encoded, row_bytes
 from replaystore.storage.columns.encoded.column import EncodedColumn
+from replaystore.storage.format import lossy
 from replaystore.storage.format.records import FRAME
+from replaystore.storage.media.encoding import encode
 from replaystore.storage.media.packet_table import StreamFormat
 from replaystore.views.view import View
 
@@ -23,11 +25,12 @@ _MAX_READ_BYTES = 256 << 20
 _VIDEO_SHARE = 0.75  # of the room, at most. The rest is for pictures
 _STAND_IN_WEIGHT = 0.25  # pictures that only stand in for a video get this much of the room that others get
 _H264_PROFILES = (66, 77, 100)  # baseline, main and high: all are 4:2:0
+_RECODING = lossy.Video(keyframe_every=12)
 
 
 class Video(NamedTuple):
     url: str
-    frames: list[int]  # for each row, its frame in the video, which may start before the episode
+    frames: list[int]  # for each row, its frame in the video
 
 
 class Camera(NamedTuple):
@@ -57,7 +60,10 @@ def draw(wanted: Sequence[tuple[View, Field]], fps: Fraction, max_bytes: float) 
 
 
 def _video(reader: FieldReader, fps: Fraction, max_bytes: float) -> Video | None:
-    """The stored packets, as a video at `fps`. None unless the episode lies in one clip that can be used."""
+    """The stored packets, as a video at `fps`. None unless the episode lies in one clip that can be used.
+
+    If they hold frames from outside the episode, it is coded anew: a page is shared, and must not keep what was cut.
+    """
     [(column, _, starts)] = reader.column.by_part(reader.spans.starts(reader.field.kind))
     if not isinstance(column, EncodedColumn) or reader.rows.total > max_bytes / 8:
         return None
@@ -67,6 +73,10 @@ def _video(reader: FieldReader, fps: Fraction, max_bytes: float) -> Video | None
     clip = rows.remuxed(fps, max_bytes * 3 / 4)
     if clip is None or not _browsers_play(clip.packet_table().format):
         return None
+    if np.ptp(clip.index[:, FRAME]) + 1 < len(clip.packet_table().packets):
+        clip = next(encode(reader.field, clip.decoded_blocks(), _RECODING, fps))
+        if len(clip) < len(rows) or not _browsers_play(clip.packet_table().format):
+            return None
     video = Video(data_url("video/mp4", clip.file(0)), clip.index[:, FRAME].tolist())
     return video if len(video.url) + len(str(video.frames)) <= max_bytes else None
 

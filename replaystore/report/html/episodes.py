@@ -9,16 +9,9 @@ import numpy as np
 
 from replaystore.report.html import panels
 from replaystore.report.html.plots import Axis
-from replaystore.report.reading import (
-    FieldReader,
-    display_order,
-    episode_facts,
-    instruction,
-    is_image_field,
-    share_out,
-    text_changes,
-)
+from replaystore.report.reading import FieldReader, display_order, is_image_field, share_out, text_changes
 from replaystore.schema import Field, is_text
+from replaystore.views.overview import instruction
 from replaystore.views.view import View
 
 _MAX_PANELS, _MAX_CAMERAS, _MAX_TEXTS = 8, 4, 4  # of one episode
@@ -37,7 +30,7 @@ class Caption(NamedTuple):
 
 
 class ShownEpisode(NamedTuple):
-    facts: dict[str, Any]  # see `episode_facts`
+    metadata: dict[str, Any]
     instruction: str | None
     first_t: int
     rows: int  # of its longest field
@@ -62,10 +55,10 @@ def draw(view: View, share: float) -> ShownEpisode:
     features = share_out({f: min(math.prod(f.shape), _MAX_FEATURES) for f in plotted}, int(_PAGE_FEATURES * share))
     values = share_out({f: features[f] * min(rows, _MAX_POINTS) for f in plotted}, int(_PAGE_VALUES * share))
     first_t = int(view.spans.first_t[0])
-    facts = episode_facts(view)
+    [metadata] = view.metadata()
     return ShownEpisode(
-        facts=facts,
-        instruction=instruction(facts["metadata"]),
+        metadata=metadata,
+        instruction=instruction(metadata),
         first_t=first_t,
         rows=rows,
         time_ticks=Axis(first_t - 0.5, first_t + rows - 0.5, integers=True).ticks(6),

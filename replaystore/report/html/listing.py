@@ -11,7 +11,8 @@ from replaystore._arrays import Array, Ints
 from replaystore.report.health import Finding
 from replaystore.report.html import charts, plots
 from replaystore.report.html.distributions import split_colors, varies
-from replaystore.report.reading import evenly_spaced, instruction
+from replaystore.report.reading import evenly_spaced
+from replaystore.views.overview import instruction
 from replaystore.views.view import View
 
 _MAX_ROWS = 2000

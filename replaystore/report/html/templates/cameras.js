@@ -29,7 +29,7 @@ class Camera {
     const row = Math.min(step, this.rows - 1);
     if (this.hasVideo) this.showVideo(row, speed);
     else this.showPicture(row);
-    const isSettled = this.figure.classList.contains("playable") || !this.video?.seeking; // past frames of other episodes
+    const isSettled = this.figure.classList.contains("playable") || !this.video?.seeking; // else it shows another step's frame
     this.figure.classList.toggle("playable", Boolean(this.hasVideo && isSettled));
   }
 
