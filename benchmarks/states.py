@@ -1,14 +1,16 @@
 """Warm sampling of state vectors, beside buffers that hold the same transitions in RAM. Results are microseconds."""
 
+import statistics
 import tempfile
 from functools import partial
+from pathlib import Path
 
 import gymnasium
 import numpy as np
 
 import replaystore as rs
 from benchmarks import floor, peers, recordings
-from benchmarks.timing import microseconds
+from benchmarks.timing import microseconds, timed
 
 SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 
@@ -49,7 +51,36 @@ def transitions():
             alone, rng = rs.Transitions(data), np.random.default_rng(0)
             contestants["replaystore take"] = lambda s=alone, rng=rng: s.take(rng.integers(len(s), size=256))
         results[size] = microseconds(contestants, **({"rounds": 21} if size == 256 else {"rounds": 5, "turn": 0.06}))
+    results[256] |= after_an_episode(data, flat)
     return results
+
+
+def after_an_episode(data, flat, rounds=15, turn=8):
+    """The median time of the first batch of 256 after an episode was added. Adding and refreshing are not timed."""
+    episode, buffer = data[0], peers.cpprb_buffer(flat)
+    rows = {name: flat[name][: len(episode["rewards"])] for name in peers.FIVE}
+    with tempfile.TemporaryDirectory(dir=recordings.DATA) as folder:
+        data.save(Path(folder, "copy"))
+        with rs.append(Path(folder, "copy"), sync=False) as writer:
+            sampler = rs.Transitions(rs.open(writer.path), seed=0)
+            for _ in sampler.epoch(1 << 16, shuffle=False):  # warm
+                pass
+
+            def append_and_refresh():
+                writer.add_episode(**{name: episode[name] for name in data.fields})
+                sampler.refresh()
+
+            contestants = {
+                "replaystore after refresh": (append_and_refresh, partial(sampler.sample, 256)),
+                "cpprb after add": (partial(buffer.add, **rows), partial(buffer.sample, 256)),
+            }
+            times = {name: [] for name in contestants}
+            for _ in range(rounds):
+                for name, (add, sample) in contestants.items():
+                    for _ in range(turn):
+                        add()
+                        times[name].append(timed(sample))
+    return {name: statistics.median(values) * 1e6 for name, values in times.items()}
 
 
 def three_steps():
@@ -79,6 +110,10 @@ def hindsight():
     bare = floor.copying([*observed, goals, (flat["actions"], 1), (flat["rewards"].astype(np.float64), 1)], 256)
     fields = ["observations", "actions", "rewards"]
     contestants = ours(256, rs.Transitions, data, hindsight=rs.Hindsight(reward_fn), fields=fields)
+    ending = rs.Hindsight(reward_fn, terminated_fn=lambda *arguments: reward_fn(*arguments) == 0)  # at the goal
+    contestants["replaystore with terminated_fn"] = partial(
+        rs.Transitions(data, hindsight=ending, fields=fields, seed=0).sample, 256
+    )
     return microseconds(contestants | at(256, others) | {"floor": bare})
 
 

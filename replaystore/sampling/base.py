@@ -11,6 +11,7 @@ from typing import Any, Literal
 from replaystore import _arguments as check
 from replaystore._attributes import Guarded, setting
 from replaystore._interrupts import deferred, is_held_by_this_thread, reentry_error, refuse_reentry
+from replaystore._nesting import nest
 from replaystore.errors import InvalidValueError
 from replaystore.sampling import rng
 from replaystore.sampling.conflicts import refusal
@@ -127,22 +128,36 @@ class BaseSampler(Guarded, ABC):
         with lock:
             cursor, prefetched = self._cursors["uniform"], self._prefetched
             revision = self._revision()
-            # The next draws are known, so repeated calls make groups of batches, each twice as large as the last.
-            source, position = prefetched.source, cursor.position
+            position = cursor.position
             is_valid = prefetched.key == (position, batch_size, revision)
             prefetched.key = None  # after an error, the next call tries the same batch again
-            if source is None or not is_valid:
-                spec = IterationSpec()
-                source = prefetched.source = self._batch_source(self._stream_id(spec), spec, cursor)
-                prefetched.batches, prefetched.group_size = iter(()), 1
-            if (batch := next(prefetched.batches, None)) is None:
-                prefetched.batches = source.batches(position, position + prefetched.group_size * batch_size, batch_size)
-                if not source.one_batch_at_a_time:
-                    prefetched.group_size = min(2 * prefetched.group_size, source.group_size(batch_size))
-                batch = next(prefetched.batches)
+            if is_valid:
+                batch = next(prefetched.batches, None)
+            else:
+                prefetched.source, prefetched.batches = None, iter(())
+                batch = self._draw_alone(position, batch_size)
+            if batch is None:
+                batch = self._start_group(prefetched, cursor, batch_size)
             cursor.position += batch_size
             prefetched.key = cursor.position, batch_size, revision
             return batch
+
+    def _draw_alone(self, position: int, batch_size: int) -> Batch | None:
+        """The batch of `sample` at this position, if it can be made without first setting up a `BatchSource`."""
+        return None
+
+    def _start_group(self, prefetched: Prefetched, cursor: Cursor, batch_size: int) -> Batch:
+        """The next draws are known, so repeated calls make groups of batches, each twice as large as the last."""
+        source, start = prefetched.source, cursor.position
+        if source is None:
+            spec = IterationSpec()
+            source = prefetched.source = self._batch_source(self._stream_id(spec), spec, cursor)
+            prefetched.group_size = 1
+        if source.one_batch_at_a_time:
+            return nest(source.rows(start, batch_size))
+        prefetched.batches = source.batches(start, start + prefetched.group_size * batch_size, batch_size)
+        prefetched.group_size = min(2 * prefetched.group_size, source.group_size(batch_size))
+        return next(prefetched.batches)
 
     def batches(
         self,

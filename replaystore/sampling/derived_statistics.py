@@ -12,7 +12,8 @@ from replaystore._nesting import is_under, stored_name
 from replaystore.dataset import train_episodes
 from replaystore.errors import InvalidValueError
 from replaystore.sampling import rng
-from replaystore.sampling.batch.builder import BatchBuilder, SamplerConfig
+from replaystore.sampling.batch.builder import BatchBuilder
+from replaystore.sampling.batch.config import SamplerConfig
 from replaystore.sampling.batch.deriving import PendingBatch
 from replaystore.sampling.batch.gather import Gatherer
 from replaystore.sampling.batch.raw_batch import RawBatch

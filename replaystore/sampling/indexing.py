@@ -13,6 +13,11 @@ from replaystore.views.selections import checked_positions
 
 def checked_indices(given: Any, count: int, *, negative: bool) -> Ints:
     """`given` as numbers of items below `count`, in its own shape."""
+    if type(given) is np.ndarray and given.dtype == np.int64 and given.size:  # the usual case, in few calls
+        copied = given.copy()
+        unsigned = copied.view(np.uint64)  # in which a negative number is too large
+        if unsigned.item(unsigned.argmax()) < count:
+            return copied
     try:
         indices = np.asarray(list(given) if isinstance(given, Set | Iterator | ValuesView) else given)
     except ValueError as error:

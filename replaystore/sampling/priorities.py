@@ -42,6 +42,11 @@ def item_names(builder: BatchBuilder) -> ItemNames:
     return ItemNames(*names)
 
 
+def as_bytes(indices: Ints, ids: Ints, times: Ints) -> tuple[bytes, bytes, bytes]:
+    """Items in a form that is quick to compare. An update is mostly for the latest batch, which needs no search."""
+    return indices.tobytes(), ids.tobytes(), times.tobytes()
+
+
 class _Change(NamedTuple):
     leaves: Ints
     values: PriorityValues
@@ -76,6 +81,7 @@ class PriorityTree:
         self._tree.leaves[:] = weights
         self._tree.rebuild()
         self._pending: _Change | None = None
+        self.drawn: object = None  # the item index of the latest batch, and `as_bytes` of its items
 
     def __reduce__(self) -> tuple[Any, ...]:
         """`copy.copy` uses this too, so a copy shares no arrays."""
@@ -150,20 +156,21 @@ class PriorityTree:
 
     def draw(self, units: Floats) -> tuple[Ints, Floats]:
         """An item for each number in [0, 1), and its weight."""
-        leaves = self._tree.draw(units)
-        items = (leaves - self.first_leaf) % self.capacity
-        # No weight lies past the last item. This is only a guard, because kernels check no bounds.
-        return np.minimum(items, len(self.builder) - 1), self._tree.leaves[leaves]
+        drawn = self._tree.draw(units)
+        weights = self._tree.leaves.take(drawn)
+        _leaves_to_items(drawn, self.first_leaf, self.capacity, len(self.builder))
+        return drawn, weights
 
     def set(self, indices: Ints, ids: Ints, times: Ints, priorities: Floats) -> None:
         """Set priorities. `indices` are the items' numbers when they were drawn. Items removed since are ignored."""
-        indices = np.minimum(np.maximum(indices, 0), len(self.builder) - 1)
-        if not self._matches(indices, ids, times).all():
-            indices = self._search(ids, times)
-            found = self._matches(indices, ids, times)
-            indices, priorities = indices[found], priorities[found]
+        if self.drawn != (self.builder.item_index, as_bytes(indices, ids, times)):
+            indices = np.minimum(np.maximum(indices, 0), len(self.builder) - 1)
+            if not self._matches(indices, ids, times).all():
+                indices = self._search(ids, times)
+                found = self._matches(indices, ids, times)
+                indices, priorities = indices[found], priorities[found]
         weights = priorities**self.alpha
-        largest = MaxPriority(_maximum(priorities, self.largest.priority), _maximum(weights, self.largest.weight))
+        largest = MaxPriority(*maxima(priorities, weights, *self.largest))
         values = PriorityValues(priorities, weights)
         self._apply(_Change(self._leaves(indices), values, self.builder, self.first_leaf, largest))
 
@@ -197,15 +204,25 @@ def _items_in_spans(item_index: ItemIndex, spans: Ints) -> Ints:
 def _ring_leaves(items: Ints, first_leaf: int, capacity: int) -> Ints:
     leaves = np.empty(len(items), np.int64)
     for i in range(len(items)):
-        leaves[i] = (items[i] + first_leaf) % capacity
+        leaves[i] = items[i] + first_leaf
+        if leaves[i] >= capacity:  # which spares most items a division
+            leaves[i] %= capacity
     return leaves
 
 
 @kernel
-def _maximum(values: Floats, result: float) -> float:
-    for value in values:
-        result = max(result, value)
-    return result
+def _leaves_to_items(leaves: Ints, first_leaf: int, capacity: int, count: int) -> None:
+    """In place. No weight lies past the last item, so that limit is only a guard: kernels check no bounds."""
+    for i in range(len(leaves)):
+        item = leaves[i] - first_leaf
+        leaves[i] = min(item + capacity if item < 0 else item, count - 1)
+
+
+@kernel
+def maxima(priorities: Floats, weights: Floats, priority: float, weight: float) -> tuple[float, float]:
+    for i in range(len(priorities)):
+        priority, weight = max(priority, priorities[i]), max(weight, weights[i])
+    return priority, weight
 
 
 @kernel

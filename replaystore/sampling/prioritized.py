@@ -20,7 +20,14 @@ from replaystore.sampling.item_names import ItemNames
 from replaystore.sampling.iteration.batch_sources import Batch
 from replaystore.sampling.live.builder import LiveBuilder
 from replaystore.sampling.live.priorities import LivePriorities
-from replaystore.sampling.priorities import MaxPriority, PriorityTree, PriorityValues, carried_over, item_names
+from replaystore.sampling.priorities import (
+    MaxPriority,
+    PriorityTree,
+    PriorityValues,
+    as_bytes,
+    carried_over,
+    item_names,
+)
 from replaystore.sampling.sampler import Sampler
 from replaystore.stats import Normalizer, Stats
 
@@ -100,7 +107,8 @@ class Prioritized(TransitionSettings):
                 indices, weights = priorities.draw(rng.units(keys))
         if isinstance(priorities, PriorityTree):  # its items never change, so other threads need not wait
             batch = builder.make(indices, keys, self._sampler._gatherer)
-        batch["weights"] = ((weights.min() / weights) ** self._beta).astype(np.float32)
+            priorities.drawn = builder.item_index, as_bytes(indices, batch["episode_id"], batch["t"])
+        batch["weights"] = ((weights.item(weights.argmin()) / weights) ** self._beta).astype(np.float32)
         return nest(batch)
 
     def batches(self, batch_size: int, *, shuffle: Any = True, rank: int = 0, world_size: int = 1) -> Iterator[Batch]:
@@ -114,8 +122,9 @@ class Prioritized(TransitionSettings):
     def update(self, batch: Mapping[str, Any], priorities: Any) -> None:
         """Set the priorities of a batch's items, usually to their TD errors. Items removed since are ignored."""
         try:
-            columns = (_to_numpy(batch[key]) for key in ("index", "episode_id", "t"))
-            indices, ids, times = (column.astype(np.int64, copy=False) for column in columns)
+            indices = _to_numpy(batch["index"]).astype(np.int64)
+            ids = _to_numpy(batch["episode_id"]).astype(np.int64, copy=False)
+            times = _to_numpy(batch["t"]).astype(np.int64, copy=False)
             values = _to_numpy(priorities).astype(np.float64, copy=False)
         except (KeyError, TypeError, ValueError, IndexError, RuntimeError) as error:
             raise InvalidTypeError(
@@ -126,7 +135,7 @@ class Prioritized(TransitionSettings):
         if values.shape not in (indices.shape, (*indices.shape, 1)) or not indices.shape == ids.shape == times.shape:
             raise InvalidValueError(f"update needs one priority for each row of {indices.shape}, not {values.shape}.")
         magnitudes = np.abs(values.reshape(-1))
-        if not magnitudes.max(initial=0) < _MAX_PRIORITY:
+        if len(magnitudes) and not magnitudes.item(magnitudes.argmax()) < _MAX_PRIORITY:  # `argmax` finds a NaN too
             raise InvalidValueError("Priorities must be finite, and below 1e28. Has training diverged?")
         with self._sampler._checked_lock():
             self._current().set(indices.ravel(), ids.ravel(), times.ravel(), magnitudes + _EPSILON)

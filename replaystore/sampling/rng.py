@@ -3,6 +3,8 @@
 Seeded batches depend on every constant here. Changing one breaks the promise that a seed gives the same batches.
 """
 
+from functools import lru_cache
+
 import numpy as np
 import xxhash
 
@@ -15,6 +17,7 @@ FUTURE, FINAL, EPISODE, RANDOM, CURRENT, GEOMETRIC = range(6)
 NO_GOAL = -1
 
 
+@lru_cache(256, typed=True)
 def stream(*parts: int | str) -> int:
     """The 64-bit id of the random stream that `parts` identify."""
     return signed(xxhash.xxh3_64_intdigest(repr(parts).encode()))
@@ -85,10 +88,18 @@ def permuted(stream_id: int, positions: Ints, count: int) -> Ints:
 
 
 @kernel
-def goal_states(
-    stream_id: int, keys: Ints, t: Ints, last: Ints, chance: float, weights: Floats, discount: float, num_states: int
+def goal_rows(
+    stream_id: int,
+    keys: Ints,
+    state: Ints,
+    t: Ints,
+    last: Ints,
+    chance: float,
+    weights: Floats,
+    discount: float,
+    num_states: int,
 ) -> Ints:
-    """The time of a goal for each row, which is at time `t` of an episode whose last real state is `last`.
+    """The state row of a goal for each item, at time `t` of an episode with states from row `state` to time `last`.
 
     `weights` are cumulative, over STRATEGIES. With probability 1 - `chance` the result is NO_GOAL. A "random" goal is
     state k of the dataset's `num_states`, and is returned as -2 - k.
@@ -116,6 +127,7 @@ def goal_states(
         else:
             failures = np.log1p(-_unit_float(draw)) / np.log(discount) if discount > 0 else 0.0
             out[i] = min(now + 1 + int(min(failures, last[i])), last[i])
+        out[i] += state[i] if out[i] >= 0 else 0
     return out
 
 

@@ -1,102 +1,48 @@
 """`Sampler`, the base of the samplers over one dataset. Each subclass supplies its kind of `Items`."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from replaystore import _arguments as check
 from replaystore._arrays import Array, Ints
 from replaystore._attributes import FixedAttributeError
 from replaystore._caller import warn
 from replaystore._messages import counted
-from replaystore._nesting import expand, is_under, nest, stored_name
+from replaystore._nesting import nest
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidTypeError, InvalidValueError, StaleSnapshotError
 from replaystore.recording.live import LiveEpisodes
 from replaystore.sampling import indexing, normalizing, rng
+from replaystore.sampling.arguments import Normalize, Resize, Select, configured
 from replaystore.sampling.base import MAX_BATCH, BaseSampler, Settings, Shuffle
-from replaystore.sampling.batch.builder import NO_EPISODES, BatchBuilder, SamplerConfig
+from replaystore.sampling.batch.builder import BatchBuilder
+from replaystore.sampling.batch.config import SamplerConfig
 from replaystore.sampling.batch.deriving import Derive, checked_derive
 from replaystore.sampling.batch.gather import Gatherer
-from replaystore.sampling.batch.goals import Goals, checked_goals
+from replaystore.sampling.batch.goals import Goals
 from replaystore.sampling.batch.hindsight import Hindsight
 from replaystore.sampling.batch.metadata import Metadata, checked_keys
 from replaystore.sampling.batch.plan import Items, RewardTransform
 from replaystore.sampling.conflicts import refusal
-from replaystore.sampling.iteration.batch_sources import Batch, BatchSource, ItemBatchSource, IterationSpec
-from replaystore.sampling.iteration.iterators import Cursor, EpochIterator, Runner
+from replaystore.sampling.iteration.batch_sources import (
+    Batch,
+    BatchSource,
+    ItemBatchSource,
+    IterationSpec,
+    keep_freed_memory,
+)
+from replaystore.sampling.iteration.iterators import Cursor, EpochIterator, Prefetched, Runner
 from replaystore.sampling.iteration.read_ahead import DEFAULT_BYTES, thread_runner
 from replaystore.sampling.live.builder import LiveBatchSource, LiveBuilder
-from replaystore.schema import ITEM_KEYS, Field, is_text
 from replaystore.stats import Normalizer, Stats
 from replaystore.storage.snapshot import ATTEMPTS
-from replaystore.views.resizing import Size, picture_sizes
 from replaystore.views.statistics import numeric_paths
 
-Normalize = bool | Iterable[str] | Stats | Normalizer | None
-Resize = Sequence[int] | Mapping[str, Any] | None
-# From the data's fields: those to read, and a function that completes `Items` with the arguments that name fields.
-Select = Callable[[Mapping[str, Field]], tuple[list[str], Callable[[Items], Items]]]
-
-
-def check_data(data: Any) -> None:
-    """It must be live, or a dataset with episodes."""
-    if not isinstance(data, Dataset | LiveEpisodes):
-        raise InvalidTypeError(
-            f"A sampler takes a Dataset, from rs.open(path) or writer.dataset(), or recorder.live(), not {data!r:.80}."
-        )
-    if isinstance(data, Dataset) and not len(data):
-        raise InvalidValueError(NO_EPISODES)
-
-
-def listed(names: Any) -> Any:
-    """An iterator as a list, since a live sampler may read it later, and more than once."""
-    return list(names) if isinstance(names, Iterator) else names
-
-
-def resolve_paths(names: Any, fields: Mapping[str, Field]) -> list[str]:
-    """The stored fields behind the batch keys or groups in `names`. None means all. Text must be named itself."""
-    if names is None:
-        observed = [path for path in fields if is_under(path, "observations")]
-        if observed and all(is_text(fields[path]) for path in observed):
-            warn(f"Batches have no observations, since text is read only if fields= names it: {observed!s:.200}.")
-        return numeric_paths(None, fields)
-    given = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
-    stored = [stored_name(name) for name in given if not (isinstance(name, str) and name in ITEM_KEYS)]
-    paths = [path for path in expand(stored, fields) if path in stored or not is_text(fields[path])]
-    for name in stored:
-        if not any(is_under(path, name) for path in paths):
-            raise InvalidValueError(
-                f"{name!r} holds only text, which is read only if fields= names it: {expand(name, fields)!s:.200}."
-            )
-    return paths
-
-
-def _checked_sizes(
-    resize: Resize, fields: Mapping[str, Field], paths: list[str], goals: Mapping[str, Goals]
-) -> dict[str, Size]:
-    """The new size of each picture field that batches hold."""
-    held = {*paths, *(path for name, goal in goals.items() for path in goal._paths(name, fields, paths).values())}
-    sizes = picture_sizes(fields, resize)
-    if sizes and held.isdisjoint(sizes):
-        raise InvalidValueError(
-            f"resize is for {', '.join(sizes)}, which this sampler does not read. Add it to fields=."
-        )
-    return {path: size for path, size in sizes.items() if path in held}
-
-
-def _configured(
-    select: Select, goals: Any, resize: Resize, config: SamplerConfig, fields: Mapping[str, Field]
-) -> SamplerConfig:
-    """`config` with the arguments that name fields."""
-    paths, for_fields = select(fields)
-    if config.hindsight is not None:
-        config.hindsight._check(fields)
-    goals = checked_goals(goals, fields)
-    sizes = _checked_sizes(resize, fields, paths, goals)
-    items, initial_items = for_fields(config.items), for_fields(config.initial_items)
-    return replace(config, items=items, paths=paths, goals=goals, sizes=sizes, initial_items=initial_items)
+_UNIFORM = IterationSpec()
+_NO_KEYS = np.empty(0, np.int64)
 
 
 class Sampler(BaseSampler):
@@ -122,7 +68,7 @@ class Sampler(BaseSampler):
         config = SamplerConfig(
             items, [], reward_transform, hindsight, {}, {}, checked_keys(metadata), items, checked_derive(derive)
         )
-        configure = partial(_configured, select, goals, resize)
+        configure = partial(configured, select, goals, resize)
         builder: BatchBuilder
         if isinstance(data, LiveEpisodes):
             builder = LiveBuilder(config, data, configure)
@@ -134,6 +80,7 @@ class Sampler(BaseSampler):
         self._builder = builder.with_normalizer(normalizer)
         self._uses_store_statistics = self.normalizer is not None and not isinstance(normalize, Stats | Normalizer)
         self._gatherer = Gatherer()
+        keep_freed_memory()
         self._end_construction()
         self._warn_if_mostly_unused()
         normalizing.warn_if_unsuited(normalizer, builder, normalizing.checked_paths(builder, normalizer))
@@ -160,6 +107,7 @@ class Sampler(BaseSampler):
             if newer.reader is not older.reader:  # a state cannot resume an epoch of other episodes
                 changes["_passes"] = {kind: started for kind, started in self._passes.items() if kind != "epoch"}
                 changes["_resuming"] = self._resuming - {"epoch"}
+                changes["_prefetched"] = Prefetched()  # which releases the old snapshot
             if attributes["_builder"] is older:
                 attributes |= changes  # no call since the test above, so no thread or handler ran in between
                 return
@@ -224,7 +172,7 @@ class Sampler(BaseSampler):
             older = self._builder
             data, normalizer = older.data.refresh(), older.normalizer
             try:
-                newer = older if data is older.data else BatchBuilder(older.config, data, older)
+                newer = older if data is older.data else older.refreshed(data)
                 if renormalize and normalizer is not None:
                     normalizer = normalizing.refitted(normalizer, newer)
                 break
@@ -234,6 +182,8 @@ class Sampler(BaseSampler):
 
         def refreshed(current: BatchBuilder) -> BatchBuilder:
             """Keep what other threads did meanwhile: their settings, their normalizer and any newer snapshot."""
+            if current is older and newer.normalizer is normalizer:
+                return newer
             base = newer if newer.data.version > current.data.version else current
             kept = normalizer if current.normalizer is older.normalizer else current.normalizer
             base = base.with_items(current.config.items, current.config.initial_items)
@@ -248,7 +198,7 @@ class Sampler(BaseSampler):
         """
         builder = self._builder  # another thread may refresh meanwhile
         checked = indexing.checked_indices(indices, len(builder), negative=False)
-        batch = builder.make(checked.ravel(), self._next_keys(checked.size), self._gatherer)
+        batch = builder.make(checked.ravel(), self._next_keys(checked.size, 0, builder.uses_keys), self._gatherer)
         return nest(indexing.reshaped(batch, checked.shape or (1,)))
 
     def __getitem__(self, index: Any) -> Batch:
@@ -272,15 +222,15 @@ class Sampler(BaseSampler):
             raise refusal("A live sampler", "loader workers")
         builder = self._builder
         checked = indexing.checked_indices(indices, len(builder), negative=True)
-        keys = self._next_keys(checked.size, worker_seed or 0)
+        keys = self._next_keys(checked.size, worker_seed or 0, builder.uses_keys)
         return builder.make(checked.ravel(), keys, self._gatherer), checked.shape
 
-    def _next_keys(self, count: int, rank: int = 0) -> Ints:
-        """The next `count` random keys for items that no order chose."""
+    def _next_keys(self, count: int, rank: int, are_needed: bool = True) -> Ints:
+        """The next `count` random keys for items that no order chose. If they are not needed, they are only skipped."""
         with self._checked_lock():
             cursor = self._cursors["taken"]
             start, cursor.position = cursor.position, cursor.position + count
-        return rng.uniform(rng.stream(self._seed, "taken", rank), start, count, 1)[1]
+        return rng.uniform(rng.stream(self._seed, "taken", rank), start, count, 1)[1] if are_needed else _NO_KEYS
 
     def epoch(
         self,
@@ -331,6 +281,9 @@ class Sampler(BaseSampler):
 
     def _revision(self) -> object:
         return self._builder, self._loads
+
+    def _draw_alone(self, position: int, batch_size: int) -> Batch:
+        return nest(self._builder.draw(self._stream_id(_UNIFORM), position, batch_size, self._gatherer))
 
     def _batch_source(self, stream_id: int, spec: IterationSpec, cursor: Cursor) -> BatchSource:
         builder = self._builder

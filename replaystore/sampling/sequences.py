@@ -14,6 +14,7 @@ from replaystore._jit import kernel
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidValueError
 from replaystore.recording.live import LiveEpisodes
+from replaystore.sampling.arguments import Normalize, Resize, check_data, listed, resolve_paths
 from replaystore.sampling.batch.deriving import Derive
 from replaystore.sampling.batch.goals import Goals
 from replaystore.sampling.batch.hindsight import Hindsight
@@ -21,7 +22,7 @@ from replaystore.sampling.batch.index import ItemLocations
 from replaystore.sampling.batch.metadata import Metadata
 from replaystore.sampling.batch.plan import Items, OpenRule, Plan, RewardTransform, RunPlan
 from replaystore.sampling.conflicts import refusal
-from replaystore.sampling.sampler import Normalize, Resize, Sampler, check_data, listed, resolve_paths
+from replaystore.sampling.sampler import Sampler
 from replaystore.schema import SEQUENCE_KEYS, Field
 from replaystore.storage.columns.base import Runs
 from replaystore.views.spans import Spans

@@ -15,6 +15,7 @@ from replaystore._nesting import expand, flatten, is_under
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.recording.live import LiveEpisodes
+from replaystore.sampling.arguments import Normalize, Resize, check_data, listed, resolve_paths
 from replaystore.sampling.batch.deriving import Derive
 from replaystore.sampling.batch.goals import Goals
 from replaystore.sampling.batch.hindsight import Hindsight
@@ -22,7 +23,7 @@ from replaystore.sampling.batch.index import ItemLocations
 from replaystore.sampling.batch.metadata import Metadata
 from replaystore.sampling.batch.plan import Items, OpenRule, Plan, RewardTransform
 from replaystore.sampling.conflicts import refusal
-from replaystore.sampling.sampler import Normalize, Resize, Sampler, check_data, listed, resolve_paths
+from replaystore.sampling.sampler import Sampler
 from replaystore.schema import Field
 from replaystore.views.spans import Spans
 from replaystore.views.statistics import numeric_paths

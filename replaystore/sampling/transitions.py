@@ -15,6 +15,7 @@ from replaystore._nesting import expand
 from replaystore.dataset import Dataset
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.recording.live import LiveEpisodes
+from replaystore.sampling.arguments import Normalize, Resize, check_data, listed, resolve_paths
 from replaystore.sampling.base import TransitionSettings
 from replaystore.sampling.batch import durations
 from replaystore.sampling.batch.deriving import Derive
@@ -23,7 +24,7 @@ from replaystore.sampling.batch.hindsight import Hindsight
 from replaystore.sampling.batch.index import ItemLocations
 from replaystore.sampling.batch.metadata import Metadata
 from replaystore.sampling.batch.plan import Items, OpenRule, Plan, RewardTransform, TransitionShape
-from replaystore.sampling.sampler import Normalize, Resize, Sampler, check_data, listed, resolve_paths
+from replaystore.sampling.sampler import Sampler
 from replaystore.schema import Field, is_text
 from replaystore.storage.format.records import NO_LAST_OBSERVATION, TERMINATED
 from replaystore.times import TIME_FIELD_ATTRIBUTE

@@ -1,7 +1,7 @@
 """`BatchBuilder` makes a batch from item numbers and random keys. It is immutable, so threads may share it."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,21 +12,20 @@ from replaystore.dataset import Dataset, view_of
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.sampling import rng
 from replaystore.sampling.batch import durations, goals
-from replaystore.sampling.batch.deriving import Derivation, PendingBatch, Planned
+from replaystore.sampling.batch.config import SamplerConfig
+from replaystore.sampling.batch.deriving import PendingBatch, Planned
+from replaystore.sampling.batch.fused import MAX_ITEMS, FusedTransitions, fusable_shape
 from replaystore.sampling.batch.gather import ColumnRead, FieldReader, Gatherer
-from replaystore.sampling.batch.goals import Goals
-from replaystore.sampling.batch.hindsight import Hindsight, Relabelled
+from replaystore.sampling.batch.hindsight import Hindsight, Relabelled, Relabeller
 from replaystore.sampling.batch.index import ItemIndex, ItemLocations, Locator
-from replaystore.sampling.batch.metadata import EpisodeMetadata, MetadataKey
-from replaystore.sampling.batch.plan import Items, Plan, RewardTransform, RunPlan
+from replaystore.sampling.batch.metadata import EpisodeMetadata
+from replaystore.sampling.batch.plan import Items, Plan, RunPlan
 from replaystore.sampling.batch.raw_batch import RawBatch
 from replaystore.sampling.batch.rewards import PendingSums
 from replaystore.sampling.conflicts import refusal
 from replaystore.schema import Field, is_encoded, is_text
 from replaystore.stats import Affine, Normalizer
 from replaystore.storage.columns.base import Column
-from replaystore.views.resizing import Size
-from replaystore.views.spans import Spans
 
 NO_EPISODES = (
     "There are no episodes to sample: the store or the split is empty. "
@@ -35,77 +34,84 @@ NO_EPISODES = (
 )
 
 
-@dataclass(frozen=True)
-class SamplerConfig:
-    """A sampler's checked arguments."""
-
-    items: Items
-    paths: list[str]
-    reward_transform: RewardTransform | None
-    hindsight: Hindsight | None
-    goals: Mapping[str, Goals]
-    sizes: Mapping[str, Size]  # of the fields that are resized
-    metadata: tuple[MetadataKey, ...]
-    initial_items: Items  # `items` as they were before any setting was changed
-    derive: tuple[Derivation, ...] = ()
-
-    @property
-    def runs_user_code(self) -> bool:
-        """Whether making a batch runs the user's code."""
-        derives = any(derivation._inputs is None for derivation in self.derive)
-        return self.hindsight is not None or self.reward_transform is not None or derives
-
-    @property
-    def has_random_goals(self) -> bool:
-        makers: list[Goals | Hindsight | None] = [*self.goals.values(), self.hindsight]
-        return any(maker and "random" in maker._strategy.weights for maker in makers)
-
-
 class BatchBuilder:
-    def __init__(self, config: SamplerConfig, data: Dataset, older: "BatchBuilder | None" = None) -> None:
-        """`older` is a builder on an earlier snapshot of the same selection. Its item counts are reused."""
-        self.config, self.data, self.view = config, data, view_of(data)
-        spans = self.view.spans
-        if older is not None and older.view.edits != self.view.edits:
-            _refuse_edited_fields(older, self.view.fields)
-            older = None
-        older_index = older.item_index if older else None
-        self.item_index: ItemIndex = _index(spans, config.items.counts, older_index, config.items.overhang)
-        if not len(spans):
-            raise InvalidValueError(NO_EPISODES)
-        if not len(self.item_index):
-            raise InvalidValueError(config.items.why_no_items(spans))
-        self._states: ItemIndex | None = None
-        if config.has_random_goals:
-            self._states = _index(spans, lambda part: part.counts("state"), older._states if older else None)
-        self._state_index: Locator | None = self._states
-        self.reader: FieldReader = self.view
-        self._open_columns()
-        if config.items.time is not None:
-            durations.check_spans(self.view.fields[config.items.time], spans)
-        if self.view.has_ring:
-            self.view.map_episode_table()
-        self._metadata: Any = None  # has `of(locs)`
-        if config.metadata:
-            self._metadata = EpisodeMetadata(config.metadata, self.view, older._metadata if older else None)
-            self.config = replace(config, metadata=self._metadata.keys)
+    def __init__(self, config: SamplerConfig, data: Dataset) -> None:
+        self.config = config
         self.normalizer: Normalizer | None = None
         self._affines: Mapping[str, Affine] = {}
+        self._states: ItemIndex | None = None
+        self._metadata: Any = None  # has `of(locs)`
+        view = view_of(data)
+        if config.has_random_goals:
+            self._states = ItemIndex(view.spans, lambda part: part.counts("state"))
+        self._describe_reads(view.fields)
+        self._open(data, ItemIndex(view.spans, config.items.counts, config.items.overhang))
+        self._fuse()
 
-    def _open_columns(self) -> None:
-        config, fields = self.config, self.reader.fields
+    def refreshed(self, data: Dataset) -> "BatchBuilder":
+        """A builder on a later snapshot of the same selection. After an edit, it has no normalizer yet."""
+        view = view_of(data)
+        if view.edits != self.view.edits:
+            _refuse_edited_fields(self, view.fields)
+            return BatchBuilder(self.config, data)
+        new = self._copy()
+        if self._states is not None:
+            new._states = self._states.refreshed(view.spans)
+        new._open(data, self.item_index.refreshed(view.spans))
+        return new
+
+    def _describe_reads(self, fields: Mapping[str, Field]) -> None:
+        """Set what depends on the fields alone."""
+        config = self.config
         self.goal_paths = {name: goal._paths(name, fields, config.paths) for name, goal in config.goals.items()}
         self._goal_streams = {name: rng.stream("goals", name) for name in config.goals}
         goal_fields = [path for paths in self.goal_paths.values() for path in paths.values()]
+        self._shared_paths = [path for path in goal_fields if is_encoded(fields[path])]
         self.paths_read = {*config.paths, *goal_fields, *(config.hindsight._paths(fields) if config.hindsight else ())}
         if config.items.time is not None:
             self.paths_read.add(config.items.time)
-        self.read_bytes = sum(self.reader.column(path).row_bytes for path in self.paths_read)
+        self._roles = {path: _role(fields[path], config.items) for path in config.paths}
+        self.uses_keys = config.hindsight is not None or bool(config.goals)
+        self._fused: FusedTransitions | None = None
+
+    def _open(self, data: Dataset, item_index: ItemIndex) -> None:
+        """Set what depends on the snapshot."""
+        config, view = self.config, view_of(data)
+        if not item_index.size:
+            raise InvalidValueError(config.items.why_no_items(view.spans) if len(view.spans) else NO_EPISODES)
+        self.data = data
+        self.view = view
+        self.reader: FieldReader = view
+        self.item_index = item_index
+        self._state_index: Locator | None = self._states
+        self._open_columns()
+        if config.items.time is not None:
+            durations.check_spans(view.fields[config.items.time], view.spans)
+        if view.has_ring:
+            view.map_episode_table()
+        if config.metadata:
+            self._metadata = EpisodeMetadata(config.metadata, view, self._metadata)
+            self.config = replace(config, metadata=self._metadata.keys)
+
+    def _open_columns(self) -> None:
+        config = self.config
+        columns = {}
+        read_bytes = 0
         for path in self.paths_read:
-            self.reader.column(path).prepare()
-        self._columns = {path: self._column(path, config.sizes.get(path)) for path in self.paths_read}
-        self._outputs = [(path, self._columns[path], self._role(path)) for path in config.paths]
-        self._shared_columns = {self._columns[path] for path in goal_fields if is_encoded(fields[path])}
+            column = self.reader.column(path)
+            column.prepare()
+            read_bytes += column.row_bytes
+            columns[path] = column.resized(config.sizes[path]) if path in config.sizes else column
+        self._columns: Mapping[str, Column] = columns
+        self.read_bytes = read_bytes
+        self._relabeller = config.hindsight and Relabeller(config.hindsight, self.reader, self._state_index)
+        if self._fused is not None:
+            self._fused = self._fused.with_columns(columns)
+
+    def _fuse(self) -> None:
+        """Choose the way in which batches are made. Call it when the config or the normalizer has changed."""
+        shape = fusable_shape(self.config) if self._roles else None
+        self._fused = shape and FusedTransitions(self.config, shape, self._roles, self._columns, self._affines)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self.config, self.data, self.normalizer)
@@ -118,17 +124,7 @@ class BatchBuilder:
         return key_paths | {key: path for paths in self.goal_paths.values() for key, path in paths.items()}
 
     def __len__(self) -> int:
-        return len(self.item_index)
-
-    def _column(self, path: str, size: Size | None) -> Column:
-        column = self.reader.column(path)
-        return column if size is None else column.resized(size)
-
-    def _role(self, path: str) -> str:
-        """Which rows of a `Plan` the field reads: "summed", "observed" (with a next_ key), "state" or "step"."""
-        if path == "rewards" or path in self.config.items.summed:
-            return "summed"
-        return "observed" if is_under(path, "observations") else self.reader.fields[path].kind
+        return self.item_index.size
 
     def _copy(self) -> "BatchBuilder":
         new = object.__new__(type(self))
@@ -142,6 +138,7 @@ class BatchBuilder:
             return self
         new = self._copy()
         new.config = config
+        new._fuse()
         return new
 
     def count_unused(self) -> tuple[int, int]:
@@ -164,6 +161,7 @@ class BatchBuilder:
         new.normalizer = normalizer
         new._affines = {} if normalizer is None else normalizer._affines
         new._check_normalizer()
+        new._fuse()
         return new
 
     def _check_normalizer(self) -> None:
@@ -200,8 +198,32 @@ class BatchBuilder:
     def _locate_parts(self, indices: Ints) -> ItemLocations:
         return self.item_index.locate_parts(indices)
 
+    def draw(self, stream_id: int, start: int, count: int, gatherer: Gatherer) -> dict[str, Array]:
+        """A uniform batch, of these positions of a random stream."""
+        indices, keys = rng.uniform(stream_id, start, count, self.item_index.size)
+        return self.make(indices, keys, gatherer)
+
     def make(self, indices: Ints, keys: Ints, gatherer: Gatherer) -> dict[str, Array]:
-        """A flat batch. Each row depends on its own index and key alone, so several batches can be made as one."""
+        """A flat batch. Each row depends on its own index and key alone, so several batches can be made as one.
+
+        `keys` are read only if the builder `uses_keys`.
+        """
+        return self._build(self.item_index, indices, keys, gatherer)
+
+    def _build(self, index: Locator, indices: Ints, keys: Ints, gatherer: Gatherer) -> dict[str, Array]:
+        fused = self._fused
+        if fused is None or len(indices) > MAX_ITEMS or not gatherer.skips(len(indices) * len(self._roles)):
+            return self.build_in_steps(indices, keys, gatherer)
+        found = index.find(indices)
+        relabelled = None
+        if self._relabeller is not None:
+            locs = ItemLocations(*found)
+            self.config.items.set_times(locs)
+            relabelled = self._relabeller.relabel(gatherer, locs, keys, self.config.items.horizon)
+        return fused.make(indices, found, index.finished, relabelled)
+
+    def build_in_steps(self, indices: Ints, keys: Ints, gatherer: Gatherer) -> dict[str, Array]:
+        """The general way, for any items and options."""
         batch, pending = self.read(indices, keys, gatherer)
         if isinstance(pending, PendingBatch):
             return pending.finish(0, len(indices))
@@ -227,15 +249,15 @@ class BatchBuilder:
         if is_plain and (run_plan := items.plan_runs(locs)) is not None:
             labels = self._labels(run_plan, indices, locs) | self._metadata_of(run_plan, indices, locs)
             return self._read_runs(run_plan, gatherer) | labels, None
-        if hindsight is not None:
-            relabelled = hindsight._relabel(self.reader, gatherer, locs, keys, items.horizon, self._state_index)
+        if self._relabeller is not None:
+            relabelled = self._relabeller.relabel(gatherer, locs, keys, items.horizon)
         plan = items.plan(locs)
         rows = {"observed": plan.states, "state": plan.states[:1], "step": plan.steps, "summed": plan.terms[None]}
         reads = []
-        for path, column, role in self._outputs:
+        for path, role in self._roles.items():
             affine = None if role == "summed" else affines.get(path)  # `PendingSums` normalises those
             wanted = plan.own_rows[path] if path in plan.own_rows else items.select_positions(path, rows[role])
-            reads.append(ColumnRead(column, wanted, affine))
+            reads.append(ColumnRead(self._columns[path], wanted, affine))
         batch: dict[str, Array] = {}
         goal_rows = {}
         for name, goal in config.goals.items():
@@ -246,9 +268,9 @@ class BatchBuilder:
         if items.time is not None:
             time_rows = durations.rows(self.reader.fields[items.time], locs, items.horizon)
             reads.append(ColumnRead(self._columns[items.time], time_rows))
-        shared = self._shared_columns
+        shared = {self._columns[path] for path in self._shared_paths}
         gathered = iter(gatherer.gather_once(reads, shared) if shared else gatherer.gather(reads))
-        for (path, _, role), read, values in zip(self._outputs, reads, gathered, strict=False):  # goals are left
+        for (path, role), read, values in zip(self._roles.items(), reads, gathered, strict=False):  # goals are left
             if role == "summed":
                 sums = PendingSums(values[0], read.rows[0], plan.weights, self._affines.get(path))
                 if path == "rewards" and config.runs_user_code:
@@ -283,7 +305,7 @@ class BatchBuilder:
     def _read_runs(self, plan: RunPlan, gatherer: Gatherer) -> dict[str, Array]:
         """The fields of a batch whose rewards are used as they are stored."""
         runs = {"observed": plan.states, "state": plan.states, "step": plan.steps, "summed": plan.rewards}
-        reads = [(column, runs[role], self._affines.get(path)) for path, column, role in self._outputs]
+        reads = [(self._columns[path], runs[role], self._affines.get(path)) for path, role in self._roles.items()]
         batch = dict(zip(self.config.paths, gatherer.gather_runs(reads), strict=True))
         if "rewards" in batch:
             batch["rewards"] = batch["rewards"].astype(np.float32)
@@ -304,12 +326,12 @@ class BatchBuilder:
 
     def _raw_batch(self, batch: dict[str, Array], reads: list[ColumnRead]) -> RawBatch:
         rows = {}
-        for (path, _, role), read in zip(self._outputs, reads, strict=False):  # goals are left
+        for (path, role), read in zip(self._roles.items(), reads, strict=False):  # goals are left
             rows[path] = read.rows[0, ..., 0] if role == "summed" else read.rows[0]
             if len(read.rows) > 1:
                 rows["next_" + path] = read.rows[1]
         goal_keys = [key for paths in self.goal_paths.values() for key in paths]
-        goal_reads = reads[len(self._outputs) :][: len(goal_keys)]  # the times for "dt" may follow
+        goal_reads = reads[len(self._roles) :][: len(goal_keys)]  # the times for "dt" may follow
         rows |= {key: read.rows[0] for key, read in zip(goal_keys, goal_reads, strict=True)}
         return RawBatch(
             self.config.items, batch, {key: path for key, path in self.key_paths.items() if key in rows}, rows
@@ -320,7 +342,9 @@ class BatchBuilder:
         size = self.config.sizes.get(hindsight._desired)
         if size is None:
             return relabelled
-        return relabelled._replace(goals=self._column(hindsight._achieved, size).take(relabelled.goal_rows))
+        return relabelled._replace(
+            goals=self.reader.column(hindsight._achieved).resized(size).take(relabelled.goal_rows)
+        )
 
 
 def _refuse_edited_fields(older: BatchBuilder, fields: Mapping[str, Field]) -> None:
@@ -340,8 +364,11 @@ def _for_rows(values: Array, plan: Plan | RunPlan, count: int) -> Array:
     return values.repeat(plan.lengths).reshape(count, -1)
 
 
-def _index(spans: Spans, counts: Callable[[Spans], Ints], older: ItemIndex | None, overhang: int = 0) -> ItemIndex:
-    return older.refreshed(spans) if older else ItemIndex(spans, counts, overhang)
+def _role(field: Field, items: Items) -> str:
+    """Which rows of a `Plan` the field reads: "summed", "observed" (with a next_ key), "state" or "step"."""
+    if field.name == "rewards" or field.name in items.summed:
+        return "summed"
+    return "observed" if is_under(field.name, "observations") else field.kind
 
 
 def _restore(config: SamplerConfig, data: Dataset, normalizer: Normalizer | None) -> BatchBuilder:

@@ -50,10 +50,17 @@ class Gatherer:
         """Whether the data is warm, so that the caller may read these rows by itself. It checks only now and then."""
         if self._cold:
             return False
-        self._rows += rows
         if self._rows > _ROWS_PER_CHECK:
             self.begin_batch()
-        return True
+        self._rows += rows
+        return not self._cold
+
+    def read(self, column: Column, rows: Ints) -> Array:
+        """`gather` of one column."""
+        self._rows += rows.size
+        if self._cold:
+            column.prefetch(rows)
+        return column.gather(rows)
 
     def gather(self, reads: Sequence[ColumnRead]) -> list[Array]:
         for column, rows, _ in reads:

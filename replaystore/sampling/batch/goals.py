@@ -35,11 +35,12 @@ class Strategy:
         self, stream_id: int, keys: Ints, locs: ItemLocations, state_index: Locator | None, chance: float = 1.0
     ) -> Ints:
         """The state row of each goal, or -1 for a row that gets none. Only "random" needs `state_index`."""
-        count = len(state_index) if state_index is not None else 0
-        times = rng.goal_states(stream_id, keys, locs.t, locs.last, chance, self._cumulative, self.discount, count)
-        rows = np.where(times < 0, -1, locs.state + times)
-        if state_index is not None and len(random_rows := np.flatnonzero(times < rng.NO_GOAL)):
-            found = state_index.locate(-2 - times[random_rows])
+        count = 0 if state_index is None else state_index.size
+        rows = rng.goal_rows(
+            stream_id, keys, locs.state, locs.t, locs.last, chance, self._cumulative, self.discount, count
+        )
+        if state_index is not None and len(random_rows := np.flatnonzero(rows < rng.NO_GOAL)):
+            found = ItemLocations(*state_index.find(-2 - rows[random_rows]))
             rows[random_rows] = found.state + found.t
         return rows
 

@@ -14,7 +14,7 @@ from replaystore._jit import kernel
 from replaystore._nesting import is_under, nest
 from replaystore.errors import InvalidTypeError, InvalidValueError, UnknownNameError
 from replaystore.sampling import rng
-from replaystore.sampling.batch.gather import ColumnRead, FieldReader, Gatherer
+from replaystore.sampling.batch.gather import FieldReader, Gatherer
 from replaystore.sampling.batch.goals import Strategy
 from replaystore.sampling.batch.index import ItemLocations, Locator
 from replaystore.schema import TEXT, Field, is_text
@@ -113,56 +113,59 @@ class Hindsight(Guarded):
         """Every field that relabelling may read."""
         return [self._achieved, self._desired, *_info_paths(fields)]
 
-    def _relabel(
-        self,
-        view: FieldReader,
-        gatherer: Gatherer,
-        locs: ItemLocations,
-        keys: Ints,
-        horizon: int,
-        states: Locator | None,
-    ) -> Relabelled:
-        """Draw goals, and update `locs.end` and `locs.terminated` to where each row now ends."""
-        goal_rows = self._strategy.choose(_STREAM, keys, locs, states, self._chance)
-        chosen, first_steps, batch_rows, rows = _relabelled_steps(
-            goal_rows, locs.state, locs.t, locs.end, locs.last, locs.terminated, horizon
-        )
-        (achieved, goals), infos = self._read_arguments(view, gatherer, locs, batch_rows, rows)
-        if self._terminated_fn is not None and len(batch_rows):
-            done = _call_checked("terminated_fn", self._terminated_fn, achieved.copy(), goals.copy(), nest(infos)) != 0
-            at_end = np.flatnonzero(chosen & (locs.t + horizon >= locs.end))
-            self._clear_goal_terminations(view, gatherer, locs, at_end)
-            _terminate_early(done, batch_rows, first_steps, locs.t, locs.end, locs.terminated)
-        return Relabelled(self._reward_fn, chosen, first_steps, achieved, goals, infos, rows[1])
-
-    def _clear_goal_terminations(
-        self, view: FieldReader, gatherer: Gatherer, locs: ItemLocations, at_end: Ints
-    ) -> None:
-        """Clear the terminations that came from reaching the stored goal. Others, such as a fall, stay."""
-        rows = at_end[locs.terminated[at_end] == 1]
-        if len(rows) and self._terminated_fn is not None:
-            final = (locs.state[rows] + locs.end[rows])[None]
-            (achieved,), infos = self._read_arguments(view, gatherer, locs, rows, final)
-            desired = view.column(self._desired).take(final[0])
-            reached = _call_checked("terminated_fn", self._terminated_fn, achieved, desired, nest(infos))
-            locs.terminated[rows[reached.astype(bool)]] = 0
-
-    def _read_arguments(
-        self, view: FieldReader, gatherer: Gatherer, locs: ItemLocations, batch_rows: Ints, rows: Ints
-    ) -> tuple[Array, Any]:
-        """The achieved goals at the state rows `rows`, and the infos of the steps that led to `rows[0]`."""
-        names = _info_paths(view.fields)
-        reads = [ColumnRead(view.column(self._achieved), rows)]
-        steps = rows[:1] - 1 - (locs.state - locs.step)[batch_rows] if names else rows
-        reads += [ColumnRead(view.column(n), rows[:1] if view.fields[n].kind == "state" else steps) for n in names]
-        achieved, *infos = gatherer.gather(reads)
-        return achieved, {name.removeprefix("infos/"): values[0] for name, values in zip(names, infos, strict=True)}
-
     def __repr__(self) -> str:
         return (
             f"Hindsight(strategy={self._strategy!r}, k={self._k:g}, achieved={self._achieved!r}, "
             f"desired={self._desired!r}, {'without' if self._terminated_fn is None else 'with'} terminated_fn)"
         )
+
+
+class Relabeller:
+    """A `Hindsight` with the columns that it reads. Only the strategy "random" needs `states`."""
+
+    def __init__(self, hindsight: Hindsight, reader: FieldReader, states: Locator | None) -> None:
+        self._hindsight = hindsight
+        self._states = states
+        self._achieved = reader.column(hindsight._achieved)
+        self._desired = reader.column(hindsight._desired)
+        self._infos = [
+            (path.removeprefix("infos/"), reader.column(path), reader.fields[path].kind == "state")
+            for path in _info_paths(reader.fields)
+        ]
+
+    def relabel(self, gatherer: Gatherer, locs: ItemLocations, keys: Ints, horizon: int) -> Relabelled:
+        """Draw goals, and update `locs.end` and `locs.terminated` to where each row now ends."""
+        hindsight = self._hindsight
+        goal_rows = hindsight._strategy.choose(_STREAM, keys, locs, self._states, hindsight._chance)
+        chosen, first_steps, rows, terminal = _relabelled_steps(
+            goal_rows, locs.state, locs.step, locs.t, locs.end, locs.last, locs.terminated, horizon
+        )
+        states, infos = self._read_arguments(gatherer, rows[:2], rows[2:])
+        achieved, goals = states[0], states[1]
+        if (terminated_fn := hindsight._terminated_fn) is not None and len(goals):
+            done = _call_checked("terminated_fn", terminated_fn, achieved.copy(), goals.copy(), nest(infos))
+            if terminal:
+                self._clear_goal_terminations(gatherer, terminated_fn, locs, chosen & (locs.t + horizon >= locs.end))
+            _terminate_early(done.astype(np.bool_), first_steps, locs.t, locs.end, locs.terminated)
+        return Relabelled(hindsight._reward_fn, chosen, first_steps, achieved, goals, infos, rows[1])
+
+    def _clear_goal_terminations(
+        self, gatherer: Gatherer, terminated_fn: GoalFunction, locs: ItemLocations, at_end: NDArray[np.bool_]
+    ) -> None:
+        """Clear the terminations that came from reaching the stored goal. Others, such as a fall, stay."""
+        rows = np.flatnonzero(at_end & (locs.terminated == 1))
+        final = (locs.state + locs.end)[None, rows]
+        achieved, infos = self._read_arguments(gatherer, final, (locs.step + locs.end - 1)[None, rows])
+        reached = _call_checked("terminated_fn", terminated_fn, achieved[0], self._desired.take(final[0]), nest(infos))
+        locs.terminated[rows[reached.astype(bool)]] = 0
+
+    def _read_arguments(self, gatherer: Gatherer, states: Ints, steps: Ints) -> tuple[Array, dict[str, Array]]:
+        """The achieved goals at the rows `states`, and the infos of the `steps` that led to `states[0]`."""
+        achieved = gatherer.read(self._achieved, states)
+        infos = {}
+        for name, column, is_state in self._infos:
+            infos[name] = gatherer.read(column, states[:1] if is_state else steps)[0]
+        return achieved, infos
 
 
 def _info_paths(fields: Mapping[str, Field]) -> list[str]:
@@ -181,38 +184,38 @@ def _call_checked(name: str, function: GoalFunction, achieved: Array, goals: Arr
 
 @kernel
 def _relabelled_steps(
-    goal_rows: Ints, state: Ints, t: Ints, end: Ints, last: Ints, terminated: Ints, horizon: int
-) -> tuple[NDArray[np.bool_], Ints, Ints, Ints]:
-    """`Relabelled.mask` and `first_steps`; each step's batch row; and [2, steps] rows of its next state and its goal.
+    goal_rows: Ints, state: Ints, step: Ints, t: Ints, end: Ints, last: Ints, terminated: Ints, horizon: int
+) -> tuple[NDArray[np.bool_], Ints, Ints, int]:
+    """`Relabelled.mask` and `first_steps`; each step's rows; and how many relabelled items reach a stored termination.
 
+    The rows are [3, steps]: those of the next state, of the goal and of the step itself.
     A step whose next state was never observed has no reward for a new goal, so the row is truncated before that step.
     """
     chosen = (goal_rows >= 0) & (t < last)
     first_steps = np.zeros(len(t) + 1, np.int64)
+    terminal = 0
     for i in range(len(t)):
         if chosen[i] & (last[i] < end[i]):
             end[i], terminated[i] = last[i], 0
         first_steps[i + 1] = first_steps[i] + chosen[i] * min(horizon, end[i] - t[i])
-    batch_rows = np.empty(first_steps[-1], np.int64)
-    rows = np.empty((2, first_steps[-1]), np.int64)
-    next_states, goals = rows[0], rows[1]
+        terminal += chosen[i] & (end[i] - t[i] <= horizon) & (terminated[i] == 1)
+    rows = np.empty((3, first_steps[-1]), np.int64)
+    next_states, goals, steps = rows[0], rows[1], rows[2]
     for i in range(len(t)):
-        for step in range(first_steps[i], first_steps[i + 1]):
-            batch_rows[step] = i
-            next_states[step] = state[i] + t[i] + step - first_steps[i] + 1
-            goals[step] = goal_rows[i]
-    return chosen, first_steps, batch_rows, rows
+        for at in range(first_steps[i], first_steps[i + 1]):
+            time = t[i] + at - first_steps[i]
+            next_states[at], goals[at], steps[at] = state[i] + time + 1, goal_rows[i], step[i] + time
+    return chosen, first_steps, rows, terminal
 
 
 @kernel
-def _terminate_early(
-    done: NDArray[np.bool_], batch_rows: Ints, first_steps: Ints, t: Ints, end: Ints, terminated: Ints
-) -> None:
+def _terminate_early(done: NDArray[np.bool_], first_steps: Ints, t: Ints, end: Ints, terminated: Ints) -> None:
     """Terminate each batch row at its first step that is `done`."""
-    for step in range(len(done) - 1, -1, -1):
-        if done[step]:
-            i = batch_rows[step]
-            end[i], terminated[i] = t[i] + step - first_steps[i] + 1, 1
+    for i in range(len(t)):
+        for step in range(first_steps[i], first_steps[i + 1]):
+            if done[step]:
+                end[i], terminated[i] = t[i] + step - first_steps[i] + 1, 1
+                break
 
 
 @kernel

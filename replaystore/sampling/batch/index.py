@@ -1,6 +1,5 @@
 """Items are numbered consecutively through the spans. `ItemIndex` finds where item k lies, in constant time."""
 
-import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -30,8 +29,11 @@ class ItemLocations(NamedTuple):
 
 
 class Locator(Protocol):
-    def __len__(self) -> int: ...
-    def locate(self, indices: Ints) -> ItemLocations: ...
+    size: int  # the number of items
+    finished: int  # how many of them are in episodes that have ended. These come first
+
+    def find(self, indices: Ints) -> Ints:
+        """The arrays of `ItemLocations`, stacked. `indices` must lie in range(size)."""
 
 
 class ItemIndex:
@@ -45,7 +47,6 @@ class ItemIndex:
         self._counts = counts
         self._overhang = overhang
         self._ascending = bool((spans.rows[1:] > spans.rows[:-1]).all())
-        self._set_spans(spans)
         self._totals = AppendOnlyArray.empty(len(spans) + 1, np.int64)
         totals = self._totals.values
         totals[0] = at = 0
@@ -54,69 +55,75 @@ class ItemIndex:
             at += len(block)
         self.lineage = object()  # shared by the indexes in which each item has the same `number + dropped`
         self._dropped_spans = 0
+        self._count(spans)
         self._shift = self._best_shift()
         self._buckets = AppendOnlyArray(_buckets(totals, 0, self._shift, 0))
+        self._set_tables()
 
-    def _set_spans(self, spans: Spans) -> None:
+    def _count(self, spans: Spans) -> None:
         self.spans = spans
-        self._rows = _compact(spans.rows, self._ascending)
-        self._ids = _compact(spans.table.ids, spans.table.ascending)
+        self.totals: Ints = self._totals.values
+        self.dropped: int = self.totals.item(0)  # how many items have been evicted since the first snapshot
+        self.size: int = max(self.totals.item(-1) - self.dropped - self._overhang, 0)
+        self.finished = self.size
 
-    @property
-    def totals(self) -> Ints:
-        return self._totals.values
-
-    @property
-    def dropped(self) -> int:
-        """How many items have been evicted since the first snapshot."""
-        return int(self.totals[0])
+    def _set_tables(self) -> None:
+        """The arguments of the kernels."""
+        spans, table = self.spans, self.spans.table
+        self._search = self.totals, self._buckets.values, self._shift, self._dropped_spans
+        rows, ids = _compact(spans.rows, self._ascending), _compact(table.ids, table.ascending)
+        cuts = _NO_CUTS if spans.cuts is None else spans.cuts
+        self._tables = *self._search, rows, cuts, table.first, ids, table.step_starts, table.step_stops, table.flags
 
     def __len__(self) -> int:
-        return max(int(self.totals[-1] - self.totals[0]) - self._overhang, 0)
+        return self.size
 
     def _best_shift(self) -> int:
-        return ((len(self) + self._overhang) // max(len(self.spans), 1)).bit_length()
+        return ((self.size + self._overhang) // max(len(self.totals) - 1, 1)).bit_length()
 
     def refreshed(self, spans: Spans) -> "ItemIndex":
         """The index of a later selection by the same rules, with no edit in between."""
-        drop = int(np.searchsorted(self.spans.rows, spans.rows[0])) if len(spans) else len(self.spans)
-        kept = len(self.spans) - drop
-        if not kept or kept > len(spans) or spans.rows[kept - 1] != self.spans.rows[-1]:
+        old_rows, rows = self.spans.rows, spans.rows
+        drop = len(old_rows)
+        if len(rows):
+            drop = 0 if rows[0] == old_rows[0] else int(old_rows.searchsorted(rows[0]))
+        kept = len(old_rows) - drop
+        if not kept or kept > len(rows) or rows[kept - 1] != old_rows[-1]:
             return ItemIndex(spans, self._counts, self._overhang)
-        new = copy.copy(self)
-        new._set_spans(spans)
+        new = object.__new__(ItemIndex)
+        vars(new).update(vars(self))
         new._dropped_spans += drop
-        new._totals = self._totals.drop_and_append(drop, self.totals[-1] + np.cumsum(self._counts(spans[kept:])))
+        first = self.dropped >> self._shift
+        stop = first + len(self._buckets.values)
+        counts = self._counts(spans[kept:])
+        totals, buckets = _appended(counts, self.totals.item(-1), stop, self._shift, new._dropped_spans + kept)
+        new._totals = self._totals.drop_and_append(drop, totals)
+        new._count(spans)
         if abs(new._best_shift() - self._shift) > 2:
             new._shift = new._best_shift()
-            first = new.dropped >> new._shift
-            new._buckets = AppendOnlyArray(_buckets(new.totals, first, new._shift, new._dropped_spans))
+            new._buckets = AppendOnlyArray(
+                _buckets(new.totals, new.dropped >> new._shift, new._shift, new._dropped_spans)
+            )
         else:
-            first = self.dropped >> self._shift
-            stop = first + len(self._buckets.values)
-            added = _buckets(new.totals[kept:], stop, self._shift, new._dropped_spans + kept)
-            new._buckets = self._buckets.drop_and_append((new.dropped >> self._shift) - first, added)
+            new._buckets = self._buckets.drop_and_append((new.dropped >> self._shift) - first, buckets)
+        new._set_tables()
         return new
 
+    def find(self, indices: Ints) -> Ints:
+        return _locate(indices, *self._tables)
+
     def locate(self, indices: Ints) -> ItemLocations:
-        """`indices` must lie in range(len(self))."""
-        spans, table = self.spans, self.spans.table
-        found = _find_spans(indices, self.totals, self._buckets.values, self._shift, self._dropped_spans)
-        cuts = _NO_CUTS if spans.cuts is None else spans.cuts
-        arrays = _locate(
-            found, self._rows, cuts, table.first, self._ids, table.step_starts, table.step_stops, table.flags
-        )
-        return ItemLocations(*arrays)
+        return ItemLocations(*self.find(indices))
 
     def locate_parts(self, indices: Ints) -> ItemLocations:
         """Where each item starts, followed by the start of each later span that its overhang reaches."""
-        spans = _find_spans(indices, self.totals, self._buckets.values, self._shift, self._dropped_spans)[0]
+        spans = _find_spans(indices, *self._search)[0]
         return self.locate(part_starts(indices, spans, self.totals, self._overhang))
 
 
 def _compact(values: Ints, ascending: bool) -> Ints:
     """Only the first value if all are consecutive, as rows and ids mostly are. This saves a cache miss per item."""
-    return values[:1] if ascending and len(values) and values[-1] - values[0] == len(values) - 1 else values
+    return values[:1] if ascending and len(values) and values.item(-1) - values.item(0) == len(values) - 1 else values
 
 
 @kernel
@@ -135,6 +142,15 @@ def _buckets(totals: Ints, first: int, shift: int, first_span: int) -> Ints:
             span += 1
         out[i] = first_span + span
     return out
+
+
+@kernel
+def _appended(counts: Ints, total: int, first: int, shift: int, first_span: int) -> tuple[Ints, Ints]:
+    """The totals and the `_buckets` that spans with these counts add after `total` items."""
+    totals = np.full(len(counts) + 1, total)
+    for i in range(len(counts)):
+        totals[i + 1] = totals[i] + counts[i]
+    return totals[1:], _buckets(totals, first, shift, first_span)
 
 
 @kernel
@@ -181,9 +197,21 @@ def part_starts(indices: Ints, spans: Ints, totals: Ints, overhang: int) -> Ints
 
 @kernel
 def _locate(
-    found: Ints, rows: Ints, cuts: Ints, first: int, ids: Ints, step_starts: Ints, step_stops: Ints, flags: NDArray[Any]
+    indices: Ints,
+    totals: Ints,
+    buckets: Ints,
+    shift: int,
+    first_span: int,
+    rows: Ints,
+    cuts: Ints,
+    first: int,
+    ids: Ints,
+    step_starts: Ints,
+    step_stops: Ints,
+    flags: NDArray[Any],
 ) -> Ints:
     """The arrays of `ItemLocations`, stacked. This repeats the arithmetic of `Spans` for the rows of one batch."""
+    found = _find_spans(indices, totals, buckets, shift, first_span)
     span, number = found[0], found[1]
     out = np.empty((9, len(span)), np.int64)
     state, step, t, end, last = out[0], out[1], out[2], out[3], out[4]

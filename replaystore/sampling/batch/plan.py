@@ -87,7 +87,7 @@ class Items(ABC):
         return f"{problem} {self.short_episode_advice()}"
 
     def transition_shape(self) -> TransitionShape | None:
-        """Set if the items are plain transitions, for which a live sampler has a faster way than `plan`."""
+        """Set if the items are plain transitions, for which `fused.py` has a faster way than `plan`."""
         return None
 
     def settings(self) -> dict[str, Any]:

@@ -14,19 +14,18 @@ from replaystore.recording.lanes import ID, SPLIT, STEPS
 from replaystore.recording.live import LiveEpisodes
 from replaystore.sampling import rng
 from replaystore.sampling.batch import durations
-from replaystore.sampling.batch.builder import BatchBuilder, SamplerConfig
+from replaystore.sampling.batch.builder import BatchBuilder
+from replaystore.sampling.batch.config import SamplerConfig
 from replaystore.sampling.batch.deriving import PendingBatch
 from replaystore.sampling.batch.gather import Gatherer
 from replaystore.sampling.batch.index import ItemLocations
 from replaystore.sampling.batch.plan import OpenRule
 from replaystore.sampling.batch.rewards import PendingSums
 from replaystore.sampling.iteration.batch_sources import Batch, BatchSource, keep_freed_memory
-from replaystore.sampling.live.fused import MAX_BYTES, FusedTransitions, fusable_shape
 from replaystore.sampling.live.index import LiveIndex
 from replaystore.sampling.live.metadata import LiveMetadata
 from replaystore.schema import Field
 from replaystore.stats import Normalizer
-from replaystore.storage.columns.joined import JoinedRawColumn
 from replaystore.views.selections import checked_positions
 
 Configure = Callable[[SamplerConfig, Mapping[str, Field]], SamplerConfig]
@@ -49,8 +48,8 @@ class LiveBuilder(BatchBuilder):
         self._state_index = None
         self._metadata = LiveMetadata(config.metadata, live) if config.metadata else None
         self._layouts = -1
-        self._fused: FusedTransitions | None = None
-        self._fused_key: object = None
+        self._roles = {}
+        self.uses_keys = True  # its goals are not known before its fields are
         self.goal_paths = {}
         self.read_bytes = 0
         self.normalizer = None
@@ -88,8 +87,10 @@ class LiveBuilder(BatchBuilder):
             if config.has_random_goals:
                 self._state_index = self._live_states = LiveIndex(self.live, lambda spans: spans.counts("state"))
             self.config = config
+            self._describe_reads(self.table.fields)
             self._open_columns()
             self._check_normalizer()
+            self._fuse()
             self._configure = None
         else:
             self._open_columns()
@@ -130,44 +131,19 @@ class LiveBuilder(BatchBuilder):
             return self.build(checked_positions("item", indices, self.catch_up(), negative=False), keys, gatherer)
 
     def draw(self, stream_id: int, start: int, count: int, gatherer: Gatherer) -> dict[str, Array]:
-        """A uniform batch."""
         with self.table.reading():
             indices, keys = rng.uniform(stream_id, start, count, self.catch_up() or self.refuse_empty())
             return self.build(indices, keys, gatherer)
 
     def build(self, indices: Ints, keys: Ints, gatherer: Gatherer) -> dict[str, Array]:
-        size = len(indices)
-        key = size, self._layouts, self.config, self._affines
-        if self._fused_key != key:
-            self._fused = self._fuse(size)
-            self._fused_key = key
-        batch = self._fused.make(self.index, indices) if self._fused and gatherer.skips(size) else None
-        return batch or self.build_in_steps(indices, keys, gatherer)
-
-    def _fuse(self, size: int) -> FusedTransitions | None:
-        config = self.config
-        shape = fusable_shape(config)
-        if shape is None:
-            return None
-        outputs = [(path, column, role) for path, column, role in self._outputs if isinstance(column, JoinedRawColumn)]
-        if (
-            len(outputs) < len(self._outputs)
-            or shape.n_step > 64
-            or 2 * size * shape.history * self.read_bytes > MAX_BYTES
-        ):
-            return None
-        return FusedTransitions(outputs, shape, self._affines, config.reward_transform, size)
-
-    def build_in_steps(self, indices: Ints, keys: Ints, gatherer: Gatherer) -> dict[str, Array]:
-        """The general way, for any items and fields."""
-        return super().make(indices, keys, gatherer)
+        return self._build(self.index, indices, keys, gatherer)
 
     def read(
         self, indices: Ints, keys: Ints, gatherer: Gatherer
     ) -> tuple[dict[str, Array], PendingSums | PendingBatch | None]:
         batch, pending = super().read(indices, keys, gatherer)
         if "truncations" in batch:
-            batch["truncations"][indices >= self.index.open_totals[0]] = False  # an open episode goes on
+            batch["truncations"][indices >= self.index.finished] = False  # an open episode goes on
         return batch, pending
 
     def refuse_empty(self) -> NoReturn:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaystore._arrays import Bytes, Floats, Ints
+from replaystore._arrays import Ints
 from replaystore._jit import kernel
 from replaystore.recording.lanes import FIRST_STEP, FLAGS, ID, PLACE, ROW, SPLIT, STEPS, EpisodeLog
 from replaystore.recording.live import LiveEpisodes
@@ -57,7 +57,7 @@ class LiveIndex:
         self._dropped = self._counted = 0
         self.open_totals = np.zeros(len(self._lanes.heads) + 1, np.int64)
         self.version: object = None
-        self.size = 0
+        self.size = self.finished = 0
 
     def __len__(self) -> int:
         return self.size
@@ -70,8 +70,8 @@ class LiveIndex:
             log = lanes.log
             if log is not self.log or log.dropped != self._dropped or log.count != self._counted:
                 self._count_finished(log)
-            finished = max(self.totals.item(log.count) - self.totals.item(log.first) - self._overhang, 0)
-            self.size = _count_open(lanes.open, lanes.heads, self._split, *rule, finished, self.open_totals)
+            self.finished = max(self.totals.item(log.count) - self.totals.item(log.first) - self._overhang, 0)
+            self.size = _count_open(lanes.open, lanes.heads, self._split, *rule, self.finished, self.open_totals)
             self.version = version
 
     def _count_finished(self, log: EpisodeLog) -> None:
@@ -111,20 +111,14 @@ class LiveIndex:
             starts, self.open_totals
         )
 
-    def _tables(self) -> "_Tables":
+    def find(self, indices: Ints) -> Ints:
         log, lanes = self.log, self._lanes
-        return log.table, self.totals, log.first, log.count, log.stored, lanes.open, lanes.heads, self.open_totals
+        return _locate(
+            indices, log.table, self.totals, log.first, log.count, log.stored, lanes.open, lanes.heads, self.open_totals
+        )
 
     def locate(self, indices: Ints) -> ItemLocations:
-        """`indices` must lie in range(len(self))."""
-        return ItemLocations(*_locate(indices, *self._tables()))
-
-    def plan_transitions(self, indices: Ints, history: int, powers: Floats, rows: Ints, block: Bytes) -> None:
-        """`locate`, and `set_times` and `plan` of transitions, in one call. `powers` are gamma^0 to gamma^n_step."""
-        _plan_transitions(indices, history, powers, rows, block, *self._tables())
-
-
-_Tables = tuple[Ints, Ints, int, int, int, Ints, Ints, Ints]
+        return ItemLocations(*self.find(indices))
 
 
 @kernel
@@ -221,49 +215,3 @@ def _locate(
         last[i] = end[i] - (flag & NO_LAST_OBSERVATION != 0)
         terminated[i], resumed[i], first_t[i] = flag & TERMINATED, flag & RESUMED != 0, 0
     return out
-
-
-@kernel
-def _plan_transitions(
-    indices: Ints,
-    history: int,
-    powers: Floats,
-    rows: Ints,
-    block: Bytes,
-    table: Ints,
-    totals: Ints,
-    first: int,
-    count: int,
-    stored: int,
-    episodes: Ints,
-    heads: Ints,
-    open_totals: Ints,
-) -> None:
-    """`rows` gets those of observations, next observations, steps and rewards. `block` gets the keys that need none."""
-    size, n = len(indices), len(powers) - 1
-    found = _locate(indices, table, totals, first, count, stored, episodes, heads, open_totals)
-    state, step, numbers, ends, last = found[0], found[1], found[2], found[3], found[4]
-    terminated, resumed, ids = found[5], found[6], found[7]
-    episode_id, times = block[: 8 * size].view(np.int64), block[8 * size : 16 * size].view(np.int64)
-    discounts = block[16 * size : 20 * size].view(np.float32)
-    terminations, truncations = block[20 * size : 21 * size], block[21 * size : 22 * size]
-    states, next_states = rows[: size * history], rows[size * history : 2 * size * history]
-    steps, terms = rows[2 * size * history :], rows[2 * size * history + size :]
-    reach, finished = numbers, open_totals[0]  # each item's number is read before its reach replaces it
-    for i in range(size):
-        t = numbers[i] + (history - 1) * resumed[i]
-        end = ends[i] if terminated[i] else last[i]
-        m = min(n, end - t)
-        at_end = (t + m == end) & (indices[i] < finished)
-        is_terminal = at_end & (terminated[i] == 1)
-        episode_id[i], times[i], steps[i], reach[i] = ids[i], t, step[i] + t, m
-        terminations[i], truncations[i] = is_terminal, at_end & (terminated[i] == 0)
-        discounts[i] = 0.0 if is_terminal else powers[np.uint64(m)]
-    for j in range(n):  # the short loops are outside, since starting a loop costs more than one of its rounds
-        for i in range(size):
-            terms[np.uint64(i * n + j)] = steps[i] + j if j < reach[i] else -1
-    for j in range(history):
-        for i in range(size):
-            time, at = times[i] - history + 1 + j, np.uint64(i * history + j)
-            states[at] = state[i] + time if time >= 0 else -1
-            next_states[at] = state[i] + time + reach[i] if time + reach[i] >= 0 else -1

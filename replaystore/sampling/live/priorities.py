@@ -17,7 +17,7 @@ from replaystore.sampling.batch.gather import Gatherer
 from replaystore.sampling.item_names import ItemNames
 from replaystore.sampling.live.builder import LiveBuilder
 from replaystore.sampling.live.index import LiveIndex
-from replaystore.sampling.priorities import MaxPriority, PriorityValues, carried_over
+from replaystore.sampling.priorities import MaxPriority, PriorityValues, as_bytes, carried_over, maxima
 from replaystore.sampling.sum_tree import SumTree
 from replaystore.storage.columns.base import run_rows
 
@@ -68,10 +68,6 @@ class _Leaves:
 def _finished(index: LiveIndex) -> tuple[Ints, Ints]:
     log = index.log
     return log.table[ID, log.first : log.count], index.totals[log.first : log.count + 1]
-
-
-def _as_bytes(indices: Ints, ids: Ints, times: Ints) -> tuple[bytes, bytes, bytes]:
-    return indices.tobytes(), ids.tobytes(), times.tobytes()
 
 
 class LivePriorities:
@@ -184,7 +180,7 @@ class LivePriorities:
             weights = leaves.tree.leaves.take(drawn)
             _leaves_to_items(drawn, leaves.layout, builder.index.open_totals)
             batch = builder.build(drawn, keys, gatherer)
-            self._drawn = builder.index.version, _as_bytes(drawn, batch["episode_id"], batch["t"])
+            self._drawn = builder.index.version, as_bytes(drawn, batch["episode_id"], batch["t"])
             return batch, weights
 
     def set(self, indices: Ints, ids: Ints, times: Ints, priorities: Floats) -> None:
@@ -194,14 +190,14 @@ class LivePriorities:
             leaves = self._follow()
             if not index.size:
                 return
-            if self._drawn != (index.version, _as_bytes(indices, ids, times)):
+            if self._drawn != (index.version, as_bytes(indices, ids, times)):
                 indices = np.minimum(np.maximum(indices, 0), index.size - 1)
                 if not self._matches(indices, ids, times).all():
                     indices = self._search(ids, times)
                     found = self._matches(indices, ids, times)
                     indices, priorities = indices[found], priorities[found]
             weights = priorities**self.alpha
-            self.largest = MaxPriority(*_maxima(priorities, weights, *self.largest))
+            self.largest = MaxPriority(*maxima(priorities, weights, *self.largest))
             leaves.version = None
             changed = _set(
                 indices, priorities, weights, leaves.layout, index.open_totals, leaves.priorities, leaves.tree.leaves
@@ -315,10 +311,3 @@ def _set(
             leaf = layout[CAPACITY] + env * layout[LANE] + items[i] - open_totals[env]
         leaves[i], priorities[leaf], weights[leaf] = leaf, given[i], powers[i]
     return leaves
-
-
-@kernel
-def _maxima(priorities: Floats, weights: Floats, priority: float, weight: float) -> tuple[float, float]:
-    for i in range(len(priorities)):
-        priority, weight = max(priority, priorities[i]), max(weight, weights[i])
-    return priority, weight

@@ -67,6 +67,14 @@ class ColumnPart(NamedTuple):
     rows: Ints
 
 
+class PageTable(NamedTuple):
+    """Where all rows of a column lie in memory, in the form that the gather kernels take."""
+
+    bounds: Ints
+    pages: Ints
+    owner: object  # keeps the addresses valid
+
+
 class Column(ABC):
     """`dtype`, `shape` and `row_bytes` describe a decoded row."""
 
@@ -131,6 +139,10 @@ class Column(ABC):
         """`gather` of one group, without that axis. A column that can copy whole runs need not list their rows."""
         values: Array = self.gather(runs.rows, affine)[0]
         return values
+
+    def page_table(self) -> PageTable | None:
+        """None unless the rows can be read where they lie, and `prepare` has mapped them all."""
+        return None
 
     def resized(self, size: tuple[int, int]) -> "Column":
         """This column of pictures, scaled to (height, width)."""

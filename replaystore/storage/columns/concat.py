@@ -7,7 +7,7 @@ import numpy as np
 
 from replaystore._arrays import Array, Ints
 from replaystore.errors import OutOfRangeError
-from replaystore.storage.columns.base import Column, ColumnPart, run_rows
+from replaystore.storage.columns.base import Column, ColumnPart, PageTable, run_rows
 from replaystore.storage.columns.raw import InPlaceColumn, RawColumn
 from replaystore.storage.columns.stored import MappedPages, load_kernels
 from replaystore.storage.format.damage import DamagedFileError
@@ -116,6 +116,12 @@ class RawConcatColumn(InPlaceColumn, ConcatColumn):
     def prefetch(self, rows: Ints) -> None:
         if rows.size:
             self._run(load_kernels().request_from_disk, np.sort(rows, axis=None))
+
+    def page_table(self) -> PageTable | None:
+        tables = [table for part in self._raw_parts if (table := part.page_table()) is not None]
+        if len(tables) < len(self._raw_parts):
+            return None
+        return PageTable(self._bounds, np.concatenate([table.pages for table in tables]), tables)
 
     def _map_rows(self, rows: Ints) -> _JoinedPages:
         wanted = {column: own for column, _, own in self.by_part(rows)}

@@ -1,16 +1,15 @@
 """A stored column joined to an array in memory, so that one batch can read rows of both."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from replaystore._arrays import Array, Bytes, Ints
+from replaystore._arrays import Array, Ints
 from replaystore.errors import OutOfRangeError
 from replaystore.schema import TEXT
-from replaystore.storage.columns.base import Column, MemoryColumn
+from replaystore.storage.columns.base import Column, MemoryColumn, PageTable
 from replaystore.storage.columns.raw import InPlaceColumn, RawColumn
-from replaystore.storage.columns.stored import load_kernels
 from replaystore.storage.system.memory import address_of
 
 IN_MEMORY = 1 << 60  # row `IN_MEMORY + k` is row k of the array. No store has so many rows
@@ -70,29 +69,8 @@ class JoinedRawColumn(InPlaceColumn):
         if self._stored is not None:
             self._stored.prefetch(rows[rows < IN_MEMORY])
 
-
-class JointGather:
-    """Gathers from several columns in one call, from the pages that are mapped when it is made.
-
-    A read is (column, first, groups, count, offset): `groups * count` of the rows from `first` on go to that offset.
-    """
-
-    def __init__(self, reads: Sequence[tuple[JoinedRawColumn, int, int, int, int]]) -> None:
-        self._kept: list[object] = []  # what the addresses point into
-        self._gather = load_kernels().gather_many
-        described = []
-        pages = [_NO_PAGES[:0]]
-        for column, *read in reads:
-            mapped = None if column._stored is None else column._stored._resident
-            bounds = column._bounds.copy()
-            if mapped is None or not len(mapped.addresses):
-                bounds[1:3] = 0
-            described.append([*read, sum(map(len, pages)), *bounds])
-            pages.append(_NO_PAGES if mapped is None else mapped.addresses)
-            self._kept += [column, mapped]
-        self._reads = np.array(described, np.int64).reshape(-1, 12)
-        self._pages = np.concatenate(pages)
-
-    def __call__(self, rows: Ints, out: Bytes) -> bool:
-        """False if a row is out of bounds, or its page is not mapped."""
-        return self._gather(rows, self._reads, self._pages, out)  # type: ignore[no-any-return]
+    def page_table(self) -> PageTable | None:
+        if self._stored is None:
+            return PageTable(self._bounds, _NO_PAGES, self)
+        table = self._stored.page_table()
+        return table and PageTable(self._bounds, table.pages, (self, table))

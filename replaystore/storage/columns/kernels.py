@@ -140,6 +140,12 @@ def _copy_row(target: int, source: int, size: int) -> None:
         _memcpy(target, source, 8)
     elif size == 4:
         _memcpy(target, source, 4)
+    elif 16 <= size <= 32:  # moves that overlap, which for a short row are quicker than a call
+        _memcpy(target, source, 16)
+        _memcpy(target + size - 16, source + size - 16, 16)
+    elif 8 < size < 16:
+        _memcpy(target, source, 8)
+        _memcpy(target + size - 8, source + size - 8, 8)
     else:
         _memcpy(target, source, size)
 
@@ -175,11 +181,20 @@ def gather(rows: Ints, pages: Ints, bounds: Ints, groups: int, out: NDArray[np.u
 
 
 @kernel
-def gather_many(rows: Ints, reads: Ints, pages: Ints, out: NDArray[np.uint8]) -> bool:
-    """`gather` for each of `reads`: (first of `rows`, groups, a group's rows, offset in `out`, first page, *bounds)."""
+def gather_many(rows: Ints, reads: Ints, tables: Ints, out: NDArray[np.uint8]) -> bool:
+    """`gather` for each of `reads`: (first of `rows`, groups, a group's rows, offset in `out`).
+
+    For each in turn, `tables` has the lengths of its bounds and of its pages, and then those.
+    """
+    stop = 0
     for read in reads:
-        first, groups, count, offset, page = read[0], read[1], read[2], read[3], read[4]
-        if not gather(rows[first : first + groups * count], pages[page:], read[5:], groups, out[offset:]):
+        first, groups, count, offset = read[0], read[1], read[2], read[3]
+        start = stop + 2
+        middle = start + tables[stop]
+        stop = middle + tables[stop + 1]
+        if not gather(
+            rows[first : first + groups * count], tables[middle:stop], tables[start:middle], groups, out[offset:]
+        ):
             return False
     return True
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from replaystore._arrays import Array, Bytes, Ints
 from replaystore.storage.columns.appender import Appender
-from replaystore.storage.columns.base import Affine, Column, Runs
+from replaystore.storage.columns.base import Affine, Column, PageTable, Runs
 from replaystore.storage.columns.encoding import Encoding
 from replaystore.storage.columns.stored import Page, StoredColumn, load_kernels
 from replaystore.storage.format.layout import ENTRY_BYTES, ArrayLayout
@@ -96,6 +96,12 @@ class RawColumn(StoredColumn, InPlaceColumn):
         mapped = self._resident
         while not (len(mapped.addresses) and kernel(rows, mapped.addresses, self._bounds, *arguments)):
             mapped = self.map_rows(rows)
+
+    def page_table(self) -> PageTable | None:
+        mapped = self._resident
+        if self.source.remote or not 0 < len(self.all_pages) == len(mapped.pages) <= self._max_pages:
+            return None
+        return PageTable(self._bounds, mapped.addresses, mapped)
 
     def gather_runs(self, runs: Runs, affine: Affine | None = None) -> Array:
         mapped = self._resident
