@@ -199,7 +199,7 @@ class Sampler(BaseSampler):
         builder = self._builder  # another thread may refresh meanwhile
         checked = indexing.checked_indices(indices, len(builder), negative=False)
         batch = builder.make(checked.ravel(), self._next_keys(checked.size, 0, builder.uses_keys), self._gatherer)
-        return nest(indexing.reshaped(batch, checked.shape or (1,)))
+        return nest(batch if checked.ndim < 2 else indexing.reshaped(batch, checked.shape))
 
     def __getitem__(self, index: Any) -> Batch:
         """One item without a batch axis, as torch's `DataLoader` wants it. A list or a slice gives a batch.

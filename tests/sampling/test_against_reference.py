@@ -11,6 +11,7 @@ import replaystore as rs
 from replaystore._nesting import flatten, nest
 from tests import reference
 from tests.helpers import assert_same, dataset_of, random_episode
+from tests.sampling.test_fused import assert_fused_is_general
 
 pytestmark = pytest.mark.filterwarnings("ignore:Most steps are in no", "ignore:The positions of")
 shapes = st.lists(st.tuples(st.integers(1, 9), st.booleans(), st.booleans(), st.booleans()), min_size=1, max_size=6)
@@ -77,6 +78,8 @@ def check(kind, data, starts, make_row, options, relabel, normalize, transform):
     assert len(sampler) == len(starts)
     state, indices = sampler.state_dict(), np.tile(np.arange(len(starts)), 2)
     batch = sampler.take(indices)
+    if kind is rs.Transitions:
+        assert_fused_is_general(sampler, indices)
     sampler.load_state_dict(state | {"normalizer": None})
     goals = sampler.take(indices)["observations"]["desired_goal"].reshape(len(indices), -1)[:, -1:]
     rows = []

@@ -24,6 +24,7 @@ _MAX_LAYOUTS = 64
 _LABELS = {"episode_id": "i8", "t": "i8", "discounts": "f4", "terminations": "?", "truncations": "?"}
 _KNOWN_OPTIONS = {"items", "initial_items", "paths", "reward_transform", "hindsight"}
 _KNOWN_OF_ITEMS = {"horizon", "gamma", "lookback", "summed", "open_rule"}
+_PREFIXES = "", "next_"  # of the key of each group of rows
 _BYTES = "/"  # no field has this name
 
 
@@ -37,15 +38,23 @@ def fusable_shape(config: SamplerConfig) -> TransitionShape | None:
     return shape if shape is not None and shape.n_step <= _MAX_STEPS else None
 
 
+class _Read(NamedTuple):
+    path: str
+    role: str
+    place: slice  # among the rows that `_plan` returns
+    shape: tuple[int, ...]  # of those rows: [groups, batch, ...]
+    is_joint: bool
+
+
 class _Layout(NamedTuple):
     """Where the parts of a batch of one size lie. A record's fields are the quickest way to many views of one block."""
 
-    labels: np.dtype[Any]
+    labels: np.dtype[Any]  # a block of their own, since a program may keep them long after it has dropped the rest
     block: np.dtype[Any]  # of the fields that are gathered jointly
     joint_reads: Ints
-    reads: list[
-        tuple[str, str, slice, tuple[int, ...]]
-    ]  # each field's path and role, and the place and shape of its rows
+    views: list[str]  # the keys that are ready in the block
+    rewards: list[str]  # the keys that only need to become float32
+    others: list[_Read]
 
 
 class FusedTransitions:
@@ -74,6 +83,12 @@ class FusedTransitions:
             for path, role in roles.items()
             if columns[path].row_bytes * shape.history <= _MAX_JOINT_BYTES and (role == "summed" or path not in affines)
         ]
+        keys = [prefix + path for path, role in roles.items() for prefix in _PREFIXES[: 1 + (role == "observed")]]
+        keys += ["discounts", "terminations", "truncations", "index", "episode_id", "t"]
+        keys += ["relabeled"] * (config.hindsight is not None)
+        if config.runs_user_code:
+            keys.sort(key="rewards".__eq__)
+        self._empty_batch: dict[str, Any] = dict.fromkeys(keys)  # in the order in which the general way gives them
         self._columns = columns
         self._joint = JointGather(columns, self._narrow)
         self._layouts: dict[int, _Layout] = {}
@@ -96,24 +111,40 @@ class FusedTransitions:
             "step": (steps, (1, size)),
             "summed": (steps + size, (1, size, n_step)),
         }
-        reads = []
-        joint_reads = []
-        arrays = {}
+        block = _Record()
+        joint_reads, views, rewards, others = [], [], [], []
         for path, role in self._roles.items():
-            first, shape = places[role]
-            reads.append((path, role, slice(first, first + math.prod(shape)), shape))
-            if path in self._joint.names:
-                column = self._columns[path]
-                arrays[path] = np.dtype((column.dtype, shape + column.shape))
-                joint_reads.append([first, shape[0], math.prod(shape[1:])])
-        block, offsets = _record(arrays, 64)
-        labels, _ = _record({key: np.dtype((dtype, (size,))) for key, dtype in _LABELS.items()}, 1)
-        described = [[*read, offset] for read, offset in zip(joint_reads, offsets, strict=True)]
-        layout = _Layout(labels, block, np.array(described, np.int64).reshape(-1, 4), reads)
+            column, (first, shape) = self._columns[path], places[role]
+            read = _Read(path, role, slice(first, first + math.prod(shape)), shape, path in self._joint.names)
+            if not read.is_joint:
+                others.append(read)
+                continue
+            joint_reads.append([first, shape[0], math.prod(shape[1:]), block.align()])
+            if role != "summed" and path != self._desired:
+                for prefix in _PREFIXES[: shape[0]]:
+                    block.add(prefix + path, column.dtype, shape[1:] + column.shape)
+                    views.append(prefix + path)
+            elif role == "summed" and self._is_one_term(path):
+                block.add(path, column.dtype, (size,))
+                rewards.append(path)
+            else:
+                block.add(path, column.dtype, shape + column.shape)
+                others.append(read)
+        labels = _Record()
+        for key, dtype in _LABELS.items():
+            labels.add(key, np.dtype(dtype), (size,))
+        described = np.array(joint_reads, np.int64).reshape(-1, 4)
+        layout = _Layout(labels.dtype(), block.dtype(), described, views, rewards, others)
         if len(self._layouts) >= _MAX_LAYOUTS:
             self._layouts.clear()
         self._layouts[size] = layout
         return layout
+
+    def _is_one_term(self, path: str) -> bool:
+        """Whether the sum of this field is its one stored number."""
+        column = self._columns[path]
+        is_changed = path in self._affines or (path == "rewards" and self._runs_user_code)
+        return self._shape.n_step == 1 and column.dtype.kind == "f" and not column.shape and not is_changed
 
     def make(self, indices: Ints, found: Ints, finished: int, relabelled: Relabelled | None) -> dict[str, Array]:
         """A flat batch of the items that were `found`. Items from `finished` on are of episodes that have not ended.
@@ -121,57 +152,66 @@ class FusedTransitions:
         With `relabelled`, `set_times` has been applied to `found`, and otherwise not.
         """
         size = len(indices)
-        label_record, block_record, joint_reads, reads = self._layouts.get(size) or self._new_layout(size)
+        label_record, block_record, joint_reads, views, rewards, others = self._layouts.get(size) or self._new_layout(
+            size
+        )
         labels, block = np.empty((), label_record), np.empty((), block_record)
-        history, joint = self._shape.history, self._joint
+        history = self._shape.history
         skipped = history - 1 if relabelled is None else 0
         rows = _plan(indices, found, finished, skipped, history, self._powers, labels[_BYTES])
-        joint.gather(rows, joint_reads, block[_BYTES])
-        batch: dict[str, Array] = {}
-        pending = None
-        for path, role, place, shape in reads:
-            affine = self._affines.get(path)
-            if path in joint.names:
-                values = block[path]
-            else:
-                values = self._columns[path].gather(rows[place].reshape(shape), None if role == "summed" else affine)
-            if role != "summed":
-                if relabelled is not None and path == self._desired:
-                    relabelled.write_goals(values, rows[place].reshape(shape), self._columns[path].dtype, affine)
-                batch[path] = values[0]
-                if role == "observed":
-                    batch["next_" + path] = values[1]
-            elif self._runs_user_code and path == "rewards":
-                terms = rows[place].reshape(shape[1:])
-                pending = PendingSums(values[0], terms, self._powers, affine, relabelled, self._transform)
-            elif affine is None and values.shape == (1, size, 1) and values.dtype.kind == "f":
-                batch[path] = values.ravel().astype(np.float32)
-            else:
-                batch[path] = PendingSums(values[0], rows[place].reshape(shape[1:]), self._powers, affine).compute(
-                    0, size
-                )
-        batch["discounts"] = labels["discounts"]
-        batch["terminations"] = labels["terminations"]
-        batch["truncations"] = labels["truncations"]
+        batch = self._empty_batch.copy()
         batch["index"] = indices
-        batch["episode_id"] = labels["episode_id"]
-        batch["t"] = labels["t"]
+        for key in _LABELS:
+            batch[key] = labels[key]
+        for key in views:
+            batch[key] = block[key]
+        self._joint.gather(rows, joint_reads, block[_BYTES])
+        for key in rewards:
+            batch[key] = block[key].astype(np.float32)
         if relabelled is not None:
             batch["relabeled"] = relabelled.mask
-        if pending is not None:
-            batch["rewards"] = pending.compute(0, size)
+        for read in others:
+            self._finish(read, rows[read.place].reshape(read.shape), block, relabelled, batch)
         return batch
 
+    def _finish(
+        self, read: _Read, rows: Ints, block: Array, relabelled: Relabelled | None, batch: dict[str, Array]
+    ) -> None:
+        """Put into `batch` a field that must still be gathered, summed or relabelled."""
+        path, role = read.path, read.role
+        column, affine = self._columns[path], self._affines.get(path)
+        values = block[path] if read.is_joint else column.gather(rows, None if role == "summed" else affine)
+        if role == "summed":
+            changes = (relabelled, self._transform) if path == "rewards" else (None, None)
+            batch[path] = PendingSums(values[0], rows[0], self._powers, affine, *changes).compute(0, rows.shape[1])
+            return
+        if relabelled is not None and path == self._desired:
+            relabelled.write_goals(values, rows, column.dtype, affine)
+        batch[path] = values[0]
+        if role == "observed":
+            batch["next_" + path] = values[1]
 
-def _record(arrays: Mapping[str, np.dtype[Any]], alignment: int) -> tuple[np.dtype[Any], list[int]]:
-    """A record of these arrays, with one more field for all of its bytes; and the offset of each array."""
-    offsets = []
-    size = 0
-    for dtype in arrays.values():
-        offsets.append(size + -size % alignment)
-        size = offsets[-1] + dtype.itemsize
-    formats = [np.dtype((np.uint8, (size,))), *arrays.values()]
-    return np.dtype({"names": [_BYTES, *arrays], "formats": formats, "offsets": [0, *offsets]}), offsets
+
+class _Record:
+    """Lays out arrays one after another, as the fields of a record. One more field covers all of its bytes."""
+
+    def __init__(self) -> None:
+        self._fields: dict[str, tuple[np.dtype[Any], int]] = {}
+        self._size = 0
+
+    def align(self) -> int:
+        """The offset of the next array."""
+        self._size += -self._size % 64
+        return self._size
+
+    def add(self, key: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
+        self._fields[key] = np.dtype((dtype, shape)), self._size
+        self._size += math.prod(shape) * dtype.itemsize
+
+    def dtype(self) -> np.dtype[Any]:
+        fields = self._fields | {_BYTES: (np.dtype((np.uint8, (self._size,))), 0)}
+        formats, offsets = zip(*fields.values(), strict=True)
+        return np.dtype({"names": list(fields), "formats": formats, "offsets": offsets})
 
 
 @kernel

@@ -15,7 +15,8 @@ from replaystore._jit import kernel, prefetch
 from replaystore.storage.system.memory import MAX_REQUEST_BYTES, PAGE, WILL_NEED
 
 _TILE = 512  # values normalised at a time: with their shifts and gains, they fit the L1 cache
-_AHEAD = 24  # a row is prefetched this many rows before it is copied, so that cache misses overlap
+_AHEAD = 32  # a row is prefetched this many rows before it is copied, so that cache misses overlap
+_SHORT = 128  # the bytes of a row that is copied without a loop or a call
 _ROUTE = 5  # values for each part of a concat
 _POINTER, _INT32, _INT64 = ir.IntType(8).as_pointer(), ir.IntType(32), ir.IntType(64)
 _intrinsic: Callable[[Any], Callable[..., Any]] = intrinsic  # callers leave out the first argument
@@ -95,6 +96,13 @@ def _addresses(rows: Ints, pages: Ints, bounds: Ints) -> Ints:
         return _concat_addresses(rows, pages, bounds)
     shift, first, end, size = bounds[0], bounds[1], bounds[2], bounds[3]
     base, mask, sources = first >> shift, (1 << shift) - 1, np.empty_like(rows)
+    if len(bounds) == 4 and len(pages) == 1 and pages[0]:  # one page: first try a loop that vectorises
+        origin, is_outside = pages[0] - (base << shift) * size, False
+        for i in range(len(rows)):
+            sources[i] = origin + rows[i] * size if rows[i] >= 0 else 0
+            is_outside |= ((rows[i] < first) & (rows[i] != -1)) | (rows[i] >= end)
+        if not is_outside:
+            return sources
     for i in range(len(rows)):
         row = rows[i]
         if first <= row < end:
@@ -140,14 +148,20 @@ def _copy_row(target: int, source: int, size: int) -> None:
         _memcpy(target, source, 8)
     elif size == 4:
         _memcpy(target, source, 4)
-    elif 16 <= size <= 32:  # moves that overlap, which for a short row are quicker than a call
+    elif size < 8 or size > _SHORT:
+        _memcpy(target, source, size)
+    elif size > 64:  # two moves that overlap are quicker than a call
+        _memcpy(target, source, 64)
+        _memcpy(target + size - 64, source + size - 64, 64)
+    elif size > 32:
+        _memcpy(target, source, 32)
+        _memcpy(target + size - 32, source + size - 32, 32)
+    elif size > 16:
         _memcpy(target, source, 16)
         _memcpy(target + size - 16, source + size - 16, 16)
-    elif 8 < size < 16:
+    else:
         _memcpy(target, source, 8)
         _memcpy(target + size - 8, source + size - 8, 8)
-    else:
-        _memcpy(target, source, size)
 
 
 @kernel
@@ -157,6 +171,20 @@ def _copy_part(sources: Ints, low: int, high: int, size: int, target: int, pitch
     The inner loop is over groups: an observation and the next one are adjacent, so they cost one cache miss.
     """
     groups, count = sources.shape
+    if size <= _SHORT and groups <= 2:  # no inner loops, so that the processor sees further ahead
+        firsts, seconds = sources[0], sources[groups - 1]
+        for i in range(low, high):
+            prefetch(firsts[np.uint64(min(i + _AHEAD, count - 1))])  # this loads the TLB for those below
+            soon = np.uint64(min(i + _AHEAD // 2, count - 1))
+            prefetch(firsts[soon] + size - 1)
+            if size > 64:
+                prefetch(firsts[soon] + 64)
+            _copy_row(target + i * size, firsts[np.uint64(i)], size)
+            if groups == 2:
+                prefetch(seconds[soon])
+                prefetch(seconds[soon] + size - 1)
+                _copy_row(target + (pitch + i) * size, seconds[np.uint64(i)], size)
+        return
     for i in range(low, high):
         for group in range(groups):
             _prefetch_row(sources[group, np.uint64(min(i + _AHEAD, count - 1))], size)

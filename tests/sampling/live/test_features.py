@@ -10,6 +10,7 @@ import pytest
 
 import replaystore as rs
 from replaystore._nesting import flatten
+from replaystore.sampling.batch.fused import fusable_shape
 from replaystore.sampling.batch.gather import Gatherer
 from replaystore.sampling.live.index import _search
 from tests.gym.scripted import MODES, Scripted, vector
@@ -37,7 +38,8 @@ def test_the_fused_batch_is_the_general_one_to_the_bit(n_step, history, normaliz
     for _ in range(25):
         run.act()
         if len(indices := np.arange(len(builder))):
-            fused = builder._fuse(len(indices)).make(builder.index, indices)
+            fused = builder.make(indices, indices, Gatherer(prefetch=False))
+            assert builder._fused._layouts[len(indices)].joint_reads.size
             assert_same(fused, builder.build_in_steps(indices, indices, Gatherer()))
     assert len(indices) > 10
 
@@ -48,9 +50,9 @@ def test_an_option_that_the_fused_batch_does_not_know_turns_it_off(value):
     play(recorder, 2)
     builder = rs.Transitions(recorder.live(), n_step=2, history=2)._builder
     for options in builder.config, builder.config.items:
-        assert builder._fuse(4) is not None
+        assert fusable_shape(builder.config) is not None
         vars(options)["added_later"] = value
-        assert builder._fuse(4) is None
+        assert fusable_shape(builder.config) is None
         del vars(options)["added_later"]
 
 
