@@ -6,7 +6,7 @@ since a float64 of seconds since 1970 has steps of 238 ns, and sums of such numb
 
 import heapq
 import math
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
@@ -18,7 +18,7 @@ from replaystore._arguments import integer, positive
 from replaystore._arrays import Array, Floats, Ints
 from replaystore._caller import warn
 from replaystore._messages import advice
-from replaystore._nesting import flatten, nest
+from replaystore._nesting import flatten, is_under, nest
 from replaystore.errors import InvalidTypeError, InvalidValueError, UnknownNameError
 from replaystore.storage.media.rows import EncodedRows
 from replaystore.times import (
@@ -103,8 +103,10 @@ def align(
         raise InvalidTypeError(f"streams must be a dict of field -> (times, values), not {streams!r:.80}.")
     given = {name: _Stream.of(name, pair) for name, pair in flatten(streams).items()}
     counts = _sample_counts(samples, given)
-    if "time" in given:
+    if any(is_under(name, "time") for name in given):
         raise InvalidValueError("The result's 'time' holds the ticks. Give that stream another name.")
+    if groups := [name for name in given if any(other.startswith(f"{name}/") for other in given)]:
+        raise InvalidValueError(f"{groups[0]!r} is both a stream and a group of streams. Give one another name.")
     last_to_start = max(given, key=lambda name: given[name].times[0])
     first_to_end = min(given, key=lambda name: given[name].times[-1])
     start = int(given[last_to_start].times[0])
@@ -199,7 +201,7 @@ def _check_age(
 
 
 class Tick(NamedTuple):
-    """`values` has each stream's latest value, or a list of its latest `samples`."""
+    """`values` has each stream's latest value."""
 
     time: int
     values: dict[str, Any]
@@ -207,13 +209,10 @@ class Tick(NamedTuple):
 
 @dataclass
 class StreamSummary:
-    """What `Resampler` did with one stream. Times are in nanoseconds, and ages cover only the ticks in `pieces`."""
+    """What `Resampler` did with one stream."""
 
-    messages: int = 0
-    late: int = 0  # those that arrived after a tick that should have had them
-    longest_gap: int = 0
-    oldest: int = 0
-    total_age: int = 0
+    late: int = 0  # messages that arrived after a tick that should have had them
+    oldest: int = 0  # the greatest age of its value at a tick in `pieces`, in nanoseconds
 
 
 class _Ages(NamedTuple):
@@ -221,7 +220,6 @@ class _Ages(NamedTuple):
 
     time: int
     oldest: Counter[str]
-    total: Counter[str]
 
 
 class Resampler:
@@ -246,21 +244,14 @@ class Resampler:
     """
 
     def __init__(
-        self,
-        names: Iterable[str],
-        rate: float,
-        *,
-        samples: Mapping[str, int] | None = None,
-        max_gap: float | None = None,
-        lateness: float = 5.0,
+        self, names: Iterable[str], rate: float, *, max_gap: float | None = None, lateness: float = 5.0
     ) -> None:
         self.pieces: list[range] = []
         self.streams = {name: StreamSummary() for name in names}
         self._rate = rate
-        self._samples = _sample_counts(samples, self.streams)
         self._max_gap = math.inf if max_gap is None else max_gap * SECOND
         self._lateness = round(lateness * SECOND)
-        self._held: dict[str, deque[Any]] = {}  # of the streams that are live
+        self._held: dict[str, Any] = {}  # the latest values of the streams that are live
         self._times: dict[str, int] = {}  # of each stream's latest message
         self._clock: Ticks | None = None  # of the piece in progress
         self._first = 0  # the number of that piece's first tick
@@ -282,7 +273,6 @@ class Resampler:
 
     def _take(self, time: int, _: int, name: str, value: Any) -> Iterator[Tick]:
         summary = self.streams[name]
-        summary.messages += 1
         if time < self._times.get(name, time):
             summary.late += 1
             return
@@ -294,12 +284,8 @@ class Resampler:
             check_silence(time - max(self._times.values()), self._rate)
             yield from self._ticks_until(self._clock, time - 1)
             summary.late += self._yielded > self._first and time <= self._clock.time(self._yielded - self._first - 1)
-        summary.longest_gap = max(summary.longest_gap, time - self._times.get(name, time))
         self._times[name] = time
-        if name not in self._held:
-            count = self._samples.get(name, 1)
-            self._held[name] = deque([value] * count, count)
-        self._held[name].append(value)
+        self._held[name] = value
         if self._clock is None and len(self._held) == len(self.streams):
             self._clock = Ticks(max(self._times.values()), self._rate)
         elif self._clock is not None and self._unsure:
@@ -309,8 +295,7 @@ class Resampler:
         while (time := clock.time(self._yielded - self._first)) <= end:
             self._yielded += 1
             self._note_ages(time)
-            held = {name: self._held[name] for name in self.streams}
-            yield Tick(time, {name: list(some) if name in self._samples else some[-1] for name, some in held.items()})
+            yield Tick(time, {name: self._held[name] for name in self.streams})
 
     def _end_piece(self) -> Iterator[Tick]:
         if self._clock is not None:
@@ -327,9 +312,9 @@ class Resampler:
         """Add a tick to the runs, and join those that no stream's latest message parts: all of them count, or none."""
         ages = Counter({name: time - latest for name, latest in self._times.items()})
         runs: list[_Ages] = []
-        for run in [*self._unsure, _Ages(time, ages, ages)]:
+        for run in [*self._unsure, _Ages(time, ages)]:
             if runs and not any(runs[-1].time <= latest < run.time for latest in self._times.values()):
-                runs[-1] = _Ages(runs[-1].time, runs[-1].oldest | run.oldest, runs[-1].total + run.total)
+                runs[-1] = _Ages(runs[-1].time, runs[-1].oldest | run.oldest)
             else:
                 runs.append(run)
         self._unsure = runs
@@ -340,4 +325,3 @@ class Resampler:
             run = self._unsure.pop(0)
             for name, summary in self.streams.items():
                 summary.oldest = max(summary.oldest, run.oldest[name])
-                summary.total_age += run.total[name]

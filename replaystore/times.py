@@ -35,10 +35,9 @@ def as_nanoseconds(what: str, times: Any, unit: str | None = None) -> tuple[Ints
         raise InvalidValueError(f"The times of {what} have {values[missing[0]]} at index {missing[0]:,}.")
     if values.dtype.kind in "mM":
         code = values.dtype.kind
-        exact = values.astype(f"{code}8[ns]").view(np.int64)
         if np.abs(values.astype(f"{code}8[s]").view(np.int64)).max(initial=0) >= _MAX_NANOSECONDS // SECOND:
             raise InvalidValueError(f"The times of {what} must lie within 146 years of 1970.")
-        return exact, 0
+        return values.astype(f"{code}8[ns]").view(np.int64), 0
     largest = max(float(values.max(initial=0)), -float(values.min(initial=0)))
     scale = UNITS[unit or ("ns" if largest >= _MIN_EPOCH_NANOSECONDS else "s")]
     if largest * scale >= _MAX_NANOSECONDS:

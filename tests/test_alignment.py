@@ -69,14 +69,13 @@ def test_the_resampler_takes_the_latest_values_of_messages_out_of_order(seed, ma
     assert [ticks[piece.start : piece.stop] for piece in resampler.pieces] == wanted
     for name, summary in resampler.streams.items():
         ages = [tick - times[name][latest[name]] for piece in wanted for tick, latest in piece]
-        assert (summary.messages, summary.late, summary.longest_gap) == (40, 0, np.diff(times[name]).max())
-        assert (summary.oldest, summary.total_age) == (max(ages, default=0), sum(ages))
+        assert (summary.late, summary.oldest) == (0, max(ages, default=0))
 
 
-def test_the_resampler_counts_a_message_that_is_too_late_and_keeps_samples():
-    resampler = Resampler(["a"], 10, samples={"a": 2}, lateness=0)
+def test_the_resampler_counts_a_message_that_is_too_late():
+    resampler = Resampler(["a"], 10, lateness=0)
     ticks = resampler.ticks(("a", stamp * MS, stamp) for stamp in (0, 100, 200, 50, 300))
-    assert [tick.values["a"] for tick in ticks] == [[0, 0], [0, 100], [100, 200], [200, 300]]
+    assert [tick.values["a"] for tick in ticks] == [0, 100, 200, 300]
     assert resampler.streams["a"].late == 1
 
 
@@ -144,6 +143,9 @@ def test_an_old_value_is_a_warning_or_with_max_age_an_error():
         ({"x": ([0, 1], [1, 2])}, {"rate": 0}, "more than 0"),
         ({"x": ([0, 1], [1, 2])}, {"samples": {"y": 2}}, "no stream"),
         ({"time": ([0, 1], [1, 2])}, {}, "another name"),
+        ({"time": {"gps": ([0, 1], [1, 2])}}, {}, "another name"),
+        ({"x/y": ([0, 1], [1, 2]), "x": ([0, 1], [1, 2])}, {}, "both a stream and a group"),
+        ({"x": (np.array(["3000", "3001"], "datetime64[D]"), [1, 2])}, {}, "within 146 years"),
         ({"x": np.zeros(3)}, {}, "a pair"),
     ],
 )
