@@ -46,25 +46,46 @@ def convert(source: Any, path: Location, *, format: str | None = None, **options
     The result's `attrs["source"]` says what was found, assumed and left out, and how many rows and keys were read and
     stored. A guess that may change the data's meaning is also a warning, and so is a loss that you did not ask for.
 
+    Sources are read in blocks. These must fit in memory: an RLDS record and a Zarr or HDF5 chunk, of up to 1 GiB each;
+    an Excel sheet; a JSON record; a .mat file before v7.3; one episode of arrays that have an axis of episodes; and an
+    episode's times, text, and kept video or picture files. A table of over 32 MiB is mapped from a temporary file, so
+    its pages count as resident until the system needs them. Minari, robomimic, RLDS, folders of HDF5 or npz files, and
+    LeRobot unless its video is kept, are converted in parallel parts. With a `distributed.Client` those run on its
+    workers, which must see the source and the store at the same paths.
+
     Args:
         source: a file or a folder, a pandas frame, or a dict of flat arrays.
         format: a name that `replaystore convert --help` lists. By default it is detected from the contents.
-        columns: field -> the names, patterns or positions of its columns or keys, or None to leave it out. Besides
-            any field's path: "next_observations", "episode", "terminated", "truncated", "done" (an end of either
-            kind), "first" (an episode's first row), "split" and "metadata".
-        episode_steps: a time limit that the source does not record.
+        columns: field -> its columns or keys, or None to leave it out. A value is a name, a group such as "infos", a
+            pattern with * and ?, a position from 0, a range such as "3:7", or a list of these. Letter case, spaces and
+            hyphens do not matter. Besides any field's path: "next_observations", "episode" (one or more ids),
+            "terminated", "truncated", "done" (an end of either kind), "first" (an episode's first row), "split" and
+            "metadata" (taken from an episode's first row). A key "next_X" other than the next observation becomes the
+            last row of X only if it equals X one step later throughout the dataset. For RLDS, "next_observations": None
+            leaves out the closing rows.
+        episode_steps: a time limit that the source does not record. Flat rows are cut after this many steps. An end
+            after exactly this many is a truncation, unless the source tells the two kinds of end apart.
         terminals: "truncated" if the source's ends are time limits, "terminated" if they mean that the task is over.
         alignment: what a row holds beside its observation. "steps": the action taken there and the reward that
             followed. "closing-row": the same, but an episode's last row has only an observation. "opening-row": the
             action and the reward that led there. "late-rewards": the action taken there, and the reward that led there.
-        time: the column or key of numbers or dates to store as the field "time", in seconds. "Date,Time" joins two.
-        rate: resample to this many steps a second. Each takes the latest values at or before it, as in `rs.align`.
-        max_gap: cut an episode where time jumps by more seconds than this.
-        missing: "cut" leaves out the rows with a missing value, and cuts the episode there. "keep" stores NaN.
-        axes: what the first axes of the arrays count: "steps", "episodes,steps" or "steps,episodes".
-        videos: False leaves out videos and pictures.
+        time: the column or key of numbers, dates or durations to store as the state field "time", in float64 seconds.
+            Dates count from 1970, to within 0.3 us. "Date,Time" joins two keys. After a colon may follow a unit (ns,
+            us, ms, s, min, h or d), "excel" or "datenum" for their counts of days, or a format such as "%d/%m/%Y". A
+            last observation without a time comes one usual step after the last row. `rate` and `max_gap` find the key
+            themselves if only one looks like times. For a ROS bag, it is "stamp" or "received".
+        rate: resample to this many steps a second. Each takes the latest values at or before it, as in `rs.align`, and
+            the sum of "rewards" and of "costs". A terminated episode keeps its end. Without a key of times, rows are
+            counted from 0 at the rate that the source states.
+        max_gap: cut an episode where time goes back, or jumps by more seconds than this. Infinity accepts all gaps. The
+            later pieces are `resumed`, and only the one with the episode's end can be terminated.
+        missing: "cut" leaves out the rows with a blank or NaN outside pictures, and cuts there. "keep" stores NaN.
+        axes: what the first axes of the arrays count: "steps", "episodes,steps" or "steps,episodes". By default an
+            extra observation, the next observations, or the axis along which observations change least decides. An
+            array with one value for each episode is metadata.
+        videos: False leaves out videos and pictures: colour, grey, depth and stacks of frames.
         partial: convert the complete episodes of an incomplete download.
-        fill_chunks: read a Zarr array's missing chunks as its fill value.
+        fill_chunks: read a Zarr array's missing chunks as its fill value, for a writer that omits empty chunks.
         separator, decimal, header, encoding: of a CSV file. `header` is a line's number, or 0 for none.
         sheet: the name of the one sheet to read in an Excel workbook.
         val_fraction, split_seed: for a source without splits, which is otherwise all train.
@@ -111,7 +132,7 @@ def _write(
 ) -> None:
     log = ConversionLog()
     format, name, dataset = _open(source, chosen, read_options, log)
-    read_options.source_rate = facts.frame_rate({"attrs": dataset.attrs, "details": dataset.details})
+    read_options.source_rate = facts.search({"attrs": dataset.attrs, "details": dataset.details}).rate
     if read_options.false_successors:
         keys = listed(sorted(read_options.false_successors))
         log.found(f"Despite the name, {keys} is not another key's value one step later")
@@ -176,7 +197,7 @@ def _frame_rate(dataset: SourceDataset, options: ReadOptions, log: ConversionLog
     """The attribute "fps", if there is one rate: the user's, the whole dataset's, or else that of its episodes."""
     if options.rate is not None:
         return {"fps": int(options.rate) if options.rate.is_integer() else options.rate}
-    rate = dataset.attrs.get("fps") or facts.frame_rate({"attrs": dataset.attrs, "details": dataset.details})
+    rate = dataset.attrs.get("fps") or options.source_rate
     rates = [rate] if rate else sorted(log.frame_rates)
     if len(rates) > 1:
         log.warn(f"Episodes have different frame rates, from {rates[0]:g} to {rates[-1]:g}, so the store has no 'fps'")
@@ -238,7 +259,7 @@ def _episodes(
     split = None
     with files.reading(name):
         for rows in read(options, log):
-            for episode in episodes(rows, options, log):
+            for number, episode in enumerate(episodes(rows, options, log)):
                 arrays = flatten({key: value for key, value in episode.items() if key != "metadata"})
                 shapes = {path: array.shape[1:] for path, array in arrays.items() if hasattr(array, "shape")}
                 first_shapes = first_shapes or shapes
@@ -250,7 +271,7 @@ def _episodes(
                     )
                 log.unsplit |= episode["split"] is None
                 if FOLLOWS in arrays or rows.is_timed:
-                    follows = arrays.pop(FOLLOWS, False) or (rows.is_timed and rows.resumed)
+                    follows = arrays.pop(FOLLOWS, False) or (rows.is_timed and rows.resumed and number == 0)
                     split = split if follows and split else next(new_splits)
                     arrays["split"] = episode["split"] or split
                 values = {path: keeping.rows(path, value, log) for path, value in arrays.items()}

@@ -39,9 +39,25 @@ def export(
     """Write a dataset, or any selection of one, in another format. The write is atomic, and `path` must not exist.
 
     `replaystore export --help` lists the names for `format`. It may be left out if the ending of `path` implies one,
-    as .hdf5 and .csv do. Rows are streamed in blocks, so no episode has to fit in memory.
+    as .hdf5, .h5, .npz, .parquet and .csv do. Rows are streamed in blocks, so no episode has to fit in memory. The
+    result has `path`, `format`, `episodes` and `steps`, and sentences on what was `changed` and `left_out`.
 
     `fps` is the number of steps a second, which LeRobot needs. By default it is `data.attrs["fps"]`.
+
+    Formats:
+        lerobot, lerobot-v2.1: joint names come from `attrs["column_names"]`, and the robot from `attrs["robot_type"]`.
+            "success" is `next.success`, and any other field "a/b" is `a.b`. If there are rewards or terminations,
+            `next.done` marks each last step, with `next.truncated` unless it terminated. Frames that cannot be cut from
+            their clip are coded again without loss. Cameras' statistics come from a sample of frames.
+        minari: HDF5, with further fields in `infos`. Pictures take Minari 0.5.4 to read. Missing rewards become 0, and
+            a terminated episode without its last observation repeats the one before. The dataset's id is its path
+            below MINARI_DATASETS_PATH, or else below a folder named "datasets".
+        d4rl, npz: a row per step, with `terminals`, `timeouts` and `next_observations`. A field that is named like a
+            flag or an id, such as "dones", goes to `infos`.
+        diffusion_policy: Zarr v2, as a folder, or as a zip if `path` ends in .zip.
+        parquet, csv: a row per step, and a closing row for the last observation. A field "episode" has the column
+            "episode (field)". CSV has a column for each number, such as "actions[0]", so brackets in a name are
+            escaped as in a URL. Text that a spreadsheet would run as a formula starts with an apostrophe.
     """
     if is_url(text := as_text(path)):
         raise InvalidValueError("Exports are written to a local path, not to a URL.")

@@ -96,6 +96,12 @@ class ConversionLog:
         text = f"{field} has cells without a number, the first in row {rows[0]:,} of the data. They are NaN"
         self.warn(text, "--rate HZ repeats a column's last value there, and --missing cut cuts there.", rows=len(rows))
 
+    def name_columns(self, path: str, names: list[str]) -> None:
+        """These are the columns of a field in one file or episode. Warn if they were others before."""
+        if (before := self.column_names.setdefault(path, names)) != names:
+            text = f"{path!r:.80} is made of {listed(before)} in some files, but of {listed(names)} in others"
+            self.warn(text, f"Name its columns in order, with --column {path}=NAME,NAME.")
+
     def note_age(self, stream: str, seconds: float) -> None:
         self.ages[stream] = max(self.ages.get(stream, 0.0), seconds)
 
@@ -104,10 +110,7 @@ class ConversionLog:
             self._add(message, counts)
         self.ledger.merge(other.ledger)
         for path, names in other.column_names.items():
-            if (before := self.column_names.get(path, names)) != names:
-                text = f"{path!r:.80} is made of {listed(before)} in some files, but of {listed(names)} in others"
-                self.warn(text, f"Name its columns in order, with --column {path}=NAME,NAME.")
-        self.column_names |= other.column_names
+            self.name_columns(path, names)
         self.lengths += other.lengths
         self.assumed_terminated += other.assumed_terminated
         self.assumed_truncated += other.assumed_truncated

@@ -38,7 +38,7 @@ class SourceRows:
     stored_as:  field -> its name in the store, where `meaning` would take that name for a role.
     is_export:  True for one of our own exports. Its columns of text are fields, and its metadata is complete.
     is_timed:   True if the reader has applied the options about time itself, and `arrays` has the field "time".
-                If these rows are `resumed` too, they are a piece of the episode before, and share its split.
+                If these rows are `resumed` too, their first episode is a piece of the one before, and shares its split.
     attributes: what else the source says about these rows. The instruction and the frame rate are taken from it.
     """
 

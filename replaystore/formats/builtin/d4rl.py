@@ -1,4 +1,7 @@
-"""Flat HDF5 files, such as those of D4RL, DSRL and ALOHA. This is the format of any HDF5 file that no other claims."""
+"""Flat HDF5 files, such as those of D4RL, DSRL and ALOHA. This is the format of any HDF5 file that no other claims.
+
+Every array with a row per step is kept, such as `infos` and `costs`. `metadata` describes the policy, and is left out.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,4 +1,7 @@
-"""MATLAB's .mat files. Their variables are read as the keys of an npz file are, once steps are on the first axis."""
+"""MATLAB's .mat files. Their variables are read as the keys of an npz file are, once steps are on the first axis.
+
+`y` and `u` are observations and actions too, and a sampling time or rate such as `Ts` or `fs` gives "fps".
+"""
 
 import math
 from collections.abc import Collection, Iterator

@@ -53,7 +53,7 @@ def read(path: Path, options: ReadOptions, log: ConversionLog) -> SourceDataset:
     if details.get("macros_image_convention") == "opengl":
         log.found("Pictures follow OpenGL's convention, with the bottom row first, and are stored that way")
     parts = split_into_parts(
-        partial(_read_demos, path, is_libero, facts.instruction(details)), demos, path.stat().st_size
+        partial(_read_demos, path, is_libero, facts.search(details).instruction), demos, path.stat().st_size
     )
     return SourceDataset(parts, details=details)
 

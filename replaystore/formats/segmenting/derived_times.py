@@ -19,13 +19,14 @@ _TIME_OF_DAY = re.compile(r"\d\d?:\d\d(:\d\d([.,]\d+)?)?( ?[AP]M)?", re.IGNORECA
 _SAMPLE_ROWS = 100
 
 
-def chosen_key(rows: SourceRows, options: ReadOptions, needed: set[str], log: ConversionLog) -> tuple[str, str | None]:
+def chosen_key(
+    rows: SourceRows, candidates: list[str], options: ReadOptions, needed: set[str], log: ConversionLog
+) -> tuple[str, str | None]:
     """As `timestamps.chosen_key`. A date and a time become one key of `rows`, and stay only if they are `needed`."""
-    candidates = timestamps.time_keys(rows)
     usual = _date_and_time({key: rows.arrays[key] for key in candidates})
     pair, stated = (usual, None) if options.time is None and len(candidates) == 2 else _named_pair(rows, options.time)
     if pair is None:
-        key, stated = timestamps.chosen_key(rows, options)
+        key, stated = timestamps.chosen_key(rows, candidates, options)
         if usual and key in usual:
             _warn_of_half(key, usual, rows, log)
         return key, stated
@@ -101,15 +102,15 @@ def _warn_of_half(key: str, pair: tuple[str, str], rows: SourceRows, log: Conver
         )
 
 
-def stated_rate(rows: SourceRows, options: ReadOptions) -> float | None:
+def stated_rate(rows: SourceRows, time_keys: list[str], options: ReadOptions) -> float | None:
     """The source's steps a second, if it is to be resampled and no key holds its times."""
     if options.rate is None or options.time is not None or any(is_under(key, "time") for key in rows.arrays):
         return None
-    if any(rows.arrays[key].shape[0] > 1 for key in timestamps.time_keys(rows)):
+    if any(rows.arrays[key].shape[0] > 1 for key in time_keys):
         return None
     single = {key: array for key, array in rows.arrays.items() if array.shape in ((), (1,)) and facts.is_rate(key)}
     values = {key: np.asarray(array).item() for key, array in single.items()}
-    return facts.frame_rate(rows.attributes | rows.metadata | values) or options.source_rate
+    return facts.search(rows.attributes | rows.metadata | values).rate or options.source_rate
 
 
 def counted_times(stops: list[int], rate: float) -> ArrayLike:

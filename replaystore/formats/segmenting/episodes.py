@@ -128,7 +128,7 @@ class _Segmenter:
         return {
             **nest({self.rows.stored_as.get(path, path): array for path, array in fields.items()}),
             "terminated": self._terminated(start, stop, steps),
-            "resumed": self.rows.resumed or start in self.boundaries.flagged.get("resumed", ()),
+            "resumed": (self.rows.resumed and start == 0) or start in self.boundaries.flagged.get("resumed", ()),
             "split": self.labels.split(start),
             "metadata": self.labels.metadata(start, cells),
         }

@@ -2,9 +2,10 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from replaystore.formats.segmenting.names import normalize
 
@@ -16,6 +17,11 @@ RATE_NAMES = ("fps", "frame_rate", "framerate", "control_freq", "control_frequen
 _MAX_DEPTH = 4
 
 
+class Facts(NamedTuple):
+    instruction: str | None
+    rate: float | None  # steps a second
+
+
 def is_instruction(key: str) -> bool:
     return _last_name(key) in INSTRUCTION_NAMES
 
@@ -24,32 +30,34 @@ def is_rate(key: str) -> bool:
     return _last_name(key) in RATE_NAMES
 
 
-def instruction(values: Mapping[str, Any]) -> str | None:
+def instruction_key(keys: Iterable[str]) -> str | None:
+    """Of `keys`, the one with the most preferred name for an instruction, and then the shortest.
+
+    >>> instruction_key(["infos/Prompt", "lang", "note"])
+    'infos/Prompt'
     """
-    >>> instruction({"seed": 3, "ep_meta": '{"lang": "open the door"}'})
-    'open the door'
-    """
-    return next((value for value in _named(values, INSTRUCTION_NAMES) if isinstance(value, str) and value), None)
+    found = sorted(filter(is_instruction, keys), key=len)
+    return min(found, key=lambda key: INSTRUCTION_NAMES.index(_last_name(key)), default=None)
 
 
-def frame_rate(values: Mapping[str, Any]) -> float | None:
-    """Steps a second. Isaac Lab gives the simulator's period, and how many of those make a step.
+def search(values: Mapping[str, Any]) -> Facts:
+    """Look at any depth. For the rate, Isaac Lab gives the simulator's period, and how many of those make a step.
 
-    >>> frame_rate({"env_kwargs": {"control_freq": 20}}), frame_rate({"sim_args": {"dt": 0.01, "decimation": 5}})
-    (20, 20)
+    >>> search({"env_kwargs": {"control_freq": 20}, "ep_meta": '{"lang": "open the door"}'})
+    Facts(instruction='open the door', rate=20)
+    >>> search({"sim_args": {"dt": 0.01, "decimation": 5}})
+    Facts(instruction=None, rate=20)
     """
-    rates = list(_named(values, RATE_NAMES))
-    for simulator in _named(values, ("sim_args",)):
+    by_name = defaultdict(list)
+    for name, value in _entries(values, _MAX_DEPTH):
+        by_name[name].append(value)
+    texts = (value for name in INSTRUCTION_NAMES for value in by_name[name] if isinstance(value, str) and value)
+    rates = [value for name in RATE_NAMES for value in by_name[name]]
+    for simulator in by_name["sim_args"]:
         with suppress(LookupError, TypeError, ArithmeticError):
             rates.append(round(1 / simulator["dt"] / simulator["decimation"], 6))
     rate = next((rate for rate in rates if type(rate) in (int, float) and 0 < rate < math.inf), None)
-    return int(rate) if isinstance(rate, float) and rate.is_integer() else rate
-
-
-def _named(values: Mapping[str, Any], names: tuple[str, ...]) -> list[Any]:
-    """The values under any of `names`, at any depth, in the order of the names."""
-    found = [(names.index(name), value) for name, value in _entries(values, _MAX_DEPTH) if name in names]
-    return [value for _, value in sorted(found, key=lambda entry: entry[0])]
+    return Facts(next(texts, None), int(rate) if isinstance(rate, float) and rate.is_integer() else rate)
 
 
 def _entries(values: Mapping[str, Any], depth: int) -> Iterator[tuple[str, Any]]:

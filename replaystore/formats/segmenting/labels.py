@@ -64,10 +64,10 @@ class Labels:
 
     def _add_facts(self, metadata: dict[str, Any], known: dict[str, Any]) -> None:
         """Put the episode's instruction under "task" too, and note its frame rate."""
-        known = self.rows.attributes | known
-        if "task" not in metadata and (instruction := facts.instruction(known)):
-            metadata["task"] = instruction
-        if rate := facts.frame_rate(known):
+        instruction, rate = facts.search(self.rows.attributes | known)
+        if instruction:
+            metadata.setdefault("task", instruction)
+        if rate:
             self.log.frame_rates.add(rate)
 
     def check_splits(self, stops: list[int]) -> None:

@@ -122,8 +122,9 @@ def resample(piece: Piece, streams: list[Stream], rate: float, slack: int, holds
     ages: list[tuple[Stream | None, int]] = [(None, use(latest))]
     fields: dict[str, ArrayLike] = {}
     for path, array in piece.fields.items():
-        if path in SUMMED and lazy.is_numeric(array) and array.shape == (piece.steps,):
-            fields[path] = _sums(array, latest if piece.has_last else lazy.join([latest, np.array([span.stop])]))
+        if path in SUMMED and lazy.is_numeric(array):
+            lacks_last = array.shape[0] < piece.states
+            fields[path] = _sums(array, latest if lacks_last else lazy.join([latest, np.array([span.stop])]))
             continue
         rows = lazy.lazy_slice(latest, 0, steps + array.shape[0] - piece.steps)
         rows = _mapped(rows, np.int64, partial(np.minimum, array.shape[0] - 1))
@@ -152,14 +153,14 @@ def _sums(array: ArrayLike, edges: ArrayLike) -> ArrayLike:
 
     def read(start: int, stop: int) -> Floats:
         some = edges[start : stop + 1]
-        sums = np.zeros(stop - start)
+        sums = np.zeros((stop - start, *array.shape[1:]))
         for offset, block in lazy.blocks(lazy.lazy_slice(array, int(some[0]), int(some[-1]))):
             places = np.searchsorted(some, some[0] + offset + np.arange(len(block)), side="right") - 1
             np.add.at(sums, places, np.where(np.isnan(block), 0, block))
         return sums
 
     steps = edges.shape[0] - 1
-    return lazy.slice_rows(LazyArray((steps,), np.float64, read), 0, steps)
+    return lazy.slice_rows(LazyArray((steps, *array.shape[1:]), np.float64, read), 0, steps)
 
 
 def _take(array: ArrayLike, rows: ArrayLike, streams: list[tuple[Stream, ArrayLike]]) -> ArrayLike:

@@ -42,10 +42,11 @@ def resolve(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Colum
     time_notation = None
     if options.is_timed and any(is_under(target, "time") for target in asked):
         raise InvalidValueError("The field 'time' is made from --time. Give that --column another name.")
-    stated_rate = derived_times.stated_rate(rows, options)
+    time_keys = timestamps.time_keys(rows)
+    stated_rate = derived_times.stated_rate(rows, time_keys, options)
     if options.is_timed and not stated_rate:
         needed = {*meaning.keys_of(asked, rows.meaning), *options.columns}
-        asked["time"], time_notation = derived_times.chosen_key(rows, options, needed, log)
+        asked["time"], time_notation = derived_times.chosen_key(rows, time_keys, options, needed, log)
     dropped = [name for name in options.columns if not any(is_under(target, name) for target in asked)]
     unwanted = meaning.keys_named(dropped, rows, asked)
     not_successors = unwanted | options.false_successors
@@ -72,7 +73,7 @@ def resolve(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Colum
             log.left_out(f"{listed(later)}, since there are no next observations", keys=later)
         _add_time(columns, as_list(targets.pop("time")) + later * bool(observed), rows)
     else:
-        times = _unnamed_times(rows, columns.count)
+        times = _unnamed_times(rows, time_keys, columns.count)
         columns.labels["times"] = derived_times.with_pair_joined(times) | times
 
     in_words = _groups_of_text(targets, rows, columns.count)
@@ -114,9 +115,9 @@ def resolve(rows: SourceRows, options: ReadOptions, log: ConversionLog) -> Colum
     return columns
 
 
-def _unnamed_times(rows: SourceRows, count: int) -> dict[str, ArrayLike]:
+def _unnamed_times(rows: SourceRows, time_keys: list[str], count: int) -> dict[str, ArrayLike]:
     """The keys that look like times, to be checked for gaps. A blank among integers would read as 0."""
-    arrays = {key: rows.arrays[key] for key in timestamps.time_keys(rows)}
+    arrays = {key: rows.arrays[key] for key in time_keys}
     return {
         key: lazy.squeeze(array)
         for key, array in arrays.items()
@@ -292,5 +293,5 @@ def _add_field(
     if len(blank := blank_cells(array) if is_table_text else blank_rows(keys, rows)):
         columns.blanks[path] = blank
     if len(array.shape) == 2 and (features := feature_names(keys, rows)) and len(features) == array.shape[1]:
-        log.column_names[rows.stored_as.get(path, path)] = features
+        log.name_columns(rows.stored_as.get(path, path), features)
     columns.keys[path] = as_list(keys)

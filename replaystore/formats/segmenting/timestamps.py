@@ -94,13 +94,13 @@ def time_keys(rows: SourceRows) -> list[str]:
     return found
 
 
-def chosen_key(rows: SourceRows, options: ReadOptions) -> tuple[str, str | None]:
-    """The key that `time=KEY:NOTATION` names, or else the only one that looks like times. Also the notation."""
+def chosen_key(rows: SourceRows, candidates: list[str], options: ReadOptions) -> tuple[str, str | None]:
+    """The key that `time=KEY:NOTATION` names, or else the only one of the `candidates`. Also the notation."""
     keys = list(rows.arrays)
     if options.time is None:
-        if len(found := time_keys(rows)) == 1:
-            return found[0], None
-        choices = " or ".join(Notation(key).option() for key in found) or f"--time KEY, from {listed(keys, 30)}"
+        if len(candidates) == 1:
+            return candidates[0], None
+        choices = " or ".join(Notation(key).option() for key in candidates) or f"--time KEY, from {listed(keys, 30)}"
         raise InvalidValueError(f"--rate and --max-gap need to know which key holds the times. Use {choices}.")
     wanted, stated = options.time, None
     if wanted not in keys and (both := re.fullmatch(rf"(.+?):({'|'.join(_NUMERIC)}|[^:]*%.*)", wanted)):

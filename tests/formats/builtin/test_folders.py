@@ -43,6 +43,25 @@ def test_folders_named_as_splits(tmp_path, convert, kind):
     assert [episode["observations"][0] for episode in data] == [0, 1, 2, 3, 4]
 
 
+def test_files_whose_columns_are_in_another_order(tmp_path, convert):
+    (tmp_path / "logs").mkdir()
+    np.savez(tmp_path / "logs/0.npz", x_a=N, x_b=-N, action=N)
+    np.savez(tmp_path / "logs/1.npz", x_b=-N, x_a=N, action=N)
+    with pytest.warns(UserWarning, match="'x_a', 'x_b' in some files, but of 'x_b', 'x_a' in others"):
+        convert(tmp_path / "logs", columns={"observations": "x_*"})
+    first, second = column(convert(tmp_path / "logs", columns={"observations": "x_a,x_b"}), "observations")
+    assert first == second
+
+
+@pytest.mark.parametrize(("kind", "key"), [("npz", "file"), ("npy", "episode")])
+def test_an_entry_of_a_description_is_not_replaced(tmp_path, convert, kind, key):
+    for number in range(2):
+        (folder := tmp_path / f"logs/ep{number}").mkdir(parents=True)
+        WRITERS[kind](folder, {"obs": N, "action": N})
+        (folder / "meta.json").write_text(json.dumps({key: "theirs"}))
+    assert convert(tmp_path / "logs")[0]["metadata"][f"source_{key}"] == "theirs"
+
+
 def test_splits_whose_columns_differ(tmp_path, convert):
     for split, key in (("train", "x_b"), ("val", "x_c")):
         (tmp_path / "logs" / split).mkdir(parents=True)

@@ -158,6 +158,25 @@ def test_quantiles_of_many_rows_come_from_an_even_sample(monkeypatch):
     assert (found["max"], found["q50"]) == ([99_999, 0], [pytest.approx(50_000, abs=4000), 0])
 
 
+def test_episodes_of_any_length_count_evenly_in_the_quantiles(monkeypatch):
+    monkeypatch.setattr(statistics, "_SAMPLE_VALUES", 4000)
+    total = statistics.Statistics(feature := Feature("x", "float64"))
+    for block in np.split(np.arange(100_000.0), [3000, 70_000, 73_000]):
+        episode = statistics.Statistics(feature)
+        episode.add(block)
+        total.merge(episode)
+    found = total.to_json(100_000)
+    assert found["mean"] == [pytest.approx(49_999.5)]
+    assert found["q10"] + found["q50"] + found["q90"] == pytest.approx([10_000, 50_000, 90_000], abs=3000)
+
+
+@pytest.mark.parametrize("name", ["prompt", "infos/Task Description"])
+def test_every_name_for_an_instruction_gives_the_tasks(tmp_path, convert, name):
+    data = convert({"obs": [0, 1, 2], "action": [0, 1, 2], name: ["reach", "lift", "lift"]})
+    rs.export(data, tmp_path / "a", format="lerobot", fps=5)
+    assert tasks_of(tmp_path / "a") == ["reach", "lift", "lift"]
+
+
 def test_names_and_unusual_fields(tmp_path):
     planes = np.moveaxis(frames(3, 16, 24), 3, 1)
     depth = np.random.default_rng(0).random((3, 32, 32), np.float32)
@@ -187,6 +206,12 @@ def test_video_is_advised_only_for_pictures_that_it_can_hold(tmp_path):
         done = rs.export(new.dataset(), tmp_path / "a", format="lerobot", fps=5)
     advised = {line.split()[0]: "For video" in line for line in done.changed if "PNG" in line}
     assert advised == {"'observations/top'": True, "'observations/depth'": False}
+
+
+def test_depth_has_a_unit(tmp_path, robot):
+    done = rs.export(robot, tmp_path / "a", format="lerobot")
+    assert meta(tmp_path / "a")["features"]["observation.depth.top"]["info"]["depth_unit"] == "mm"
+    assert "'observations/depth/top' is marked as depth in millimetres" in " ".join(done.changed)
 
 
 @pytest.mark.parametrize("name", ["joints", "state"])

@@ -360,3 +360,10 @@ def test_an_error_does_not_say_that_episodes_were_committed(convert):
     with pytest.raises(rs.ReplayStoreError, match="no time in row 3") as caught:
         convert(log([0, 1, 0, NAN], episode=[0, 0, 1, 1]), time="stamp")
     assert not caught.value.__notes__
+
+
+@pytest.mark.parametrize("shape", [(8, 2), (9,)], ids=["a vector", "with a value in the last state"])
+def test_costs_of_any_shape_are_summed(convert, shape):
+    source = {"time": np.arange(9.0), "obs": np.arange(9.0), "action": np.zeros(8), "costs": np.ones(shape)}
+    costs = convert(source, rate=0.5)[0]["costs"]
+    assert (costs[:4] == 2).all() and costs.sum() == source["costs"].sum()

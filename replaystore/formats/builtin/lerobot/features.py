@@ -55,8 +55,9 @@ def plan_features(data: Dataset, fps: float, has_depth_images: bool, log: Conver
     if too_deep := [path for path, field in fields.items() if len(field.shape) > _MAX_AXES]:
         log.left_out(f"{listed(too_deep)}, since a feature has at most {_MAX_AXES} axes")
     renumbered = _task_indices(data, log)
+    names = writing.feature_names(data)
     features = [
-        _feature(field, writing.feature_names(data).get(path), has_depth_images, log)
+        _feature(field, names.get(path), has_depth_images, log)
         for path, field in fields.items()
         if path not in (*too_deep, *renumbered)
     ]
@@ -100,7 +101,11 @@ def _feature(field: Field, names: list[Any] | None, has_depth_images: bool, log:
         advice = "For video, which is far smaller but lossy, first save a copy with the compression 'video' for it."
         could_be_video = can_encode("video", field.shape, field.dtype)
         log.assumed(f"{path!r} is written as PNG pictures, which lose nothing", advice if could_be_video else "")
-    info: dict[str, Any] = {"is_depth_map": True} if field.dtype == np.uint16 else {}
+    info: dict[str, Any] = {}
+    if field.dtype == np.uint16:
+        info = {"is_depth_map": True, "depth_unit": "mm"}  # as LeRobot's own recorder takes integers
+        advice = "If it is not, remove its 'depth_unit' from meta/info.json, and LeRobot will never rescale it."
+        log.assumed(f"{path!r} is marked as depth in millimetres", advice)
     if shape[2] == 1:
         info[GREY_SHAPE] = list(shape if has_channels_first(field) else field.shape)
     if field.compression == "video" and shape[2] == 1:

@@ -1,7 +1,7 @@
 """Reads LeRobot datasets.
 
 A row of Parquet is an observation and its action. Video frames are found by the row's timestamp. In version 2 each
-episode has files of its own; in version 3 episodes share them.
+episode has files of its own; in version 3 episodes share them. Depth video becomes float32 in its stated unit.
 """
 
 import re

@@ -27,8 +27,8 @@ class Statistics:
         self._shape = feature.shape
         if self._is_picture:
             self._shape = (feature.shape[2], 1, 1) if feature.is_camera else (1,)
-        self._moments = Moments.of(np.empty((0, math.prod(self._shape))))
-        self._sample: list[Floats] = []
+        self._sample: list[Floats] = [np.empty((0, math.prod(self._shape)))]
+        self._moments = Moments.of(self._sample[0])
         self._sample_values = 0
         self._rate = 1.0  # the chance of a row to be in the sample
         self._random = np.random.default_rng(0)
@@ -41,12 +41,25 @@ class Statistics:
             rows = np.broadcast_to(rows, (*rows.shape[:3], self._shape[0]))  # grey video has three channels
         table = rows.reshape(-1, math.prod(self._shape)).astype(np.float64)
         self._moments += Moments.of(table)
-        self._sample.append(self._thinned(table, self._rate))
+        self._add_to_sample(table, 1.0)
+
+    def merge(self, other: "Statistics") -> None:
+        self._moments += other._moments
+        self._add_to_sample(np.concatenate(other._sample), other._rate)
+
+    def _add_to_sample(self, table: Floats, rate: float) -> None:
+        """`rate` was the chance of a row to be in `table`."""
+        while self._rate > rate:
+            self._halve_sample()
+        self._sample.append(self._thinned(table, self._rate / rate))
         self._sample_values += self._sample[-1].size
         while self._sample_values > max(_SAMPLE_VALUES, 64 * table.shape[1]):
-            self._rate /= 2
-            self._sample = [self._thinned(np.concatenate(self._sample), 0.5)]
-            self._sample_values = self._sample[0].size
+            self._halve_sample()
+
+    def _halve_sample(self) -> None:
+        self._rate /= 2
+        self._sample = [self._thinned(np.concatenate(self._sample), 0.5)]
+        self._sample_values = self._sample[0].size
 
     def _thinned(self, table: Floats, rate: float) -> Floats:
         return table if rate == 1 else table[self._random.random(len(table)) < rate]

@@ -21,11 +21,10 @@ from replaystore.formats.builtin.shared.writing import ExportEpisode, ExportTarg
 from replaystore.formats.containers import lazy
 from replaystore.formats.containers.arrow import pa
 from replaystore.formats.log import ConversionLog, listed
+from replaystore.formats.segmenting import facts
 from replaystore.schema import Field, is_text
 from replaystore.storage.media.clips import frame_rate
 
-# The last parts of the names of text fields that give each step its task, in order of preference.
-_TASK_FIELDS = ("task", "instruction", "language_instruction", "natural_language_instruction", "mission")
 _ROW_GROUP_BYTES = 32 << 20  # as decoded
 _MAX_EXACT_SECONDS = 1024  # beyond, the rounding of two float32 timestamps can exceed LeRobot's tolerance
 
@@ -83,6 +82,8 @@ class _Writer:
                 self._write_camera(episode, feature, feature.field)
         tasks: dict[str, None] = {}
         layout.add_rows(self._tables(episode, tasks))
+        for key, own in self._own.items():
+            self._totals[key].merge(own)
         statistics = {key: own.to_json(episode.steps) for key, own in self._own.items()}
         layout.end_episode(episode.steps, list(tasks), statistics)
 
@@ -106,9 +107,8 @@ class _Writer:
             self._count(feature.key, lazy.gather(pixels, steps) if encoded is None else np.asarray(encoded[steps]))
 
     def _count(self, key: str, rows: Array) -> None:
-        if key in self._totals:
+        if key in self._own:
             self._own[key].add(rows)
-            self._totals[key].add(rows)
 
     def _tables(self, episode: ExportEpisode, tasks: dict[str, None]) -> Iterator[Any]:
         """The episode's rows, a row group at a time. The tasks that they have are added to `tasks`."""
@@ -202,8 +202,7 @@ def _robot_type(attrs: dict[str, Any]) -> str | None:
 
 
 def _task_field(data: Dataset, log: ConversionLog) -> str | None:
-    texts = sorted((path for path, field in data.fields.items() if is_text(field)), key=len)
-    path = next((path for name in _TASK_FIELDS for path in texts if path.rpartition("/")[2] == name), None)
+    path = facts.instruction_key(path for path, field in data.fields.items() if is_text(field))
     if path not in (None, "task"):
         log.assumed(f"Each step's task is the text in {path!r}")
     return path

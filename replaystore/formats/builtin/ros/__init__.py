@@ -2,6 +2,9 @@
 
 `bags` finds and reads them. `members` and `images` take a value from a message, and `tracks` keeps the values on disk.
 `clocks` chooses each one's time, `ticks` makes rows of them, and `survey` suggests what to convert.
+
+In the summary, each message counts as a row. MCAP's metadata records go to the episode's metadata. Memory holds a byte
+for each message, and an index of each row's pictures and text.
 """
 
 from replaystore.formats.builtin.ros.bags import detect

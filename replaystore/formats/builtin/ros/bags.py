@@ -5,9 +5,10 @@ import os
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import zstandard
 
@@ -50,7 +51,12 @@ class Contents:
 
     types: dict[str, str] = field(default_factory=dict)  # by topic
     counts: Counter[str] = field(default_factory=Counter)
-    metadata: dict[str, dict[str, str]] = field(default_factory=dict)
+    records: dict[str, dict[Hashable, dict[str, str]]] = field(default_factory=dict)  # of metadata, without repeats
+
+    def metadata(self) -> dict[str, Any]:
+        """Each MCAP metadata record under its name. Different records of one name make a list."""
+        by_name = {name: list(some.values()) for name, some in self.records.items()}
+        return {name: some if len(some) > 1 else some[0] for name, some in by_name.items()}
 
 
 def detect(probe: Probe) -> bool:
@@ -106,7 +112,7 @@ def messages(bag: Bag, contents: Contents, options: ReadOptions, log: Conversion
             elif isinstance(record, Channel):
                 contents.types[record.topic] = record.type or record.encoding
             elif isinstance(record, Extra) and record.values is not None:
-                contents.metadata[record.name] = record.values
+                contents.records.setdefault(record.name, {})[frozenset(record.values.items())] = record.values
             else:
                 log.left_out(f"The attached file {record.name!r:.80}")
     if bag.declared not in (None, found := contents.counts.total()):

@@ -18,6 +18,7 @@ from replaystore.formats.builtin.ros.survey import no_columns_error
 from replaystore.formats.builtin.ros.ticks import Ticks
 from replaystore.formats.builtin.ros.tracks import Track, explaining
 from replaystore.formats.containers.bags.decoding import decoder
+from replaystore.formats.json_values import with_label
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting.columns import drop_options
@@ -92,7 +93,7 @@ def _read_bag(
             ends=None if has_own_ends else [len(piece)],
             sure=True,
             names=_column_names(names, wanted),
-            metadata={**contents.metadata, "file": bag.name},
+            metadata=with_label(contents.metadata(), "file", bag.name),
             is_timed=True,
             resumed=piece is not ticks.pieces[0],
         )

@@ -15,6 +15,7 @@ from replaystore.dataset import Dataset
 from replaystore.errors import InvalidValueError
 from replaystore.formats.builtin.shared import numbered, one_episode, stacked, writing
 from replaystore.formats.containers.lazy import ArrayLike, slice_rows
+from replaystore.formats.json_values import with_label
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting.meaning import ROLES
@@ -57,7 +58,7 @@ def read_arrays(
     for number, keys in with_progress(list(episodes.items())):
         rows = source_rows(shared | {name: arrays[key] for name, key in keys.items()})
         group = posixpath.commonpath([posixpath.dirname(key).lstrip("/") for key in keys.values()])
-        rows.metadata = (describe(group) if any(map(str.isdigit, group)) else {}) | {"episode": number}
+        rows.metadata = with_label(describe(group) if any(map(str.isdigit, group)) else {}, "episode", number)
         if options.axes not in (None, stacked.STEPS):
             yield from stacked.split(rows, options, log)
             continue

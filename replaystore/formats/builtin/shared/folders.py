@@ -10,6 +10,7 @@ from replaystore.errors import NotFoundError
 from replaystore.formats.builtin.shared import one_episode, subfolders
 from replaystore.formats.builtin.shared.one_episode import source_keys
 from replaystore.formats.containers import files, lazy
+from replaystore.formats.json_values import with_label
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting.names import usual_meaning
@@ -64,7 +65,7 @@ def file_metadata(source: Path, path: Path, log: ConversionLog) -> dict[str, Any
     """The name of a file of `source` under "file", and if it has a subfolder to itself, what describes it there."""
     if source in (path, path.parent):
         return {"file": path.name}
-    return subfolders.description(path.parent, log, path) | {"file": path.relative_to(source).as_posix()}
+    return with_label(subfolders.description(path.parent, log, path), "file", path.relative_to(source).as_posix())
 
 
 def list_files(path: Path, container: str, log: ConversionLog) -> list[Path]:
@@ -107,7 +108,7 @@ def _read_part(
     for path in with_progress(paths):
         metadata = file_metadata(folder, path, log)
         for rows in read(path, options, log):
-            rows.metadata = metadata | rows.metadata | {"file": metadata["file"]}
+            rows.metadata = with_label(metadata | rows.metadata, "file", metadata["file"])
             if rows.others == "" and rows.alignment == "steps":
                 single_keys.update(one_episode.take_single_values(rows, options, log, single_keys))
                 if rows.ends is None and path.parent != folder:

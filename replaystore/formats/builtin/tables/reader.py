@@ -23,6 +23,7 @@ from replaystore.formats.builtin.tables.packed import refuse_packed
 from replaystore.formats.containers import arrow, cells, delimited, files, json_lines, lazy, workbook
 from replaystore.formats.containers.arrow import pa
 from replaystore.formats.containers.pictures import holds_encoded_pictures
+from replaystore.formats.json_values import with_label
 from replaystore.formats.log import ConversionLog, listed
 from replaystore.formats.options import ReadOptions
 from replaystore.formats.segmenting import names
@@ -31,9 +32,8 @@ from replaystore.formats.source import SourceDataset, SourceRows
 
 
 def read_csv(path: Path, options: ReadOptions, log: ConversionLog) -> SourceDataset:
-    return SourceDataset(
-        [partial(_csv_rows, path, list_files(path, "csv", log))]
-    )  # one part, so that files agree on types
+    """All files are one part, so that they agree on types."""
+    return SourceDataset([partial(_csv_rows, path, list_files(path, "csv", log))])
 
 
 def read_parquet(path: Path, options: ReadOptions, log: ConversionLog) -> SourceDataset:
@@ -126,7 +126,7 @@ def _json_rows(source: Path, paths: Sequence[Path], options: ReadOptions, log: C
         runs = reader.runs
         for number, run in enumerate(runs):
             name = f"{metadata['file']}#{number}" if len(runs) > 1 or run.stop < reader.count else metadata["file"]
-            pieces.append(metadata | run.metadata | {"file": name})
+            pieces.append(metadata | with_label(run.metadata, "file", name))
             stops.append(start + run.stop)
         start += reader.count
         if stops[-1:] != [start]:

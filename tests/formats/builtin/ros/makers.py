@@ -77,7 +77,7 @@ def bag(folder, kind, messages, name="run", compression=None):
     return path
 
 
-def mcap(path, messages, encoding="json", schema=("log", "jsonschema", "{}"), **options):
+def mcap(path, messages, encoding="json", schema=("log", "jsonschema", "{}"), metadata=(), **options):
     """Here a message is a topic, a time, and bytes or what JSON can hold."""
     with path.open("wb") as file:
         writer = mcap_writer.Writer(file, **options)
@@ -89,6 +89,8 @@ def mcap(path, messages, encoding="json", schema=("log", "jsonschema", "{}"), **
                 channels[topic] = writer.register_channel(topic, encoding, schema_id)
             data = value if isinstance(value, bytes) else json.dumps(value).encode()
             writer.add_message(channels[topic], nanoseconds(seconds), data, nanoseconds(seconds))
+        for name, values in metadata:
+            writer.add_metadata(name, values)
         writer.finish()
     return path
 

@@ -63,6 +63,17 @@ def test_a_folder_of_bags(tmp_path, convert, refused):
     refused(folder, "other names in 'run3.bag'", format="ros", columns=columns)
 
 
+def test_no_metadata_record_replaces_another(tmp_path, convert):
+    records = [("note", {"text": text}) for text in "aba"] + [("robot", {"id": "7"})] * 2 + [("file", {"by": "me"})]
+    path = makers.mcap(tmp_path / "a.mcap", [("/a", k, k) for k in range(2)], metadata=records)
+    assert convert(path, **ANY_A)[0]["metadata"] == {
+        "note": [{"text": "a"}, {"text": "b"}],
+        "robot": {"id": "7"},
+        "file": "a.mcap",
+        "source_file": {"by": "me"},
+    }
+
+
 def test_split_files(tmp_path, convert, refused):
     path = makers.bag(tmp_path, "db3", counting(3))
     (path / "run.db3").rename(path / "run_0.db3")

@@ -243,6 +243,15 @@ def test_gaps(tmp_path, convert, rate):
     assert [episode["observations"][:, 0].tolist() for episode in data] == [[0, 1, 2, 3], [30, 31, 32]]
 
 
+def test_only_the_episode_after_a_gap_is_resumed(tmp_path, convert):
+    times = [0, 1, 2, *range(30, 90)]
+    path = makers.bag(tmp_path, "ros1", [joints(k, {"a": k}) for k in times])
+    columns = {"observations": "/joint_states.position"}
+    table = convert(path, columns=columns, max_gap=5, episode_steps=3, val_fraction=0.5).table()
+    assert np.flatnonzero(table["resumed"]).tolist() == [1]
+    assert table["split"][0] == table["split"][1] and set(table["split"]) == {"train", "val"}
+
+
 def test_text_holds_and_flags_cut(tmp_path, convert):
     messages = [("/say", k, "std_msgs/String", {"data": text}) for k, text in ((0, "reach"), (2, "lift"))]
     for k in range(6):
