@@ -62,11 +62,16 @@ def _fraction(text: str) -> float:
     "columns",
     metavar="FIELD=KEYS",
     multiple=True,
-    help="The columns or keys of a field: names, patterns or positions, with commas between. FIELD may also be "
-    "next_observations, episode, terminated, truncated, done, first, split or metadata. Without KEYS it is left out.",
+    help="The columns or keys of a field: names, patterns, positions from 0 or ranges like 3:7, with commas between. "
+    "FIELD may also be next_observations, episode, terminated, truncated, done (an end of either kind), first (an "
+    "episode's first row), split or metadata. Without KEYS, the field or key of that name is left out.",
 )
 @click.option("--episode-steps", type=click.IntRange(1), metavar="N", help="A time limit that SOURCE does not record.")
-@click.option("--terminals", type=click.Choice(["terminated", "truncated"]), help="What an episode's end means.")
+@click.option(
+    "--terminals",
+    type=click.Choice(["terminated", "truncated"]),
+    help="truncated: every end is a time limit. terminated: an end of unknown cause means that the task was over.",
+)
 @click.option(
     "--alignment",
     type=click.Choice(ALIGNMENTS),
@@ -78,10 +83,17 @@ def _fraction(text: str) -> float:
 @click.option(
     "--time",
     metavar="KEY",
-    help="The column of numbers or dates, or DATE,TIME, to store as the field time, in seconds.",
+    help="The column of numbers or dates, or DATE,TIME, to store as the field time, in seconds. KEY:UNIT states ns, "
+    "us, ms, s, min, h or d, or excel or datenum for their counts of days. KEY:FORMAT states that of dates, such as "
+    "%d/%m/%Y. For a ROS bag: stamp or received.",
 )
 @click.option("--rate", type=_fraction, metavar="HZ", help="Resample to this many steps a second, such as 30 or 1/60.")
-@click.option("--max-gap", type=float, metavar="SECONDS", help="Cut an episode where time jumps by more.")
+@click.option(
+    "--max-gap",
+    type=float,
+    metavar="SECONDS",
+    help="Cut an episode where time jumps by more, or goes back. inf accepts all gaps.",
+)
 @click.option(
     "--missing", type=click.Choice(["keep", "cut"]), help="Keep missing values as NaN, or cut there.  [default: keep]"
 )
@@ -96,7 +108,7 @@ def _fraction(text: str) -> float:
 @click.option("--separator", metavar="CHAR", help="Between the cells of a CSV file, or 'tab'.  [default: detected]")
 @click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark of a CSV file.  [default: detected]")
 @click.option("--header", type=click.IntRange(0), metavar="LINE", help="Where a CSV file's header is; 0 for none.")
-@click.option("--encoding", metavar="NAME", help="Of a CSV file.  [default: utf-8]")
+@click.option("--encoding", metavar="NAME", help="Of a CSV or JSON file.  [default: utf-8]")
 @click.option("--sheet", metavar="NAME", help="The one sheet to read in an Excel workbook.")
 @compression("keep stores the source's video and pictures as they are, and auto decodes them.  [default: keep]")
 @click.option("--dtype", "dtypes", metavar="FIELD=TYPE", multiple=True, help="Store a field as, say, float32.")
@@ -111,13 +123,15 @@ def command(
 ) -> None:
     """Make a store from a dataset in another format.
 
-    The format is recognised from the contents. The summary says what was found, assumed and left out.
+    The format is recognised from the contents. The summary says what was found, assumed and left out. In Python,
+    help(replaystore.convert) has more on each option.
 
     \b
     Examples:
       replaystore convert hopper_medium-v2.hdf5 hopper.zarr
       replaystore convert lerobot/pusht pusht.zarr --no-videos --val-fraction 0.1
       replaystore convert log.csv log.zarr --column 'observations=state_*' --column actions=u1,u2
+      replaystore convert bags/ arm.zarr   # lists the topics, and suggests a command
     """
     options |= {"columns": _parse_pairs("--column", columns), "dtypes": _parse_pairs("--dtype", dtypes)}
     from replaystore.formats import convert
