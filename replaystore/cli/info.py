@@ -27,7 +27,12 @@ _MAX_CHARACTERS = 600  # of a text from the store; --json prints all of it
 @click.option("--check", is_flag=True, help="Run the health checks too, and exit with 1 on an error or a warning.")
 @click.option("--json", "as_json", is_flag=True, help="Print the facts as JSON.")
 def command(store: Sequence[str], scan: bool | None, as_card: bool, check: bool, as_json: bool) -> None:
-    """Show what a store holds: episodes, splits and fields. Several stores are shown as one."""
+    """Show what a store holds: episodes, splits and fields. Several stores are shown as one.
+
+    Storage is marked lossy if that was asked for; bytes kept from a source are not marked. Only --check decodes frames.
+    With --check --json, each of "findings" has a check, severity, field, message, advice, command and ids. For idle,
+    "keep" has the start and stop to trim each id to.
+    """
     from replaystore.dataset import view_of
     from replaystore.report import health
     from replaystore.transfer.card import card

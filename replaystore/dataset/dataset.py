@@ -52,6 +52,7 @@ class Dataset:
     """The episodes that a store held at one commit, or some of them. Get one from `rs.open`.
 
     It never changes, and selecting from it copies no rows. A pickle holds the store's address and the selection.
+    Only a ring buffer can free rows that a dataset still lists; reading those is an error that says to `refresh`.
     """
 
     def __init__(

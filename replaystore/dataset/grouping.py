@@ -76,5 +76,3 @@ class Grouping:
             buffer = EpisodeBuffer(root, self._core.options())
             self._receipts.append(buffer.receipt)
             self._buffer = buffer
-        else:
-            self._buffer = None  # another writer may have added an encoded field

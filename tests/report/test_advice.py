@@ -1,5 +1,6 @@
 """Every error and warning of the health checks has a command, and the command runs."""
 
+import json
 import shlex
 
 import numpy as np
@@ -149,3 +150,11 @@ def test_a_stored_reset_is_trimmed_off_where_the_last_observation_has_an_action(
     plant("last_step_jump", episodes[3])
     dataset_of(episodes, "a")
     assert follow("last_step_jump", ["a"]).command == "replaystore edit a --ids 3 --trim :-2"
+
+
+def test_findings_as_json():
+    dataset_of([{"observations": [0.5, k]} for k in (1, np.nan)], "a")
+    result = CliRunner().invoke(main, ["info", "a", "--check", "--json"])
+    [finding] = json.loads(result.stdout)["findings"]
+    assert list(finding) == ["check", "severity", "field", "message", "advice", "ids", "command", "keep"]
+    assert (result.exit_code, finding["check"], finding["ids"]) == (1, "non_finite", [1])

@@ -68,3 +68,11 @@ def test_no_episodes_make_empty_arrays(data):
 def test_a_field_may_have_a_coordinates_name(tmp_path):
     lazy = store(tmp_path / "store", [{"observations": [1.0, 2.0], "state_t": [5, 6]}]).to_xarray()
     assert (lazy["state_t"].values.tolist(), lazy["state_t="].values.tolist()) == ([5, 6], [0, 1])
+
+
+def test_the_attrs_are_a_copy():
+    with rs.create(None, attrs={"env": {"id": "a"}}) as writer:
+        writer.add_episode(observations=[0, 1])
+        data = writer.dataset()
+    data.to_xarray().attrs["env"]["id"] = "b"
+    assert data.attrs == {"env": {"id": "a"}}
