@@ -32,11 +32,15 @@ class Amendments:
         self._moved: dict[int, bool] = {}
         self._index: tuple[int, Ints] | None = None
         self._steps_dtype = np.uint32 if root.end.steps < 1 << 32 else np.int64
-        if older is None or older.end <= self.first or older._steps_dtype != self._steps_dtype:
-            self._arrays: list[AppendOnlyArray] = self._read(self.first)
-        elif (older.first, older.end) == (self.first, self.end):
-            self._arrays = older._arrays
+        if older is not None and (older.first, older.end, older._steps_dtype) == (
+            self.first,
+            self.end,
+            self._steps_dtype,
+        ):
+            self._arrays: list[AppendOnlyArray] = older._arrays
             self._index = older._index
+        elif older is None or older.end <= self.first or older._steps_dtype != self._steps_dtype:
+            self._arrays = self._read(self.first)
         else:
             parts = zip(older._arrays, self._read(older.end), strict=True)
             self._arrays = [old.drop_and_append(self.first - older.first, new.values) for old, new in parts]

@@ -1,6 +1,7 @@
 """One change to a store, made under the writers' lock: rows first, then the root that points to them."""
 
 import itertools
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -30,6 +31,7 @@ from replaystore.storage.format.root import (
     bytes_array,
     checksums_array,
 )
+from replaystore.storage.format.root_file import RootFile
 from replaystore.storage.media.clips import frame_rate
 from replaystore.storage.media.encoding import encode, encode_repeating_last
 from replaystore.storage.media.rows import EncodedRows
@@ -76,6 +78,16 @@ class StoredEpisodes(NamedTuple):
         return episodes
 
 
+class _EncodedAhead:
+    """Blocks that have been through `_encode`, and so go into the store as they are."""
+
+    def __init__(self, blocks: Iterator[EncodedRows]) -> None:
+        self._blocks = blocks
+
+    def __iter__(self) -> Iterator[EncodedRows]:
+        return self._blocks
+
+
 def encoded_ahead(episode: StoredEpisode, fields: Mapping[str, Field], root: Root) -> StoredEpisode:
     """The same episode with its encoded fields encoded, so that other writers need not wait for that.
 
@@ -89,23 +101,30 @@ def encoded_ahead(episode: StoredEpisode, fields: Mapping[str, Field], root: Roo
         while room > 0 and (rows := next(rest, None)) is not None:
             done.append(rows)
             room -= rows.stored_size()
-        blocks[field.name] = itertools.chain(done, rest)
+        blocks[field.name] = _EncodedAhead(itertools.chain(done, rest))
     return episode._replace(blocks=blocks)
 
 
 def _encode(root: Root, field: Field, episode: StoredEpisode) -> Iterator[EncodedRows]:
+    if isinstance(blocks := episode.blocks[field.name], _EncodedAhead):
+        return iter(blocks)
     has_copy = field.kind == "state" and episode.flags & records.NO_LAST_OBSERVATION
     coder = encode_repeating_last if has_copy else encode
-    return coder(
-        field, episode.blocks[field.name], root.options.lossy_settings(field), frame_rate(root.attrs.get("fps"))
-    )
+    return coder(field, blocks, root.options.lossy_settings(field), frame_rate(root.attrs.get("fps")))
+
+
+def _are_alike(root: Root, other: Root) -> bool:
+    """Python takes 1, 1.0 and True for equal, so the attrs are compared as JSON too."""
+    return root == other and json.dumps(root.attrs, sort_keys=True) == json.dumps(other.attrs, sort_keys=True)
 
 
 class Commit:
     """Collects changes to a store. Rows are written as they arrive, and `finish` makes them all visible at once."""
 
-    def __init__(self, folder: Folder, root: Root, durable: bool) -> None:
+    def __init__(self, folder: Folder, file: RootFile, durable: bool) -> None:
+        root = file.root
         self._folder = folder
+        self._file = file
         self._base = root
         self._durable = durable
         self.root = root  # includes the changes so far, except for the row counts
@@ -243,34 +262,34 @@ class Commit:
         appender.add(np.frombuffer(data, np.uint8))
         self.root = replace(self.root, statistics=self.root.statistics | {name: entry})
 
-    def finish(self) -> tuple[Root, bytes] | None:
-        """Replace the root, syncing first if durable. Return the new root and its bytes, or None if nothing changed."""
+    def finish(self) -> RootFile:
+        """Replace the root, syncing first if durable. Return the new one, or the old one if nothing changed."""
         self._add_episode_records()
-        if not self._appenders and self.root == self._base and self.next_id == self._base.next_id:
-            return None
+        if not self._appenders and self.next_id == self._base.next_id and _are_alike(self.root, self._base):
+            return self._file
         for appender in self._appenders.values():
             appender.finish()
         episodes, deleted, statistics = (self._end_of(array) for array in (EPISODES, DELETED, STATISTICS))
         amended = self._end_of(AMENDMENTS), self._end_of(AMENDMENT_BYTES)
         end = Counts(episodes, self._steps, self._bytes, deleted, statistics, *amended)
-        root = replace(self.root, commit=self.root.commit + 1, synced=self._durable, next_id=self.next_id, end=end)
+        root = self.root.with_counts(commit=self.root.commit + 1, synced=self._durable, next_id=self.next_id, end=end)
         if root.byte_extents:
             extents = {name: (first, self._end_of(bytes_array(name))) for name, (first, _) in root.byte_extents.items()}
-            root = replace(root, byte_extents=extents)
+            root = root.with_counts(byte_extents=extents)
         if root.options.is_ring:
             root = evict(self._folder, root)
-        data = root.encode()
+        file = self._file.of_next(root)
         if root.layouts is not self._base.layouts:
             self._publish_new_arrays(root)
         if self._durable and not self._base.synced:
             disk.sync_tree(self._folder.location)  # the rows that an unsynced writer left
         touched = [path for appender in self._appenders.values() for path in appender.touched]
-        disk.replace(self._folder.path(roots.KEY), data, self._durable, after=touched, done=self.published)
+        disk.replace(self._folder.path(roots.KEY), file.data, self._durable, after=touched, done=self.published)
         if root.first != self._base.first:
             recovery.remove_freed_shards(self._folder, root, self._base)
         if root.field_edits is not self._base.field_edits:
             recovery.publish_arrays(self._folder, root, [EPISODES], self._durable)  # their copy, for a lost root
-        return root, data
+        return file
 
     def _publish_new_arrays(self, root: Root) -> None:
         known = {layout.name for layout in self._base.layouts.values()}

@@ -1,7 +1,11 @@
 """The part of the episode table that stays in memory, checked row by row before any kernel sees it."""
 
 import copy
-from collections.abc import Iterator, Mapping
+import itertools
+import operator
+import struct
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +18,7 @@ from replaystore.storage.format.documents import MAX_JSON_BYTES
 from replaystore.storage.format.root import EPISODES, Root, checksums_array
 
 _KEPT = ((records.ID, np.int64), (records.FIRST_STEP, np.int64), (records.FLAGS, np.uint8), (records.SPLIT, np.uint16))
+_FEW_ROWS = 32
 
 
 class EpisodeTable:
@@ -59,24 +64,33 @@ class EpisodeTable:
         return np.where(self.ids[entries] == ids, entries + self.first, -1)
 
     @classmethod
-    def read(cls, root: Root, column: StoredColumn | None, older: "EpisodeTable | None" = None) -> "EpisodeTable":
-        """The table at `root`. Only the rows that `older` lacks are read."""
-        if older is not None and older.first + len(older.ids) <= root.first.episodes:
-            older = None
-        start = older.first + len(older.ids) if older else root.first.episodes
-        step = int(older._arrays[1].values[-1]) if older else root.first.steps
-        new = _read_rows(root, column, start, step, older._metadata_end if older else root.first.metadata)
-        ids = new[0].values
-        ascending = bool((ids[1:] > ids[:-1]).all())
-        if older is not None:
-            ascending = ascending and older.ascending and (not len(ids) or ids[0] > older.ids[-1])
-            parts = [ids, new[1].values[1:], new[2].values, new[3].values]
-            drop = root.first.episodes - older.first
-            new = [array.drop_and_append(drop, part) for array, part in zip(older._arrays, parts, strict=True)]
-        table = cls(root.first.episodes, new, ascending, root.end.metadata)
-        if column is not None and not ascending and older is None and (np.diff(np.sort(ids)) == 0).any():
-            raise column.source.damaged(column.layout.name, "lists an episode id twice")
-        return table
+    def read(
+        cls, root: Root, column: StoredColumn | None, older: "EpisodeTable | None" = None, newest: bytes = b""
+    ) -> "EpisodeTable":
+        """The table at `root`. Only the rows that `older` lacks are read. `newest` are its last rows, unchecked."""
+        if older is None or older.first + len(older.ids) <= root.first.episodes:
+            arrays = _read_rows(root, column, root.first.episodes, root.first.steps, root.first.metadata)
+            ids = arrays[0].values
+            ascending = bool((ids[1:] > ids[:-1]).all())
+            if column is not None and not ascending and (np.diff(np.sort(ids)) == 0).any():
+                raise column.source.damaged(column.layout.name, "lists an episode id twice")
+            return cls(root.first.episodes, arrays, ascending, root.end.metadata)
+        start = older.first + len(older.ids)
+        ends = older._arrays[1].values.item(-1), older._metadata_end
+        count = root.end.episodes - start
+        parts: Sequence[Any] | None = None
+        if column is not None and 0 < count <= _FEW_ROWS and count * column.row_bytes <= len(newest):
+            rows = struct.iter_unpack(f"<{column.shape[0]}q", newest[-count * column.row_bytes :])
+            parts = _columns_of_few(root, rows, start, *ends)
+        if parts is not None:
+            ascending = all(map(operator.lt, (older.ids.item(-1), *parts[0]), parts[0]))
+        else:
+            ids, steps, flags, splits = (array.values for array in _read_rows(root, column, start, *ends))
+            parts = ids, steps[1:], flags, splits
+            ascending = bool((ids > np.append(older.ids[-1], ids[:-1])).all())
+        drops = itertools.repeat(root.first.episodes - older.first)
+        arrays = list(map(AppendOnlyArray.drop_and_append, older._arrays, drops, parts))
+        return cls(root.first.episodes, arrays, ascending and older.ascending, root.end.metadata)
 
 
 def checked_rows(column: StoredColumn | None, start: int, stop: int) -> Iterator[tuple[int, Ints]]:
@@ -137,6 +151,29 @@ def rows_in_bounds(root: Root, columns: Ints) -> NDArray[np.bool_]:
     for index, low, high in limits:
         good &= (columns[index] >= low) & (columns[index] <= high)
     return good
+
+
+def _columns_of_few(root: Root, rows: Iterable[tuple[int, ...]], start: int, step: int, byte: int) -> list[Any] | None:
+    """The ids, step stops, flags and splits of rows that `_read_rows` would accept, or None. Quicker for a few."""
+    kept = []
+    for number, row in enumerate(rows, start):
+        check, episode, first_step, steps, flags, split, commit, first_byte, size = row[: records.METADATA_CHECKSUM]
+        if not (
+            check == records.row_check(row, number)
+            and 0 <= episode < root.next_id
+            and first_step == step >= root.first.steps
+            and steps >= 1
+            and 0 <= flags <= 7
+            and 0 <= split < len(root.splits)
+            and 0 <= commit <= root.commit
+            and first_byte == byte >= root.first.metadata
+            and 0 <= size <= MAX_JSON_BYTES
+        ):
+            return None
+        step += steps
+        byte += size
+        kept.append((episode, step, flags, split))
+    return list(zip(*kept, strict=True)) if step == root.end.steps and byte == root.end.metadata else None
 
 
 def _read_rows(root: Root, column: StoredColumn | None, start: int, step: int, byte: int) -> list[AppendOnlyArray]:

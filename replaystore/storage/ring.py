@@ -1,7 +1,5 @@
 """Evicting the oldest episodes of a ring buffer, and the capacities that it can change to."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from replaystore.errors import InvalidValueError
@@ -61,8 +59,8 @@ def evict(folder: Folder, root: Root) -> Root:
         last = rows_at(open_column(folder, root, AMENDMENT_DETAILS), np.array([amendments - 1]))
         freed = min(max(int(last[0, records.Detail.END_BYTE]), first.amendment_bytes), end.amendment_bytes)
         first = first._replace(amendments=amendments, amendment_bytes=freed)
-    root = replace(root, first=first, last_eviction=root.commit)
-    return replace(root, byte_extents={name: _byte_extent(folder, root, name) for name in root.byte_extents})
+    root = root.with_counts(first=first, last_eviction=root.commit)
+    return root.with_counts(byte_extents={name: _byte_extent(folder, root, name) for name in root.byte_extents})
 
 
 def _first_kept(folder: Folder, root: Root, array: str, column: int, first_episode: int) -> int:

@@ -12,6 +12,7 @@ from replaystore.storage.columns.base import Column
 from replaystore.storage.columns.encoded.column import EncodedColumn
 from replaystore.storage.columns.encoded.episode import copied_checksum, stream_episode
 from replaystore.storage.columns.encoding import open_column
+from replaystore.storage.columns.stored import StoredColumn
 from replaystore.storage.episode_table import EpisodeTable, checked_rows, require_good_rows, written_records
 from replaystore.storage.format import descriptions, records
 from replaystore.storage.format.damage import DamagedFileError
@@ -27,9 +28,10 @@ from replaystore.storage.format.root import (
     Root,
     bytes_array,
 )
-from replaystore.storage.history import History, Mark, follows, inherit_columns, replaced_error
+from replaystore.storage.format.root_file import RootFile
+from replaystore.storage.history import History, Mark, follows, replaced_error
 from replaystore.storage.sources.base import ByteSource
-from replaystore.storage.sources.locations import read_root
+from replaystore.storage.sources.locations import read_root, read_root_bytes
 from replaystore.storage.versions import before_field_edits
 
 _MAX_CHECKED_BYTES = 4 << 20  # of the last episode, per field, when a store is opened
@@ -38,18 +40,22 @@ ATTEMPTS = 100  # a ring buffer may free rows between the reading of its root an
 
 
 class Snapshot:
-    def __init__(self, source: ByteSource, root: Root, older: "Snapshot | None" = None) -> None:
+    def __init__(
+        self, source: ByteSource, root: Root, older: "Snapshot | None" = None, revision: object = None
+    ) -> None:
+        """`revision` is that of the file which `root` was just read from, if it is known."""
         self.source, self.root = source, root
-        self._history: History = History(source, root, older=older._history if older else None)
+        self._file = RootFile(root, b"")  # `open` puts in the one that it read
+        self._history: History = History(source, root)
+        revision = revision or source.confirm(root.id)
         confirming = source.also_confirming(self._history.confirm_at)  # columns confirm after each read from disk
-        self.arrays = {array: open_column(confirming, root, array) for array in root.layouts}
-        if older is not None:
-            inherit_columns(self.arrays, older.arrays)
+        self.arrays: dict[str, StoredColumn] = _open_arrays(confirming, root, older)
+        newest = self._history.take_marks(self.arrays, revision, older._history if older else None)
         self.columns: dict[str, Column] = dict(self.arrays)  # the same, except that encoded fields are decoded
         for name in root.byte_extents:
             self.columns[name] = EncodedColumn(root, name, self.arrays[name], self.arrays[bytes_array(name)])
         episodes = self.arrays.get(EPISODES)
-        self.written: EpisodeTable = EpisodeTable.read(root, episodes, older.written if older else None)
+        self.written: EpisodeTable = EpisodeTable.read(root, episodes, older.written if older else None, newest)
         self.amendments: Amendments = Amendments(root, self.arrays, older.amendments if older else None)
         self._table: EpisodeTable | None = None if len(self.amendments) else self.written
         if self._table is None and older and older._table and older.amendments.end == self.amendments.end:
@@ -69,16 +75,20 @@ class Snapshot:
         """The newest commit. What `older` has already read is not read again."""
         attempts = ATTEMPTS
         while True:
-            if older is not None:
-                older._history.confirm()
-            root = read_root(source)
-            if older is not None:
-                if root == older.root:
+            if older is None:
+                file, revision = RootFile.parse(read_root_bytes(source), source.location), None
+            else:
+                data, revision = source.confirmed_root(older.root.id)
+                file = older._file.parse_next(data, source.location)
+                if file.root.commit == older.root.commit and file.root == older.root:
+                    older._history.confirm_at(revision)
                     return older
-                if not follows(root, older.root):
+                if not follows(file.root, older.root):
                     raise replaced_error(source)
+            root = file.root
             try:
-                snapshot = cls(source, root, older)
+                snapshot = cls(source, root, older, revision)
+                snapshot._file = file
                 if older is None:
                     snapshot._check_size()
                 if older is None and not source.remote:
@@ -123,12 +133,20 @@ class Snapshot:
             raise self.source.damaged(KEY, f"has invalid fields at version {version}: {error!s:.300}") from error
         return Snapshot(self.source, replace(root, commit=version, end=end._replace(deleted=root.end.deleted - later)))
 
-    def live_rows(self, start: int = 0) -> Ints:
-        """The table rows, from `start` on, of the episodes that are not deleted."""
-        start = max(start, self.root.first.episodes)
-        rows = np.arange(start, self.root.end.episodes)
-        deleted = self.deletions[:, records.DELETED_ROW]
-        return np.delete(rows, deleted[deleted >= start] - start) if len(deleted) else rows
+    def live_rows(self, start: int = 0, split: int | None = None) -> Ints:
+        """The table rows, from `start` on, of the episodes that are not deleted, and have the split of this code."""
+        first = self.root.first.episodes
+        start = max(start, first)
+        if split is None and not len(self.deletions):
+            return np.arange(start, self.root.end.episodes)
+        count = self.root.end.episodes - start
+        keep = np.ones(count, bool) if split is None else self.table.splits[start - first :] == split
+        if len(self.deletions):
+            deleted = self.deletions[:, records.DELETED_ROW]
+            keep[deleted[deleted >= start] - start] = False
+        rows: Ints = keep.nonzero()[0]
+        rows += start
+        return rows
 
     def trimmed_off(self, rows: Ints) -> Ints:
         """[2, len(rows)]: how many steps each of these episodes has lost at its start, and at its end."""
@@ -259,6 +277,17 @@ class Snapshot:
             column.data.read(column.data.end - 1, column.data.end)
             return None
         return stream_episode([rows])[1]
+
+
+def _open_arrays(source: ByteSource, root: Root, older: Snapshot | None) -> dict[str, StoredColumn]:
+    """Each column keeps what the same array had mapped and checked in `older`, perhaps under another key."""
+    if older is not None and older.root.layouts is root.layouts:
+        return {array: column.at(source, root, array) for array, column in older.arrays.items()}
+    known = {column.layout.name: column for column in older.arrays.values()} if older else {}
+    return {
+        array: known[layout.name].at(source, root, array) if layout.name in known else open_column(source, root, array)
+        for array, layout in root.layouts.items()
+    }
 
 
 def _reopen(source: ByteSource, root: Root, marks: list[Mark] | None = None) -> Snapshot:

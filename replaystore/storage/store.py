@@ -14,6 +14,7 @@ from replaystore.storage import recovery
 from replaystore.storage.commit import Commit
 from replaystore.storage.format import root as roots
 from replaystore.storage.format.root import Root
+from replaystore.storage.format.root_file import RootFile
 from replaystore.storage.sources.folder import Folder, os_error
 from replaystore.storage.sources.locations import read_root_bytes
 from replaystore.storage.system import disk
@@ -31,11 +32,15 @@ class Store:
             _make_folders(folder.location, durable)
         with self._locked():
             if _is_empty(folder.location):
-                disk.replace(folder.path(roots.KEY), replace(new, synced=durable).encode(), durable)
+                disk.replace(folder.path(roots.KEY), RootFile.of(replace(new, synced=durable)).data, durable)
             elif not exist_ok or not {roots.KEY, roots.EPISODES[1:], ".zgroup"} & set(os.listdir(folder.location)):
                 refuse_occupied(folder.location)
-            self._encoded = read_root_bytes(folder)
-            self.root = roots.decode(self._encoded, folder.location)  # the newest that this writer has seen
+            self._file = RootFile.parse(read_root_bytes(folder), folder.location)
+
+    @property
+    def root(self) -> Root:
+        """The newest that this writer has seen."""
+        return self._file.root
 
     @property
     def usable(self) -> bool:
@@ -47,20 +52,19 @@ class Store:
         with self._locked():
             commit = Commit(self.folder, self._reread(), self.durable)
             yield commit
-            if (result := commit.finish()) is not None:
-                self.root, self._encoded = result
+            self._file = commit.finish()
 
     def reload(self) -> bool:
         """Read the newest root, and return whether its fields differ from those that this writer knew."""
         known = self.root.fields
-        if read_root_bytes(self.folder) != self._encoded:
+        if read_root_bytes(self.folder) != self._file.data:
             with self._locked():
                 self._reread()
         return self.root.fields != known
 
     def tidy(self) -> None:
         with self._locked():
-            recovery.tidy(self.folder, self._reread(), self.durable)
+            recovery.tidy(self.folder, self._reread().root, self.durable)
 
     def write_document(self, key: str, data: bytes) -> None:
         """Replace a file that is no part of any commit."""
@@ -70,12 +74,12 @@ class Store:
             disk.make_folder(os.path.dirname(path))
             disk.replace(path, data, self.durable)
 
-    def _reread(self) -> Root:
+    def _reread(self) -> RootFile:
         data = read_root_bytes(self.folder)
-        if data != self._encoded:
+        if data != self._file.data:
             self.folder.confirm(self.root.id)
-            self.root, self._encoded = roots.decode(data, self.folder.location), data
-        return self.root
+            self._file = self._file.parse_next(data, self.folder.location)
+        return self._file
 
     @contextmanager
     def _locked(self) -> Iterator[None]:

@@ -55,18 +55,24 @@ class LiveSelection:
         self.edits = snapshot.root.edits
         if older is not None and older.edits != self.edits:
             older = None
-        spans = Spans(snapshot.table, snapshot.live_rows(older.end.episodes if older else 0))
-        remaining_rules = list(rules)
-        while remaining_rules and isinstance(remaining_rules[0], InSplit):  # these test each episode by itself
-            spans = remaining_rules.pop(0)(spans)
+        table = snapshot.table
+        split = rules[0].code if rules and isinstance(rules[0], InSplit) else None  # it tests each episode by itself
         if older is None:
-            self._rows = AppendOnlyArray(spans.rows)
+            self._rows = AppendOnlyArray(snapshot.live_rows(0, split))
         else:
-            evicted = int(np.searchsorted(older._rows.values, snapshot.table.first))
-            self._rows = older._rows.drop_and_append(evicted, spans.rows)
-        self.spans = Spans(snapshot.table, self._rows.values)
-        for rule in remaining_rules:
-            self.spans = rule(self.spans)
+            start = max(older.end.episodes, table.first)
+            rows: Ints | list[int]
+            if self.end.episodes - start == 1:  # no new episode is deleted, and one is quicker to test without NumPy
+                rows = [start] if split is None or table.splits.item(-1) == split else []
+            else:
+                rows = snapshot.live_rows(start, split)
+            has_evicted = table.first > older.spans.table.first
+            evicted = int(older._rows.values.searchsorted(table.first)) if has_evicted else 0
+            self._rows = older._rows.drop_and_append(evicted, rows)
+        self.spans: Spans = Spans(table, self._rows.values)
+        for rule in rules:
+            if not (isinstance(rule, InSplit) and rule.code == split):
+                self.spans = rule(self.spans)
 
 
 def checked_integers(what: str, given: Any) -> Ints:

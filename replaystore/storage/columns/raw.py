@@ -1,9 +1,10 @@
 """The "raw" encoding. After its index, a shard is one contiguous array of rows, which kernels read in place."""
 
 import os
+import struct
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from replaystore.storage.columns.appender import Appender
 from replaystore.storage.columns.base import Affine, Column, PageTable, Runs
 from replaystore.storage.columns.encoding import Encoding
 from replaystore.storage.columns.stored import Page, StoredColumn, load_kernels
+from replaystore.storage.format.damage import DamagedFileError
 from replaystore.storage.format.layout import ENTRY_BYTES, ArrayLayout
 from replaystore.storage.format.root import Root
 from replaystore.storage.sources.base import ByteSource, Extent
@@ -21,6 +23,7 @@ from replaystore.storage.system import buffers, disk
 _FUSED = {np.dtype(dtype): np.empty(0, dtype) for dtype in (np.float32, np.float64)}
 _JOIN_BELOW_BYTES = 256 << 10  # smaller pieces, on average, are quicker to copy than to write one by one
 _WRITEBACK_BYTES = 4 << 20
+_FEW_ENTRIES = 32  # of an index, which Python makes sooner than NumPy does
 
 
 class InPlaceColumn(Column):
@@ -59,10 +62,27 @@ class RawColumn(StoredColumn, InPlaceColumn):
         self._bounds = np.array([self.page_rows.bit_length() - 1, self.first, self.end, self.row_bytes])
         self._checked: dict[int, int] = {}  # for each shard, how many index entries have been checked
 
-    def inherit(self, older: Self) -> None:
-        super().inherit(older)
-        kept = self.first // self.layout.shard_rows
-        self._checked = {shard: count for shard, count in older._checked.copy().items() if shard >= kept}
+    def _move(self, first: int, end: int) -> None:
+        kept = first // self.layout.shard_rows
+        if kept > self.first // self.layout.shard_rows:
+            self._checked = {shard: count for shard, count in self._checked.copy().items() if shard >= kept}
+        self._bounds = bounds = self._bounds.copy()
+        bounds[1] = first
+        bounds[2] = end
+        super()._move(first, end)
+
+    def _longer_page(self, number: int, page: Page) -> Page | None:
+        """A store that grows is local, so its pages are shards."""
+        layout = self.layout
+        rows = min(self.end - number * layout.shard_rows, layout.shard_rows)
+        if rows > self._checked.get(number, 0) * layout.chunk_rows:
+            try:
+                self.check_shard(number)
+            except DamagedFileError:  # reported if the page is needed
+                return None
+        start = layout.index_bytes
+        view = self.source.longer_view(page.view, layout.key(number), start, start + rows * self.row_bytes)
+        return None if view is None else Page(view)
 
     def check_shard(self, shard: int) -> None:
         layout = self.layout
@@ -70,11 +90,19 @@ class RawColumn(StoredColumn, InPlaceColumn):
         chunks = layout.chunks_in(shard, self.end)
         if done < chunks:
             key = layout.key(shard)
-            entries = self.source.read(key, done * ENTRY_BYTES, (chunks - done) * ENTRY_BYTES)
-            if entries.tobytes() != _index_entries(layout, done, chunks).tobytes():
+            entries = self.source.read_bytes(key, done * ENTRY_BYTES, (chunks - done) * ENTRY_BYTES)
+            if entries != _index_entries(layout, done, chunks):
                 raise self.source.damaged(key, "has a wrong index: it is damaged, or another program rewrote it")
             self.source.require(key, _file_size(layout, chunks))
             self._checked[shard] = chunks
+
+    def unconfirmed_bytes(self, start: int, stop: int) -> bytes:
+        """Rows of one shard. Unlike `read`, this leaves it to the caller to notice that the store was replaced."""
+        layout = self.layout
+        shard, row = divmod(start, layout.shard_rows)
+        self.check_shard(shard)
+        offset = layout.index_bytes + row * self.row_bytes
+        return self.source.read_bytes(layout.key(shard), offset, (stop - start) * self.row_bytes)
 
     def _read_shard(self, shard: int, start: int, out: Array) -> None:
         self.check_shard(shard)
@@ -158,11 +186,15 @@ def _file_size(layout: ArrayLayout, chunks: int) -> int:
     return layout.index_bytes + chunks * layout.chunk_bytes
 
 
-def _index_entries(layout: ArrayLayout, start: int, stop: int) -> Ints:
+def _index_entries(layout: ArrayLayout, start: int, stop: int) -> bytes:
     """The offset and size of chunks [start, stop) of a shard."""
-    entries = np.full((stop - start, 2), layout.chunk_bytes, np.int64)
-    entries[:, 0] = np.arange(_file_size(layout, start), _file_size(layout, stop), layout.chunk_bytes)
-    return entries
+    size = layout.chunk_bytes
+    offsets = range(_file_size(layout, start), _file_size(layout, stop), size)
+    if len(offsets) <= _FEW_ENTRIES:
+        return b"".join([struct.pack("<qq", offset, size) for offset in offsets])
+    entries = np.full((len(offsets), 2), size, np.int64)
+    entries[:, 0] = np.arange(offsets.start, offsets.stop, size)
+    return entries.tobytes()
 
 
 def _choose_rows(row_bytes: int) -> tuple[float, float]:

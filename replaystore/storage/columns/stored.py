@@ -42,6 +42,9 @@ class MappedPages(NamedTuple):
     addresses: Ints  # of every page of the column, in order; 0 for a page that is not mapped
 
 
+_NO_PAGES = MappedPages({}, np.zeros(0, np.int64))
+
+
 class StoredColumn(Column):
     """The committed rows [first, end) of an array. A page is a shard, or part of a shard if the store is remote."""
 
@@ -59,7 +62,7 @@ class StoredColumn(Column):
             self.page_rows = min(max(wanted, layout.chunk_rows), layout.shard_rows)
         self.all_pages = self._pages_between(self.first, self.end)
         self._fetched_indexes: set[int] = set()
-        self._resident = MappedPages({}, np.zeros(0, np.int64))
+        self._resident = _NO_PAGES
         self._old_last_page: Page | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -85,16 +88,46 @@ class StoredColumn(Column):
     def salvage(self, key: str, start: int, stop: int) -> Bytes:
         """The decoded bytes of rows [start, stop) of one shard, even if other parts of the shard are damaged."""
 
-    def inherit(self, older: Self) -> None:
-        """Reuse the unchanged pages of the same column in an earlier snapshot."""
-        pages = older._resident.pages
-        changed = older.end // self.page_rows if self.end > older.end else -1
-        self._old_last_page = pages.get(changed, older._old_last_page)  # keeps its mapping alive for reuse
-        if pages:
-            self._set_pages({n: page for n, page in pages.items() if n != changed and n in self.all_pages})
+    def at(self, source: ByteSource, root: Root, array: str) -> Self:
+        """The same array at a later commit, where its key may differ. It keeps what this one has mapped and checked."""
+        first, end = root.extent(array)
+        if not end and array == self._array:  # nothing can be read from it
+            return self
+        column = object.__new__(type(self))
+        column.__dict__ = self.__dict__ | {"source": source, "_root": root, "_array": array}
+        if end != self.end or first != self.first:
+            column._move(first, end)
+        return column
+
+    def _move(self, first: int, end: int) -> None:
+        """Make a new copy hold these rows. A subclass replaces whatever it has worked out from `first` and `end`."""
+        pages, addresses = self._resident
+        older_pages = self.all_pages
+        changed = self.end // self.page_rows if end > self.end else -1
+        self.first = first
+        self.end = end
+        self.all_pages = self._pages_between(first, end)
+        if self.all_pages != older_pages:
+            _, self._max_pages = self.source.paging(self._root, self._array)  # undoes `share_mappings`
+        if not pages:
+            self._resident = _NO_PAGES
+            return
+        last = pages.get(changed)
+        longer = last and changed in self.all_pages and self._longer_page(changed, last)
+        if longer and self.all_pages == older_pages:
+            self._resident = MappedPages(pages | {changed: longer}, addresses)
+            return
+        self._old_last_page = last or self._old_last_page  # keeps its mapping alive for reuse
+        kept = {n: page for n, page in pages.items() if n != changed and n in self.all_pages}
+        self._set_pages(kept | {changed: longer} if longer else kept)
+
+    def _longer_page(self, number: int, page: Page) -> Page | None:
+        """A mapped page with the rows that were added to it, at the same address. None has it loaded when needed."""
+        return None
 
     def prepare(self) -> None:
-        if not self.source.remote and len(self.all_pages) <= self._max_pages:
+        count = len(self.all_pages)
+        if not self.source.remote and len(self._resident.pages) < count <= self._max_pages:
             self._map_pages(list(self.all_pages))
 
     def read(self, start: int, stop: int) -> Array:
@@ -107,18 +140,21 @@ class StoredColumn(Column):
 
     def _read(self, start: int, stop: int) -> Array:
         layout = self.layout
-        with self._detecting_staleness():
-            if not self.first <= start <= stop <= self.end:
-                raise self._range_error()
+        if not self.first <= start <= stop <= self.end:
+            raise self._range_error()
+        try:
             if (stop - start) * self.row_bytes > _CHECK_BEFORE_ALLOCATING:
                 for shard in layout.shards(start, stop):
                     self.check_shard(shard)
             out = np.empty((stop - start, *self.shape), self.dtype)
             for shard in layout.shards(start, stop):
                 base = shard * layout.shard_rows
-                low, high = max(start, base), min(stop, base + layout.shard_rows)
-                self._read_shard(shard, low - base, out[low - start : high - start])
+                low = max(start, base)
+                self._read_shard(shard, low - base, out[low - start : base + layout.shard_rows - start])
             self.source.confirm(self._root.id)
+        except DamagedFileError as error:
+            self._raise_if_stale(error)
+            raise
         return out
 
     def _pages_of(self, rows: Ints) -> list[int]:
@@ -198,25 +234,29 @@ class StoredColumn(Column):
 
     @contextmanager
     def _detecting_staleness(self) -> Iterator[None]:
-        """Report a missing file as a stale snapshot, not as damage, if a ring freed it or the store was replaced."""
         try:
             yield
         except DamagedFileError as error:
-            if self.source.live:
-                self.source.confirm(self._root.id)
-                root = read_root(self.source)  # in which the field may have another name
-                firsts = {layout.name: root.extent(array)[0] for array, layout in root.layouts.items()}
-                freed = firsts.get(self.layout.name, 0) // self.layout.shard_rows
-                name, _, file = error.key.partition("/c.")
-                if name == self.layout.name and file and int(file.partition(".")[0]) < freed:
-                    raise StaleSnapshotError(
-                        f"The ring buffer at {self.source.location} has freed rows that this snapshot still lists. "
-                        + advice(
-                            python="Call refresh() to see what it holds now.",
-                            command="Pause its writers, and run the command again.",
-                        )
-                    ) from error
+            self._raise_if_stale(error)
             raise
+
+    def _raise_if_stale(self, error: DamagedFileError) -> None:
+        """Report a missing file as a stale snapshot, not as damage, if a ring freed it or the store was replaced."""
+        if not self.source.live:
+            return
+        self.source.confirm(self._root.id)
+        root = read_root(self.source)  # in which the field may have another name
+        firsts = {layout.name: root.extent(array)[0] for array, layout in root.layouts.items()}
+        freed = firsts.get(self.layout.name, 0) // self.layout.shard_rows
+        name, _, file = error.key.partition("/c.")
+        if name == self.layout.name and file and int(file.partition(".")[0]) < freed:
+            raise StaleSnapshotError(
+                f"The ring buffer at {self.source.location} has freed rows that this snapshot still lists. "
+                + advice(
+                    python="Call refresh() to see what it holds now.",
+                    command="Pause its writers, and run the command again.",
+                )
+            ) from error
 
 
 def share_mappings(columns: Sequence[StoredColumn]) -> None:

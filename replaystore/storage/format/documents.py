@@ -11,7 +11,7 @@ from replaystore.errors import InvalidValueError
 MAX_JSON_BYTES = 1 << 20
 MAX_JSON_DEPTH = 64
 _OPENING = b'{"attributes":{'
-_SEAL_BYTES = len(_OPENING) + len(b'"checksum":"0123456789abcdef",')
+SEAL_BYTES = len(_OPENING) + len(b'"checksum":"0123456789abcdef",')
 
 
 def _seal_of(rest: bytes) -> bytes:
@@ -20,12 +20,20 @@ def _seal_of(rest: bytes) -> bytes:
 
 def seal(document: dict[str, Any]) -> bytes:
     """Encode a Zarr document whose first key is a non-empty "attributes"."""
-    rest = json.dumps(document, separators=(",", ":"), allow_nan=False).encode().removeprefix(_OPENING)
+    return sealed(to_seal(document))
+
+
+def to_seal(document: dict[str, Any]) -> bytes:
+    """The part of the document's text that follows the seal."""
+    return json.dumps(document, separators=(",", ":"), allow_nan=False).encode().removeprefix(_OPENING)
+
+
+def sealed(rest: bytes) -> bytes:
     return _seal_of(rest) + rest
 
 
 def is_sealed(data: bytes) -> bool:
-    return data[:_SEAL_BYTES] == _seal_of(data[_SEAL_BYTES:])
+    return data[:SEAL_BYTES] == _seal_of(data[SEAL_BYTES:])
 
 
 def has_broken_seal(data: bytes) -> bool:

@@ -1,6 +1,7 @@
 """The rows of the episode table, the deletions and the amendments, and the checksums in them."""
 
-from collections.abc import Iterable
+import operator
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -64,8 +65,18 @@ def checksum(blocks: Iterable[Any]) -> int:
 
 
 @cache
+def _weights(count: int) -> list[int]:
+    return [signed(pow(0x9E3779B97F4A7C15, k + 1, 1 << 64)) for k in range(count)]
+
+
+@cache
 def _powers(count: int) -> NDArray[np.int64]:
-    return np.array([signed(pow(0x9E3779B97F4A7C15, k + 1, 1 << 64)) for k in range(count)], np.int64)
+    return np.array(_weights(count), np.int64)
+
+
+def row_check(row: Sequence[int], number: int) -> int:
+    """`row_checks` for one row."""
+    return signed(sum(map(operator.mul, [number + 1, *row[1:]], _weights(len(row)))) % (1 << 64))
 
 
 def row_checks(rows: NDArray[np.int64], numbers: NDArray[np.int64] | int) -> NDArray[np.int64]:

@@ -1,32 +1,24 @@
-"""The root `zarr.json`: one commit of a store. Replacing this file is what makes a change visible."""
+"""What the root `zarr.json` says: the state of a store at one commit, and the arrays that it has."""
 
-import itertools
-import json
 import math
-import re
 import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaystore import _arguments as check
-from replaystore import schema
 from replaystore.errors import InvalidValueError
-from replaystore.schema import MAX_ROW_BYTES, Field, is_encoded, row_bytes
+from replaystore.schema import Field, is_encoded, row_bytes
 from replaystore.storage.format import descriptions, documents, records
-from replaystore.storage.format.damage import damaged_file
 from replaystore.storage.format.field_edits import (
     FieldEdit,
     StoredField,
     current_fields,
     entry_of,
-    parse_field,
     stored_fields,
 )
-from replaystore.storage.format.layout import MAX_CHUNKS_PER_SHARD, MAX_SHARDS, ArrayLayout, choose_layout
+from replaystore.storage.format.layout import ArrayLayout, choose_layout
 from replaystore.storage.format.options import StoreOptions
 
 FORMAT = 2  # the newest. A store is written as format 1 until it has an encoded field or an edit
@@ -47,7 +39,6 @@ CHECKSUMS_SUFFIX = "=sums"  # of the array that holds the checksums of an added 
 _BYTES = "//bytes"  # no field name has an empty part
 _CHECKSUMS = "//checksums"
 _COUNT_NAMES = {AMENDMENT_DETAILS: "amendments"}  # any other array has a count of its own name
-_ADVICE = "Restore it from a copy, or rescue the episodes with `replaystore copy --skip-damaged`."
 
 
 def bytes_array(name: str) -> str:
@@ -90,6 +81,12 @@ class Counts(NamedTuple):
     statistics: int = 0
     amendments: int = 0
     amendment_bytes: int = 0
+
+
+_COUNT_OF = {
+    array: Counts._fields.index(count_name(array))
+    for array in (EPISODES, METADATA, DELETED, STATISTICS, *_AMENDMENT_ARRAYS)
+}
 
 
 @dataclass(frozen=True)
@@ -138,6 +135,12 @@ class Root:
         """This root with the fields and arrays that its first fields and `edits` give."""
         return replace(self._with_stored(stored_fields(self.first_fields, edits)), field_edits=edits)
 
+    def with_counts(self, **counts: Any) -> "Root":
+        """As `dataclasses.replace`, which is too slow for what changes at every commit."""
+        root = object.__new__(Root)
+        object.__setattr__(root, "__dict__", self.__dict__ | counts)
+        return root
+
     def with_amendment_arrays(self) -> "Root":
         new = {array: self._new_layout(array, spec) for array, spec in _AMENDMENT_ARRAYS.items()}
         return replace(self, layouts=self.layouts | new)
@@ -146,7 +149,7 @@ class Root:
         """Arrays that exist keep their layouts and their bytes, whatever their fields are now called."""
         root = replace(self, stored=stored, fields=current_fields(stored))
         existing = {layout.name: layout for layout in self.layouts.values()}
-        arrays = _all_arrays(stored, has_amendments=AMENDMENTS in self.layouts)
+        arrays = all_arrays(stored, has_amendments=AMENDMENTS in self.layouts)
         layouts = {
             array: existing.get(spec.name) or root._new_layout(array, spec, episode_steps) for array, spec in arrays
         }
@@ -196,13 +199,14 @@ class Root:
 
     def extent(self, array: str) -> tuple[int, int]:
         """The first row of an array that is still kept, and how many rows it has."""
-        if array.startswith("/"):
-            return getattr(self.first, count_name(array)), getattr(self.end, count_name(array))
-        if array.endswith(_BYTES):
+        if array in _COUNT_OF:
+            return self.first[_COUNT_OF[array]], self.end[_COUNT_OF[array]]
+        is_field = array in self.stored
+        if not is_field and array.endswith(_BYTES):
             return self.byte_extents[array.removesuffix(_BYTES)]
-        stored = self.stored[array.removesuffix(_CHECKSUMS)]
+        stored = self.stored[array if is_field else array.removesuffix(_CHECKSUMS)]
         first, last = self.first, stored.dropped or self.end
-        if array.endswith(_CHECKSUMS):
+        if not is_field:
             start, end = first.episodes, last.episodes
         elif stored.field.kind == "step":
             start, end = first.steps, last.steps
@@ -228,86 +232,6 @@ class Root:
             attributes["field_edits"] = [edit.to_json() for edit in self.field_edits]
         return layout.zarr_metadata(self.extent(array)[1], dimension, attributes)
 
-    def _consolidated(self) -> dict[str, Any]:
-        """Dropped fields are left out: their arrays are too short for their dimension, which xarray would refuse."""
-        arrays = {}
-        for array, layout in self.layouts.items():
-            owner = self.owner(array) if self.field_edits else None
-            if owner is None or owner.dropped is None:
-                arrays[layout.name] = self.zarr_metadata(array)
-                attributes = arrays[layout.name]["attributes"]
-                attributes.pop("field_edits", None)
-                if owner is not None:
-                    attributes["name"] = owner.field.name
-        return arrays
-
-    def encode(self) -> bytes:
-        counts = _count_names(AMENDMENTS in self.layouts)
-        state = {
-            "format": self.format,
-            "id": self.id,
-            "commit": self.commit,
-            "synced": self.synced,
-            "last_eviction": self.last_eviction,
-            "next_id": self.next_id,
-            "first": dict(zip(counts, self.first, strict=False)),
-            "end": dict(zip(counts, self.end, strict=False)),
-            "splits": self.splits,
-            "statistics": self.statistics,
-            "options": vars(self.options),
-            "fields": [entry_of(known) for known in (self.first_fields if self.field_edits else self.fields.values())],
-            "rows": {layout.name: [layout.chunk_rows, layout.shard_rows] for layout in self.layouts.values()},
-        }
-        if self.byte_extents:
-            state["bytes"] = self.byte_extents
-        if self.takes:
-            state["takes"] = self.takes
-        if self.field_edits:
-            state["field_edits"] = [edit.to_json() for edit in self.field_edits]
-        arrays = self._consolidated()
-        data = documents.seal(
-            {
-                "attributes": {"replaystore": state, "attrs": self.attrs},
-                "zarr_format": 3,
-                "node_type": "group",
-                "consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": arrays},
-            }
-        )
-        if len(data) > MAX_BYTES or max(self.commit, self.next_id, self.last_eviction, *self.end) > MAX_COUNT:
-            raise InvalidValueError(
-                "A store counts up to 2^56 ids, rows and commits, and has 16 MiB for its names, options and attrs. "
-                "This change goes past that, and was not made."
-            )
-        return data
-
-
-def decode(data: bytes, location: str) -> Root:
-    """Parse an untrusted root. Everything that later code relies on is checked here."""
-    document = documents.parse_object(data)
-    attributes = (document or {}).get("attributes")
-    state = attributes.get("replaystore") if isinstance(attributes, dict) else None
-    if document and state is None and b'"checksum":' not in data[:64] and b"replaystore" not in data:
-        raise foreign_store(location)
-    version = state.get("format") if isinstance(state, dict) else None
-    if isinstance(version, int) and version > FORMAT and not documents.has_broken_seal(data):
-        raise InvalidValueError(
-            f"{location} has format version {version}, and this replaystore reads up to {FORMAT}. Upgrade replaystore."
-        )
-    try:
-        if not documents.is_sealed(data) or version not in range(1, FORMAT + 1) or not isinstance(attributes, dict):
-            raise ValueError("it is cut short, or was changed by another program")
-        return _parse_state(attributes["replaystore"], attributes["attrs"])
-    except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
-        reason = f"it lacks {error}" if type(error) is KeyError else str(error).rstrip(".")
-        raise damaged_file(location, KEY, f"is damaged: {reason:.300}", _ADVICE) from error
-
-
-def foreign_store(location: str) -> InvalidValueError:
-    return InvalidValueError(
-        f"{location} is a Zarr store, but not one that replaystore wrote. "
-        "Import it with: replaystore convert SOURCE NEW_STORE"
-    )
-
 
 def check_label(what: str, name: Any) -> str:
     """Check the name of a split, or of saved statistics."""
@@ -316,11 +240,12 @@ def check_label(what: str, name: Any) -> str:
     return str(name)
 
 
-def _count_names(has_amendments: bool) -> tuple[str, ...]:
+def listed_counts(has_amendments: bool) -> tuple[str, ...]:
+    """Those of the `Counts` that the file lists."""
     return Counts._fields if has_amendments else Counts._fields[: Counts._fields.index("amendments")]
 
 
-def _all_arrays(stored: dict[str, StoredField], has_amendments: bool) -> Iterator[tuple[str, _Array]]:
+def all_arrays(stored: dict[str, StoredField], has_amendments: bool) -> Iterator[tuple[str, _Array]]:
     """Each array of a store with these fields, after its key in `Root.layouts`."""
     for name, each in stored.items():
         if is_encoded(each.field):
@@ -338,99 +263,3 @@ def _all_arrays(stored: dict[str, StoredField], has_amendments: bool) -> Iterato
         yield STATISTICS, _Array(STATISTICS[1:], _UINT8, ())
     if has_amendments:
         yield from _AMENDMENT_ARRAYS.items()
-
-
-def _parse_state(state: dict[str, Any], attrs: Any) -> Root:
-    def count(name: str, value: Any) -> int:
-        return check.integer(name, value, 0, MAX_COUNT)
-
-    documents.encode_user_json("attrs", attrs, finite=True)
-    counts = _count_names(AMENDMENTS[1:] in state["rows"])
-    first, end = (Counts(*(count(name, state[part][name]) for name in counts)) for part in ("first", "end"))
-    if state["end"].keys() - counts:
-        raise ValueError("it counts the rows of arrays that it does not list")
-    splits = tuple(check_label("A split", name) for name in state["splits"])
-    if not re.fullmatch("[0-9a-f]{32}", state["id"]):
-        raise ValueError("its id is not 32 hexadecimal digits")
-    if any(a > b for a, b in zip(first, end, strict=True)) or (any(end) and not state["fields"]):
-        raise ValueError("its counts contradict each other")
-    if len(set(splits)) != len(splits) or len(splits) > MAX_SPLITS or splits[:2] != ("train", "val"):
-        raise ValueError(f"it must list up to {MAX_SPLITS} distinct splits, train and val first")
-    takes = tuple(state.get("takes", ()))
-    if not all(re.fullmatch(TAKE_ID, take) for take in takes):
-        raise ValueError("the id of a take is not 32 hexadecimal digits")
-    statistics = {
-        check_label("A name of statistics", name): (
-            check.integer("the start of statistics", start, first.statistics),
-            check.integer("the size of statistics", size, 1, min(MAX_STATISTICS_BYTES, end.statistics - start)),
-            check.integer("a checksum", checksum, -(2**63), 2**63),
-        )
-        for name, (start, size, checksum) in state["statistics"].items()
-    }
-    stored, layouts, edits = _parse_arrays_cached(
-        json.dumps([state["fields"], state["rows"], state.get("field_edits", [])])
-    )
-    byte_extents = {}
-    for name in (name for name, each in stored.items() if is_encoded(each.field)):
-        first_byte, end_byte = state["bytes"][name]
-        byte_extents[name] = count("first", first_byte), check.integer("end", end_byte, first_byte, MAX_COUNT)
-    root = Root(
-        options=StoreOptions.checked(state["options"]),
-        attrs=attrs,
-        id=state["id"],
-        commit=count("commit", state["commit"]),
-        synced=check.flag("synced", state["synced"]),
-        last_eviction=count("last_eviction", state["last_eviction"]),
-        next_id=count("next_id", state["next_id"]),
-        first=first,
-        end=end,
-        splits=splits,
-        statistics=statistics,
-        fields=current_fields(stored),
-        layouts=dict(layouts),
-        byte_extents=byte_extents,
-        takes=takes,
-        stored=dict(stored),
-        field_edits=edits,
-    )
-    moments = [(edit.commit, edit.episodes, edit.steps) for edit in edits] + [(root.commit, end.episodes, end.steps)]
-    if any(a > b for pair in itertools.pairwise(moments) for a, b in zip(*pair, strict=True)):
-        raise ValueError("its field edits are out of order")
-    if root.format > state["format"]:
-        raise ValueError("it uses encodings or edits that its format does not have")
-    for array, layout in layouts.items():
-        start, stop = root.extent(array)
-        if len(layout.shards(start, stop)) > MAX_SHARDS or (stop - start) * layout.row_bytes > MAX_ARRAY_BYTES:
-            raise ValueError(f"{layout.name} would have more than {MAX_SHARDS:,} shards, or more than 256 TiB")
-    return root
-
-
-_Arrays = tuple[dict[str, StoredField], dict[str, ArrayLayout], tuple[FieldEdit, ...]]
-
-
-@lru_cache(maxsize=8)
-def _parse_arrays_cached(text: str) -> _Arrays:
-    """Most commits of a store list the same arrays, and checking them is most of the cost of reading a root."""
-    return parse_arrays(*json.loads(text))
-
-
-def parse_arrays(entries: list[Any], rows: dict[str, Any], edit_entries: list[Any]) -> _Arrays:
-    """What the "fields", "rows" and "field_edits" of an untrusted root describe."""
-
-    def layout(name: str, dtype: np.dtype[Any], shape: tuple[int, ...], encoding: str) -> ArrayLayout:
-        chunk_rows, shard_rows = (check.integer(f"The rows of {name}", number) for number in rows[name])
-        result = ArrayLayout(name, dtype, shape, encoding, chunk_rows, shard_rows)
-        if chunk_rows.bit_count() != 1 or shard_rows.bit_count() != 1 or result.chunk_bytes > MAX_ROW_BYTES:
-            raise ValueError(f"{name} needs chunks of up to 256 MiB, and a power of two rows in chunks and shards")
-        if not 1 <= shard_rows // chunk_rows <= MAX_CHUNKS_PER_SHARD:
-            raise ValueError(f"{name} needs 1 to {MAX_CHUNKS_PER_SHARD} chunks in a shard")
-        return result
-
-    names = [entry["name"] for entry in entries]
-    schema.check_names(names)
-    has_amendments = AMENDMENTS[1:] in rows
-    if names != sorted(names) or ((edit_entries or has_amendments) and not names):
-        raise ValueError("its fields must be sorted by name, and include observations")
-    edits = tuple(map(FieldEdit.parse, edit_entries))
-    stored = stored_fields(map(parse_field, entries), edits)
-    return stored, {array: layout(*spec) for array, spec in _all_arrays(stored, has_amendments)}, edits

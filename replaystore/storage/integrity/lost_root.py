@@ -31,6 +31,8 @@ from replaystore.storage.format.root import (
     bytes_array,
     count_name,
 )
+from replaystore.storage.format.root_file import RootFile
+from replaystore.storage.format.root_parsing import decode, parse_arrays
 from replaystore.storage.integrity.salvage import Faults, intact_rows
 from replaystore.storage.recovery import SHARD
 from replaystore.storage.sources.folder import Folder
@@ -62,7 +64,7 @@ def rebuilt_root(folder: Rootless) -> Root | None:
         root = _with_deletions(folder, root, arrays[DELETED[1:]]["shape"][0])
         root = _with_amendments(folder, root, arrays)
         root = replace(root, commit=max([root.commit, *(edit.commit for edit in root.field_edits)]))
-        return roots.decode(root.encode(), folder.location)
+        return decode(RootFile.of(root).data, folder.location)
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError):  # all of it is untrusted
         return None
 
@@ -91,7 +93,7 @@ def _with_arrays(arrays: dict[str, Any]) -> Root:
             [encoding] = [spec.name for spec in ENCODINGS.values() if spec.codecs == sharding["codecs"][1:]]
             entries.append(entry | {"shape": array["shape"][1:], "dtype": array["data_type"], "compression": encoding})
     edit_entries = arrays[EPISODES[1:]]["attributes"].get("field_edits", [])
-    stored, layouts, edits = roots.parse_arrays(sorted(entries, key=lambda entry: entry["name"]), rows, edit_entries)
+    stored, layouts, edits = parse_arrays(sorted(entries, key=lambda entry: entry["name"]), rows, edit_entries)
     if list(layouts[EPISODES].shape) != arrays[EPISODES[1:]]["shape"][1:]:
         raise ValueError("a field is missing, so the table's checksums cannot be matched to the others")
     extents = {name: (0, 0) for name, each in stored.items() if is_encoded(each.field)}

@@ -53,6 +53,14 @@ class ByteSource(ABC):
         """
         return None
 
+    def confirmed_root(self, store_id: str) -> tuple[bytes, object]:
+        """The bytes of the root, and what `confirm` returns for that same file. Only a live source has this."""
+        raise NotImplementedError
+
+    def longer_view(self, view: Bytes, key: str, start: int, stop: int) -> Bytes | None:
+        """A view of bytes [start, stop) of a file that has grown, if the shorter `view` of them can be extended."""
+        return None
+
     def also_confirming(self, check: Callable[[object], None]) -> "ByteSource":
         """This source, with a `confirm` that also calls `check` on the revision. Only a live source needs it."""
         return self
@@ -72,6 +80,10 @@ class ByteSource(ABC):
         out = np.empty(size, np.uint8)
         self.read_into(key, start, out)
         return out
+
+    def read_bytes(self, key: str, start: int, size: int) -> bytes:
+        """As `read`, and quicker for a few bytes."""
+        return self.read(key, start, size).tobytes()
 
     def damaged(self, key: str, fault: str) -> DamagedFileError:
         return damaged_file(self.location, key, fault)

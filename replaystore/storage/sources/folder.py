@@ -4,14 +4,18 @@ import errno
 import os
 import stat
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from replaystore._arrays import Bytes
-from replaystore._interrupts import contextmanager
 from replaystore.errors import AccessDeniedError, DamagedStoreError, NotFoundError, StaleSnapshotError, StorageError
+from replaystore.storage.format.root import KEY, MAX_BYTES
 from replaystore.storage.sources.base import ByteSource, Extent
 from replaystore.storage.system.memory import map_file
+
+T = TypeVar("T")
+_READ_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # a pipe would block
+_HEAD_BYTES = 256  # of the root, which hold its checksum and the store's id
 
 
 class StoreGoneError(StaleSnapshotError, NotFoundError):
@@ -27,12 +31,16 @@ def os_error(error: OSError, action: str) -> StorageError:
 def read_fully(descriptor: int, start: int, out: Bytes) -> bool:
     """Fill `out` from byte `start` of an open file. Return False if the file ends first."""
     while len(out):
-        count = os.preadv(descriptor, [out.data], start)
-        if count == 0:
-            return False
+        count = os.preadv(descriptor, [out], start)
+        if count in (0, len(out)):
+            return count > 0
         out = out[count:]
         start += count
     return True
+
+
+def _read_head(descriptor: int, status: os.stat_result) -> tuple[bytes, os.stat_result]:
+    return os.pread(descriptor, _HEAD_BYTES, 0), status
 
 
 class Folder(ByteSource):
@@ -44,7 +52,7 @@ class Folder(ByteSource):
         """`syncs_later` says that all its files will be synced when it is complete, so writing back can start early."""
         self.location = os.path.realpath(path)
         self.syncs_later = syncs_later
-        self._maps: weakref.WeakValueDictionary[tuple[str, int], Bytes] = weakref.WeakValueDictionary()
+        self._maps: weakref.WeakValueDictionary[tuple[str, int, int], Bytes] = weakref.WeakValueDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (self.location,)
@@ -62,14 +70,14 @@ class Folder(ByteSource):
             "is a symbolic link, which could lead out of the store. If you trust it, copy the store with `cp -RL`",
         )
 
-    @contextmanager
-    def _open(self, key: str, min_size: int) -> Iterator[tuple[int, os.stat_result]]:
+    def _with_file(self, key: str, min_size: int, use: Callable[[int, os.stat_result], T]) -> T:
+        """Open a file, and call `use` with its descriptor and its status."""
         try:
-            descriptor = os.open(self.path(key), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)  # a pipe would block
+            descriptor = os.open(self.path(key), _READ_FLAGS)
             try:
                 status = os.fstat(descriptor)
                 self.check_file(key, status, min_size)
-                yield descriptor, status
+                return use(descriptor, status)
             finally:
                 os.close(descriptor)
         except StorageError:
@@ -106,40 +114,66 @@ class Folder(ByteSource):
 
     def document(self, key: str, limit: int) -> bytes | None:
         try:
-            with self._open(key, 0) as (descriptor, status):
-                if status.st_size > limit:
-                    raise self.damaged(key, f"has {status.st_size:,} bytes, past the limit of {limit:,}")
-                return os.pread(descriptor, status.st_size, 0)
+            return self._read_whole(key, limit)[0]
         except (DamagedStoreError, StoreGoneError) as error:
             if isinstance(error.__cause__, FileNotFoundError | NotADirectoryError):
                 return None
             raise
 
+    def _read_whole(self, key: str, limit: int) -> tuple[bytes, os.stat_result]:
+        def read(descriptor: int, status: os.stat_result) -> tuple[bytes, os.stat_result]:
+            if status.st_size > limit:
+                raise self.damaged(key, f"has {status.st_size:,} bytes, past the limit of {limit:,}")
+            return os.pread(descriptor, status.st_size, 0), status
+
+        return self._with_file(key, 0, read)
+
     def read_into(self, key: str, start: int, out: Bytes) -> None:
-        with self._open(key, start + len(out)) as (descriptor, _):
-            if not read_fully(descriptor, start, out):
-                raise self.damaged(key, "was cut short while it was read")
+        if not self._with_file(key, start + len(out), lambda descriptor, _: read_fully(descriptor, start, out)):
+            raise self.damaged(key, "was cut short while it was read")
+
+    def read_bytes(self, key: str, start: int, size: int) -> bytes:
+        data = self._with_file(key, start + size, lambda descriptor, _: os.pread(descriptor, size, start))
+        return data if len(data) == size else super().read_bytes(key, start, size)
 
     def views(self, extents: Sequence[Extent]) -> list[Bytes]:
         return [self._view(*extent) for extent in extents]
 
     def _view(self, key: str, start: int, size: int) -> Bytes:
-        # Snapshots share maps that have room to grow into, so that a refresh keeps the pages already faulted in.
-        with self._open(key, start + size) as (descriptor, status):
-            mapping = self._maps.get((key, status.st_ino))
-            if mapping is None or len(mapping) < start + size:
-                end = start + size
+        end = start + size
+
+        def view(descriptor: int, status: os.stat_result) -> Bytes:
+            # Snapshots share maps that have room to grow into, so that a refresh keeps the pages already faulted in.
+            file = key, status.st_dev, status.st_ino
+            mapping = self._maps.get(file)
+            if mapping is None or len(mapping) < end:
                 capacity = min(max(2 * end, 1 << 20), end + (32 << 20))
-                mapping = self._maps[key, status.st_ino] = map_file(descriptor, 0, capacity)
-        return mapping[start : start + size]
+                mapping = self._maps[file] = map_file(descriptor, 0, capacity)
+            return mapping[start:end]
+
+        return self._with_file(key, end, view)
+
+    def longer_view(self, view: Bytes, key: str, start: int, stop: int) -> Bytes | None:
+        try:
+            status = os.lstat(f"{self.location}/{key}")  # it matters only if it is the mapped file, by whatever path
+        except OSError:
+            return None
+        mapping = self._maps.get((key, status.st_dev, status.st_ino))
+        if mapping is None or mapping is not view.base or stop > len(mapping) or stop > status.st_size:
+            return None
+        return mapping[start:stop]
 
     def require(self, key: str, size: int) -> None:
-        with self._open(key, size):
-            pass
+        self._with_file(key, size, lambda *_: None)
 
     def confirm(self, store_id: str) -> object:
-        with self._open("zarr.json", 0) as (descriptor, status):
-            head = os.pread(descriptor, 256, 0)
+        return self._revision(store_id, *self._with_file(KEY, 0, _read_head))
+
+    def confirmed_root(self, store_id: str) -> tuple[bytes, object]:
+        data, status = self._read_whole(KEY, MAX_BYTES)
+        return data, self._revision(store_id, data[:_HEAD_BYTES], status)
+
+    def _revision(self, store_id: str, head: bytes, status: os.stat_result) -> object:
         if store_id.encode() not in head:
             raise StaleSnapshotError(f"The store at {self.location} was replaced by another. Open it again.")
         revision = head, status.st_ino, status.st_ctime_ns
@@ -149,7 +183,7 @@ class Folder(ByteSource):
 
     def also_confirming(self, check: Callable[[object], None]) -> "Folder":
         folder = object.__new__(type(self))
-        vars(folder).update(vars(self), _check=check, _original=self)
+        folder.__dict__ = self.__dict__ | {"_check": check, "_original": self}
         return folder
 
 

@@ -11,6 +11,7 @@ from replaystore._interrupts import contextmanager
 from replaystore._messages import advice
 from replaystore.errors import InvalidTypeError, InvalidValueError, NotFoundError
 from replaystore.storage.format import root
+from replaystore.storage.format.root_parsing import decode, foreign_store
 from replaystore.storage.sources.base import ByteSource
 from replaystore.storage.sources.folder import Folder
 from replaystore.storage.sources.zip import LocalFile, ZipSource
@@ -88,7 +89,7 @@ def read_root_bytes(source: ByteSource) -> bytes:
     if data is not None:
         return data
     if source.document(".zgroup", root.MAX_BYTES) is not None:
-        raise root.foreign_store(source.location)
+        raise foreign_store(source.location)
     if isinstance(source, Folder) and os.path.isdir(source.path(root.EPISODES[1:])):
         raise source.damaged(root.KEY, "is missing, so the store was copied only in part, or has lost its root")
     if isinstance(source, Folder) and not os.path.lexists(source.location):
@@ -101,4 +102,4 @@ def read_root_bytes(source: ByteSource) -> bytes:
 
 
 def read_root(source: ByteSource) -> root.Root:
-    return root.decode(read_root_bytes(source), source.location)
+    return decode(read_root_bytes(source), source.location)

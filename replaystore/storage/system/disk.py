@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import fcntl
+import itertools
 import os
 import stat
 import sys
@@ -16,6 +17,7 @@ from replaystore.storage.system.threads import map_io
 
 _UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL, errno.ENOSYS)
 _SYNC_FILE_RANGE_WRITE = 2
+_MAX_SYNCED_IN_TURN = 8
 _libc = ctypes.CDLL(None)
 
 _locks: dict[tuple[str, int, int], int] = {}  # the descriptor, by folder, process and thread
@@ -57,8 +59,12 @@ def locked(folder: str) -> Iterator[None]:
 
 def create(path: str) -> int:
     """Create an empty file, replacing any that an unfinished commit left, and return its descriptor."""
-    remove(path)
-    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    try:
+        return os.open(path, flags, 0o666)
+    except FileExistsError:
+        remove(path)
+    return os.open(path, flags, 0o666)
 
 
 def reopen(path: str) -> int:
@@ -72,8 +78,8 @@ def write(descriptor: int, data: Any, offset: int) -> None:
         view, offset = view[written:], offset + written
 
 
-def start_writeback(descriptor: int, start: int, stop: int) -> None:
-    """Have Linux start writing these bytes to disk, so that a later `sync` waits less. That sync reports any error."""
+def start_writeback(descriptor: int, start: int = 0, stop: int = 0) -> None:
+    """Have Linux start writing these bytes, or all, so that a later `sync` waits less. That sync reports any error."""
     if sys.platform == "linux":
         _libc.sync_file_range(descriptor, ctypes.c_int64(start), ctypes.c_int64(stop - start), _SYNC_FILE_RANGE_WRITE)
 
@@ -101,6 +107,26 @@ def sync_path(path: str) -> None:
         os.close(descriptor)
 
 
+def sync_paths(paths: Sequence[str]) -> None:
+    """Sync files and folders so that their waits overlap.
+
+    Linux can write them all at once. What is then left to wait for takes less time than waking a few threads does.
+    """
+    if sys.platform != "linux" or len(paths) > _MAX_SYNCED_IN_TURN:
+        map_io(sync_path, paths)
+        return
+    descriptors: list[int] = []
+    closes = map(os.close, descriptors)
+    try:
+        descriptors.extend(map(os.open, paths, itertools.repeat(os.O_RDONLY | os.O_NONBLOCK)))
+        for descriptor in descriptors:
+            start_writeback(descriptor)
+        for descriptor in descriptors:
+            sync(descriptor)
+    finally:
+        list(closes)  # one C call, so no interrupt can come before or between them
+
+
 def sync_tree(folder: str) -> None:
     for parent, _, files in os.walk(folder, topdown=False):
         for name in files:
@@ -125,7 +151,7 @@ def remove(path: str) -> bool:
 def replace(path: str, data: bytes, durable: bool, after: Sequence[str] = (), done: list[None] | None = None) -> None:
     """Replace a file's contents atomically. The caller holds the lock.
 
-    If `durable`, the files and folders in `after` are synced first, in parallel, so that their waits overlap.
+    If `durable`, the files and folders in `after` are synced first.
     An item is appended to `done` at the moment when the new contents become visible, even if this then raises.
     """
     descriptor = create(path + ".new")
@@ -134,7 +160,7 @@ def replace(path: str, data: bytes, durable: bool, after: Sequence[str] = (), do
     finally:
         os.close(descriptor)
     if durable:
-        map_io(sync_path, [*after, path + ".new"])
+        sync_paths([*after, path + ".new"])
     done = [] if done is None else done
     done.extend(map(os.rename, [path + ".new"], [path]))  # one C call, so no interrupt can separate the two
     if durable:

@@ -25,6 +25,7 @@ import replaystore as rs
 from replaystore.dataset import view_of
 from replaystore.storage.format import records
 from replaystore.storage.format.root import Root
+from replaystore.storage.format.root_file import RootFile
 from replaystore.storage.log import changes
 from replaystore.storage.media import pictures
 from replaystore.storage.sources.folder import Folder
@@ -136,7 +137,7 @@ def forge_length(rng, store):
     if rng.random() < 0.5:  # shards so large that few files would be needed
         rows = 2 ** rng.choice([12, 16, 20, 24])
         layouts = {name: replace(root.layouts[name], chunk_rows=rows, shard_rows=rows << 16) for name in root.fields}
-        (store / "zarr.json").write_bytes(replace(root, layouts=root.layouts | layouts).encode())
+        (store / "zarr.json").write_bytes(RootFile.of(replace(root, layouts=root.layouts | layouts)).data)
         more = 2 ** rng.choice([30, 40, 54])
     else:
         more = 2 ** rng.choice([8, 20, 26])

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable
 from functools import partial
-from typing import Self, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -32,13 +32,13 @@ class ZstdColumn(StoredColumn):
         self._indexes: dict[int, Ints] = {}
         self._task_chunks = max(_TASK_BYTES // self.layout.chunk_bytes, 1)
 
-    def inherit(self, older: Self) -> None:
+    def _move(self, first: int, end: int) -> None:
         """The index entries of full chunks never change, so they are kept too."""
-        super().inherit(older)
         layout = self.layout
-        full_rows = older.end - older.end % layout.chunk_rows
-        indexes = older._indexes.copy().items()
+        full_rows = self.end - self.end % layout.chunk_rows
+        indexes = self._indexes.copy().items()
         self._indexes = {shard: index[: layout.chunks_in(shard, full_rows)] for shard, index in indexes}
+        super()._move(first, end)
 
     def _index(self, shard: int) -> Ints:
         index = self._indexes.get(shard, codec.NO_ENTRIES)

@@ -12,9 +12,9 @@ from replaystore._arrays import Bytes
 from replaystore._caller import warn
 from replaystore.errors import AccessDeniedError, NotFoundError, StorageError
 from replaystore.storage.format import documents
-from replaystore.storage.format import root as roots
 from replaystore.storage.format.damage import DamagedFileError, damaged_file
 from replaystore.storage.format.root import Root
+from replaystore.storage.format.root_parsing import foreign_store
 from replaystore.storage.sources.base import ByteSource, Extent
 from replaystore.storage.sources.remote.backend import OfflineError, TransientError
 from replaystore.storage.sources.remote.cache import DATA_OFFSET, Cache, Segment, digest
@@ -96,7 +96,7 @@ class RemoteSource(ByteSource):
             return error
         with suppress(StorageError, NotFoundError):
             fetch_version(self._backend, ".zgroup")
-            return roots.foreign_store(self.location)
+            return foreign_store(self.location)
         return NotFoundError(
             f"There is no store at {self.location}: {error} If an upload was interrupted, run it again to finish it."
         )
