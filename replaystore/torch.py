@@ -46,12 +46,15 @@ def loader(
 
     The batches are the same for any `num_workers`, and the position is the sampler's own, so `sampler.state_dict()`
     resumes exactly. Under `torch.distributed` each rank gets its own share. Text comes as lists of strings.
+    Fields keep their dtype. torch has few operations for uint16, uint32 and uint64, so cast such a tensor first.
 
     Args:
         device: where the tensors go. On the CPU they share memory with the batch, and nothing is copied. On a device
             without float64, such as "mps", float64 fields arrive as float32.
         num_workers: processes that make batches; with 0, threads do. Workers start anew for each loop, and after each
-            `refresh` that finds a new version.
+            `refresh` that finds a new version, so leave them out of online loops. Spawned workers need the sampler's
+            functions at the top level of a module. If a ring buffer has freed rows that they need, the loader warns,
+            and makes the same batches in threads.
         shuffle, drop_last, block_items, pool_blocks: as for `sampler.epoch`.
         ahead_bytes: the memory limit for threads. Each worker is two batches ahead, or a few MiB of small batches.
         pin_memory: page-lock batches, and send them without waiting. By default for a CUDA device; never without CUDA.

@@ -24,10 +24,14 @@ from replaystore.errors import InvalidValueError
 @click.argument("store", type=click.Path(), callback=_options.store_folder)
 @click.option("--episodes", type=click.IntRange(1), help="Record this many whole episodes.  [default: 10]")
 @click.option("--steps", type=click.IntRange(1), help="Or record exactly this many steps.")
-@click.option("--seed", type=click.IntRange(0), help="Fix the resets and the random actions.")
+@click.option("--seed", type=click.IntRange(0), help="Fix the resets and random actions. Change it to append.")
 @click.option("--envs", type=click.IntRange(1, 4096), default=1, help="Step this many environments together.")
 @click.option("--parallel", is_flag=True, help="Run each of --envs in its own process.")
-@click.option("--policy", metavar="MODULE:FUNCTION", help="A function from observations to actions.  [default: random]")
+@click.option(
+    "--policy",
+    metavar="MODULE:FUNCTION",
+    help="Maps observations to actions; MODULE may be a .py file.  [default: random]",
+)
 @click.option("--info", "infos", metavar="KEY[=DEFAULT]", multiple=True, help="Store this key of each step's info.")
 @click.option("--env-option", "options", metavar="NAME=VALUE", multiple=True, help="An argument for gymnasium.make.")
 @click.option("--val-fraction", type=click.FloatRange(0, 1), help="The share of episodes in val.  [default: 0.1]")
@@ -52,7 +56,8 @@ def command(
 ) -> None:
     """Record episodes of a Gymnasium environment.
 
-    With --envs above 1, the policy is given a batch of observations, and returns a batch of actions.
+    With --envs above 1, the policy is given a batch of observations, and returns a batch of actions. For your own
+    environment, write module:Name-v0, where importing the module registers it. Ctrl-C keeps every finished episode.
 
     \b
     Examples:

@@ -20,6 +20,7 @@ def command(store: str, as_json: bool) -> None:
     from replaystore.dataset.takes import count_abandoned_takes
 
     with reopen(store) as writer:
+        found = count_abandoned_takes(core_of(writer).store)
         ids = writer.recover()
         left = count_abandoned_takes(core_of(writer).store)
     if as_json:
@@ -27,6 +28,6 @@ def command(store: str, as_json: bool) -> None:
     elif ids:
         click.echo(f"Recovered {counted(len(ids), 'take')}, by id: {', '.join(map(str, ids))}")
     else:
-        click.echo("No take was recovered." if left else "There is no take to recover.")
+        click.echo("No take was recovered." if found else "There is no take to recover.")
     if left:
         raise SystemExit(1)

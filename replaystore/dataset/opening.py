@@ -70,7 +70,7 @@ def append(path: Location, *, sync: bool = True, **create_options: Any) -> Write
         name, value = next(iter(conflicts.items()))
         otherwise = "or make a new store"
         if name in ("keep_episodes", "keep_steps") and root.options.is_ring:
-            otherwise = "and change the capacity with writer.set_capacity"
+            otherwise = f"or give {name}={value}. Only writer.set_capacity changes a ring buffer's capacity"
         raise InvalidValueError(
             f"The {name} given contradicts {store.folder.location}, which has {name}={value!r:.200}. "
             f"Leave it out, {otherwise}."

@@ -6,7 +6,7 @@ whether it is in the store, even if the episode was deleted or evicted since.
 
 import os
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Protocol
@@ -21,6 +21,7 @@ from replaystore.dataset.runs import Receipt
 from replaystore.dataset.validation import EpisodeInput, cast
 from replaystore.errors import AlreadyExistsError, InvalidValueError
 from replaystore.storage.commit import Commit
+from replaystore.storage.format.field_edits import FieldEdit
 from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.format.root import Root
 from replaystore.storage.media.clips import frame_rate
@@ -53,6 +54,10 @@ class _AlreadyCommittedError(Exception):
     pass
 
 
+class _DroppedFieldError(InvalidValueError):
+    pass
+
+
 class _Converted:
     """A spooled array in one dtype, for `EpisodeInput`."""
 
@@ -69,46 +74,66 @@ class _Converted:
 def commit_take(core: Core, spool: SpoolFile, take: SpooledTake, *, is_own: bool, others: Dtypes = ()) -> int | None:
     """Commit the take and return its id, or None if that was done before. The caller then removes the spool.
 
+    Its fields follow the renames that the store has had since the take began.
+
     Args:
         is_own: whether the caller recorded it. Otherwise a spool that is gone was committed by another process.
         others: dtypes that a store's first episode must hold too.
     """
     store = core.store
+    root = store.root
     location = store.folder.location
 
     def claim(commit: Commit) -> None:
         if spool.take in commit.root.takes or not (is_own or os.path.lexists(spool.path)):
             raise _AlreadyCommittedError
+        if len(commit.root.field_edits) != len(root.field_edits):
+            raise InvalidValueError("Another writer has edited the store's fields.")
         kept = [other for other in commit.root.takes if os.path.lexists(spool_path(location, other))]
         if store.durable and len(kept) < len(commit.root.takes):
             disk.sync_path(os.path.dirname(location))  # or a power cut could bring back a spool that is not listed
         commit.root = replace(commit.root, takes=(*kept, spool.take))
 
-    if spool.take in store.root.takes:
+    if spool.take in root.takes:
         return None
-    if take.store_id != store.root.id:
+    if take.store_id != root.id:
         raise _set_aside(core, spool, take, "It was recorded for another store at this path.")
-    wider = [] if store.root.fields else [pair for pair in others if not core.options().declared_dtype(pair[0])]
+    wider = [] if root.fields else [pair for pair in others if not core.options().declared_dtype(pair[0])]
     receipt = Receipt(claim=claim)
     try:
-        core.add([_episode(take, store.root, wider, receipt)])
+        core.add([_episode(take, root, root.field_edits[take.field_edits :], wider, receipt)])
     except _AlreadyCommittedError:
         return None
     except InvalidValueError as error:
-        if not receipt.refused:
+        if len(store.root.field_edits) != len(root.field_edits):
+            return commit_take(core, spool, take, is_own=is_own, others=others)
+        if not (receipt.refused or isinstance(error, _DroppedFieldError)):
             raise
         raise _set_aside(core, spool, take, str(error)) from error
     return receipt.id
 
 
-def _episode(take: SpooledTake, root: Root, wider: Dtypes, receipt: Receipt | None) -> EpisodeInput:
+def _episode(
+    take: SpooledTake, root: Root, edits: Sequence[FieldEdit], wider: Dtypes, receipt: Receipt | None
+) -> EpisodeInput:
     columns: dict[str, Any] = dict(take.encoded_rows(frame_rate(root.attrs.get("fps"))))
     for name, rows in take.arrays.items():
         columns[name] = _Converted(
             rows, np.result_type(rows.dtype, *(dtype for other, dtype in wider if other == name))
         )
+    columns = {_name_after(edits, name): rows for name, rows in columns.items()}
     labels = take.labels if take.is_finished else take.labels | {"metadata": cut_metadata(take.labels["metadata"])}
     return EpisodeInput(nest(columns) | labels, copy=False, receipt=receipt)
+
+
+def _name_after(edits: Sequence[FieldEdit], name: str) -> str:
+    """A dropped field is refused, even if its name is in use again: the new field holds other values."""
+    for edit in edits:
+        new = edit.names.get(name, name)
+        if new is None:
+            raise _DroppedFieldError(f"It was recorded before version {edit.commit}, which {edit.describe()}.")
+        name = new
+    return name
 
 
 def cut_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
@@ -121,7 +146,7 @@ def _set_aside(core: Core, spool: SpoolFile, take: SpooledTake, reason: str) -> 
     path = f"{core.store.folder.location}.refused-{spool.take[-8:]}"
     with suppress(AlreadyExistsError), staged(path) as scratch:  # it exists if an earlier recovery got this far
         store = Store(Folder(scratch), False, Root(StoreOptions(), {}), exist_ok=False)
-        type(core)(store, {}).add([_episode(take, core.store.root, (), None)])
+        type(core)(store, {}).add([_episode(take, core.store.root, (), (), None)])
         store.tidy()
     return SetAsideError(f"{reason} What was refused is not lost: open it with rs.open, at {path}.")
 

@@ -40,10 +40,12 @@ def collect(
         env: A single or vector environment, which stays open, or the id of one to make and close.
         writer: Where the episodes go. Episodes that a ring buffer has already evicted are not returned.
         policy: Maps an observation (a batch of them, in a vector environment) to `actions`, or to
-            `(actions, step_fields)`. Without one, actions are drawn from the action space.
-        episodes: Start exactly this many episodes, and finish each.
+            `(actions, step_fields)`. Without one, actions are drawn from the action space. Actions are cast to the
+            space's dtype before the environment gets them, so what is stored is what was applied.
+        episodes: Start exactly this many episodes, and finish each, so that short episodes are not favoured.
         steps: Or store exactly this many steps over all sub-environments, and truncate what is unfinished.
-        seed: Fixes the resets and the random actions. Without one they differ from call to call.
+        seed: Fixes the resets and the random actions. Without one they differ from call to call. Each episode's reset
+            has a seed of its own, in `metadata["seed"]`, unless a vector environment resets by itself.
         infos: As for `record`.
         flush_every: As for `record`.
     """

@@ -17,26 +17,16 @@ from replaystore.gym._infos import InfoFields, InfoKeys
 from replaystore.gym._making import AnyEnv
 from replaystore.recording import Recorder
 from replaystore.recording.live import LiveEpisodes
-from replaystore.recording.outbox import FinishedEpisode, Outbox
 from replaystore.recording.slots import numbers_or_text
 from replaystore.schema import Field
 
 _RESERVED_NAMES = ("self", "action", "reward", "observation", "terminated", "truncated")  # `Recorder.step`'s parameters
 
 
-class _EnvOutbox(Outbox):
-    def __init__(self, writer: Writer, on_committed: Callable[[list[FinishedEpisode]], None]) -> None:
-        super().__init__(writer)
-        self._callback = on_committed
-
-    def _on_committed(self, episodes: list[FinishedEpisode]) -> None:
-        self._callback(episodes)
-
-
 class _EnvRecorder(Recorder):
-    def __init__(self, outbox: Outbox, flush_every: int | None) -> None:
-        super().__init__(outbox.writer, flush_every=flush_every)
-        self._outbox = outbox
+    def __init__(self, writer: Writer, flush_every: int | None, on_commit: Callable[[list[int]], None]) -> None:
+        super().__init__(writer, flush_every=flush_every)
+        self._outbox.on_commit = on_commit
 
     end = Recorder._finish
 
@@ -116,12 +106,12 @@ class Recording(ABC):
 
 class SingleRecording(Recording):
     def __init__(self, env: AnyEnv, writer: Writer, infos: InfoKeys, flush_every: int | None) -> None:
-        self._recorder = _EnvRecorder(_EnvOutbox(writer, self._on_committed), flush_every)
+        self._recorder = _EnvRecorder(writer, flush_every, self._on_commit)
         super().__init__(env, writer, infos)
         self._in_episode = False
 
-    def _on_committed(self, episodes: list[FinishedEpisode]) -> None:
-        self.ids.update(episode.receipt.planned_id for episode in episodes)
+    def _on_commit(self, ids: list[int]) -> None:
+        self.ids.update(ids)
         self._describe_env()
 
     @property

@@ -62,6 +62,17 @@ class VectorRecording(Recording):
             self._begin(envs, observations, seeds)
             self._recorder.settle()
 
+    def has_moved(self, envs: Ints, observations: dict[str, Any]) -> bool:
+        """Whether an open episode of `envs` is at another observation than the one that was recorded last."""
+        lanes = self._recorder.lanes
+        envs = envs[lanes.steps().take(envs) >= 0]
+        for path in lanes.states.keys() & observations.keys():
+            recorded = lanes.arrays[path][lanes.heads[envs]]
+            given = rows_of(path, observations[path], envs, self._count).astype(recorded.dtype)
+            if not np.array_equal(recorded, given, equal_nan=recorded.dtype.kind == "f"):
+                return True
+        return False
+
     def _begin(self, envs: Ints, values: dict[str, Any], seeds: Sequence[Mapping[str, Any]] | None = None) -> None:
         recorder = self._recorder
         envs = envs[: int(min(len(envs), self.episodes_left))]

@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
+from replaystore._caller import warn
 from replaystore._nesting import flatten
 from replaystore.dataset import Writer
 from replaystore.errors import InvalidTypeError, InvalidValueError
@@ -138,6 +139,13 @@ class RecordingVectorEnv(_RecordingMixin, VectorWrapper):
         observations, infos = self.env.reset(seed=seed, options=options)
         batch = self._check_batch(observations)
         envs = np.arange(self.num_envs) if mask is None else np.flatnonzero(mask)
+        may_ignore_mask = self._mode is not AutoresetMode.DISABLED and not _inspection.seeds_separately(self.env)
+        if mask is not None and may_ignore_mask and self._recording.has_moved(np.flatnonzero(np.equal(mask, 0)), batch):
+            warn(
+                "reset() changed the observations of sub-environments outside reset_mask. If this environment ignores "
+                "the mask, as Gymnasium's native CartPole does, their next steps are stored as false transitions. "
+                'Reset all of them, or make the environment with vectorization_mode="sync".'
+            )
         seeds = None if seed is None else [self._seed_metadata(index, seed) for index in envs.tolist()]
         self._recording.reset(envs, batch, seeds)
         self._ended[envs] = False
@@ -224,9 +232,16 @@ def record(
         env: The environment, or its id.
         writer: Where the episodes go. The environment's id, spec and spaces go into its `attrs["env"]`. A new
             store without `attrs["fps"]` gets the environment's `1 / dt`, if it has one.
-        infos: Keys of each step's `info` to store, as step fields under `infos`. A dict gives each key a default, for
-            steps that do not report it.
+        infos: Keys of each step's `info` to store, as step fields under `infos`. A key may be a path, such as
+            "episode/r", or name a whole dict. A dict gives each key a default, for steps that do not report it.
         flush_every: Commit an episode in pieces of this many steps.
+
+    Each episode's metadata has the `seed` of its reset, if it had one, and in a vector its `env_index`. A natively
+    vectorised environment gives `vector_seed` instead of `seed`. An environment other than that of `attrs["env"]`
+    gives its `env_id`. `fps` is left out under a wrapper that repeats steps, or that is not Gymnasium's own.
+
+    Under NEXT_STEP autoreset, the step that only resets is left out. Under SAME_STEP, the last observation and info
+    come from `final_obs` and `final_info`. Under DISABLED, recording follows `reset(options={"reset_mask": ...})`.
 
     A reset or a close in mid-episode stores the steps so far as truncated. Exceptions are handled as in `Recorder`.
     """

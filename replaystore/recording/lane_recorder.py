@@ -13,13 +13,13 @@ from replaystore._arguments import integer
 from replaystore._arrays import Array, Ints
 from replaystore._caller import warn
 from replaystore._interrupts import deferred, reentry_error, refuse_reentry
-from replaystore.dataset import Writer, core_of
+from replaystore.dataset import Writer
 from replaystore.errors import InvalidValueError
 from replaystore.recording.group_commit import GroupCommitter
 from replaystore.recording.lane_schema import LaneSchema
 from replaystore.recording.lanes import FLAGS, ID, SPLIT, Lanes
 from replaystore.recording.live import LiveEpisodes, LiveTable
-from replaystore.recording.outbox import LEFT_OUT, NOT_STORED, Outbox, add_note_once, register_early
+from replaystore.recording.outbox import LEFT_OUT, NOT_STORED, add_note_once, checked_core, register_early
 from replaystore.storage.columns.copying import MANY
 from replaystore.storage.format.records import NO_LAST_OBSERVATION, RESUMED, TERMINATED
 
@@ -46,8 +46,7 @@ class LaneRecorder:
     """
 
     def __init__(self, writer: Writer, num_envs: int, flush_every: int | None) -> None:
-        Outbox(writer)  # refuses what is not a writer
-        self._core = core_of(writer)
+        self._core = checked_core(writer)
         self._flush_every = None if flush_every is None else integer("flush_every", flush_every)
         self._steps_to_cut = 0  # no episode reaches `flush_every` in fewer steps
         self.all_envs = np.arange(num_envs)

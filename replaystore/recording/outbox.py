@@ -45,12 +45,19 @@ class FinishedEpisode:
         return self.schema.columns(self.start, self.rows)
 
 
+def checked_core(writer: Writer) -> WriterCore:
+    if not isinstance(writer, Writer):
+        raise InvalidTypeError(f"Recording needs a writer, from rs.create or rs.append, not {writer!r:.80}.")
+    return core_of(writer)
+
+
 class Outbox:
+    """`on_commit` is called with the ids of committed episodes. After an interrupt it may get the same ones again."""
+
     def __init__(self, writer: Writer) -> None:
-        if not isinstance(writer, Writer):
-            raise InvalidTypeError(f"Recording needs a writer, from rs.create or rs.append, not {writer!r:.80}.")
         self.writer = writer
-        self._core = core_of(writer)
+        self._core = checked_core(writer)
+        self.on_commit: Callable[[list[int]], None] = lambda ids: None
         self.waiting: list[FinishedEpisode] = []
         self.lock = threading.RLock()  # held while an episode is ended or committed
 
@@ -81,16 +88,13 @@ class Outbox:
                         raise
                     refused.backup_path = f"{self.writer.path}.refused-{os.urandom(4).hex()}"
                     refused.refusal = error
-            if stored := [episode for episode in self.waiting if episode.refusal is None]:
-                self._on_committed(stored)
+            if ids := [episode.receipt.planned_id for episode in self.waiting if episode.refusal is None]:
+                self.on_commit(ids)
             refusal = self._back_up_refused()
             self.waiting = []
             self._core.on_close.pop(self.finish, None)
         if refusal is not None:
             raise refusal
-
-    def _on_committed(self, episodes: list[FinishedEpisode]) -> None:
-        """A hook for subclasses. After an interrupt it may be called again with the same episodes."""
 
     def _add(self, episodes: list[FinishedEpisode]) -> None:
         columns = [episode.columns() for episode in episodes]

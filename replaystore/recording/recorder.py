@@ -46,15 +46,22 @@ class Recorder:
     or the writer's `with` block. But if the block raises anything other than an invalid-value error of this library,
     the unfinished episode is left out. If a finished episode's commit was interrupted, each of those calls retries it.
 
+    A finished episode that the store refuses, as when another process has fixed other dtypes first, is written to a
+    store of its own, `STORE.refused-*`, which the error names. To avoid that, declare `dtypes=` for the store.
+
     Args:
         flush_every: `flush` whenever this many steps are waiting.
         background: for a loop that must keep time, as a robot's does. Threads encode the steps, spool them beside the
             store and commit each episode, and the call that ends one returns a `Future` of its id. `close` waits for
-            all commits. An episode that an exception or a kill cuts short is kept for `writer.recover`.
+            all commits. An episode that an exception or a kill cuts short is kept for `writer.recover`. If the threads
+            are 0.6 s or 128 MiB behind, `step` warns and waits. A failure raises at the next call, and in the `Future`.
+            Video is encoded with no look-ahead, so it is somewhat larger than that of `add_episode`.
         num_envs: record this many environments at once, with a row for each in every value. `reset` then also takes
             a list of `metadata` and a `reset_mask`. Where `step` ends an episode, its `observation` starts the next,
             and `final_observations=` ends this one. Without that, the episode lacks its last observation.
-            Finished episodes are committed in groups: within a second, and at `flush` and `close`.
+            A further state field, such as `battery=`, has its `final_battery=`. The metadata and the split hold until
+            an environment's next `reset`. Finished episodes are committed in groups: within a second, and at `flush`
+            and `close`. So `step` returns no ids, and a failed commit is raised by the next call.
     """
 
     def __init__(
@@ -102,10 +109,10 @@ class Recorder:
         if self._background:
             self._background.reset(start, labels)
             return
-        if self._schema and (self._schema.is_final or self._rows) and self._start:
-            self._schema.check_start(start)  # refuse it before the episode in progress is ended
+        if self._start and (known := self._schema_of_store() or (self._schema if self._rows else None)):
+            known.check_start(start)  # refuse it before the episode in progress is ended
         self.close()
-        schema = self._schema if self._schema and self._schema.is_final else StepSchema.of_store(self._core)
+        schema = self._schema_of_store()
         start = schema.check_start(start) if schema else start
         run = Run()
         self._core.on_close[self._finish] = None
@@ -113,6 +120,13 @@ class Recorder:
         self._labels = labels
         self._run = run
         self._start = start
+
+    def _schema_of_store(self) -> StepSchema | None:
+        """`StepSchema.of_store`, which is made anew only if the store's fields have changed."""
+        schema = self._schema
+        if schema and schema.is_final and schema.field_edits == len(self._core.store.root.field_edits):
+            return schema
+        return StepSchema.of_store(self._core)
 
     def step(
         self,
@@ -126,7 +140,8 @@ class Recorder:
         """Add the step that took `action`, earned `reward` and led to `observation`. If that commits, return the id.
 
         A field that `reset` was given describes the new observation; any other describes the step. A string makes a
-        text field. If `terminated` and `truncated` are both true, the episode counts as terminated.
+        text field, and a value of None counts as absent, so `action` or `reward` may be None throughout.
+        If `terminated` and `truncated` are both true, the episode counts as terminated.
         """
         if self._lanes:
             return self._lanes.step(action, reward, observation, terminated, truncated, fields)
@@ -205,8 +220,13 @@ class Recorder:
     def live(self, split: str | None = None) -> LiveEpisodes:
         """The store's episodes and the open ones, or those of a split. A sampler of these sees each step at once.
 
-        From now on an episode gets its id when it starts, and finished ones are committed in groups: within a second,
-        and at `flush` and `close`.
+        From now on an episode gets its id and its split when it starts, so ids may have gaps. Finished episodes are
+        committed in groups: within a second, at `flush` and `close`, and before an edit through the same writer.
+
+        An open episode has a transition once `n_step` steps have followed it, and a window once it is whole. Windows
+        with `per_episode` wait for its end. Goals come from its steps so far. An item never changes, except that it
+        gains `truncations` if its episode is cut off there, and that a lossy field is exact until it leaves memory.
+        The same seed and calls give the same batches whenever commits happen, if nothing else writes to the store.
         """
         if self._background:
             raise InvalidValueError(_NO_BACKGROUND.format("live()"))

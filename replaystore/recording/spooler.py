@@ -181,7 +181,8 @@ class Spooler:
             self._open[take] = spool, None
             if take.is_discarded:  # `discard` may have come too early to remove the file, so it stays empty
                 return
-            new = SpoolWriter(spool, self._core.store.root, take.schema.fields, take.labels, self._encoders)
+            start = {"field_edits": take.schema.field_edits, **take.labels}
+            new = SpoolWriter(spool, self._core.store.root, take.schema.fields, start, self._encoders)
             self._open[take] = spool, new
         _, writer = self._open[take]
         assert writer is not None

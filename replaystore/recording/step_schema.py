@@ -22,10 +22,16 @@ _ENCODERS = {"video": "av", "jpeg": "PIL.Image", "png": "PIL.Image"}
 
 
 class StepSchema:
-    """A slot for each field. `is_final` is true if the fields are the store's, and not inferred from a first step."""
+    """A slot for each field.
 
-    def __init__(self, core: WriterCore, fields: Mapping[str, Field], is_final: bool) -> None:
+    Attributes:
+        is_final: whether the fields are the store's, and not inferred from a first step.
+        field_edits: how often the store's fields had been edited when it had these.
+    """
+
+    def __init__(self, core: WriterCore, fields: Mapping[str, Field], is_final: bool, field_edits: int = 0) -> None:
         self.is_final = is_final
+        self.field_edits = field_edits
         self.fields = dict(fields)
         self._states = {name for name, field in fields.items() if field.kind == "state"}
         self.slots: dict[str, UntypedSlot] = {}
@@ -47,8 +53,8 @@ class StepSchema:
     @classmethod
     def of_store(cls, core: WriterCore) -> "StepSchema | None":
         """None until the store's first episode has fixed its fields."""
-        fields = core.open_store().root.fields
-        return cls(core, fields, is_final=True) if fields else None
+        root = core.open_store().root
+        return cls(core, root.fields, is_final=True, field_edits=len(root.field_edits)) if root.fields else None
 
     @classmethod
     def of_first_step(cls, core: WriterCore, start: State, step: Mapping[str, Any]) -> "StepSchema":

@@ -45,6 +45,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
     The store is opened on first use, so loading a model only to act with it touches no files. It holds the actions that
     the environment received, and batches hold them scaled to [-1, 1], as Stable-Baselines3 expects.
 
+    `save_replay_buffer` cuts the open episodes into pieces. Its file holds a temporary store's episodes, but only
+    refers to a store that has a path. Loading then gives that store as it is now, with a warning if it has changed.
+
     Args:
         path: a store to go on with, or to create. Without one, the store is temporary.
         n_steps, gamma: for n-step returns. Give both here: the model does not pass on its own.

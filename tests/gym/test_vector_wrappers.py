@@ -110,6 +110,19 @@ def test_a_partial_reset_truncates_only_its_own_episodes(writer, mode):
     assert found == [[[1, 0, 0], [1, 0, 1]], [[0, 0, 0], [0, 0, 3]], [[1, 1, 0], [1, 1, 2]]]
 
 
+def test_a_native_vector_that_ignores_the_reset_mask_gets_a_warning(writer, monkeypatch, recwarn):
+    native = gymnasium.make_vec("CartPole-v1", 2)
+    with rs.gym.record(native, writer) as env:
+        env.reset(seed=0)
+        observations, *_ = env.step(np.array([0, 1]))
+        with monkeypatch.context() as patch:
+            patch.setattr(native, "reset", lambda **_: (observations * np.float32([[0], [1]]), {}))
+            env.reset(options={"reset_mask": np.array([True, False])})
+        assert not recwarn
+        with pytest.warns(UserWarning, match="outside reset_mask"):
+            env.reset(options={"reset_mask": np.array([True, False])})
+
+
 @both_kinds
 def test_a_reset_just_after_an_episode_ends_is_not_followed_by_a_dummy_step(writer, kind):
     with closing(vector(AutoresetMode.NEXT_STEP, (2, 2), kind)) as env:

@@ -339,20 +339,21 @@ def test_a_thread_that_cannot_start_fails_only_that_take(path, monkeypatch, name
     assert [check(episode, PLAIN) for episode in rs.open(path)] == [3]
 
 
-def test_takes_from_before_a_field_edit_are_set_aside_and_later_ones_are_stored(path):
+def test_takes_from_before_a_field_was_added_are_set_aside_and_later_ones_are_stored(path):
     with rs.create(path, compression=COMPRESSION, sync=False) as writer:
         recorder = rs.Recorder(writer, background=True)
         record(recorder, 1, terminated=True).result()
         leave_unfinished(writer, 2)
         record(recorder, 3)
-        writer.rename_field("task", "order")
-        assert "renamed 'task' to 'order'" in str(recorder.finish().exception(60))
+        writer.add_field("order", {0: ["old"]})
+        assert "added the field 'order'" in str(recorder.finish().exception(60))
         with pytest.raises(InvalidValueError, match="not lost"):
             recorder.reset(observation(0))
-        with pytest.warns(UserWarning, match="renamed 'task' to 'order'.*not lost"):
+        with pytest.warns(UserWarning, match="added the field 'order'.*not lost"):
             assert writer.recover() == []
         recorder.reset(observation(0))
-        recorder.step(1, 0.5, observation(1), order="new")
-    assert [episode["order"].tolist() for episode in rs.open(path)] == [["é0"], ["new"]]
+        recorder.step(1, 0.5, observation(1), task="", order="new")
+        writer.rename_field("order", "command")  # the open take follows
+    assert [episode["command"].tolist() for episode in rs.open(path)] == [["old"], ["new"]]
     assert sorted(check(rs.open(backup)[0]) for backup in path.parent.glob("*.refused-*")) == [2, 3]
     assert spools(path) == []

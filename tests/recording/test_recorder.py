@@ -290,3 +290,16 @@ def test_finishing_an_episode_that_has_ended_says_how_to_label_it(way, tmp_path)
         recorder.step(0.0, 0.0, 1.0, terminated=True)
         with pytest.raises(rs.ReplayStoreError, match=r"writer\.update"):
             recorder.finish(metadata={"success": True})
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_the_next_episode_has_the_fields_as_they_were_edited(background):
+    with rs.create(None) as writer:
+        writer.add_episode(observations=[0.0, 1.0], cost=[1.0])
+        with rs.Recorder(writer, background=background) as recorder:
+            writer.rename_field("cost", "price")
+            recorder.reset(0.0)
+            with pytest.raises(ValueError, match="must have the fields observations, price"):
+                recorder.step(None, None, 1.0, cost=2.0)
+            recorder.step(None, None, 1.0, price=2.0)
+        assert [episode["price"].item() for episode in writer.dataset()] == [1, 2]

@@ -85,6 +85,7 @@ def test_forged_records_are_refused_and_left(writer):
     start = json.loads(sound[0].body)
     first = {kind: next(found for found in sound if found.kind == kind) for kind in (Kind.ROWS, Kind.FILES)}
     starts = [{"format": 2}, {"fields": [{"name": 3}]}, {"fields": start["fields"][:1]}, {"split": 7}, {"metadata": 1}]
+    starts.append({"field_edits": -1})
     forgeries = [[Record(Kind.START, json.dumps(start | change).encode()), *sound[1:]] for change in starts]
     changes = [{"rows": 2**32 - 1}, {"rows": 0}, {"field": 99}, {"kind": 9}, {"kind": Kind.STREAM}, {"kind": Kind.END}]
     forgeries += [[*sound, found._replace(**change)] for found in first.values() for change in changes]
@@ -154,6 +155,42 @@ def test_a_take_of_an_earlier_store_at_the_path_is_set_aside(tmp_path):
     assert check(rs.open(aside)[0]) == 3
 
 
+def leave_pair(writer):
+    """An episode whose fields `a` and `b` are 1 and 2, and a take that was cut off, in which they are 3 and 4."""
+    writer.add_episode(observations=[0.0, 1.0], a=[1.0], was_b=[2.0])
+    writer.rename_field("was_b", "b")
+    with pytest.raises(KeyboardInterrupt), rs.Recorder(writer, background=True) as recorder:
+        recorder.reset(0.0)
+        recorder.step(None, None, 1.0, a=3.0, b=4.0)
+        raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("by_another_writer", [False, True])
+@pytest.mark.parametrize(
+    ("renames", "expected"),
+    [([("a", "c")], {"c": [1, 3], "b": [2, 4]}), ([("a", "c"), ("b", "a"), ("c", "b")], {"b": [1, 3], "a": [2, 4]})],
+)
+def test_a_take_follows_the_renames_since_it_began(tmp_path, renames, expected, by_another_writer):
+    writer = rs.create(tmp_path / "store", sync=False)
+    editor = rs.append(writer.path, sync=False) if by_another_writer else writer
+    leave_pair(writer)
+    for old, new in renames:
+        editor.rename_field(old, new)
+    assert writer.recover() == [1]
+    assert {name: [episode[name].item() for episode in writer.dataset()] for name in expected} == expected
+
+
+def test_a_take_with_a_field_that_was_replaced_is_set_aside(tmp_path):
+    with rs.create(tmp_path / "store", sync=False) as writer:
+        leave_pair(writer)
+        writer.drop_field("a")
+        writer.add_field("a", lambda episode: -episode["b"])
+        with pytest.warns(UserWarning, match="which dropped 'a'"):
+            assert writer.recover() == []
+    [aside] = tmp_path.glob("store.refused-*")
+    assert rs.open(aside)[0]["a"].tolist() == [3]
+
+
 def test_the_command(writer, tmp_path):
     def run(*arguments):
         result = CliRunner().invoke(cli.main, ["recover", *map(str, arguments)])
@@ -162,6 +199,9 @@ def test_the_command(writer, tmp_path):
     leave_unfinished(writer, 2)
     assert run(writer.path) == (0, "Recovered 1 take, by id: 0")
     assert run(writer.path) == (0, "There is no take to recover.")
+    leave_unfinished(writer, 2)
+    writer.drop_field("task")
+    assert run(writer.path)[1].endswith("No take was recovered.")
     os.mkdir(f"{writer.path}.take-{new_take_id()}")
     code, output = run(writer.path, "--json")
     assert (code, json.loads(output.splitlines()[-1])) == (1, {"ids": [], "left": 1})

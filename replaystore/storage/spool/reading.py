@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from replaystore._arguments import integer
 from replaystore._arrays import Array, Bytes, Ints
 from replaystore.errors import InvalidValueError, StorageError
 from replaystore.schema import DTYPES, MAX_TEXT_BYTES, Field, check_names, is_encoded, is_text
@@ -25,6 +26,7 @@ class SpooledTake:
     """The steps that all fields of a spool have. Raises `InvalidValueError` for sound records that make no sense.
 
     Attributes:
+        field_edits: how often the store's fields had been edited when it had those of the take.
         labels: the `split` and `metadata`, and `terminated` if the take is finished.
         is_finished: whether its ending and all its steps are there.
         damage: why reading stopped before the end of the file. A last record that is cut short is no damage.
@@ -32,6 +34,7 @@ class SpooledTake:
 
     def __init__(self, spool: SpoolFile) -> None:
         self.store_id: str | None = None
+        self.field_edits = 0
         self.labels: dict[str, Any] = {}
         self.damage: str | None = None
         self.arrays: dict[str, SpooledArray] = {}
@@ -78,6 +81,7 @@ class SpooledTake:
             else:
                 self.arrays[field.name] = SpooledArray(self._spool, field)
                 self._columns.append(self.arrays[field.name])
+        self.field_edits = integer("field_edits", start["field_edits"], 0)
         self.labels = {"split": start["split"], "metadata": dict(start["metadata"])}
         self.store_id = str(start["store"])
 

@@ -23,17 +23,17 @@ FORMAT = 1
 
 
 class SpoolWriter:
-    """Writes one take. `labels` holds its `split` and `metadata`, and `pool` encodes its cameras side by side."""
+    """Writes one take. `start` has its `field_edits`, `split` and `metadata`. `pool` encodes cameras side by side."""
 
     def __init__(
-        self, spool: SpoolFile, root: Root, fields: Mapping[str, Field], labels: Mapping[str, Any], pool: Pool
+        self, spool: SpoolFile, root: Root, fields: Mapping[str, Field], start: Mapping[str, Any], pool: Pool
     ) -> None:
         self.steps = 0
         self._spool = spool
         self._pool = pool
         self._encoders = [_FieldEncoder(number, field, root) for number, field in enumerate(fields.values())]
         entries = [entry_of(field) for field in fields.values()]
-        spool.append([_json_record(Kind.START, {"format": FORMAT, "store": root.id, "fields": entries, **labels})])
+        spool.append([_json_record(Kind.START, {"format": FORMAT, "store": root.id, "fields": entries, **start})])
 
     def write(self, columns: Mapping[str, Array], steps: int, ending: Mapping[str, Any] | None) -> None:
         """Append `steps` steps, whose rows are `columns`. `ending` holds `terminated` and the final `metadata`."""
