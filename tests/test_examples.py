@@ -108,3 +108,10 @@ def test_a_learner_outlives_a_collector_that_is_killed(tmp_path):
     assert last == "intact=True"
     killed = rs.open(tmp_path / "collector0.zarr")
     assert killed.ids.tolist() == list(range(len(killed)))
+
+
+@pytest.mark.parametrize("library", ["torchrl", "d3rlpy"])
+def test_another_library_trains_on_every_step(library, tmp_path):
+    output = subprocess.check_output([sys.executable, EXAMPLES / f"with_{library}.py"], text=True, cwd=tmp_path)
+    counts = dict(word.split("=") for word in output.splitlines()[-1].split())
+    assert int(counts["transitions"]) == int(counts["steps"]) > 0
