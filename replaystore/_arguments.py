@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 def integer(name: str, value: Any, minimum: int = 1, maximum: int = 2**62) -> int:
     """`value` as an int in [minimum, maximum]."""
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, int | np.integer)):
         raise InvalidTypeError(f"{name} must be a whole number, not {value!r}.")
     if not minimum <= value <= maximum:
         bound = f"at least {minimum}" if value < minimum else f"at most {maximum}"

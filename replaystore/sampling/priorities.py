@@ -155,11 +155,10 @@ class PriorityTree:
         return self
 
     def draw(self, units: Floats) -> tuple[Ints, Floats]:
-        """An item for each number in [0, 1), and its weight."""
-        drawn = self._tree.draw(units)
-        weights = self._tree.leaves.take(drawn)
+        """An item for each number in [0, 1), and the least weight of those items over its own."""
+        drawn, ratios = self._tree.draw(units)
         _leaves_to_items(drawn, self.first_leaf, self.capacity, len(self.builder))
-        return drawn, weights
+        return drawn, ratios
 
     def set(self, indices: Ints, ids: Ints, times: Ints, priorities: Floats) -> None:
         """Set priorities. `indices` are the items' numbers when they were drawn. Items removed since are ignored."""

@@ -7,9 +7,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from replaystore import _arguments as check
-from replaystore._arrays import Array
+from replaystore._arrays import Array, Floats
 from replaystore._attributes import setting
 from replaystore._interrupts import deferred, is_held_by_this_thread, reentry_error
+from replaystore._jit import kernel
 from replaystore._nesting import nest
 from replaystore.dataset import Dataset, view_of
 from replaystore.errors import InvalidTypeError, InvalidValueError
@@ -28,7 +29,7 @@ from replaystore.sampling.priorities import (
     carried_over,
     item_names,
 )
-from replaystore.sampling.sampler import Sampler
+from replaystore.sampling.sampler import NO_KEYS, Sampler
 from replaystore.stats import Normalizer, Stats
 
 _EPSILON = 1e-6
@@ -97,18 +98,21 @@ class Prioritized(TransitionSettings):
         return self._sample(check.integer("batch_size", batch_size, 1, MAX_BATCH), 0)
 
     def _sample(self, size: int, rank: int) -> Batch:
-        keys = self._sampler._next_keys(size, rank)
-        with self._sampler._checked_lock():
+        sampler = self._sampler
+        with sampler._checked_lock():
+            stream_id, start = sampler._key_stream(rank), sampler._skip_keys(size)
             priorities = self._current()
+            builder = priorities.builder
+            units = rng.units(stream_id, start, size)
+            keys = rng.uniform(stream_id, start, size, 1)[1] if builder.uses_keys else NO_KEYS
             if isinstance(priorities, LivePriorities):
-                batch, weights = priorities.sample(keys, self._sampler._gatherer)
+                batch, ratios = priorities.sample(units, keys, sampler._gatherer)
             else:
-                builder = priorities.builder
-                indices, weights = priorities.draw(rng.units(keys))
+                indices, ratios = priorities.draw(units)
         if isinstance(priorities, PriorityTree):  # its items never change, so other threads need not wait
-            batch = builder.make(indices, keys, self._sampler._gatherer)
+            batch = builder.make(indices, keys, sampler._gatherer)
             priorities.drawn = builder.item_index, as_bytes(indices, batch["episode_id"], batch["t"])
-        batch["weights"] = ((weights.item(weights.argmin()) / weights) ** self._beta).astype(np.float32)
+        batch["weights"] = (ratios**self._beta).astype(np.float32)
         return nest(batch)
 
     def batches(self, batch_size: int, *, shuffle: Any = True, rank: int = 0, world_size: int = 1) -> Iterator[Batch]:
@@ -125,7 +129,7 @@ class Prioritized(TransitionSettings):
             indices = _to_numpy(batch["index"]).astype(np.int64)
             ids = _to_numpy(batch["episode_id"]).astype(np.int64, copy=False)
             times = _to_numpy(batch["t"]).astype(np.int64, copy=False)
-            values = _to_numpy(priorities).astype(np.float64, copy=False)
+            values = _to_numpy(priorities).astype(np.float64)
         except (KeyError, TypeError, ValueError, IndexError, RuntimeError) as error:
             raise InvalidTypeError(
                 f"update takes a batch from this sampler, and one array or tensor with a number per row: {error!r}."
@@ -134,11 +138,11 @@ class Prioritized(TransitionSettings):
             ids, times = ids[..., 0], times[..., 0]
         if values.shape not in (indices.shape, (*indices.shape, 1)) or not indices.shape == ids.shape == times.shape:
             raise InvalidValueError(f"update needs one priority for each row of {indices.shape}, not {values.shape}.")
-        magnitudes = np.abs(values.reshape(-1))
-        if len(magnitudes) and not magnitudes.item(magnitudes.argmax()) < _MAX_PRIORITY:  # `argmax` finds a NaN too
+        values = values.ravel()
+        if not _to_priorities(values):
             raise InvalidValueError("Priorities must be finite, and below 1e28. Has training diverged?")
         with self._sampler._checked_lock():
-            self._current().set(indices.ravel(), ids.ravel(), times.ravel(), magnitudes + _EPSILON)
+            self._current().set(indices.ravel(), ids.ravel(), times.ravel(), values)
 
     def __len__(self) -> int:
         return len(self._sampler)
@@ -272,7 +276,19 @@ def _saved_priorities(state: Mapping[str, Any], alpha: float) -> tuple[PriorityV
     return PriorityValues(priorities, weights), MaxPriority(priority, weight)
 
 
+@kernel
+def _to_priorities(values: Floats) -> bool:
+    """Turn errors into priorities, in place. False if one is too large, or NaN."""
+    are_valid = True
+    for i in range(len(values)):
+        are_valid &= abs(values[i]) < _MAX_PRIORITY
+        values[i] = abs(values[i]) + _EPSILON
+    return are_valid
+
+
 def _to_numpy(values: Any) -> Array:
+    if type(values) is np.ndarray:
+        return values
     if hasattr(values, "detach"):  # a torch tensor, which may be on any device, and bfloat16
         values = values.detach().cpu()
         values = values.double() if values.is_floating_point() else values

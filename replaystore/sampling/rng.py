@@ -105,16 +105,16 @@ def goal_rows(
     state k of the dataset's `num_states`, and is returned as -2 - k.
     """
     out = np.empty_like(keys)
-    for i in range(len(keys)):
+    is_chosen, choices, draws = np.empty(len(keys), np.bool_), np.empty(len(keys)), np.empty_like(keys)
+    for i in range(len(keys)):  # apart, so that it vectorises
         key = _key(stream_id, keys[i])
-        choice, draw = _unit_float(_key(key, 1)), _key(key, 2)
-        now = min(max(t[i], 0), last[i])
+        is_chosen[i], choices[i], draws[i] = _unit_float(key) < chance, _unit_float(_key(key, 1)), _key(key, 2)
+    for i in range(len(keys)):
+        now, draw = min(max(t[i], 0), last[i]), draws[i]
         strategy = 0
-        while choice >= weights[strategy]:
+        while choices[i] >= weights[strategy]:
             strategy += 1
-        if _unit_float(key) >= chance:
-            out[i] = NO_GOAL
-        elif strategy == FUTURE:
+        if strategy == FUTURE:
             out[i] = now + 1 + _randint(draw, last[i] - now)  # `now` itself if nothing is ahead
         elif strategy == FINAL:
             out[i] = last[i]
@@ -127,14 +127,16 @@ def goal_rows(
         else:
             failures = np.log1p(-_unit_float(draw)) / np.log(discount) if discount > 0 else 0.0
             out[i] = min(now + 1 + int(min(failures, last[i])), last[i])
-        out[i] += state[i] if out[i] >= 0 else 0
+    for i in range(len(keys)):
+        row = out[i] + state[i] * (out[i] >= 0)
+        out[i] = row if is_chosen[i] else NO_GOAL
     return out
 
 
 @kernel
-def units(keys: Ints) -> Floats:
-    """A uniform number in [0, 1) for each key."""
-    out = np.empty(len(keys))
-    for i in range(len(keys)):
-        out[i] = _unit_float(keys[i])
+def units(stream_id: int, start: int, count: int) -> Floats:
+    """A uniform number in [0, 1) for each of the keys that `uniform` gives."""
+    out = np.empty(count)
+    for i in range(count):
+        out[i] = _unit_float(_key(stream_id, start + i))
     return out

@@ -42,7 +42,7 @@ from replaystore.storage.snapshot import ATTEMPTS
 from replaystore.views.statistics import numeric_paths
 
 _UNIFORM = IterationSpec()
-_NO_KEYS = np.empty(0, np.int64)
+NO_KEYS = np.empty(0, np.int64)
 
 
 class Sampler(BaseSampler):
@@ -198,7 +198,7 @@ class Sampler(BaseSampler):
         """
         builder = self._builder  # another thread may refresh meanwhile
         checked = indexing.checked_indices(indices, len(builder), negative=False)
-        batch = builder.make(checked.ravel(), self._next_keys(checked.size, 0, builder.uses_keys), self._gatherer)
+        batch = builder.make(checked.ravel(), self._next_keys(checked.size, 0, builder), self._gatherer)
         return nest(batch if checked.ndim < 2 else indexing.reshaped(batch, checked.shape))
 
     def __getitem__(self, index: Any) -> Batch:
@@ -222,15 +222,23 @@ class Sampler(BaseSampler):
             raise refusal("A live sampler", "loader workers")
         builder = self._builder
         checked = indexing.checked_indices(indices, len(builder), negative=True)
-        keys = self._next_keys(checked.size, worker_seed or 0, builder.uses_keys)
+        keys = self._next_keys(checked.size, worker_seed or 0, builder)
         return builder.make(checked.ravel(), keys, self._gatherer), checked.shape
 
-    def _next_keys(self, count: int, rank: int, are_needed: bool = True) -> Ints:
-        """The next `count` random keys for items that no order chose. If they are not needed, they are only skipped."""
+    def _next_keys(self, count: int, rank: int, builder: BatchBuilder) -> Ints:
+        """The next `count` random keys for items that no order chose."""
         with self._checked_lock():
-            cursor = self._cursors["taken"]
-            start, cursor.position = cursor.position, cursor.position + count
-        return rng.uniform(rng.stream(self._seed, "taken", rank), start, count, 1)[1] if are_needed else _NO_KEYS
+            start = self._skip_keys(count)
+        return rng.uniform(self._key_stream(rank), start, count, 1)[1] if builder.uses_keys else NO_KEYS
+
+    def _skip_keys(self, count: int) -> int:
+        """Use up `count` positions of the `_key_stream`, and return the first. The lock must be held."""
+        cursor = self._cursors["taken"]
+        start, cursor.position = cursor.position, cursor.position + count
+        return start
+
+    def _key_stream(self, rank: int) -> int:
+        return rng.stream(self._seed, "taken", rank)
 
     def epoch(
         self,

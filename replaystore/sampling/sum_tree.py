@@ -3,7 +3,7 @@
 import numpy as np
 
 from replaystore._arrays import Floats, Ints
-from replaystore._jit import kernel
+from replaystore._jit import kernel, prefetch
 from replaystore.storage.system.memory import address_of
 
 _WIDTH = 8  # the children of a node fill one cache line
@@ -33,9 +33,11 @@ class SumTree:
         """`rebuild`, if no other `leaves` were written to than these and their siblings."""
         _sum_above(self._nodes, self._level_starts, leaves)
 
-    def draw(self, units: Floats) -> Ints:
-        """A leaf with a weight above zero for each number in [0, 1)."""
-        return _draw(self._nodes, self._level_starts, units)
+    def draw(self, units: Floats) -> tuple[Ints, Floats]:
+        """A leaf with a weight above zero for each number in [0, 1); and the least of those weights over each."""
+        leaves, ratios = np.empty(len(units), np.int64), np.empty(len(units))
+        _draw(self._nodes, self._level_starts, units, leaves, ratios)
+        return leaves, ratios
 
 
 def _round_up(count: int) -> int:
@@ -79,22 +81,28 @@ def _sum_above(nodes: Floats, starts: Ints, leaves: Ints) -> None:
 
 
 @kernel
-def _draw(nodes: Floats, starts: Ints, units: Floats) -> Ints:
-    """All draws descend a level together, and without branches, so that their cache misses overlap."""
-    found = np.zeros(len(units), np.int64)
+def _draw(nodes: Floats, starts: Ints, units: Floats, found: Ints, ratios: Floats) -> None:
+    """All draws descend a level together. Each prefetches its next node, which arrives while the others descend."""
+    found[:] = 0
     rest = units * _sum_children(nodes, starts[-1])
-    firsts = np.empty(len(units))
-    for start in starts[::-1]:
-        for i in range(len(units)):  # a short loop has more loads under way at once
-            firsts[i] = nodes[np.uint64(start + found[i] * _WIDTH)]
+    before = np.zeros(_WIDTH)  # the weight to the left of each child
+    for level in range(len(starts) - 1, -1, -1):
+        start, below = starts[level], np.int64(nodes.ctypes.data) + starts[max(level - 1, 0)] * nodes.itemsize
         for i in range(len(units)):
-            first = found[i] * _WIDTH
-            total, chosen, before = firsts[i], 0, 0.0  # `before` is the weight to the left of the chosen child
+            first, left = start + found[i] * _WIDTH, rest[i]
+            total, chosen = 0.0, 0
             for child in range(1, _WIDTH):
-                weight = nodes[np.uint64(start + first + child)]
-                reached = (weight > 0) & (total <= rest[i])  # the last such child, even if rounding overshoots
-                chosen = child if reached else chosen
-                before = total if reached else before
-                total += weight
-            found[i], rest[i] = first + chosen, rest[i] - before
-    return found
+                total += nodes[np.uint64(first + child - 1)]
+                before[child] = total
+                chosen += total <= left
+            while chosen and not nodes[np.uint64(first + chosen)] > 0:  # rounding overshot the last weight
+                chosen -= 1
+            found[i], rest[i] = first - start + chosen, left - before[np.uint64(chosen)]
+            if level:
+                prefetch(below + found[i] * _WIDTH * nodes.itemsize)
+    least = np.inf
+    for i in range(len(units)):
+        ratios[i] = nodes[np.uint64(found[i])]
+        least = min(least, ratios[i])
+    for i in range(len(units)):
+        ratios[i] = least / ratios[i]

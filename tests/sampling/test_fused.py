@@ -4,16 +4,22 @@ import numpy as np
 import pytest
 
 import replaystore as rs
+from replaystore.sampling.batch.builder import finished
 from replaystore.sampling.batch.gather import Gatherer
 from replaystore.storage.columns import kernels
 from tests.helpers import assert_same, counting, dataset_of, random_episode
+
+
+def made_in_steps(builder, indices, keys):
+    batch, pending = builder.read_in_steps(indices, keys, Gatherer(prefetch=False))
+    return batch if pending is None else finished(batch, pending)
 
 
 def assert_fused_is_general(sampler, indices):
     """Returns how many fields were gathered jointly."""
     builder, keys = sampler._builder, indices * 7919
     fused = builder.make(indices, keys, Gatherer(prefetch=False))
-    general = builder.build_in_steps(indices, keys, Gatherer(prefetch=False))
+    general = made_in_steps(builder, indices, keys)
     assert_same(fused, general)
     assert list(fused) == list(general)
     assert all(values.flags.c_contiguous and values.flags.aligned for values in fused.values())
@@ -60,3 +66,22 @@ def test_rows_of_every_short_size_are_copied_whole_and_no_further(groups):
         kernels.copy(np.where(rows < 0, 0, stored.ctypes.data + rows * size), size, out.ctypes.data)
         assert np.array_equal(out[:-1], (stored[rows] * (rows >= 0)[..., None]).reshape(-1, size))
         assert (out[-1] == 7).all()
+
+
+@pytest.mark.parametrize("fields", [None, ["actions"]])
+def test_a_terminated_fn_gets_one_batch_at_a_time_although_they_are_read_as_a_group(fields):
+    sizes = []
+
+    def reached(achieved, goal, info):
+        sizes.append(len(goal))
+        return (achieved == goal).all(-1) | (info["effort"] > 0.8)
+
+    rng = np.random.default_rng(0)
+    data = dataset_of([random_episode(rng, 3, k % 2, k == 4, False) for k in range(9)], state_fields=["hidden"])
+    hindsight = rs.Hindsight(reached, terminated_fn=reached, strategy="episode")
+    grouped, alone = (rs.Transitions(data, hindsight=hindsight, fields=fields, seed=0) for _ in range(2))
+    for _ in range(30):
+        alone.load_state_dict(grouped.state_dict())
+        assert_same(grouped.sample(5), alone.sample(5))
+    assert grouped._prefetched.group_size > 8
+    assert max(sizes) == 5

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,12 +22,13 @@ from replaystore.sampling.batch.index import ItemIndex, ItemLocations, Locator
 from replaystore.sampling.batch.metadata import EpisodeMetadata
 from replaystore.sampling.batch.plan import Items, Plan, RunPlan
 from replaystore.sampling.batch.raw_batch import RawBatch
-from replaystore.sampling.batch.rewards import PendingSums
+from replaystore.sampling.batch.rewards import PendingRewards, PendingSums
 from replaystore.sampling.conflicts import refusal
 from replaystore.schema import Field, is_encoded, is_text
 from replaystore.stats import Affine, Normalizer
 from replaystore.storage.columns.base import Column
 
+Pending = PendingRewards | PendingBatch
 NO_EPISODES = (
     "There are no episodes to sample: the store or the split is empty. "
     "Add episodes first; at val_fraction=0.1 it takes up to 10 for one to fall in val. "
@@ -83,6 +85,7 @@ class BatchBuilder:
         self.view = view
         self.reader: FieldReader = view
         self.item_index = item_index
+        self._locator: Locator = item_index
         self._state_index: Locator | None = self._states
         self._open_columns()
         if config.items.time is not None:
@@ -191,12 +194,9 @@ class BatchBuilder:
         )
 
     def locate(self, indices: Ints) -> ItemLocations:
-        locs = self.item_index.locate(indices)
+        locs = ItemLocations(*self._locator.find(indices))
         self.config.items.set_times(locs)
         return locs
-
-    def _locate_parts(self, indices: Ints) -> ItemLocations:
-        return self.item_index.locate_parts(indices)
 
     def draw(self, stream_id: int, start: int, count: int, gatherer: Gatherer) -> dict[str, Array]:
         """A uniform batch, of these positions of a random stream."""
@@ -208,49 +208,45 @@ class BatchBuilder:
 
         `keys` are read only if the builder `uses_keys`.
         """
-        return self._build(self.item_index, indices, keys, gatherer)
+        batch, pending = self.read(indices, keys, gatherer)
+        return batch if pending is None else finished(batch, pending)
 
-    def _build(self, index: Locator, indices: Ints, keys: Ints, gatherer: Gatherer) -> dict[str, Array]:
-        fused = self._fused
-        if fused is None or len(indices) > MAX_ITEMS or not gatherer.skips(len(indices) * len(self._roles)):
-            return self.build_in_steps(indices, keys, gatherer)
-        found = index.find(indices)
+    def read(self, indices: Ints, keys: Ints, gatherer: Gatherer) -> tuple[dict[str, Array], Pending | None]:
+        """As `make`, but what needs the user's functions is left pending, unless it decides which rows are read.
+
+        With `derive`, the batch is raw and lacks all sums, and the `PendingBatch` finishes it.
+        """
+        fused, size = self._fused, len(indices)
+        if fused is None or size > MAX_ITEMS or not gatherer.skips(size * len(self._roles)):
+            return self.read_in_steps(indices, keys, gatherer)
+        found = self._locator.find(indices)
         relabelled = None
         if self._relabeller is not None:
             locs = ItemLocations(*found)
             self.config.items.set_times(locs)
-            relabelled = self._relabeller.relabel(gatherer, locs, keys, self.config.items.horizon)
-        return fused.make(indices, found, index.finished, relabelled)
+            relabelled = self._relabel(self._relabeller, gatherer, locs, keys)
+        batch, sums = fused.read(indices, found, self._locator.finished, relabelled)
+        return batch, self._pending_rewards(batch, sums, relabelled) if sums or relabelled else None
 
-    def build_in_steps(self, indices: Ints, keys: Ints, gatherer: Gatherer) -> dict[str, Array]:
-        """The general way, for any items and options."""
-        batch, pending = self.read(indices, keys, gatherer)
-        if isinstance(pending, PendingBatch):
-            return pending.finish(0, len(indices))
-        if pending is not None:
-            batch["rewards"] = pending.compute(0, len(indices))
-        return batch
+    def _relabel(self, relabeller: Relabeller, gatherer: Gatherer, locs: ItemLocations, keys: Ints) -> Relabelled:
+        config = self.config
+        return relabeller.relabel(gatherer, locs, keys, config.items.horizon, config.terminates_before_planning)
 
-    def read(
-        self, indices: Ints, keys: Ints, gatherer: Gatherer
-    ) -> tuple[dict[str, Array], PendingSums | PendingBatch | None]:
-        """As `make`, but rewards that need the user's functions are returned apart, not yet summed.
-
-        With `derive`, the batch is raw and lacks all sums, and the `PendingBatch` finishes it.
-        """
+    def read_in_steps(self, indices: Ints, keys: Ints, gatherer: Gatherer) -> tuple[dict[str, Array], Pending | None]:
+        """`read` in the general way, for any items and options."""
         config = self.config
         affines = {} if config.derive else self._affines
         pending_sums = {}
         items, hindsight = config.items, config.hindsight
         relabelled = None
-        locs = self._locate_parts(indices) if items.overhang else self.locate(indices)
+        locs = self._locator.locate_parts(indices) if items.overhang else self.locate(indices)
         gatherer.begin_batch()
         is_plain = not (config.derive or config.runs_user_code or "rewards" in affines)
         if is_plain and (run_plan := items.plan_runs(locs)) is not None:
             labels = self._labels(run_plan, indices, locs) | self._metadata_of(run_plan, indices, locs)
             return self._read_runs(run_plan, gatherer) | labels, None
         if self._relabeller is not None:
-            relabelled = self._relabeller.relabel(gatherer, locs, keys, items.horizon)
+            relabelled = self._relabel(self._relabeller, gatherer, locs, keys)
         plan = items.plan(locs)
         rows = {"observed": plan.states, "state": plan.states[:1], "step": plan.steps, "summed": plan.terms[None]}
         reads = []
@@ -296,11 +292,20 @@ class BatchBuilder:
             batch[durations.KEY] = durations.between(next(gathered))
         batch |= self._metadata_of(plan, indices, locs)
         if not config.derive:
-            return batch, pending_sums.get("rewards")
+            return batch, self._pending_rewards(batch, pending_sums.get("rewards"), relabelled)
         raw = self._raw_batch(batch, reads)
         return batch, PendingBatch(
             raw, pending_sums, config.derive, self._affines, Planned(self.reader.fields, plan, locs)
         )
+
+    def _pending_rewards(
+        self, batch: dict[str, Array], sums: PendingSums | None, relabelled: Relabelled | None
+    ) -> PendingRewards | None:
+        terminate = None
+        shape = self.config.items.transition_shape()
+        if self._relabeller and relabelled and shape and not self.config.terminates_before_planning:
+            terminate = partial(self._relabeller.terminate_planned, relabelled, batch, shape.gamma)
+        return PendingRewards(sums, terminate) if sums or terminate else None
 
     def _read_runs(self, plan: RunPlan, gatherer: Gatherer) -> dict[str, Array]:
         """The fields of a batch whose rewards are used as they are stored."""
@@ -342,9 +347,13 @@ class BatchBuilder:
         size = self.config.sizes.get(hindsight._desired)
         if size is None:
             return relabelled
-        return relabelled._replace(
-            goals=self.reader.column(hindsight._achieved).resized(size).take(relabelled.goal_rows)
-        )
+        return relabelled._replace(goals=self.reader.column(hindsight._achieved).resized(size).take(relabelled.rows[1]))
+
+
+def finished(batch: dict[str, Array], pending: Pending) -> dict[str, Array]:
+    """The whole batch of what `read` returned."""
+    keys = pending.finish(0, len(batch["index"]))
+    return keys if isinstance(pending, PendingBatch) else batch | keys
 
 
 def _refuse_edited_fields(older: BatchBuilder, fields: Mapping[str, Field]) -> None:

@@ -32,6 +32,14 @@ class SamplerConfig:
         return self.hindsight is not None or self.reward_transform is not None or derives
 
     @property
+    def terminates_before_planning(self) -> bool:
+        """Whether a `terminated_fn` decides which rows are read. Of a transition of one step it only sets the flags."""
+        if self.hindsight is None or self.hindsight._terminated_fn is None:
+            return False
+        shape = self.items.transition_shape()
+        return shape is None or shape.n_step > 1 or bool(self.derive)
+
+    @property
     def has_random_goals(self) -> bool:
         makers: list[Goals | Hindsight | None] = [*self.goals.values(), self.hindsight]
         return any(maker and "random" in maker._strategy.weights for maker in makers)

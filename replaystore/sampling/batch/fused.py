@@ -86,8 +86,8 @@ class FusedTransitions:
         keys = [prefix + path for path, role in roles.items() for prefix in _PREFIXES[: 1 + (role == "observed")]]
         keys += ["discounts", "terminations", "truncations", "index", "episode_id", "t"]
         keys += ["relabeled"] * (config.hindsight is not None)
-        if config.runs_user_code:
-            keys.sort(key="rewards".__eq__)
+        if config.runs_user_code and "rewards" in keys:
+            keys.remove("rewards")
         self._empty_batch: dict[str, Any] = dict.fromkeys(keys)  # in the order in which the general way gives them
         self._columns = columns
         self._joint = JointGather(columns, self._narrow)
@@ -146,9 +146,12 @@ class FusedTransitions:
         is_changed = path in self._affines or (path == "rewards" and self._runs_user_code)
         return self._shape.n_step == 1 and column.dtype.kind == "f" and not column.shape and not is_changed
 
-    def make(self, indices: Ints, found: Ints, finished: int, relabelled: Relabelled | None) -> dict[str, Array]:
-        """A flat batch of the items that were `found`. Items from `finished` on are of episodes that have not ended.
+    def read(
+        self, indices: Ints, found: Ints, finished: int, relabelled: Relabelled | None
+    ) -> tuple[dict[str, Array], PendingSums | None]:
+        """A flat batch of the items that were `found`, and apart its rewards if they need the user's functions.
 
+        Items from `finished` on are of episodes that have not ended.
         With `relabelled`, `set_times` has been applied to `found`, and otherwise not.
         """
         size = len(indices)
@@ -170,26 +173,21 @@ class FusedTransitions:
             batch[key] = block[key].astype(np.float32)
         if relabelled is not None:
             batch["relabeled"] = relabelled.mask
-        for read in others:
-            self._finish(read, rows[read.place].reshape(read.shape), block, relabelled, batch)
-        return batch
-
-    def _finish(
-        self, read: _Read, rows: Ints, block: Array, relabelled: Relabelled | None, batch: dict[str, Array]
-    ) -> None:
-        """Put into `batch` a field that must still be gathered, summed or relabelled."""
-        path, role = read.path, read.role
-        column, affine = self._columns[path], self._affines.get(path)
-        values = block[path] if read.is_joint else column.gather(rows, None if role == "summed" else affine)
-        if role == "summed":
-            changes = (relabelled, self._transform) if path == "rewards" else (None, None)
-            batch[path] = PendingSums(values[0], rows[0], self._powers, affine, *changes).compute(0, rows.shape[1])
-            return
-        if relabelled is not None and path == self._desired:
-            relabelled.write_goals(values, rows, column.dtype, affine)
-        batch[path] = values[0]
-        if role == "observed":
-            batch["next_" + path] = values[1]
+        pending = None
+        for path, role, place, shape, is_joint in others:
+            column, affine, own_rows = self._columns[path], self._affines.get(path), rows[place].reshape(shape)
+            values = block[path] if is_joint else column.gather(own_rows, None if role == "summed" else affine)
+            if path == "rewards" and self._runs_user_code:
+                pending = PendingSums(values[0], own_rows[0], self._powers, affine, relabelled, self._transform)
+            elif role == "summed":
+                batch[path] = PendingSums(values[0], own_rows[0], self._powers, affine).compute(0, size)
+            else:
+                if relabelled is not None and path == self._desired:
+                    relabelled.write_goals(values, own_rows, column.dtype, affine)
+                batch[path] = values[0]
+                if role == "observed":
+                    batch["next_" + path] = values[1]
+        return batch, pending
 
 
 class _Record:

@@ -21,6 +21,7 @@ from replaystore.schema import TEXT, Field, is_text
 from replaystore.storage.columns.base import Affine
 
 GoalFunction = Callable[[Any, Any, Any], Any]
+_WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}  # so that one kernel serves every dtype of a size
 _STREAM = rng.stream("hindsight")
 
 
@@ -33,26 +34,32 @@ class Relabelled(NamedTuple):
     achieved: Array
     goals: Array
     infos: dict[str, Array]
-    goal_rows: Ints  # the state row of each of `goals`
+    rows: Ints  # [3, steps]: the stored rows of `achieved`, of `goals` and of the steps
 
     def write_goals(self, desired: Array, rows: Ints, dtype: np.dtype[Any], affine: Affine | None) -> None:
-        """Put the new goals into `desired`, which was gathered from `rows`. Row -1 stays zero."""
+        """Put the new goals into `desired`, the contiguous array gathered from `rows`. Row -1 stays zero."""
         if dtype == TEXT:  # which no kernel takes
             for row in np.flatnonzero(self.mask):
                 desired[:, row][rows[:, row] >= 0] = self.goals[self.first_steps[row]]
         elif len(self.goals):
-            rows = rows.reshape(*rows.shape[:2], -1)
             new = self.goals.astype(dtype, copy=False)
-            new = (new if affine is None else affine(new)).reshape(len(new), -1)
-            words = f"u{new.itemsize}"  # so that one kernel serves every dtype of that size
-            _write_goals(desired.reshape(*rows.shape, -1).view(words), rows, self.first_steps, new.view(words))
+            new = new if affine is None else affine(new)
+            words = _WORDS[new.itemsize]
+            _write_goals(
+                desired.ravel().view(words), rows.ravel(), len(rows), self.first_steps, new.ravel().view(words)
+            )
+
+    def info(self, steps: slice | Ints) -> dict[str, Any]:
+        info = {}
+        for name, values in self.infos.items():
+            info[name] = values[steps]
+        return nest(info)
 
     def write_rewards(self, start: int, stop: int, terms: Floats) -> None:
         """Overwrite `terms`, the stored step rewards of batch rows [start, stop), with those for the new goals."""
-        part = slice(self.first_steps[start], self.first_steps[stop])
+        part = slice(self.first_steps.item(start), self.first_steps.item(stop))
         if part.stop > part.start:
-            info = nest({name: values[part] for name, values in self.infos.items()}) if self.infos else {}
-            rewards = _call_checked("reward_fn", self.reward_fn, self.achieved[part], self.goals[part], info)
+            rewards = _call_checked("reward_fn", self.reward_fn, self.achieved[part], self.goals[part], self.info(part))
             _write_rewards(terms, self.first_steps, start, rewards.astype(np.float64))
 
 
@@ -133,8 +140,13 @@ class Relabeller:
             for path in _info_paths(reader.fields)
         ]
 
-    def relabel(self, gatherer: Gatherer, locs: ItemLocations, keys: Ints, horizon: int) -> Relabelled:
-        """Draw goals, and update `locs.end` and `locs.terminated` to where each row now ends."""
+    def relabel(
+        self, gatherer: Gatherer, locs: ItemLocations, keys: Ints, horizon: int, terminates: bool = True
+    ) -> Relabelled:
+        """Draw goals, and update `locs.end` and `locs.terminated` to where each row now ends.
+
+        Without `terminates`, the `terminated_fn` is left to `terminate_planned`.
+        """
         hindsight = self._hindsight
         goal_rows = hindsight._strategy.choose(_STREAM, keys, locs, self._states, hindsight._chance)
         chosen, first_steps, rows, terminal = _relabelled_steps(
@@ -142,12 +154,35 @@ class Relabeller:
         )
         states, infos = self._read_arguments(gatherer, rows[:2], rows[2:])
         achieved, goals = states[0], states[1]
-        if (terminated_fn := hindsight._terminated_fn) is not None and len(goals):
+        if terminates and (terminated_fn := hindsight._terminated_fn) is not None and len(goals):
             done = _call_checked("terminated_fn", terminated_fn, achieved.copy(), goals.copy(), nest(infos))
             if terminal:
                 self._clear_goal_terminations(gatherer, terminated_fn, locs, chosen & (locs.t + horizon >= locs.end))
             _terminate_early(done.astype(np.bool_), first_steps, locs.t, locs.end, locs.terminated)
-        return Relabelled(hindsight._reward_fn, chosen, first_steps, achieved, goals, infos, rows[1])
+        return Relabelled(hindsight._reward_fn, chosen, first_steps, achieved, goals, infos, rows)
+
+    def terminate_planned(
+        self, relabelled: Relabelled, flags: Mapping[str, Array], gamma: float, start: int, stop: int
+    ) -> None:
+        """Apply the `terminated_fn` to the `flags` of rows [start, stop), which are transitions of one step."""
+        terminated_fn, first_steps = self._hindsight._terminated_fn, relabelled.first_steps
+        part = slice(first_steps.item(start), first_steps.item(stop))
+        if terminated_fn is None or part.stop == part.start:
+            return
+        achieved, goals = relabelled.achieved[part].copy(), relabelled.goals[part].copy()
+        done = _call_checked("terminated_fn", terminated_fn, achieved, goals, relabelled.info(part)).astype(np.bool_)
+        discounts, terminations, truncations = flags["discounts"], flags["terminations"], flags["truncations"]
+        if _terminate_planned(done, first_steps, start, stop, discounts, terminations, truncations):
+            rows = start + np.flatnonzero(relabelled.mask[start:stop])
+            rows = rows[terminations[rows] & ~done]  # as in `_clear_goal_terminations`
+            steps = first_steps[rows]
+            arguments = (
+                relabelled.achieved[steps],
+                self._desired.take(relabelled.rows[0, steps]),
+                relabelled.info(steps),
+            )
+            rows = rows[_call_checked("terminated_fn", terminated_fn, *arguments).astype(np.bool_)]
+            discounts[rows], terminations[rows], truncations[rows] = gamma, False, True
 
     def _clear_goal_terminations(
         self, gatherer: Gatherer, terminated_fn: GoalFunction, locs: ItemLocations, at_end: NDArray[np.bool_]
@@ -179,7 +214,7 @@ def _call_checked(name: str, function: GoalFunction, achieved: Array, goals: Arr
             f"{name} was given goals of shape {goals.shape} and must return one number for each, not {values.dtype} "
             f"of shape {values.shape}. Make it work on whole batches, for instance with axis=-1."
         )
-    return values.reshape(-1)
+    return values.ravel()
 
 
 @kernel
@@ -202,9 +237,13 @@ def _relabelled_steps(
     rows = np.empty((3, first_steps[-1]), np.int64)
     next_states, goals, steps = rows[0], rows[1], rows[2]
     for i in range(len(t)):
-        for at in range(first_steps[i], first_steps[i + 1]):
-            time = t[i] + at - first_steps[i]
-            next_states[at], goals[at], steps[at] = state[i] + time + 1, goal_rows[i], step[i] + time
+        start, now = first_steps[i], t[i]
+        if start == len(steps):
+            break
+        at = np.uint64(start)  # a row without steps writes one too, which the next overwrites: that saves a branch
+        next_states[at], goals[at], steps[at] = state[i] + now + 1, goal_rows[i], step[i] + now
+        for j in range(1, first_steps[i + 1] - start):
+            next_states[start + j], goals[start + j], steps[start + j] = next_states[at] + j, goals[at], steps[at] + j
     return chosen, first_steps, rows, terminal
 
 
@@ -219,20 +258,54 @@ def _terminate_early(done: NDArray[np.bool_], first_steps: Ints, t: Ints, end: I
 
 
 @kernel
-def _write_goals(desired: Array, rows: Ints, first_steps: Ints, goals: Array) -> None:
-    """Write each relabelled row's goal over all of its entries in `desired`, except where `rows` is -1."""
-    for i in range(rows.shape[1]):
-        if first_steps[i + 1] > first_steps[i]:
-            for group in range(len(rows)):
-                for j in range(rows.shape[2]):
-                    if rows[group, i, j] >= 0:
-                        for word in range(goals.shape[1]):
-                            desired[group, i, j, word] = goals[np.uint64(first_steps[i]), word]
+def _terminate_planned(
+    done: NDArray[np.bool_],
+    first_steps: Ints,
+    start: int,
+    stop: int,
+    discounts: Array,
+    terminations: Array,
+    truncations: Array,
+) -> bool:
+    """Terminate the batch rows whose one step is `done`. True if another relabelled row has a stored termination."""
+    has_stored = False
+    for i in range(start, stop):
+        is_relabelled = first_steps[i + 1] > first_steps[i]
+        if is_relabelled & done[min(first_steps[i] - first_steps[start], len(done) - 1)]:
+            discounts[i], terminations[i], truncations[i] = 0.0, True, False
+        else:
+            has_stored |= is_relabelled & terminations[i]
+    return has_stored
+
+
+@kernel
+def _write_goals(desired: Array, rows: Ints, groups: int, first_steps: Ints, goals: Array) -> None:
+    """Write each relabelled row's goal over its entries in `desired`, but not where `rows` is -1. All are flat."""
+    count, width = len(first_steps) - 1, len(desired) // len(rows)
+    entries = len(rows) // (groups * count)
+    chosen, found = np.empty(count, np.int64), 0
+    for i in range(count):  # without a branch, since which rows are relabelled cannot be predicted
+        chosen[found] = i
+        found += first_steps[i + 1] > first_steps[i]
+    for group in range(groups):
+        for j in range(entries):
+            for i in chosen[:found]:
+                row = (group * count + i) * entries + j
+                if rows[np.uint64(row)] >= 0:
+                    target, source = np.uint64(row * width), np.uint64(first_steps[np.uint64(i)] * width)
+                    for word in range(np.uint64(width)):
+                        desired[target + word] = goals[source + word]
 
 
 @kernel
 def _write_rewards(terms: Floats, first_steps: Ints, start: int, rewards: Floats) -> None:
     """Copy the flat `rewards` into `terms`, which holds the batch rows from `start` on."""
+    if terms.shape[1] == 1:  # without a branch, since which rows are relabelled cannot be predicted
+        for i in range(len(terms)):
+            first, stored = first_steps[np.uint64(start + i)], terms[i, 0]
+            new = rewards[np.uint64(min(first - first_steps[start], len(rewards) - 1))]
+            terms[i, 0] = new if first_steps[np.uint64(start + i + 1)] > first else stored
+        return
     for i in range(len(terms)):
         first = first_steps[start + i]
         for j in range(min(first_steps[start + i + 1] - first, terms.shape[1])):  # `terms` may end earlier

@@ -35,6 +35,8 @@ class Locator(Protocol):
     def find(self, indices: Ints) -> Ints:
         """The arrays of `ItemLocations`, stacked. `indices` must lie in range(size)."""
 
+    def locate_parts(self, indices: Ints) -> ItemLocations: ...
+
 
 class ItemIndex:
     """The cumulative item counts of the spans, and for each bucket of 2^shift items the span of its first item.

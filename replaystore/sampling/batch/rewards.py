@@ -1,5 +1,6 @@
 """Summing rewards, and the other `summed` fields, over the steps of each item."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -26,18 +27,31 @@ class PendingSums(NamedTuple):
     def compute(self, start: int, stop: int) -> Array:
         """The float32 sums of rows [start, stop). Call it only once for each row: it overwrites `values`."""
         values = self.values[start:stop].astype(np.float64, copy=False)
-        rows = self.rows[start:stop]
         if self.relabelled is not None:
-            self.relabelled.write_rewards(start, stop, values.reshape(len(values), -1))
+            self.relabelled.write_rewards(start, stop, values.reshape(stop - start, -1))
+        rows = self.rows[start:stop]
         if self.affine is not None:  # the statistics are of single stored steps, so normalise first
             values = self.affine(values).astype(np.float64)
         if self.transform is not None:
             values[rows >= 0] = _apply_transform(self.transform, values[rows >= 0])
         if values.ndim == 2 and values.shape[1] == 1:  # the one step of a transition always counts
-            return values[:, 0].astype(np.float32)
+            return values.ravel().astype(np.float32)
         flat = rows.reshape(-1, rows.shape[-1])
         sums = _weighted_sums(values.reshape(*flat.shape, -1), flat, self.weights)
         return sums.reshape(rows.shape[:-1] + values.shape[rows.ndim :])
+
+
+class PendingRewards(NamedTuple):
+    """What the user's functions have yet to do for items that are read. Any range of them can be finished, once."""
+
+    sums: PendingSums | None  # None if batches have no rewards
+    terminate: Callable[[int, int], None] | None  # changes the flags of a range in place
+
+    def finish(self, start: int, stop: int) -> dict[str, Array]:
+        """The keys that the batch of items [start, stop) lacks."""
+        if self.terminate is not None:
+            self.terminate(start, stop)
+        return {} if self.sums is None else {"rewards": self.sums.compute(start, stop)}
 
 
 def _apply_transform(transform: RewardTransform, rewards: Array) -> Array:

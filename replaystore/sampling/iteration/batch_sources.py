@@ -107,8 +107,7 @@ class ItemBatchSource(BatchSource):
         self._builder, self._gatherer = builder, gatherer
         self.runs_user_code = builder.config.runs_user_code
         self.read_bytes = builder.read_bytes
-        hindsight = builder.config.hindsight  # its `terminated_fn` decides which rows are read
-        self.one_batch_at_a_time = hindsight is not None and hindsight._terminated_fn is not None
+        self.one_batch_at_a_time = builder.config.terminates_before_planning
         self._order: orders.Order
         self._block_reader = None
         order_arguments = (stream_id, len(builder), spec.rank, spec.world_size)
@@ -144,5 +143,4 @@ class ItemBatchSource(BatchSource):
         batches = _split(nest(flat), count)
         if pending is None:
             return batches
-        sums = (pending.compute(at, at + batch_size) for at in starts)
-        return (batch | {"rewards": values} for batch, values in zip(batches, sums, strict=True))
+        return (batch | pending.finish(at, at + batch_size) for batch, at in zip(batches, starts, strict=True))

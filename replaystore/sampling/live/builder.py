@@ -14,13 +14,10 @@ from replaystore.recording.lanes import ID, SPLIT, STEPS
 from replaystore.recording.live import LiveEpisodes
 from replaystore.sampling import rng
 from replaystore.sampling.batch import durations
-from replaystore.sampling.batch.builder import BatchBuilder
+from replaystore.sampling.batch.builder import BatchBuilder, Pending
 from replaystore.sampling.batch.config import SamplerConfig
-from replaystore.sampling.batch.deriving import PendingBatch
 from replaystore.sampling.batch.gather import Gatherer
-from replaystore.sampling.batch.index import ItemLocations
 from replaystore.sampling.batch.plan import OpenRule
-from replaystore.sampling.batch.rewards import PendingSums
 from replaystore.sampling.iteration.batch_sources import Batch, BatchSource, keep_freed_memory
 from replaystore.sampling.live.index import LiveIndex
 from replaystore.sampling.live.metadata import LiveMetadata
@@ -44,6 +41,7 @@ class LiveBuilder(BatchBuilder):
         self.table = self.reader = live.table
         self._configure: Configure | None = configure
         self.index = LiveIndex(live, config.items.counts, config.items.overhang)
+        self._locator = self.index
         self._live_states: LiveIndex | None = None
         self._state_index = None
         self._metadata = LiveMetadata(config.metadata, live) if config.metadata else None
@@ -118,14 +116,6 @@ class LiveBuilder(BatchBuilder):
             opened = np.append(lanes.open[ID, envs], steps[envs])
             return self.data.fingerprint + ("+" + xxhash.xxh3_64_hexdigest(opened.data) if len(opened) else "")
 
-    def locate(self, indices: Ints) -> ItemLocations:
-        locs = self.index.locate(indices)
-        self.config.items.set_times(locs)
-        return locs
-
-    def _locate_parts(self, indices: Ints) -> ItemLocations:
-        return self.index.locate_parts(indices)
-
     def make(self, indices: Ints, keys: Ints, gatherer: Gatherer) -> dict[str, Array]:
         with self.table.reading():
             return self.build(checked_positions("item", indices, self.catch_up(), negative=False), keys, gatherer)
@@ -136,12 +126,10 @@ class LiveBuilder(BatchBuilder):
             return self.build(indices, keys, gatherer)
 
     def build(self, indices: Ints, keys: Ints, gatherer: Gatherer) -> dict[str, Array]:
-        return self._build(self.index, indices, keys, gatherer)
+        return BatchBuilder.make(self, indices, keys, gatherer)
 
-    def read(
-        self, indices: Ints, keys: Ints, gatherer: Gatherer
-    ) -> tuple[dict[str, Array], PendingSums | PendingBatch | None]:
-        batch, pending = super().read(indices, keys, gatherer)
+    def read_in_steps(self, indices: Ints, keys: Ints, gatherer: Gatherer) -> tuple[dict[str, Array], Pending | None]:
+        batch, pending = super().read_in_steps(indices, keys, gatherer)
         if "truncations" in batch:
             batch["truncations"][indices >= self.index.finished] = False  # an open episode goes on
         return batch, pending

@@ -117,9 +117,6 @@ class LiveIndex:
             indices, log.table, self.totals, log.first, log.count, log.stored, lanes.open, lanes.heads, self.open_totals
         )
 
-    def locate(self, indices: Ints) -> ItemLocations:
-        return ItemLocations(*self.find(indices))
-
 
 @kernel
 def _add_up(counts: Ints, table: Ints, split: int, first: int, totals: Ints) -> None:

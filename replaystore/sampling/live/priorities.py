@@ -11,7 +11,6 @@ import numpy as np
 from replaystore._arrays import Array, Floats, Ints
 from replaystore._jit import kernel
 from replaystore.recording.lanes import ENV, ID, EpisodeLog
-from replaystore.sampling import rng
 from replaystore.sampling.batch.builder import BatchBuilder
 from replaystore.sampling.batch.gather import Gatherer
 from replaystore.sampling.item_names import ItemNames
@@ -169,19 +168,18 @@ class LivePriorities:
             new._leaves = _Leaves.of(self.builder.index, PriorityValues(priorities, weights))
             return new
 
-    def sample(self, keys: Ints, gatherer: Gatherer) -> tuple[dict[str, Array], Floats]:
-        """A flat batch with a row for each key, and the weights with which its items were drawn."""
+    def sample(self, units: Floats, keys: Ints, gatherer: Gatherer) -> tuple[dict[str, Array], Floats]:
+        """A flat batch with a row for each number in [0, 1), and the least weight of its items over each one's."""
         builder = self.builder
         with builder.table.reading():
             leaves = self._follow()
             if not builder.index.size:
                 builder.refuse_empty()
-            drawn = leaves.tree.draw(rng.units(keys))
-            weights = leaves.tree.leaves.take(drawn)
+            drawn, ratios = leaves.tree.draw(units)
             _leaves_to_items(drawn, leaves.layout, builder.index.open_totals)
             batch = builder.build(drawn, keys, gatherer)
             self._drawn = builder.index.version, as_bytes(drawn, batch["episode_id"], batch["t"])
-            return batch, weights
+            return batch, ratios
 
     def set(self, indices: Ints, ids: Ints, times: Ints, priorities: Floats) -> None:
         """As `PriorityTree.set`."""

@@ -132,7 +132,7 @@ def test_priorities_stay_with_their_items(options, kind):
             continue
         taken = inner.state_dict()["positions"]["taken"]
         batches.append(batch := sampler.sample(6))
-        units = rs.sampling.rng.units(rs.sampling.rng.uniform(rs.sampling.rng.stream(0, "taken", 0), taken, 6, 1)[1])
+        units = rs.sampling.rng.units(rs.sampling.rng.stream(0, "taken", 0), taken, 6)
         weights = np.array(list(model.values())) ** sampler.alpha
         assert batch["index"].tolist() == np.searchsorted(weights.cumsum(), units * weights.sum()).tolist()
         assert names(batch) == [list(model)[index] for index in batch["index"]]

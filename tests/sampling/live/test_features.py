@@ -16,6 +16,7 @@ from replaystore.sampling.live.index import _search
 from tests.gym.scripted import MODES, Scripted, vector
 from tests.helpers import assert_same, counting, dataset_of
 from tests.sampling.live.runs import Run, everything, names
+from tests.sampling.test_fused import made_in_steps
 
 
 def play(recorder, steps, start=0, ends=True, **labels):
@@ -40,7 +41,7 @@ def test_the_fused_batch_is_the_general_one_to_the_bit(n_step, history, normaliz
         if len(indices := np.arange(len(builder))):
             fused = builder.make(indices, indices, Gatherer(prefetch=False))
             assert builder._fused._layouts[len(indices)].joint_reads.size
-            assert_same(fused, builder.build_in_steps(indices, indices, Gatherer()))
+            assert_same(fused, made_in_steps(builder, indices, indices))
     assert len(indices) > 10
 
 
