@@ -123,7 +123,7 @@ class Pool:
         """
         if len(items) <= 1:
             return [function(item) for item in items]
-        calls = deque(enumerate(partial(function, item) for item in items))
+        calls: deque[tuple[int, Callable[[], R]]] = deque(enumerate(partial(function, item) for item in items))
         results: dict[int, R] = {}
         errors: dict[int, Exception] = {}
         work = partial(_work_off, calls, results, errors)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -39,14 +40,32 @@ def test_a_frame_that_is_not_exactly_one_chunk_is_refused(frame):
     assert scattered([frame, FRAME]) is None
 
 
-def scattered(frames):
+def scattered(frames, verified=None):
     """The chunks as a batch gets them, or None if they are refused."""
     stored = [np.frombuffer(frame, np.uint8) for frame in frames]
-    located = np.array([(frame.ctypes.data, len(frame)) for frame in stored])
+    chunks = np.array([(frame.ctypes.data, len(frame), k) for k, frame in enumerate(stored)])
+    layout = SimpleNamespace(chunk_rows=1, row_bytes=len(CHUNK), chunk_bytes=len(CHUNK))
+    verified = scattering.verified_table(len(frames), verified)
     out = np.zeros((len(frames), len(CHUNK)), np.uint8)
     edges = np.arange(len(frames) + 1)
-    scatter = scattering.Scatter(located, stored, edges, 0 * edges[:-1], out, edges[:-1], len(CHUNK), len(CHUNK))
+    scatter = scattering.Scatter(layout, chunks, stored, verified, edges, edges[:-1], out, edges[:-1])
     return out if scatter.run(0, len(frames)) else None
+
+
+@pytest.mark.parametrize("has_checksum", [True, False])
+def test_a_chunk_that_was_verified_is_refused_after_the_same_damage_as_a_new_one(has_checksum):
+    frame = zstandard.ZstdCompressor(write_checksum=has_checksum).compress(CHUNK)
+    verified = scattering.verified_table(1, None)
+    for position in range(len(frame)):
+        for _ in range(2):
+            assert (scattered([frame], verified) == CHUNK).all()
+        assert verified[0]
+        damaged = bytearray(frame)
+        damaged[position] ^= 1 << position % 8
+        expected = zstd_codec.decompress([damaged], len(CHUNK))
+        for _ in range(2):
+            found = scattered([damaged], verified)
+            assert found is None if expected is None else (found == expected).all()
 
 
 def test_a_frame_need_not_state_its_size():
@@ -59,8 +78,11 @@ def test_a_frame_need_not_state_its_size():
 def frames(monkeypatch):
     """For a store with four rows in a chunk, two chunks in a task, and four in a shard."""
     shrink_shards(monkeypatch)
-    monkeypatch.setattr(zstd_column, "_TASK_BYTES", 8 * 32 * 32)
-    return np.random.default_rng(0).integers(0, 4, (70, 32, 32), np.uint8)
+    monkeypatch.setattr(zstd_column, "_TASK_BYTES", 8 * 33 * 33)
+    rng = np.random.default_rng(0)
+    frames = rng.integers(0, 4, (70, 33, 33), np.uint8)
+    frames[:32, 2:] = 7  # these compress well enough to be hashed
+    return frames
 
 
 def column_of(data):
@@ -69,9 +91,10 @@ def column_of(data):
     return column
 
 
-@pytest.mark.parametrize("scratch_bytes", [1, 1 << 20])
-def test_rows_in_any_order_with_repeats_and_row_minus_one(frames, scratch_bytes, monkeypatch):
-    monkeypatch.setattr(scattering, "_SCRATCH_BYTES", scratch_bytes)
+@pytest.mark.parametrize("smallest", [(), ("_SCRATCH_BYTES", "_STREAMED_BYTES", "_MAX_VERIFIED")])
+def test_rows_in_any_order_with_repeats_and_row_minus_one(frames, smallest, monkeypatch):
+    for limit in smallest:
+        monkeypatch.setattr(scattering, limit, 1)
     column = column_of(dataset_of([{"observations": frames}]))
     rng = np.random.default_rng(0)
     for count in (0, 1, 2, 5, 20, 200):
@@ -85,11 +108,12 @@ def test_rows_in_any_order_with_repeats_and_row_minus_one(frames, scratch_bytes,
 
 def test_a_batch_names_its_first_damaged_chunk(frames, tmp_path):
     column = column_of(dataset_of([{"observations": frames}], tmp_path / "store"))
-    for shard in (2, 4):
+    column.take(np.arange(70))  # the damage comes after the chunks were verified
+    for shard in (1, 4):
         file = tmp_path / f"store/observations/c.{shard}.0.0"
         forging.flip(file, file.stat().st_size - 1)  # in the checksum of its last chunk
-    np.testing.assert_array_equal(column.take(np.arange(44)), frames[:44])
-    with pytest.raises(DamagedStoreError, match=r"c\.2\.0\.0.*at row 44"):
+    np.testing.assert_array_equal(column.take(np.arange(28)), frames[:28])
+    with pytest.raises(DamagedStoreError, match=r"c\.1\.0\.0.*at row 28"):
         column.take(np.arange(70)[::-1])
 
 

@@ -11,7 +11,7 @@ from replaystore._arrays import Array, Bytes, Ints
 from replaystore.storage.columns.chunk_reuse import read_chunks
 from replaystore.storage.columns.stored import MappedPages, Page, StoredColumn
 from replaystore.storage.columns.zstd import codec
-from replaystore.storage.columns.zstd.scattering import Scatter
+from replaystore.storage.columns.zstd.scattering import Scatter, verified_table
 from replaystore.storage.format.damage import DamagedFileError
 from replaystore.storage.format.layout import ENTRY_BYTES
 from replaystore.storage.format.root import Root
@@ -21,7 +21,7 @@ from replaystore.storage.system.memory import will_need
 from replaystore.storage.system.threads import on_all_cores
 
 T = TypeVar("T")
-_TASK_BYTES = 512 << 10  # decoded per task: large enough to hide the task's overhead, and small enough for the cache
+_TASK_BYTES = 1 << 20  # decoded per task: large enough to hide the task's overhead, and small enough for the cache
 _MAX_READ_BYTES = 64 << 20
 
 
@@ -30,6 +30,7 @@ class ZstdColumn(StoredColumn):
         super().__init__(source, root, array)
         self.rows_coded_together = self.layout.chunk_rows
         self._indexes: dict[int, Ints] = {}
+        self._verified: Ints | None = None  # made for the first batch
         self._task_chunks = max(_TASK_BYTES // self.layout.chunk_bytes, 1)
 
     def _move(self, first: int, end: int) -> None:
@@ -126,17 +127,18 @@ class ZstdColumn(StoredColumn):
         return [Page(view, entries) for view, entries in zip(self.source.views(extents), indexes, strict=True)]
 
     def _frames(self, chunks: Ints) -> tuple[Ints, MappedPages]:
-        """The address and the stored size of these chunks, which are sorted, and the pages that they lie in."""
+        """The address, the stored size and the number of these chunks, which are sorted, and their pages."""
         pages, within = np.divmod(chunks, self.page_rows // self.layout.chunk_rows)
         edges = _edges_of_equals(pages)
         numbers = pages[edges[:-1]].tolist()
         mapped = self._map_pages(numbers)
-        frames = np.empty((len(chunks), 2), np.int64)
+        frames = np.empty((len(chunks), 3), np.int64)
+        frames[:, 2] = chunks
         origins = []
         for number, (low, high) in zip(numbers, itertools.pairwise(edges.tolist()), strict=True):
             entries = mapped.pages[number].entries
             assert entries is not None
-            frames[low:high] = entries.take(within[low:high], axis=0)
+            frames[low:high, :2] = entries.take(within[low:high], axis=0)
             origins.append(entries.item(0))
         frames[:, 0] += mapped.addresses[pages - self.all_pages.start] - np.repeat(origins, edges[1:] - edges[:-1])
         return frames, mapped
@@ -169,8 +171,8 @@ class ZstdColumn(StoredColumn):
         rows = rows[order]
         chunks, edges = self._chunks_of(rows)
         frames, mapped = self._frames(chunks)
-        within = rows % layout.chunk_rows
-        scatter = Scatter(frames, mapped, edges, within, out, places[order], self.row_bytes, layout.chunk_bytes)
+        verified = self._verified = verified_table((self.end - self.first) // layout.chunk_rows, self._verified)
+        scatter = Scatter(layout, frames, mapped, verified, edges, rows, out, places[order])
 
         def task(low: int) -> None:
             high = min(low + self._task_chunks, len(chunks))
@@ -184,7 +186,7 @@ class ZstdColumn(StoredColumn):
         rows = np.sort(rows[rows != -1])
         if len(rows):
             frames, _mapped = self._frames(self._chunks_of(rows)[0])
-            for address, size in frames.tolist():
+            for address, size, _ in frames.tolist():
                 will_need(address, size)
 
     def _bytes_of(self, page: Page, start: int, stop: int) -> Bytes:

@@ -1,16 +1,24 @@
-"""Decoding chunks from mapped files into the rows of a batch, with no Python code for a single chunk or row."""
+"""Decoding chunks from mapped files into the rows of a batch, with no Python code for a single chunk or row.
+
+zstd's checksum is of the decoded bytes, and takes a quarter of the time for a chunk that compresses well. Equal stored
+bytes decode alike. So once a chunk has matched its checksum, it is checked by a hash of its far fewer stored bytes.
+"""
 
 import threading
-from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 import zstandard
 
 from replaystore._arrays import Array, Ints
+from replaystore.storage.format.layout import ArrayLayout
 from replaystore.storage.system.memory import address_of
 
 _SCRATCH_BYTES = 4 << 20
+_STREAMED_BYTES = 8 << 20  # a batch of this size does not stay in a core's cache, so it is written past it
+_MIN_HASHED_RATIO = 8  # of a chunk's decoded size to its stored size; below it, the hash would save little
+_MAX_VERIFIED = 1 << 21
 # Follows the chunks. If its one byte comes out, zstd has seen the end of the last chunk, and compared its checksum.
 _LAST_FRAME = np.frombuffer(zstandard.compress(b"\0"), np.uint8)
 _idle = threading.local()
@@ -24,69 +32,78 @@ class _Decoder:
 
 
 @cache
-def _load_kernel() -> Callable[[Ints, int, int], None]:
-    from replaystore.storage.columns.zstd.kernels import copy_pieces  # so that only sampling waits for Numba
+def _load_kernels() -> Any:
+    from replaystore.storage.columns.zstd import kernels  # so that only sampling waits for Numba
 
-    return copy_pieces
+    return kernels
+
+
+def verified_table(chunks: int, older: Ints | None) -> Ints:
+    """Room for the hashes of so many verified chunks, each at its number modulo the length. `older` may still do."""
+    length = min(1 << chunks.bit_length(), _MAX_VERIFIED)
+    return np.zeros(length, np.int64) if older is None or len(older) < length else older
 
 
 class Scatter:
     """The plan of one batch. Threads may `run` different chunks of it at once.
 
     Args:
-        frames: the address and the size of each stored chunk. `mapped` keeps them valid.
-        edges: chunk k has the rows from `edges[k]` to `edges[k + 1]`.
-        rows: the number of each row in its chunk.
-        places: the number of each row in `out`, which is contiguous.
+        chunks: the address, the stored size and the number of each chunk. `mapped` keeps the addresses valid.
+        verified: the column's `verified_table`.
+        edges: chunk k has the `rows` from `edges[k]` to `edges[k + 1]`.
+        places: for each of `rows`, its number in `out`, which is contiguous.
     """
 
     def __init__(
         self,
-        frames: Ints,
+        layout: ArrayLayout,
+        chunks: Ints,
         mapped: object,
+        verified: Ints,
         edges: Ints,
         rows: Ints,
         out: Array,
         places: Ints,
-        row_bytes: int,
-        chunk_bytes: int,
     ) -> None:
+        self._chunk_bytes = layout.chunk_bytes
+        self._row_bytes = layout.row_bytes
+        self._chunks = chunks
         self._kept = mapped, out  # a task may outlive an interrupted batch
-        self._chunk_bytes = chunk_bytes
+        self._verified = verified
         self._edges = edges
-        self._copy = _load_kernel()
-        # Pieces for the kernel. Their offsets are as if all frames lay end to end, and all decoded chunks too.
-        self._frames = np.empty((len(frames), 3), np.int64)
-        self._frames[:, 0] = frames[:, 0]
-        self._frames[:, 1] = frames[:, 1].cumsum() - frames[:, 1]
-        self._frames[:, 2] = frames[:, 1]
-        chunk_offsets = np.arange(0, len(frames) * chunk_bytes, chunk_bytes)
-        self._rows = np.empty((len(rows), 3), np.int64)
-        self._rows[:, 0] = chunk_offsets.repeat(edges[1:] - edges[:-1]) + rows * row_bytes
-        self._rows[:, 1] = places * row_bytes + address_of(out)
-        self._rows[:, 2] = row_bytes
+        self._is_streamed = out.nbytes >= _STREAMED_BYTES
+        self._kernels = _load_kernels()
+        self._stored_ends = chunks[:, 1].cumsum()
+        chunk_starts = np.arange(0, len(chunks) * layout.chunk_rows, layout.chunk_rows).repeat(edges[1:] - edges[:-1])
+        self._rows = np.empty((len(rows), 2), np.int64)  # the offset in all decoded chunks, and the address in `out`
+        self._rows[:, 0] = (chunk_starts + rows % layout.chunk_rows) * layout.row_bytes
+        self._rows[:, 1] = places * layout.row_bytes + address_of(out)
 
     def run(self, low: int, high: int) -> bool:
         """Decode chunks [low, high), and copy their rows. False if one is damaged."""
-        frames = self._frames[low:high]
-        origin = frames.item(0, 1)
-        decoded = (high - low) * self._chunk_bytes
+        chunks = self._chunks[low:high]
+        decoded = len(chunks) * self._chunk_bytes
         start = decoded + 2  # room for the last frame's byte, and for one that is too many. The frames come next
-        stop = start + frames.item(-1, 1) + frames.item(-1, 2) - origin
-        end = stop + len(_LAST_FRAME)
+        stored = self._stored_ends.item(high - 1) - (self._stored_ends.item(low - 1) if low else 0)
+        needed = start + stored + len(_LAST_FRAME)
         decoder: _Decoder | None = vars(_idle).pop("decoder", None)  # removed, since a signal handler may decode too
-        if decoder is None or len(decoder.scratch) < end:
-            decoder = _Decoder(max(end, _SCRATCH_BYTES))
+        if decoder is None or len(decoder.scratch) < needed:
+            decoder = _Decoder(max(needed, _SCRATCH_BYTES))
         scratch = decoder.scratch
-        scratch[stop:end] = _LAST_FRAME
-        self._copy(frames, 0, decoder.address + start - origin)
+        hashes = np.zeros(len(chunks), np.int64)
+        max_hashed = self._chunk_bytes // _MIN_HASHED_RATIO
+        stop = self._kernels.pack_frames(chunks, scratch, start, self._verified, max_hashed, hashes)
+        frames = scratch[start : stop + len(_LAST_FRAME)]
+        frames[stop - start :] = _LAST_FRAME
         try:
-            count = decoder.context.stream_reader(scratch[start:end], read_across_frames=True).readinto(scratch[:start])
+            count = decoder.context.stream_reader(frames, read_across_frames=True).readinto(scratch[:start])
         except zstandard.ZstdError:
             return False
         if count != decoded + 1:
             return False
-        self._copy(self._rows[self._edges[low] : self._edges[high]], decoder.address - low * self._chunk_bytes, 0)
+        rows = self._rows[self._edges[low] : self._edges[high]]
+        shift = decoder.address - low * self._chunk_bytes
+        self._kernels.copy_rows(rows, shift, self._row_bytes, self._is_streamed, chunks, self._verified, hashes)
         if len(scratch) == _SCRATCH_BYTES:
             _idle.decoder = decoder
         return True
