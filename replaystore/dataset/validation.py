@@ -13,7 +13,17 @@ from replaystore._messages import advice
 from replaystore._nesting import flatten, is_under
 from replaystore.dataset.runs import Receipt
 from replaystore.errors import InvalidTypeError, InvalidValueError, StorageError
-from replaystore.schema import TEXT, Field, check_field, check_names, dtype_name, is_encoded, is_text, storable_dtype
+from replaystore.schema import (
+    DTYPES,
+    TEXT,
+    Field,
+    check_field,
+    check_names,
+    dtype_name,
+    is_encoded,
+    is_text,
+    storable_dtype,
+)
 from replaystore.storage.columns.base import BLOCK_BYTES
 from replaystore.storage.commit import StoredEpisode
 from replaystore.storage.format import records
@@ -21,6 +31,9 @@ from replaystore.storage.format.options import StoreOptions
 from replaystore.storage.format.root import check_label
 from replaystore.storage.media.rows import EncodedRows
 from replaystore.views.view import encode_metadata
+
+_STORED_DTYPES = {dtype: dtype for dtype in map(np.dtype, DTYPES)}  # for an equal dtype, such as one with metadata
+_NO_ROWS: Array = np.empty(0)
 
 
 class FieldInput:
@@ -30,15 +43,16 @@ class FieldInput:
     """
 
     def __init__(self, name: str, value: Any, copy: bool) -> None:
-        dtype = getattr(value, "dtype", None)
-        shape = getattr(value, "shape", None) or ()
-        refuse_masked(name, value)
         self.encoded = value if isinstance(value, EncodedRows) else None
-        item_bytes = dtype.itemsize if isinstance(dtype, np.dtype) and dtype.kind not in "OUT" else 0
-        self.large = self.encoded is not None or (bool(shape) and math.prod(shape) * item_bytes > BLOCK_BYTES)
-        if not self.large:
+        is_plain = type(value) is np.ndarray and value.dtype in _STORED_DTYPES  # and so needs no converting
+        self.large: bool = value.nbytes > BLOCK_BYTES if is_plain else _is_large(value)
+        if not is_plain:
+            refuse_masked(name, value)
+        if not (self.large or is_plain):
+            shape = getattr(value, "shape", None) or ()
             value = as_array(name, value[0 : shape[0]] if shape and not hasattr(value, "__array__") else value)
-            value = value.copy() if copy else value
+        if copy and not self.large:
+            value = value.copy()
         if not value.shape:
             raise InvalidValueError(
                 f"Field {name!r} needs a row for each step, but is the single value {value!s:.40}. "
@@ -48,8 +62,8 @@ class FieldInput:
         self.count = int(value.shape[0])
         self.shape = tuple(map(int, value.shape[1:]))
         self._name = name
-        self._last_read: Array = np.empty(0)
-        self.dtype = storable_dtype(name, value.dtype)
+        self._last_read = _NO_ROWS
+        self.dtype: np.dtype[Any] = _STORED_DTYPES[value.dtype] if is_plain else storable_dtype(name, value.dtype)
         if name == "rewards" and self.shape == (1,):
             self.shape = ()
         self.nbytes = self.count * math.prod(self.shape) * self.dtype.itemsize
@@ -62,6 +76,8 @@ class FieldInput:
             row = self.read(self.count - 1 if last else 0, 1)
         if TEXT in (row.dtype, dtype):
             return repr(row.tolist()).encode()
+        if row.dtype == dtype:
+            return row.tobytes()
         with np.errstate(all="ignore"):  # a value that does not fit is refused when its block is read
             return row.astype(dtype, copy=False).tobytes()
 
@@ -76,22 +92,33 @@ class FieldInput:
         rows = self.encoded
         if rows is not None and _takes_files(field, rows, options):
             return [rows[np.append(np.arange(self.count), self.count - 1)] if repeat_last else rows]
-        arrays = self._arrays(field, may_round(field.name, options), repeat_last)
-        return arrays if self.large else list(arrays)
+        rounding = self.dtype != field.dtype and may_round(field.name, options)
+        if self.large:
+            return self._read_blocks(field, rounding, repeat_last)
+        block = cast(field.name, self._value, field.dtype, rounding)
+        if block.ndim > len(self.shape) + 1:  # rewards of shape [T, 1]
+            block = block.reshape(self.count)
+        return [block, block[-1:]] if repeat_last else [block]
 
-    def _arrays(self, field: Field, rounding: bool, repeat_last: bool) -> Iterator[Array]:
-        size = max(BLOCK_BYTES * self.count // self.nbytes, 1) if self.large else self.count
+    def _read_blocks(self, field: Field, rounding: bool, repeat_last: bool) -> Iterator[Array]:
+        size = max(BLOCK_BYTES * self.count // self.nbytes, 1)
         for start in range(0, self.count, size):
             count = min(size, self.count - start)
             block = self.read(start, count)
             if block.shape != (count, *self._value.shape[1:]):
                 raise InvalidValueError(f"Field {field.name!r} gave shape {block.shape} for {count} of its rows.")
-            if self.large:
-                self._last_read = block[-1:].copy()
+            self._last_read = block[-1:].copy()
             block = cast(field.name, block, field.dtype, rounding).reshape(count, *self.shape)
             yield block
         if repeat_last:
             yield block[-1:]
+
+
+def _is_large(value: Any) -> bool:
+    dtype = getattr(value, "dtype", None)
+    shape = getattr(value, "shape", None) or ()
+    item_bytes = dtype.itemsize if isinstance(dtype, np.dtype) and dtype.kind not in "OUT" else 0
+    return isinstance(value, EncodedRows) or (bool(shape) and math.prod(shape) * item_bytes > BLOCK_BYTES)
 
 
 def _takes_files(field: Field, rows: EncodedRows, options: StoreOptions) -> bool:
@@ -222,6 +249,8 @@ class EpisodeInput:
         the fields beside them only floats count, since the rest, such as an instruction, may be alike in many runs.
         """
         observed = [name for name in self.rows if is_under(name, "observations")]
+        if not self._like and not any(self.rows[name].encoded is not None for name in observed):
+            return observed
         sources = {name: field for name, field in self._like.items() if is_under(name, "observations")}
         floats = [name for name in observed if self.rows[name].dtype.kind == "f"]
         if any(is_encoded(field) and not is_text(field) for field in sources.values()):

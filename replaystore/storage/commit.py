@@ -41,6 +41,7 @@ from replaystore.storage.system import disk
 
 _MAX_AHEAD_BYTES = 256 << 20
 _BLOCK_EPISODES = 1 << 14  # rows of the episode table that are made at a time
+_COUNTED = (EPISODES, DELETED, STATISTICS, AMENDMENTS, AMENDMENT_BYTES)
 
 
 class StoredEpisode(NamedTuple):
@@ -93,9 +94,12 @@ def encoded_ahead(episode: StoredEpisode, fields: Mapping[str, Field], root: Roo
 
     The files are held in memory. So past a limit, the rest is left for `Commit.add` to encode, under the lock.
     """
+    coded = list(filter(is_encoded, fields.values()))
+    if not coded:
+        return episode
     blocks = dict(episode.blocks)
     room = _MAX_AHEAD_BYTES
-    for field in filter(is_encoded, fields.values()):
+    for field in coded:
         done = []
         rest = _encode(root, field, episode)
         while room > 0 and (rows := next(rest, None)) is not None:
@@ -163,7 +167,7 @@ class Commit:
         code = self.split_code(split)
         size = len(episode.metadata)
         row = [0, episode_id, self._steps, episode.steps, episode.flags, code, self.root.commit + 1, self._bytes, size]
-        row.append(records.checksum([episode.metadata]))
+        row.append(records.signed(xxhash.xxh3_64_intdigest(episode.metadata)))
         row += [self._append(field, episode) for field in self.root.fields.values()]
         if size:
             self._appender(METADATA).add(np.frombuffer(episode.metadata, np.uint8))
@@ -269,8 +273,7 @@ class Commit:
             return self._file
         for appender in self._appenders.values():
             appender.finish()
-        episodes, deleted, statistics = (self._end_of(array) for array in (EPISODES, DELETED, STATISTICS))
-        amended = self._end_of(AMENDMENTS), self._end_of(AMENDMENT_BYTES)
+        episodes, deleted, statistics, *amended = map(self._end_of, _COUNTED)
         end = Counts(episodes, self._steps, self._bytes, deleted, statistics, *amended)
         root = self.root.with_counts(commit=self.root.commit + 1, synced=self._durable, next_id=self.next_id, end=end)
         if root.byte_extents:
@@ -304,9 +307,13 @@ class Commit:
         return self._appenders[array].end if array in self._appenders else self.root.extent(array)[1]
 
     def _add_episode_records(self) -> None:
-        if self._episodes:
-            self._add_episode_rows(np.array(self._episodes, np.int64))
-            self._episodes = []
+        rows, self._episodes = self._episodes, []
+        if len(rows) == 1 and not self.root.field_edits:  # which is usual, and quicker without NumPy's arithmetic
+            appender = self._appender(EPISODES)
+            rows[0][records.CHECK] = records.row_check(rows[0], appender.end)
+            appender.add(np.array(rows, np.int64))
+        elif rows:
+            self._add_episode_rows(np.array(rows, np.int64))
 
     def _add_episode_rows(self, rows: Ints) -> None:
         """`rows` have the checksums of today's fields. The table has those of the first fields, 0 if one is dropped."""

@@ -6,6 +6,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NoReturn
 
 from replaystore._interrupts import contextmanager
 from replaystore._messages import advice
@@ -49,10 +50,14 @@ class Store:
     @contextmanager
     def commit(self) -> Iterator[Commit]:
         """Yield a commit. Its changes take effect together when the block ends, or not at all if the block raises."""
-        with self._locked():
-            commit = Commit(self.folder, self._reread(), self.durable)
-            yield commit
-            self._file = commit.finish()
+        self._require_usable()
+        try:
+            with disk.locked(self.folder.location):  # as `_locked`, with one generator fewer
+                commit = Commit(self.folder, self._reread(), self.durable)
+                yield commit
+                self._file = commit.finish()
+        except OSError as error:
+            self._fail(error)
 
     def reload(self) -> bool:
         """Read the newest root, and return whether its fields differ from those that this writer knew."""
@@ -83,6 +88,14 @@ class Store:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
+        self._require_usable()
+        try:
+            with disk.locked(self.folder.location):
+                yield
+        except OSError as error:
+            self._fail(error)
+
+    def _require_usable(self) -> None:
         if self._process != os.getpid():
             raise InvalidValueError("This writer belongs to the parent process. Open one here with rs.append(path).")
         if self._failure is not None:
@@ -90,9 +103,12 @@ class Store:
                 f"This writer stopped at an earlier error ({self._failure}) Every committed episode is safe. "
                 "Fix the cause, then continue with rs.append(path)."
             )
+
+    def _fail(self, cause: OSError) -> NoReturn:
+        """Raise an error of the system as one of ours, and refuse further work."""
         try:
-            with translating_errors(self.folder.location), disk.locked(self.folder.location):
-                yield
+            with translating_errors(self.folder.location):
+                raise cause
         except StorageError as error:
             if error.errno in (errno.ENOENT, errno.ENOTDIR) and not os.path.isdir(self.folder.location):
                 raise self.folder.translate_error(roots.KEY, error, "write") from error  # says that the store is gone

@@ -23,6 +23,7 @@ from replaystore.storage.system import buffers, disk
 _FUSED = {np.dtype(dtype): np.empty(0, dtype) for dtype in (np.float32, np.float64)}
 _JOIN_BELOW_BYTES = 256 << 10  # smaller pieces, on average, are quicker to copy than to write one by one
 _WRITEBACK_BYTES = 4 << 20
+_MAX_FILLED_BYTES = 64 << 10
 _FEW_ENTRIES = 32  # of an index, which Python makes sooner than NumPy does
 
 
@@ -153,7 +154,7 @@ class RawColumn(StoredColumn, InPlaceColumn):
 
 class RawAppender(Appender):
     def _flush(self, last: bool) -> None:
-        if sum(map(len, self._pending)) < _JOIN_BELOW_BYTES * len(self._pending):
+        if len(self._pending) > 1 and sum(map(len, self._pending)) < _JOIN_BELOW_BYTES * len(self._pending):
             self._write(self._take_pending())
         while self._pending:
             self._write(self._pending.pop(0))
@@ -162,24 +163,30 @@ class RawAppender(Appender):
         layout = self._layout
         while len(data):
             shard, row = divmod(self._written, layout.shard_rows)
-            size = min(len(data), (layout.shard_rows - row) * layout.row_bytes)
-            stop = self._written + size // layout.row_bytes
-            old_chunks = layout.chunks_in(shard, self._written)
-            chunks = layout.chunks_in(shard, stop)
+            count = min(len(data) // layout.row_bytes, layout.shard_rows - row)
+            size = count * layout.row_bytes
+            old_chunks = -(-row // layout.chunk_rows)
+            chunks = -(-(row + count) // layout.chunk_rows)
             offset = layout.index_bytes + row * layout.row_bytes
             descriptor = self._open(shard, row == 0, _file_size(layout, old_chunks))
             try:
                 disk.write(descriptor, data[:size], offset)
                 if chunks > old_chunks:
-                    if offset + size < _file_size(layout, chunks):  # Zarr needs the last chunk at full size
-                        disk.write(descriptor, b"\0", _file_size(layout, chunks) - 1)
+                    self._fill_chunk(descriptor, offset + size, _file_size(layout, chunks))
                     disk.write(descriptor, _index_entries(layout, old_chunks, chunks), old_chunks * ENTRY_BYTES)
-                low, high = (at - at % _WRITEBACK_BYTES for at in (offset, offset + size))
+                low = offset - offset % _WRITEBACK_BYTES
+                high = offset + size - (offset + size) % _WRITEBACK_BYTES
                 if low < high and (self._durable or self._folder.syncs_later):
                     disk.start_writeback(descriptor, low, high)
             finally:
                 os.close(descriptor)
-            data, self._written = data[size:], stop
+            data, self._written = data[size:], self._written + count
+
+    def _fill_chunk(self, descriptor: int, start: int, stop: int) -> None:
+        """Zarr needs the last chunk at full size. With zeros in place of a hole, later syncs allocate no blocks."""
+        if start < stop:
+            size = min(stop - start, _MAX_FILLED_BYTES) if self._durable else 1
+            disk.write(descriptor, bytes(size), stop - size)
 
 
 def _file_size(layout: ArrayLayout, chunks: int) -> int:

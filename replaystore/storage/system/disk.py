@@ -4,10 +4,12 @@ import ctypes
 import errno
 import fcntl
 import itertools
+import math
 import os
 import stat
 import sys
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -18,8 +20,12 @@ from replaystore.storage.system.threads import map_io
 _UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL, errno.ENOSYS)
 _SYNC_FILE_RANGE_WRITE = 2
 _MAX_SYNCED_IN_TURN = 8
+_FAST_SYNC_SECONDS = 250e-6
 _libc = ctypes.CDLL(None)
+if sys.platform == "linux":
+    _libc.sync_file_range.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
 
+_last_sync_seconds = math.inf  # of a folder after a rename, which shows how long the disk makes a sync wait
 _locks: dict[tuple[str, int, int], int] = {}  # the descriptor, by folder, process and thread
 forking = threading.RLock()  # held while a descriptor is opened that a forked child must close
 
@@ -72,16 +78,15 @@ def reopen(path: str) -> int:
 
 
 def write(descriptor: int, data: Any, offset: int) -> None:
-    view = memoryview(data).cast("B")
-    while view:
-        written = os.pwrite(descriptor, view, offset)
-        view, offset = view[written:], offset + written
+    view = memoryview(data)
+    while view.nbytes and (written := os.pwrite(descriptor, view, offset)) < view.nbytes:
+        view, offset = view.cast("B")[written:], offset + written
 
 
 def start_writeback(descriptor: int, start: int = 0, stop: int = 0) -> None:
     """Have Linux start writing these bytes, or all, so that a later `sync` waits less. That sync reports any error."""
     if sys.platform == "linux":
-        _libc.sync_file_range(descriptor, ctypes.c_int64(start), ctypes.c_int64(stop - start), _SYNC_FILE_RANGE_WRITE)
+        _libc.sync_file_range(descriptor, start, stop - start, _SYNC_FILE_RANGE_WRITE)
 
 
 def sync(descriptor: int) -> None:
@@ -110,9 +115,9 @@ def sync_path(path: str) -> None:
 def sync_paths(paths: Sequence[str]) -> None:
     """Sync files and folders so that their waits overlap.
 
-    Linux can write them all at once. What is then left to wait for takes less time than waking a few threads does.
+    Linux can write them all at once. On a fast disk, a few syncs in turn then take less time than waking threads does.
     """
-    if sys.platform != "linux" or len(paths) > _MAX_SYNCED_IN_TURN:
+    if sys.platform != "linux" or len(paths) > _MAX_SYNCED_IN_TURN or _last_sync_seconds > _FAST_SYNC_SECONDS:
         map_io(sync_path, paths)
         return
     descriptors: list[int] = []
@@ -154,6 +159,7 @@ def replace(path: str, data: bytes, durable: bool, after: Sequence[str] = (), do
     If `durable`, the files and folders in `after` are synced first.
     An item is appended to `done` at the moment when the new contents become visible, even if this then raises.
     """
+    global _last_sync_seconds
     descriptor = create(path + ".new")
     try:
         write(descriptor, data, 0)
@@ -164,4 +170,6 @@ def replace(path: str, data: bytes, durable: bool, after: Sequence[str] = (), do
     done = [] if done is None else done
     done.extend(map(os.rename, [path + ".new"], [path]))  # one C call, so no interrupt can separate the two
     if durable:
+        start = time.perf_counter()
         sync_path(os.path.dirname(path))
+        _last_sync_seconds = time.perf_counter() - start

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import math
 import resource
 import shutil
 
@@ -55,6 +56,19 @@ def test_a_failure_at_each_call_leaves_the_old_version_or_the_new(case, fault, t
     assert contents(path) == new
     assert outcomes[0] == old
     assert outcomes[-1] == new  # the sync after the rename failed
+
+
+def test_a_fast_disk_and_a_slow_one_get_the_same_syncs(tmp_path, monkeypatch):
+    calls = []
+    for seconds in (0, math.inf):
+        monkeypatch.setattr("replaystore.storage.system.disk._FAST_SYNC_SECONDS", seconds)
+        writer = rs.create(tmp_path / str(seconds) / "store", **OPTIONS)
+        writer.add_episode(**episode(0))
+        with Disk(tmp_path / str(seconds)).attached() as disk:
+            writer.add_episode(**episode(1))
+        assert not disk.unsafe(disk.now)
+        calls.append(disk.calls)
+    assert calls[0] == calls[1]
 
 
 def test_short_writes_give_the_same_files(tmp_path):
