@@ -64,25 +64,30 @@ class RawColumn(StoredColumn, InPlaceColumn):
         self._checked: dict[int, int] = {}  # for each shard, how many index entries have been checked
 
     def _move(self, first: int, end: int) -> None:
-        kept = first // self.layout.shard_rows
-        if kept > self.first // self.layout.shard_rows:
-            self._checked = {shard: count for shard, count in self._checked.copy().items() if shard >= kept}
+        layout = self.layout
         self._bounds = bounds = self._bounds.copy()
         bounds[1] = first
         bounds[2] = end
+        kept = first // layout.shard_rows
+        if kept > self.first // layout.shard_rows:
+            self._checked = {shard: count for shard, count in self._checked.copy().items() if shard >= kept}
+        elif (end - 1) // layout.chunk_rows == (self.end - 1) // layout.chunk_rows:  # the pages have these rows already
+            shard = (end - 1) // layout.shard_rows
+            last = self._resident.pages.get(shard)
+            if last is None or self.source.is_current(
+                last.view, layout.key(shard), layout.index_bytes + len(last.view)
+            ):
+                self.first = first
+                self.end = end
+                return
         super()._move(first, end)
 
     def _longer_page(self, number: int, page: Page) -> Page | None:
-        """A store that grows is local, so its pages are shards."""
-        layout = self.layout
-        rows = min(self.end - number * layout.shard_rows, layout.shard_rows)
-        if rows > self._checked.get(number, 0) * layout.chunk_rows:
-            try:
-                self.check_shard(number)
-            except DamagedFileError:  # reported if the page is needed
-                return None
-        start = layout.index_bytes
-        view = self.source.longer_view(page.view, layout.key(number), start, start + rows * self.row_bytes)
+        try:
+            self.check_shard(number)
+        except DamagedFileError:  # reported if the page is needed
+            return None
+        view = self.source.longer_view(page.view, self._extent(number))
         return None if view is None else Page(view)
 
     def check_shard(self, shard: int) -> None:
@@ -111,14 +116,17 @@ class RawColumn(StoredColumn, InPlaceColumn):
         self.source.read_into(self.layout.key(shard), offset, out.reshape(-1).view(np.uint8))
 
     def _load(self, pages: list[int]) -> list[Page]:
-        extents = []
         for page in pages:
-            shard, start = divmod(page * self.page_rows, self.layout.shard_rows)
-            self.check_shard(shard)
-            rows = min(self.page_rows, self.end - page * self.page_rows)
-            offset = self.layout.index_bytes + start * self.row_bytes
-            extents.append(Extent(self.layout.key(shard), offset, rows * self.row_bytes))
-        return [Page(view) for view in self.source.views(extents)]
+            self.check_shard(page * self.page_rows // self.layout.shard_rows)
+        return [Page(view) for view in self.source.views(list(map(self._extent, pages)))]
+
+    def _extent(self, page: int) -> Extent:
+        """In a store that can grow, a page is a shard, and goes on to the end of its last chunk."""
+        shard, start = divmod(page * self.page_rows, self.layout.shard_rows)
+        rows = min(self.page_rows, self.end - page * self.page_rows)
+        if self.source.live:
+            rows += -rows % self.layout.chunk_rows
+        return Extent(self.layout.key(shard), self.layout.index_bytes + start * self.row_bytes, rows * self.row_bytes)
 
     def _run(self, kernel: Callable[..., bool], rows: Ints, *arguments: Any) -> None:
         """Call a gather kernel. If it reports that a page is not mapped, map the pages and call it again."""

@@ -57,8 +57,12 @@ class ByteSource(ABC):
         """The bytes of the root, and what `confirm` returns for that same file. Only a live source has this."""
         raise NotImplementedError
 
-    def longer_view(self, view: Bytes, key: str, start: int, stop: int) -> Bytes | None:
-        """A view of bytes [start, stop) of a file that has grown, if the shorter `view` of them can be extended."""
+    def is_current(self, view: Bytes, key: str, size: int) -> bool:
+        """Whether the file is still the one that `view` is of, and has `size` bytes. Only a live source can tell."""
+        return False
+
+    def longer_view(self, view: Bytes, extent: Extent) -> Bytes | None:
+        """A view of `extent`, if `view` of its first bytes can be extended where it is."""
         return None
 
     def also_confirming(self, check: Callable[[object], None]) -> "ByteSource":

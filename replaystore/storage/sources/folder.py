@@ -5,7 +5,7 @@ import os
 import stat
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from replaystore._arrays import Bytes
 from replaystore.errors import AccessDeniedError, DamagedStoreError, NotFoundError, StaleSnapshotError, StorageError
@@ -153,15 +153,18 @@ class Folder(ByteSource):
 
         return self._with_file(key, end, view)
 
-    def longer_view(self, view: Bytes, key: str, start: int, stop: int) -> Bytes | None:
+    def is_current(self, view: Bytes, key: str, size: int) -> bool:
         try:
-            status = os.lstat(f"{self.location}/{key}")  # it matters only if it is the mapped file, by whatever path
+            status = os.lstat(f"{self.location}/{key}")  # it counts only if it is the mapped file, by whatever path
         except OSError:
-            return None
-        mapping = self._maps.get((key, status.st_dev, status.st_ino))
-        if mapping is None or mapping is not view.base or stop > len(mapping) or stop > status.st_size:
-            return None
-        return mapping[start:stop]
+            return False
+        return status.st_size >= size and self._maps.get((key, status.st_dev, status.st_ino)) is view.base
+
+    def longer_view(self, view: Bytes, extent: Extent) -> Bytes | None:
+        key, start, size = extent
+        mapping = cast(Bytes, view.base)
+        fits = start + size <= len(mapping) and self.is_current(view, key, start + size)
+        return mapping[start : start + size] if fits else None
 
     def require(self, key: str, size: int) -> None:
         self._with_file(key, size, lambda *_: None)
