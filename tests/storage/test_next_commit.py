@@ -11,7 +11,7 @@ import pytest
 
 import replaystore as rs
 from replaystore.dataset import view_of
-from replaystore.errors import DamagedStoreError
+from replaystore.errors import DamagedStoreError, StaleSnapshotError
 from replaystore.storage import episode_table
 from replaystore.storage.format import documents, records
 from replaystore.storage.format.next_roots import NextRoots
@@ -19,6 +19,7 @@ from replaystore.storage.format.root import EPISODES
 from replaystore.storage.format.root_file import RootFile
 from replaystore.storage.format.root_parsing import decode
 from replaystore.storage.media.rows import EncodedRows
+from replaystore.storage.snapshot import Snapshot
 from replaystore.storage.sources import folder
 from tests.storage.durability import forging
 from tests.storage.durability.episodes import shrink_shards
@@ -169,3 +170,13 @@ def test_new_clips_are_stored_without_being_parsed_again(monkeypatch):
     writer.add_episode(observations=np.zeros((3, 32, 32, 3), np.uint8))
     writer.add_rollouts(observations=np.zeros((2, 3, 32, 32, 3), np.uint8))
     assert len(writer.dataset()) == 3
+
+
+def test_a_snapshot_of_rows_that_a_ring_has_freed_is_stale_and_not_damaged(tmp_path, monkeypatch):
+    shrink_shards(monkeypatch)
+    writer = rs.create(tmp_path / "store", sync=False, keep_episodes=2)
+    writer.add_episode(**episode(0))
+    older = view_of(writer.dataset()).snapshot
+    writer.add_episodes(map(episode, range(9)))
+    with pytest.raises(StaleSnapshotError, match="has freed rows"):
+        Snapshot(older.source, older.root)

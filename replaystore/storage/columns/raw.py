@@ -106,9 +106,13 @@ class RawColumn(StoredColumn, InPlaceColumn):
         """Rows of one shard. Unlike `read`, this leaves it to the caller to notice that the store was replaced."""
         layout = self.layout
         shard, row = divmod(start, layout.shard_rows)
-        self.check_shard(shard)
         offset = layout.index_bytes + row * self.row_bytes
-        return self.source.read_bytes(layout.key(shard), offset, (stop - start) * self.row_bytes)
+        try:
+            self.check_shard(shard)
+            return self.source.read_bytes(layout.key(shard), offset, (stop - start) * self.row_bytes)
+        except DamagedFileError as error:
+            self._raise_if_stale(error)
+            raise
 
     def _read_shard(self, shard: int, start: int, out: Array) -> None:
         self.check_shard(shard)
