@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from replaystore.storage.format.lossy import Jpeg, Video
     from replaystore.transfer.verification import verify
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Dataset",
