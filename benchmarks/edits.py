@@ -8,9 +8,8 @@ from pathlib import Path
 import numpy as np
 
 import replaystore as rs
-from benchmarks.goals import at_most, figure
 from benchmarks.recordings import DATA
-from benchmarks.timing import seconds_per_call, timed
+from benchmarks.timing import microseconds, timed
 from replaystore.dataset import core_of
 from replaystore.dataset.bulk import EpisodeArrays
 
@@ -51,7 +50,7 @@ def _edit_costs(path):
             before = _bytes_written()
             seconds.append(timed(partial(edit, k)))
             sizes.append(_bytes_written() - before)
-        costs[name] = statistics.median(seconds) * 1e3, max(sizes) / 1e3
+        costs[name] = {"ms": statistics.median(seconds) * 1e3, "kB": max(sizes) / 1e3}
     return costs
 
 
@@ -61,13 +60,8 @@ def _first_batch(path):
 
 def run():
     DATA.mkdir(exist_ok=True)
-    rows = []
     with tempfile.TemporaryDirectory(dir=DATA) as folder:
-        small, large = (_edit_costs(_store(Path(folder, str(count)), count)) for count in (100, EPISODES))
-        for name, (milliseconds, kilobytes) in large.items():
-            rows.append(at_most(f"`{name}`, in a store of 100,000 episodes, ms", milliseconds, 20))
-            rows.append(figure("in one of 100, ms", small[name][0]))
-            rows.append(at_most("kB written", kilobytes, 100))
+        costs = {count: _edit_costs(_store(Path(folder, str(count)), count)) for count in (100, EPISODES)}
         paths = {name: _store(Path(folder, name), EPISODES) for name in ("plain", "updates", "trims")}
         with rs.append(paths["updates"], sync=False) as updater, rs.append(paths["trims"], sync=False) as trimmer:
             for ids in np.split(np.random.default_rng(0).permutation(EPISODES), 50):
@@ -75,14 +69,8 @@ def run():
                 trimmer.trim(ids, 1)
         samplers = {name: rs.Transitions(rs.open(path), seed=0) for name, path in paths.items()}
         uses = {
-            "`rs.open`": {name: partial(rs.open, path) for name, path in paths.items()},
-            "Opening and a first batch": {name: partial(_first_batch, path) for name, path in paths.items()},
-            "Sampling": {name: partial(sampler.sample, 256) for name, sampler in samplers.items()},
+            "open": {name: partial(rs.open, path) for name, path in paths.items()},
+            "first batch": {name: partial(_first_batch, path) for name, path in paths.items()},
+            "sample": {name: partial(sampler.sample, 256) for name, sampler in samplers.items()},
         }
-        for label, contestants in uses.items():
-            seconds = seconds_per_call(contestants, rounds=9, turn=0.05)
-            rows.append(figure(f"{label}, unedited, ms", seconds["plain"] * 1e3))
-            for name in ("updates", "trims"):
-                ratio = seconds[name] / seconds["plain"]
-                rows.append(at_most(f"{label} after 100,000 {name}, times the unedited cost", ratio, 1.3))
-    return rows
+        return costs | {use: microseconds(contestants, rounds=9, turn=0.05) for use, contestants in uses.items()}

@@ -9,11 +9,11 @@ from gymnasium import spaces
 
 import replaystore as rs
 from benchmarks import peers
-from benchmarks.goals import at_least, at_most, figure
 
 CAPACITY = 1 << 20
 BATCH = 256
 ENVS = 1024
+LENGTHS = (20, 1000)  # of episodes
 _rng = np.random.default_rng(0)
 ERRORS = _rng.random(BATCH)
 
@@ -153,38 +153,23 @@ def microseconds(contestants, calls, rounds):
     return {name: 1e6 * total / (calls * rounds) for name, total in take_turns(rounds).items()}
 
 
-def _one_environment_rows(prioritized, calls):
-    flat, rows = _transitions(), []
-    for length in (20, 1000):
-        label = f"Episodes of {length:,}" + ", with priorities" * prioritized
-        times = microseconds(one_environment(flat, length, prioritized), calls, rounds=40)
-        rows += [figure(f"{label}: {name}, µs", value) for name, value in times.items()]
-        rows.append(at_least(f"{label}: cpprb / replaystore", times["cpprb"] / times["replaystore"], 1.5))
-    return rows
+def _one_environment(prioritized, calls):
+    flat = _transitions()
+    return {length: microseconds(one_environment(flat, length, prioritized), calls, rounds=40) for length in LENGTHS}
 
 
 def newest_step():
-    return _one_environment_rows(False, 500)
+    return _one_environment(False, 500)
 
 
 def priorities():
-    return _one_environment_rows(True, 250)
+    return _one_environment(True, 250)
 
 
 def many():
-    flat, rows = _transitions(), []
-    for length in (20, 1000):
-        label = f"{ENVS:,} environments, episodes of {length:,}"
-        times = microseconds(many_environments(flat, length), 250, rounds=20)
-        rows += [figure(f"{label}: {name}, µs", value) for name, value in times.items()]
-        for peer, goal in ("cpprb", 1.5), ("Stable-Baselines3", 1):
-            rows.append(at_most(f"{label}: replaystore / {peer}", times["replaystore"] / times[peer], goal))
-    return rows
+    flat = _transitions()
+    return {length: microseconds(many_environments(flat, length), 250, rounds=20) for length in LENGTHS}
 
 
 def stable_baselines():
-    rows = []
-    for call, contestants in stable_baselines_buffers().items():
-        times = microseconds(contestants, 500, rounds=12)
-        rows += [figure(f"`ReplayBuffer.{call}`: {name}, µs", value) for name, value in times.items()]
-    return rows
+    return {call: microseconds(contestants, 500, rounds=12) for call, contestants in stable_baselines_buffers().items()}

@@ -6,7 +6,6 @@ import cpprb
 import numpy as np
 
 import replaystore as rs
-from benchmarks.goals import at_most, figure
 from benchmarks.timing import timed
 
 COUNT = 100_000
@@ -48,9 +47,5 @@ def _milliseconds(contestants):
 
 
 def adding():
-    rows = []
-    for steps, label, goal in ((1, "one step", 10), (5, "five steps", 3)):
-        times = _milliseconds(_contestants(steps))
-        rows += [figure(f"{COUNT:,} rollouts of {label}: {name}, ms", value) for name, value in times.items()]
-        rows.append(at_most(f"Of {label}: add_rollouts / cpprb", times["add_rollouts"] / times["cpprb"], goal))
-    return rows
+    """Milliseconds, by the steps in a rollout."""
+    return {steps: _milliseconds(_contestants(steps)) for steps in (1, 5)}

@@ -20,7 +20,6 @@ import av
 import numpy as np
 
 import replaystore as rs
-from benchmarks.goals import at_most, figure
 from benchmarks.recordings import DATA
 
 FPS = 30
@@ -87,18 +86,17 @@ def long_take(seconds=600):
             for name in CAMERAS:
                 wrong += int((_stamps(batch["next_observations"][name]) != (batch["t"] + 1) % 2**BITS).sum())
     milliseconds = 1000 * np.array(times)
-    return [
-        figure("Seconds of the take", seconds),
-        figure("Median ms of a step", float(np.median(milliseconds))),
-        at_most("99th percentile", float(np.percentile(milliseconds, 99)), 5),
-        figure("The slowest step", float(milliseconds.max())),
-        at_most("The last step", float(milliseconds[-1]), 5),
-        at_most("Peak MB of the process", megabytes, 500),
-        at_most("Frames missing or out of place", wrong, 0),
-        at_most("Warnings that a step waited", sum("step() waits" in str(w.message) for w in warned), 0),
-        figure("Cores in use", cores),
-        figure("Seconds from the last step to the commit", committed),
-    ]
+    return {
+        "median ms": float(np.median(milliseconds)),
+        "99th percentile ms": float(np.percentile(milliseconds, 99)),
+        "slowest ms": float(milliseconds.max()),
+        "last ms": float(milliseconds[-1]),
+        "peak MB": megabytes,
+        "wrong frames": wrong,
+        "waits": sum("step() waits" in str(w.message) for w in warned),
+        "cores": cores,
+        "seconds to commit": committed,
+    }
 
 
 def _tiny_observation(t):
@@ -159,14 +157,9 @@ def kills(count=200):
         rs.create(Path(folder, "warm.zarr"), compression=rs.Video()).close()
         _record_takes(Path(folder, "warm.zarr"), [2], np.zeros((1, 3)))  # so that the children need import nothing
         found = [_kill_once(Path(folder, f"{k}.zarr"), rng, rng.uniform(0.1, 3)) for k in range(int(count))]
-    return [
-        figure("Kills", len(found)),
-        at_most("Most seconds lost", max(lost for lost, _ in found), 1),
-        at_most("Stores with a wrong, missing or repeated value", sum(not is_right for _, is_right in found), 0),
-    ]
+    return {"seconds lost": max(lost for lost, _ in found), "wrong stores": sum(not is_right for _, is_right in found)}
 
 
 if __name__ == "__main__":
     DATA.mkdir(exist_ok=True)
-    for row in {"long_take": long_take, "kills": kills}[sys.argv[1]](float(sys.argv[2])):
-        print(*row, sep="\t")
+    print({"long_take": long_take, "kills": kills}[sys.argv[1]](float(sys.argv[2])))

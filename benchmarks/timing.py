@@ -42,11 +42,11 @@ def timed(function):
 
 
 def seconds_to_write(jobs, target, rounds):
-    """The median time of each job, in order. Each writes the folder `target`, which is removed in between."""
+    """The median time of each job. Each writes the folder `target`, which is removed in between."""
     times = {name: [] for name in jobs}
     for _ in range(rounds):
         for name, job in jobs.items():
             times[name].append(timed(job))
             shutil.rmtree(target)
             os.sync()
-    return [statistics.median(values) for values in times.values()]
+    return {name: statistics.median(values) for name, values in times.items()}

@@ -14,7 +14,6 @@ import numpy as np
 
 import replaystore as rs
 from benchmarks import sharing
-from benchmarks.goals import at_least, at_most, figure
 from benchmarks.recordings import DATA, kept, rendered
 from benchmarks.timing import seconds_per_call, seconds_to_write
 
@@ -95,17 +94,11 @@ def sampling(rounds=5, turn=1.5):
             time.sleep(1.5)  # its workers go on reading ahead
             for name, seconds in seconds_per_call(ours, rounds=1, turn=turn / 3).items():
                 rates[name].append(BATCH / seconds)
-    rate = {name: statistics.median(values) for name, values in rates.items()}
-    size = sharing.stored_bytes(DATA / "video_recorded.zarr") / sharing.stored_bytes(source)
-    return [
-        figure("LeRobot: items a second", rate["LeRobot"]),
-        figure("LeRobot: PSNR, dB", _psnr(converted)),
-        at_least("The same video bytes: items a second, over LeRobot's", rate["kept"] / rate["LeRobot"], 1.5),
-        at_least("`rs.Video()`: items a second, over LeRobot's", rate["recorded"] / rate["LeRobot"], 3),
-        figure("The same, with `resize=(224, 224)`", rate["resized"] / rate["LeRobot"]),
-        at_least("`rs.Video()`: PSNR, dB", _psnr(recorded), 38),
-        at_most("`rs.Video()`: size, over LeRobot's", size, 1.25),
-    ]
+    return {
+        "items a second": {name: statistics.median(values) for name, values in rates.items()},
+        "PSNR": {"LeRobot": _psnr(converted), "recorded": _psnr(recorded)},
+        "size": _size_ratio(DATA / "video_recorded.zarr", source),
+    }
 
 
 def moving(rounds=5):
@@ -119,20 +112,12 @@ def moving(rounds=5):
     jobs = {
         "cp": lambda: subprocess.run(["cp", "-r", source, target], check=True),
         "cp and sync": lambda: (jobs["cp"](), os.sync()),
-        "`convert`": lambda: rs.convert(source, target),
-        "`save`": lambda: rs.open(store).save(target),
-        "`merge`": lambda: rs.merge([DATA / "video_half_a.zarr", DATA / "video_half_b.zarr"], target),
+        "convert": lambda: rs.convert(source, target),
+        "save": lambda: rs.open(store).save(target),
+        "merge": lambda: rs.merge([DATA / "video_half_a.zarr", DATA / "video_half_b.zarr"], target),
     }
-    unsynced, synced, *ours = seconds_to_write(jobs, target, rounds)
-    rows = [
-        at_most("A converted store's size, over its source's", _size_ratio(store, source), 1.05),
-        figure("`cp -r` and `sync`: MB a second", sharing.stored_bytes(source) / synced / 1e6),
-        figure("`cp -r` alone: speed, over that", synced / unsynced),
-    ]
-    rows += [
-        at_least(f"{name}: speed, over that", synced / s, 0.5) for name, s in zip(list(jobs)[2:], ours, strict=True)
-    ]
-    return rows + _fetching(store, data)
+    seconds = seconds_to_write(jobs, target, rounds)
+    return {"seconds": seconds, "size": _size_ratio(store, source), "frame": _fetching(store, data)}
 
 
 def _size_ratio(folder, other):
@@ -149,8 +134,8 @@ def _fetching(store, local, count=200):
         for item in np.random.default_rng(0).choice(len(sampler), count, replace=False):
             sampler.take([item])
         requests, sent = len(server.log) - requests, server.sent() - sent
-    return [
-        figure("Stored kB a frame", sharing.stored_bytes(store) / local.num_steps / 1e3),
-        figure("From a URL, for one random frame: kB", sent / count / 1e3),
-        figure("From a URL, for one random frame: requests", requests / count),
-    ]
+    return {
+        "stored kB": sharing.stored_bytes(store) / local.num_steps / 1e3,
+        "fetched kB": sent / count / 1e3,
+        "requests": requests / count,
+    }
