@@ -4,9 +4,11 @@ BIN := $(VENV)/bin
 LOWEST ?= build/lowest
 LEROBOT ?= build/lerobot
 LEROBOT21 ?= build/lerobot-v2.1
+CORE := $(addprefix tests/,dataset recording sampling stats storage views test_format_1.py test_format_2.py test_returns.py) \
+	--ignore tests/storage/durability --ignore tests/storage/sources/remote
 WITHOUT := $(if $(shell command -v chromium),,-m "not browser")
 
-.PHONY: demo test test-lowest test-lerobot lint benchmark
+.PHONY: demo test test-core test-lowest test-lerobot lint benchmark
 
 demo: $(VENV)/.has-gym
 	$(BIN)/replaystore demo
@@ -15,7 +17,11 @@ test: $(VENV)/.has-d3rlpy
 	$(if $(WITHOUT),@echo "Chromium is not on PATH: leaving out the tests that need a browser.")
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile $(WITHOUT) $(ARGS)
 
-# The same tests, in a second environment that has every user-facing requirement at its lower bound.
+# Storing, sampling and statistics. It leaves out formats, servers, crashes, torch and the docs.
+test-core: $(VENV)/.has-test
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile $(CORE) $(ARGS)
+
+# All the tests, in a second environment that has every user-facing requirement at its lower bound.
 test-lowest: $(LOWEST)/.has-test
 	$(MAKE) test VENV=$(LOWEST)
 

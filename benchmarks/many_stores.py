@@ -9,8 +9,6 @@ from pathlib import Path
 import numpy as np
 
 import replaystore as rs
-from benchmarks import sharing
-from benchmarks.goals import at_most, figure
 from benchmarks.recordings import DATA, atari, half_cheetah, kept
 from benchmarks.timing import seconds_per_call, seconds_to_write, timed
 
@@ -45,23 +43,21 @@ def sampling():
     sampler = rs.Transitions(many)
     sampler.sample(BATCH)
     descriptors, mappings = (_resources() - before).tolist()
-    rows = []
+    costs = {8: {}, 256: {}}
     for label, make in {
-        "Transitions": rs.Transitions,
-        "Windows of 32 steps": partial(rs.Windows, steps=32),
-        "Prioritised transitions": lambda data: rs.Prioritized(rs.Transitions(data)),
+        "transitions": rs.Transitions,
+        "windows of 32": partial(rs.Windows, steps=32),
+        "prioritised": lambda data: rs.Prioritized(rs.Transitions(data)),
     }.items():
-        few_cost, many_cost = _costs(make, one, eight, many)
-        rows += [at_most(f"{label}, 8 stores: cost over one store's", few_cost, 1.3), figure("256 stores", many_cost)]
-    [cost] = _costs(rs.Transitions, atari(), rs.concat(_divided("atari", atari(), 8)))
-    return [
-        *rows,
-        at_most("Atari frames in zstd, 8 stores: cost over one store's", cost, 1.3),
-        figure("256 stores: open file descriptors", descriptors),
-        figure("256 stores: memory mappings", mappings),
-        figure("256 stores: ms to open", 1e3 * timed(lambda: rs.concat(paths))),
-        figure("256 stores: ms for a refresh that finds nothing", 1e3 * timed(sampler.refresh)),
-    ]
+        costs[8][label], costs[256][label] = _costs(make, one, eight, many)
+    [costs[8]["Atari"]] = _costs(rs.Transitions, atari(), rs.concat(_divided("atari", atari(), 8)))
+    return {
+        "cost over one store": costs,
+        "descriptors of 256": descriptors,
+        "mappings of 256": mappings,
+        "ms to open 256": 1e3 * timed(lambda: rs.concat(paths)),
+        "ms for an idle refresh of 256": 1e3 * timed(sampler.refresh),
+    }
 
 
 def copying(rounds=3):
@@ -74,16 +70,10 @@ def copying(rounds=3):
         cut = 1 + int(np.flatnonzero(((totals % 4 == 0) == is_aligned) & (totals > totals[-1] / 2))[0])
         halves[label] = [kept(f"atari_{label}_{k}", half.save) for k, half in enumerate((data[:cut], data[cut:]))]
     jobs = {
-        "cp": lambda: (subprocess.run(["cp", "-r", source, target], check=True), os.sync()),
-        "`merge` of two halves that meet on a chunk border": lambda: rs.merge(halves["on"], target),
-        "`merge` of two halves that do not": lambda: rs.merge(halves["off"], target),
-        "`transform` of the rewards": lambda: rs.transform(data, lambda e: e | {"rewards": -e["rewards"]}, target),
-        "`transform` of every frame": lambda: rs.transform(
-            data, lambda e: e | {"observations": ~e["observations"]}, target
-        ),
+        "cp and sync": lambda: (subprocess.run(["cp", "-r", source, target], check=True), os.sync()),
+        "merge, aligned": lambda: rs.merge(halves["on"], target),
+        "merge, not aligned": lambda: rs.merge(halves["off"], target),
+        "transform of rewards": lambda: rs.transform(data, lambda e: e | {"rewards": -e["rewards"]}, target),
+        "transform of frames": lambda: rs.transform(data, lambda e: e | {"observations": ~e["observations"]}, target),
     }
-    copied, *ours = seconds_to_write(jobs, target, rounds)
-    rows = [figure("`cp -r` and `sync`: MB a second", sharing.stored_bytes(source) / copied / 1e6)]
-    return rows + [
-        figure(f"{name}: speed, over that", copied / s) for name, s in zip(list(jobs)[1:], ours, strict=True)
-    ]
+    return seconds_to_write(jobs, target, rounds)

@@ -30,10 +30,10 @@ def fields_of(builder: BatchBuilder) -> dict[str, Field]:
 
 
 def default_stats(
-    builder: BatchBuilder, fields: Mapping[str, Field], paths: list[str], quantiles: Iterable[float] = ()
+    builder: BatchBuilder, fields: Mapping[str, Field], paths: list[str], quantiles: Iterable[float] | float = ()
 ) -> Stats:
     """Statistics of `train_episodes`, whatever the builder's data selects. `fields` are from `fields_of`."""
-    quantiles = tuple(quantiles)
+    quantiles = tuple(quantiles) if isinstance(quantiles, Iterable) else (quantiles,)
     derived = [path for path in paths if isinstance(fields[path], DerivedField)]
     stored = [path for path in paths if path not in derived]
     found = _stored_stats(builder.data, builder.config.hindsight, stored, quantiles)

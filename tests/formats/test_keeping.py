@@ -15,6 +15,7 @@ from PIL import Image
 import replaystore as rs
 from replaystore.cli import main
 from replaystore.dataset import view_of
+from replaystore.storage.system.scheduling import keeping_priority
 from tests.formats import makers
 from tests.formats.makers import said
 from tests.storage.media import videos
@@ -37,6 +38,7 @@ def robot(folder, kind, suffix="mp4", lengths=LENGTHS):
     with av.open(file, "w", format={"mkv": "matroska"}.get(suffix, suffix)) as container:
         codec, options = videos.FOREIGN.get(kind, (kind, {}))
         stream = container.add_stream(codec, 10, options=options, height=64, width=80, pix_fmt="yuv420p")
+        keeping_priority(container.start_encoding)
         for frame in videos.frames(sum(lengths)):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame)))
         container.mux(stream.encode())

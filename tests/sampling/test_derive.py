@@ -91,6 +91,7 @@ def test_deltas_of_sequences_stay_within_episodes(data):
     assert_array_equal(everything(sampler)["deltas"], [[change for change, _ in item] for item in items])
     real = [change for item in items for change, is_real in item if is_real]
     assert_describes(sampler.stats(quantiles=LEVELS)["deltas"], real)
+    assert sampler.stats(quantiles=0.5) == sampler.stats(quantiles=[0.5])
     batch = everything(rs.Sequences(train, steps=4, derive=DELTAS, normalize=["deltas"]))
     assert not batch["deltas"][batch["is_last"][:, :-1]].any()
 

@@ -322,3 +322,12 @@ def test_xarray_and_returns(data):
     np.testing.assert_array_equal(found, 1 + critic(data[0]["observations"])[1:])
     with pytest.raises(errors.InvalidValueError, match="'subtask' is text"):
         rs.returns_to_go(data, rewards="subtask")
+
+
+def test_text_at_one_offset_survives_a_mix():
+    """NumPy before 2.3.2 loses long strings when it indexes an array of shape [n, 1]."""
+    notes = [f"a note that is too long to be stored inline, {t}" for t in range(5)]
+    data = dataset_of([{"observations": np.arange(6.0), "note": notes}])
+    parts = [rs.Steps(data, offsets={"note": [0]}, fields=["note"], seed=seed) for seed in (0, 1)]
+    batch = rs.Mix(parts, [1, 1], seed=0).sample(8)
+    assert batch["note"][np.arange(8)].tolist() == [[notes[t]] for t in batch["t"]]

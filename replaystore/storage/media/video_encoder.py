@@ -9,6 +9,7 @@ from replaystore._arrays import Array
 from replaystore._extras import require
 from replaystore.storage.format.lossy import Video
 from replaystore.storage.media import clips
+from replaystore.storage.system.scheduling import keeping_priority
 
 _THREADS = 4  # fixed, since the encoded bytes depend on it
 _PIXELS_PER_SLICE = 400_000  # about what one core encodes in real time, with room to spare
@@ -39,6 +40,8 @@ class VideoEncoder:
         codec.thread_count = min(-(-height * width // _PIXELS_PER_SLICE), _THREADS) if low_delay else _THREADS
         if settings is not None:
             codec.colorspace, codec.color_range = _BT601, _LIMITED_RANGE
+        if name == "libsvtav1":
+            keeping_priority(self._container.start_encoding)
         self._reformatter = self._av.video.reformatter.VideoReformatter()
         self.frames = 0
 

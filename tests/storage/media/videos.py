@@ -8,6 +8,7 @@ import numpy as np
 
 from replaystore.storage.media import clips
 from replaystore.storage.media.rows import EncodedRows
+from replaystore.storage.system.scheduling import keeping_priority
 
 FOREIGN = {
     "h264 with B-frames": ("libx264", {"g": "12", "bf": "3", "x264-params": "b-adapt=0:scenecut=0"}),
@@ -38,6 +39,7 @@ def foreign_video(kind, pixels, container_format="mp4"):
         stream = container.add_stream(codec, rate=20, options=options)
         stream.height, stream.width = pixels.shape[1:3]
         stream.pix_fmt = "yuv420p"
+        keeping_priority(container.start_encoding)
         for frame in pixels:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
         container.mux(stream.encode(None))
