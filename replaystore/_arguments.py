@@ -40,6 +40,8 @@ def positive(name: str, value: Any, *, infinite: bool = False) -> float:
 
 def flag(name: str, value: Any) -> bool:
     """`value` as one bool."""
+    if type(value) is bool:
+        return value
     value = value.item() if getattr(value, "shape", None) == () else value  # of NumPy, torch or JAX
     if not isinstance(value, int | float) or value not in (0, 1):
         found = f"an array of shape {value.shape}" if isinstance(value, np.ndarray) else f"{value!r:.80}"

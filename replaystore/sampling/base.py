@@ -16,7 +16,15 @@ from replaystore.errors import InvalidValueError
 from replaystore.sampling import rng
 from replaystore.sampling.conflicts import refusal
 from replaystore.sampling.iteration.batch_sources import Batch, BatchSource, IterationSpec
-from replaystore.sampling.iteration.iterators import ENDLESS, BatchIterator, Cursor, MixState, Prefetched, Runner
+from replaystore.sampling.iteration.iterators import (
+    ENDLESS,
+    NO_BATCHES,
+    BatchIterator,
+    Cursor,
+    MixState,
+    Prefetched,
+    Runner,
+)
 from replaystore.sampling.iteration.read_ahead import DEFAULT_BYTES, thread_runner
 from replaystore.storage.system.threads import after_fork
 
@@ -134,7 +142,7 @@ class BaseSampler(Guarded, ABC):
             if is_valid:
                 batch = next(prefetched.batches, None)
             else:
-                prefetched.source, prefetched.batches = None, iter(())
+                prefetched.source, prefetched.batches = None, NO_BATCHES
                 batch = self._draw_alone(position, batch_size)
             if batch is None:
                 batch = self._start_group(prefetched, cursor, batch_size)

@@ -104,10 +104,11 @@ class Sampler(BaseSampler):
             older = self._builder
             newer = change(older)
             changes: dict[str, Any] = {"_builder": newer}
-            if newer.reader is not older.reader:  # a state cannot resume an epoch of other episodes
-                changes["_passes"] = {kind: started for kind, started in self._passes.items() if kind != "epoch"}
-                changes["_resuming"] = self._resuming - {"epoch"}
+            if newer.reader is not older.reader:
                 changes["_prefetched"] = Prefetched()  # which releases the old snapshot
+                if "epoch" in self._passes:  # a state cannot resume an epoch of other episodes
+                    changes["_passes"] = {kind: started for kind, started in self._passes.items() if kind != "epoch"}
+                    changes["_resuming"] = self._resuming - {"epoch"}
             if attributes["_builder"] is older:
                 attributes |= changes  # no call since the test above, so no thread or handler ran in between
                 return

@@ -1,12 +1,15 @@
 """Samplers on a store that keeps changing."""
 
+import itertools
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import replaystore as rs
-from tests.helpers import assert_same, counting, dataset_of
+from tests.helpers import assert_same, counting, dataset_of, random_episode
 
 SELECTIONS = [
     lambda data: data,
@@ -89,3 +92,25 @@ def test_a_mix_refreshes_the_sources_that_can_be():
     writer.add_episode(**counting(5))
     mix.refresh()
     assert len(mix) == 3 + 9
+
+
+@pytest.mark.filterwarnings("ignore:Most steps are in no")
+def test_episodes_that_arrive_one_at_a_time_are_numbered_as_in_a_new_sampler():
+    kinds = [
+        partial(rs.Transitions, history=3, goals={"goal": rs.Goals("random")}),
+        partial(rs.Windows, steps=2, stride=2),
+        partial(rs.Windows, steps=3, per_episode=2, pad=(1, 1)),
+        partial(rs.Sequences, steps=3),
+        rs.Steps,
+    ]
+    rng = np.random.default_rng(0)
+    with rs.create(None, keep_episodes=6) as writer:
+        writer.add_episode(**random_episode(rng, 5, True, False, False))
+        samplers = [kind(writer.dataset(), fields=["actions"], seed=0) for kind in kinds]
+        for flags, steps in zip([*itertools.product([False, True], repeat=3)] * 2, itertools.cycle([1, 7, 2, 30, 4])):
+            writer.add_episode(**random_episode(rng, steps, *flags))
+            for kind, sampler in zip(kinds, samplers, strict=True):
+                sampler.refresh()
+                fresh = kind(sampler.data, fields=["actions"])
+                fresh.load_state_dict(sampler.state_dict())
+                assert_same(sampler.take(range(len(sampler))), fresh.take(range(len(fresh))))

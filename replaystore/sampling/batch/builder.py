@@ -131,7 +131,7 @@ class BatchBuilder:
 
     def _copy(self) -> "BatchBuilder":
         new = object.__new__(type(self))
-        vars(new).update(vars(self))
+        new.__dict__ = self.__dict__.copy()
         return new
 
     def with_items(self, items: Items, initial_items: Items | None = None) -> "BatchBuilder":

@@ -96,7 +96,7 @@ class FusedTransitions:
     def with_columns(self, columns: Mapping[str, Column]) -> "FusedTransitions":
         """For the same fields in another snapshot."""
         new = object.__new__(FusedTransitions)
-        vars(new).update(vars(self), _columns=columns, _joint=JointGather(columns, self._narrow))
+        new.__dict__ = self.__dict__ | {"_columns": columns, "_joint": JointGather(columns, self._narrow)}
         if new._joint.names != self._joint.names:
             new._layouts = {}
         return new

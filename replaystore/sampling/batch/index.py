@@ -38,6 +38,25 @@ class Locator(Protocol):
     def locate_parts(self, indices: Ints) -> ItemLocations: ...
 
 
+class _LastSpan(Spans):
+    """The last of some whole episodes, as far as counting its items needs, with scalars in place of arrays."""
+
+    steps: Any = None
+    flags: Any = None
+    terminated: Any = None
+    resumed: Any = None
+    lacks_last: Any = None
+
+    def __init__(self, spans: Spans) -> None:
+        table = spans.table
+        entry = spans.rows.item(-1) - table.first
+        self.steps = table.step_stops.item(entry) - table.step_starts.item(entry)
+        self.flags = flags = table.flags.item(entry)
+        self.terminated = np.True_ if flags & TERMINATED else np.False_  # not Python's, on which ~ is no negation
+        self.resumed = np.True_ if flags & RESUMED else np.False_
+        self.lacks_last = np.True_ if flags & NO_LAST_OBSERVATION else np.False_
+
+
 class ItemIndex:
     """The cumulative item counts of the spans, and for each bucket of 2^shift items the span of its first item.
 
@@ -88,26 +107,37 @@ class ItemIndex:
         old_rows, rows = self.spans.rows, spans.rows
         drop = len(old_rows)
         if len(rows):
-            drop = 0 if rows[0] == old_rows[0] else int(old_rows.searchsorted(rows[0]))
+            drop = 0 if rows.item(0) == old_rows.item(0) else int(old_rows.searchsorted(rows[0]))
         kept = len(old_rows) - drop
-        if not kept or kept > len(rows) or rows[kept - 1] != old_rows[-1]:
+        if not kept or kept > len(rows) or rows.item(kept - 1) != old_rows.item(-1):
             return ItemIndex(spans, self._counts, self._overhang)
         new = object.__new__(ItemIndex)
-        vars(new).update(vars(self))
+        new.__dict__ = self.__dict__.copy()
         new._dropped_spans += drop
-        first = self.dropped >> self._shift
-        stop = first + len(self._buckets.values)
-        counts = self._counts(spans[kept:])
-        totals, buckets = _appended(counts, self.totals.item(-1), stop, self._shift, new._dropped_spans + kept)
+        total = self.totals.item(-1)
+        has_one_more = len(rows) == kept + 1 and spans.cuts is None  # which is usual, and quicker without arrays
+        totals = (
+            [total + int(self._counts(_LastSpan(spans)))]
+            if has_one_more
+            else total + np.cumsum(self._counts(spans[kept:]))
+        )
         new._totals = self._totals.drop_and_append(drop, totals)
         new._count(spans)
-        if abs(new._best_shift() - self._shift) > 2:
-            new._shift = new._best_shift()
+        shift, best_shift = self._shift, new._best_shift()
+        if abs(best_shift - shift) > 2:
+            new._shift = best_shift
             new._buckets = AppendOnlyArray(
-                _buckets(new.totals, new.dropped >> new._shift, new._shift, new._dropped_spans)
+                _buckets(new.totals, new.dropped >> best_shift, best_shift, new._dropped_spans)
             )
         else:
-            new._buckets = self._buckets.drop_and_append((new.dropped >> self._shift) - first, buckets)
+            first, span = self.dropped >> shift, new._dropped_spans + kept
+            stop = first + len(self._buckets.values)
+            added = (
+                [span] * (-(-totals[0] >> shift) - stop)
+                if has_one_more
+                else _buckets(new.totals[kept:], stop, shift, span)
+            )
+            new._buckets = self._buckets.drop_and_append((new.dropped >> shift) - first, added)
         new._set_tables()
         return new
 
@@ -144,15 +174,6 @@ def _buckets(totals: Ints, first: int, shift: int, first_span: int) -> Ints:
             span += 1
         out[i] = first_span + span
     return out
-
-
-@kernel
-def _appended(counts: Ints, total: int, first: int, shift: int, first_span: int) -> tuple[Ints, Ints]:
-    """The totals and the `_buckets` that spans with these counts add after `total` items."""
-    totals = np.full(len(counts) + 1, total)
-    for i in range(len(counts)):
-        totals[i + 1] = totals[i] + counts[i]
-    return totals[1:], _buckets(totals, first, shift, first_span)
 
 
 @kernel

@@ -60,7 +60,7 @@ class Items(ABC):
 
     @abstractmethod
     def counts(self, spans: Spans) -> Ints:
-        """How many items each span has."""
+        """How many items each span has. For a single span, `steps` and the flags may be scalars."""
 
     @abstractmethod
     def set_times(self, locs: ItemLocations) -> None:

@@ -3,7 +3,7 @@
 import warnings
 from _thread import RLock
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol, Self
 
 from replaystore._attributes import Guarded
@@ -13,6 +13,7 @@ from replaystore.sampling.iteration.batch_sources import Batch, BatchSource
 # Makes the batches of (source, start, stop, batch_size), in threads or in worker processes.
 Runner = Callable[[BatchSource, int, int, int], Iterator[Batch]]
 ENDLESS = 2**62
+NO_BATCHES: Iterator[Batch] = iter(())
 
 
 class MixState(NamedTuple):
@@ -35,7 +36,7 @@ class Cursor:
 class Prefetched:
     """Batches that were made ahead. They are valid only while `key` matches the position and the revision."""
 
-    batches: Iterator[Batch] = field(default_factory=lambda: iter(()))
+    batches: Iterator[Batch] = NO_BATCHES
     key: object = None
     source: BatchSource | None = None
     group_size: int = 1  # how many batches `sample` makes together next

@@ -1,5 +1,6 @@
 """Gathering from several columns in one compiled call."""
 
+import struct
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -9,6 +10,8 @@ from replaystore.errors import OutOfRangeError
 from replaystore.storage.columns import kernels
 from replaystore.storage.columns.base import Column
 
+_LENGTHS = struct.Struct("2q")
+
 
 class JointGather:
     """Of the `wanted` columns, it serves those that have a page table. Their `names` are in the same order."""
@@ -16,13 +19,14 @@ class JointGather:
     def __init__(self, columns: Mapping[str, Column], wanted: Iterable[str]) -> None:
         self.names: list[str] = []
         self._tables = []  # these keep the addresses valid
-        parts = []
+        packed = bytearray()
         for name in wanted:
             if (table := columns[name].page_table()) is not None:
                 self.names.append(name)
                 self._tables.append(table)
-                parts += [(len(table.bounds), len(table.pages)), table.bounds, table.pages]
-        self._packed: Ints = np.concatenate(parts) if parts else np.empty(0, np.int64)
+                bounds, pages, _ = table
+                packed += _LENGTHS.pack(len(bounds), len(pages)) + bounds.tobytes() + pages.tobytes()
+        self._packed: Ints = np.frombuffer(packed, np.int64)  # a refresh waits for this, and `concatenate` is slower
 
     def gather(self, rows: Ints, reads: Ints, out: Bytes) -> None:
         """`reads` has (first, groups, count, offset) for each name.
