@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from replaystore import _arguments as check
 from replaystore._attributes import Guarded, setting
-from replaystore._interrupts import deferred, is_held_by_this_thread, reentry_error, refuse_reentry
+from replaystore._interrupts import deferred, is_held_by_this_thread, reentry_error
 from replaystore._nesting import nest
 from replaystore.errors import InvalidValueError
 from replaystore.sampling import rng
@@ -120,8 +120,10 @@ class BaseSampler(Guarded, ABC):
         _samplers.add(self)
 
     def _checked_lock(self) -> RLock:
-        refuse_reentry(self._lock, "This sampler")
-        return self._lock
+        lock = self._lock
+        if lock._is_owned():  # type: ignore[attr-defined]  # `refuse_reentry`, without the cost of its calls
+            raise reentry_error("This sampler")
+        return lock
 
     def _stream_id(self, spec: IterationSpec) -> int:
         return rng.stream(self._seed, str(spec.shuffle), -1 if spec.epoch is None else spec.epoch)
@@ -130,10 +132,7 @@ class BaseSampler(Guarded, ABC):
         """A batch drawn uniformly over the items, with replacement."""
         if type(batch_size) is not int or not 0 < batch_size <= MAX_BATCH:
             batch_size = check.integer("batch_size", batch_size, 1, MAX_BATCH)
-        lock = self._lock
-        if lock._is_owned():  # type: ignore[attr-defined]  # `is_held_by_this_thread`, without the cost of a call
-            raise reentry_error("This sampler")
-        with lock:
+        with self._checked_lock():
             cursor, prefetched = self._cursors["uniform"], self._prefetched
             revision = self._revision()
             position = cursor.position

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaystore._arrays import Array, Floats, Ints
-from replaystore._jit import kernel
+from replaystore._jit import kernel, prefetch
 from replaystore.dataset import can_refresh
 from replaystore.sampling.batch.builder import BatchBuilder
 from replaystore.sampling.batch.index import ItemIndex
@@ -102,7 +102,7 @@ class PriorityTree:
             self._pending = None
 
     def _leaves(self, items: Ints) -> Ints:
-        return _ring_leaves(items, self.first_leaf, self.capacity)
+        return (items + self.first_leaf) % self.capacity
 
     def values(self) -> PriorityValues:
         leaves = self._leaves(np.arange(len(self.builder)))
@@ -169,9 +169,11 @@ class PriorityTree:
                 found = self._matches(indices, ids, times)
                 indices, priorities = indices[found], priorities[found]
         weights = priorities**self.alpha
-        largest = MaxPriority(*maxima(priorities, weights, *self.largest))
-        values = PriorityValues(priorities, weights)
-        self._apply(_Change(self._leaves(indices), values, self.builder, self.first_leaf, largest))
+        leaves = np.empty(len(indices), np.int64)
+        largest = MaxPriority(
+            *_prepare(indices, priorities, weights, self.first_leaf, self._priorities, leaves, *self.largest)
+        )
+        self._apply(_Change(leaves, PriorityValues(priorities, weights), self.builder, self.first_leaf, largest))
 
     def _matches(self, indices: Ints, ids: Ints, times: Ints) -> Array:
         """Whether the item at each index has this episode id and time."""
@@ -200,13 +202,22 @@ def _items_in_spans(item_index: ItemIndex, spans: Ints) -> Ints:
 
 
 @kernel
-def _ring_leaves(items: Ints, first_leaf: int, capacity: int) -> Ints:
-    leaves = np.empty(len(items), np.int64)
+def _prepare(
+    items: Ints,
+    priorities: Floats,
+    weights: Floats,
+    first_leaf: int,
+    ring: Floats,
+    leaves: Ints,
+    priority: float,
+    weight: float,
+) -> tuple[float, float]:
+    """Find the `leaves` of items, prefetch their places in the `ring`, and return the `maxima`."""
     for i in range(len(items)):
-        leaves[i] = items[i] + first_leaf
-        if leaves[i] >= capacity:  # which spares most items a division
-            leaves[i] %= capacity
-    return leaves
+        leaf = items[i] + first_leaf
+        leaves[i] = leaf - len(ring) if leaf >= len(ring) else leaf
+        prefetch(np.int64(ring.ctypes.data) + leaves[i] * ring.itemsize)
+    return maxima(priorities, weights, priority, weight)
 
 
 @kernel

@@ -1,5 +1,7 @@
 """Transitions that are made in few calls are those of the general way, to the bit."""
 
+import threading
+
 import numpy as np
 import pytest
 
@@ -70,10 +72,11 @@ def test_rows_of_every_short_size_are_copied_whole_and_no_further(groups):
 
 @pytest.mark.parametrize("fields", [None, ["actions"]])
 def test_a_terminated_fn_gets_one_batch_at_a_time_although_they_are_read_as_a_group(fields):
-    sizes = []
+    sizes, threads = [], set()
 
     def reached(achieved, goal, info):
         sizes.append(len(goal))
+        threads.add(threading.get_ident())
         return (achieved == goal).all(-1) | (info["effort"] > 0.8)
 
     rng = np.random.default_rng(0)
@@ -84,4 +87,6 @@ def test_a_terminated_fn_gets_one_batch_at_a_time_although_they_are_read_as_a_gr
         alone.load_state_dict(grouped.state_dict())
         assert_same(grouped.sample(5), alone.sample(5))
     assert grouped._prefetched.group_size > 8
+    assert sum(len(batch["t"]) for batch in grouped.epoch(5)) == len(grouped) == 26
     assert max(sizes) == 5
+    assert threads == {threading.get_ident()}

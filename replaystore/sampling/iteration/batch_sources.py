@@ -133,6 +133,14 @@ class ItemBatchSource(BatchSource):
     def rows(self, start: int, count: int) -> dict[str, Array]:
         return self._builder.make(*self._items(start, count), self._gatherer)
 
+    def batches(self, start: int, stop: int, batch_size: int) -> Iterator[Batch]:
+        """Reward functions run when a batch is asked for, also if it is read alone, so never in two threads at once."""
+        if not (self.runs_user_code and self.batch_bytes) or self.one_batch_at_a_time or self._builder.config.derive:
+            return super().batches(start, stop, batch_size)
+        count, rest = divmod(stop - start, batch_size)
+        whole = self._make_group(start, count, batch_size) if count else ()
+        return itertools.chain(whole, self._make_group(stop - rest, 1, rest) if rest else ())
+
     def _make_group(self, start: int, count: int, batch_size: int) -> Iterator[Batch]:
         if not self.runs_user_code:
             return super()._make_group(start, count, batch_size)
