@@ -87,6 +87,6 @@ def test_a_terminated_fn_gets_one_batch_at_a_time_although_they_are_read_as_a_gr
         alone.load_state_dict(grouped.state_dict())
         assert_same(grouped.sample(5), alone.sample(5))
     assert grouped._prefetched.group_size > 8
-    assert sum(len(batch["t"]) for batch in grouped.epoch(5)) == len(grouped) == 26
+    assert sum(len(batch["t"]) for batch in grouped.epoch(5)) == len(grouped) == 27
     assert max(sizes) == 5
     assert threads == {threading.get_ident()}

@@ -217,6 +217,7 @@ class BatchBuilder:
         With `derive`, the batch is raw and lacks all sums, and the `PendingBatch` finishes it.
         """
         fused, size = self._fused, len(indices)
+        gatherer.begin_batch()
         if fused is None or size > MAX_ITEMS or not gatherer.skips(size * len(self._roles)):
             return self.read_in_steps(indices, keys, gatherer)
         found = self._locator.find(indices)
@@ -240,7 +241,6 @@ class BatchBuilder:
         items, hindsight = config.items, config.hindsight
         relabelled = None
         locs = self._locator.locate_parts(indices) if items.overhang else self.locate(indices)
-        gatherer.begin_batch()
         is_plain = not (config.derive or config.runs_user_code or "rewards" in affines)
         if is_plain and (run_plan := items.plan_runs(locs)) is not None:
             labels = self._labels(run_plan, indices, locs) | self._metadata_of(run_plan, indices, locs)

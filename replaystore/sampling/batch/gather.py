@@ -11,7 +11,6 @@ from replaystore.storage.columns.base import Affine, Column, Runs
 from replaystore.storage.system.memory import major_page_faults
 
 _ROWS_PER_MISS = 200  # one wait for the disk costs about as much as prefetching this many cached rows
-_ROWS_PER_CHECK = 4096
 
 
 class FieldReader(Protocol):
@@ -47,13 +46,11 @@ class Gatherer:
             self._misses, self._rows = misses, 0
 
     def skips(self, rows: int) -> bool:
-        """Whether the data is warm, so that the caller may read these rows by itself. It checks only now and then."""
+        """Whether the data is warm, so that the caller may read this many rows by itself."""
         if self._cold:
             return False
-        if self._rows > _ROWS_PER_CHECK:
-            self.begin_batch()
         self._rows += rows
-        return not self._cold
+        return True
 
     def read(self, column: Column, rows: Ints) -> Array:
         """`gather` of one column."""

@@ -135,6 +135,7 @@ def test_blocks_request_every_row_before_it_is_taken(data, monkeypatch, kind):
     monkeypatch.setattr("replaystore.sampling.iteration.block_reader._GAP_BYTES", 0)
     monkeypatch.setattr(column, "prefetch_runs", lambda a, b: requested.update(*map(range, a, b)))
     monkeypatch.setattr(column, "gather", checked)
+    monkeypatch.setattr(column, "page_table", lambda: None)  # so that every row goes through `gather`
     train = data.split("train")
     sampler = (
         rs.Windows(train, steps=3, pad=(1, 1)) if kind == "windows" else rs.Transitions(train, n_step=3, history=2)
