@@ -34,6 +34,8 @@ from replaystore.times import (
 )
 
 _MAX_IDLE_TICKS = 1_000_000  # between two neighbouring messages. More mean a wrong stamp or unit
+_MIN_SLIPS = 5  # fewer give no warning
+_MIN_SLIP_SHARE = 0.05  # of the ticks. Nor does a smaller share, as when two clocks drift apart
 
 
 class Ticks:
@@ -69,6 +71,45 @@ def check_silence(nanoseconds: int, rate: float) -> None:
             f"No stream has a value for {as_duration(nanoseconds / SECOND)}, which is over {_MAX_IDLE_TICKS:,} ticks "
             f"at {rate:g} a second. Check the times and their unit, or {fix}."
         )
+
+
+class Slips:
+    """Counts how often ticks repeat one value of a stream and skip another, as when its times jitter about them.
+
+    A slower stream is only repeated, and a faster one only skipped. A gap counts once, however long it is.
+
+    >>> slips = Slips()
+    >>> slips.add(np.array([1, 0, 0, 2, 0, 2, 2]))
+    >>> slips.count, slips.are_many
+    (2, False)
+    """
+
+    def __init__(self) -> None:
+        self._ticks = 0
+        self._stalls = 0
+        self._skips = 0
+        self._is_stalled = False
+
+    def add(self, advances: Ints) -> None:
+        """`advances` says, for each further tick, how many new values came since the tick before."""
+        is_stalled = np.append(self._is_stalled, advances == 0)
+        self._ticks += len(advances)
+        self._stalls += int(np.count_nonzero(is_stalled[1:] & ~is_stalled[:-1]))
+        self._skips += int(np.count_nonzero(advances > 1))
+        self._is_stalled = bool(is_stalled[-1])
+
+    @property
+    def count(self) -> int:
+        return min(self._stalls, self._skips)
+
+    @property
+    def are_many(self) -> bool:
+        return self.count >= max(_MIN_SLIPS, _MIN_SLIP_SHARE * self._ticks)
+
+
+def uneven_times(what: str) -> str:
+    """The warning for many `Slips`."""
+    return f"The times of {what} are uneven, so ticks repeat some values and skip others, which distorts their changes"
 
 
 class Aligned(dict[str, Any]):
@@ -133,6 +174,10 @@ def align(
                 "Each tick takes the latest of 'rewards', so some are skipped or repeated and the return changes. "
                 "To count each once, align their running total under another name, and take np.diff of the result."
             )
+        slips = Slips()
+        slips.add(np.diff(latest))
+        if slips.are_many:
+            warn(f"{uneven_times(repr(name))} ({slips.count:,} times in {len(ticks):,} ticks). Try a lower rate.")
         if name in counts:
             latest = np.maximum(latest[:, None] + np.arange(1 - counts[name], 1), 0)
         fields[name] = stream.take(latest)

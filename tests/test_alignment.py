@@ -43,6 +43,7 @@ def random_times(rng):
 
 
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.filterwarnings("ignore:The times of .* are uneven")
 def test_align_takes_the_latest_values(seed):
     times = random_times(np.random.default_rng(seed))
     rate = [30, 50][seed % 2]
@@ -160,3 +161,10 @@ def test_rewards_that_are_not_counted_once_are_a_warning():
     with pytest.warns(UserWarning, match="running total"):
         rs.align({"rewards": (times, times)}, rate=0.5)
     assert np.diff(rs.align({"total": (times, times.cumsum())}, rate=0.5)["total"]).tolist() == [3, 7, 11]
+
+
+def test_times_that_jitter_about_the_ticks():
+    times = np.arange(41.0) + np.resize([0, 0.01, -0.01, -0.01], 41)
+    with pytest.warns(UserWarning, match="'x' are uneven.*10 times in 41 ticks"):
+        fields = rs.align({"x": (times, np.arange(41))}, rate=1)
+    assert (np.diff(fields["x"]) == 0).sum() == 10

@@ -148,6 +148,9 @@ def _write(
         check_file_ends(log)
         if store_options["val_fraction"] and not log.unsplit:
             log.warn("--val-fraction changed nothing, since the source's own splits are kept")
+        elif store_options["val_fraction"] and not len(stored.split("val")):
+            advice = 'To hold out a stretch of a long log, use data.partition or data.folds with along="time".'
+            log.warn("--val-fraction left val empty, since it takes whole episodes and there are too few", advice)
         if log.ages:
             ages = "; ".join(f"{stream} {as_duration(age)}" for stream, age in list(log.ages.items())[:20])
             log.found(f"The oldest values at a tick: {ages}")

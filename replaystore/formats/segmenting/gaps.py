@@ -28,6 +28,7 @@ class Steps(NamedTuple):
     longest: int = 0
     gaps: int = 0
     backward: int = 0
+    repeated: int = 0
     slack: int = 0  # how far rounding may have moved a time
 
 
@@ -49,6 +50,7 @@ def measure(array: ArrayLike, notation: Notation, stops: list[int], blanks: Ints
             max(found.longest, int(steps.max(initial=0))),
             found.gaps + int((steps > limit).sum()),
             found.backward + int((steps < 0).sum()),
+            found.repeated + int((steps == 0).sum()),
             max(found.slack, slack),
         )
     return found

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from replaystore._arrays import Array, Floats, Ints
-from replaystore.alignment import Ticks, check_silence
+from replaystore.alignment import Slips, Ticks, check_silence
 from replaystore.formats.containers import lazy
 from replaystore.formats.containers.lazy import ArrayLike, DerivedArray, LazyArray
 from replaystore.schema import TEXT, is_image
@@ -78,11 +78,19 @@ def sparse_streams(piece: Piece) -> list[Stream]:
     return streams
 
 
+class Taken(NamedTuple):
+    """How the ticks took a stream's values or, without a `stream`, those of all other fields."""
+
+    stream: Stream | None
+    age: int  # of the oldest value at a tick, in nanoseconds
+    slips: Slips
+
+
 class Resampled(NamedTuple):
     piece: Piece
     span: range  # the source's rows from the first tick to the end
     used: Array  # for each of the source's states, whether a tick took a value from its row
-    ages: list[tuple[Stream | None, int]]  # the oldest value of each stream, and of all other fields, in nanoseconds
+    taken: list[Taken]
 
 
 def resample(piece: Piece, streams: list[Stream], rate: float, slack: int, holds_text: bool) -> Resampled | None:
@@ -111,15 +119,20 @@ def resample(piece: Piece, streams: list[Stream], rate: float, slack: int, holds
     span = range(int(np.searchsorted(times, times[first])), max(last, int(latest[-1:][0])) + 1)
     used = np.zeros(piece.states, bool)
 
-    def use(rows: ArrayLike) -> int:
-        """Mark the rows that the ticks take, and return the age of the oldest."""
+    def use(stream: Stream | None, rows: ArrayLike) -> Taken:
+        """Mark the rows that the ticks take."""
         oldest = 0
+        slips = Slips()
+        before = np.empty(0, np.int64)
         for start, block in lazy.blocks(rows):
             used[block] = True
             oldest = max(oldest, int((ticks[start : start + len(block)] - times[block]).max()))
-        return oldest
+            numbers = block if stream is None else np.searchsorted(stream.rows, block)
+            slips.add(np.diff(numbers, prepend=before))
+            before = numbers[-1:]
+        return Taken(stream, oldest, slips)
 
-    ages: list[tuple[Stream | None, int]] = [(None, use(latest))]
+    taken = [use(None, latest)]
     fields: dict[str, ArrayLike] = {}
     for path, array in piece.fields.items():
         if path in SUMMED and lazy.is_numeric(array):
@@ -131,10 +144,10 @@ def resample(piece: Piece, streams: list[Stream], rate: float, slack: int, holds
         if holds_text and isinstance(array, EncodedRows) and array.dtype == TEXT:
             rows = _held(rows, np.append(0, np.flatnonzero(array.index[:, SIZE] > 0)))
         held = [(stream, _held(rows, stream.rows)) for stream in streams if stream.path == path]
-        ages += [(stream, use(own)) for stream, own in held]
+        taken += [use(stream, own) for stream, own in held]
         fields[path] = _take(array, rows, held)
     fields["time"] = _mapped(ticks, np.float64, as_seconds)
-    return Resampled(Piece(fields, steps, piece.has_last, piece.terminated, None), span, used, ages)
+    return Resampled(Piece(fields, steps, piece.has_last, piece.terminated, None), span, used, taken)
 
 
 def _mapped(array: ArrayLike, dtype: DTypeLike, compute: Callable[[Ints], Array]) -> ArrayLike:

@@ -45,7 +45,10 @@ _DATES = (
     *("%d.%m.%Y", "%d.%m.%y", "%Y/%m/%d", "%Y.%m.%d", "%y/%m/%d", "%y-%m-%d"),
     *("%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%d %B %Y", "%b %d %Y", "%b %d, %Y", "%B %d, %Y"),
 )
-_HOURS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p", " %H:%M:%S%z", " %H:%M:%S %z")
+_HOURS = (
+    *("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %H:%M:%S,%f"),
+    *(" %I:%M %p", " %I:%M:%S %p", " %H:%M:%S%z", " %H:%M:%S %z"),
+)
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,10 @@ class Notation:
         else:
             times[present], slack = as_nanoseconds(f"{self.key!r:.80}", cells[present], self.unit)
         return times, slack
+
+    @property
+    def may_be_time_of_day(self) -> bool:
+        return self.format == _DURATION or (self.format or "").startswith(("%H", "%I"))
 
     def option(self) -> str:
         """The flag that asks for this notation."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from replaystore._arrays import Floats, Ints
 from replaystore._nesting import flatten, is_under, nest
+from replaystore.alignment import uneven_times
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import lazy
 from replaystore.formats.containers.lazy import ArrayLike, LazyArray
@@ -37,6 +38,8 @@ from replaystore.times import (
 FOLLOWS = "/follows"  # a key of each piece: whether it was cut from the same episode as the one before
 _MAX_QUIET_SHARE = 0.1  # of an episode's rows, that may lie before the last stream starts or after the first ends
 _MANY_PIECES = 10  # of one episode
+_MIN_REPEATS = 5  # rows with the time of the row before. Fewer give no warning
+_MIN_REPEATED_SHARE = 0.25  # of the rows. Nor does a smaller share
 
 
 class Timing:
@@ -81,15 +84,27 @@ class Timing:
             if self.steps.slack > self.steps.usual > 0:
                 log.warn(too_coarse(f"{key!r:.80}", self.steps.slack), COARSE_ADVICE)
             self._check_order(key)
+            self._check_repeats(key)
 
     def _check_order(self, key: str) -> None:
         if not self.steps.backward or self._max_gap() < math.inf:
             return
         text = f"{key!r:.80} goes backwards within an episode"
         advice = "Sort the source by it, mark episodes with --column episode=KEY, or cut there with --max-gap SECONDS."
+        if self.notation.may_be_time_of_day:
+            advice = f"If it passes midnight, add the column of dates, as in --time DATE,TIME. If not: {advice}"
         if self.options.rate is not None:
             raise InvalidValueError(f"{text}, so it cannot be resampled. {advice}")
         self.log.warn(f"{text}, but rows were taken in the order of the source", advice, rows=self.steps.backward)
+
+    def _check_repeats(self, key: str) -> None:
+        if self.steps.repeated < max(_MIN_REPEATS, _MIN_REPEATED_SHARE * self.steps.total):
+            return
+        rows = Piece(self.columns.fields, self.columns.count, False, False, None)
+        if _has_full_column(rows, resampling.sparse_streams(rows)):
+            effect = "only the last of them is used" if self.options.rate else "their `dt` is 0"
+            advice = "The times may be rounded: a spreadsheet saves only the digits that its cells show."
+            self.log.warn(f"Many rows have the same {key!r:.80}, so {effect}", advice, rows=self.steps.repeated)
 
     def _max_gap(self) -> float:
         return (self.options.max_gap or math.inf) * SECOND + 2 * self.slack
@@ -248,13 +263,16 @@ class Timing:
             return None, 0
         used = int(np.count_nonzero(result.used[:count]))
         self._leave_out("Rows from which no tick took its latest value", count - used, quiet=True)
-        self.log.found(f"Resampled to {rate:g} steps a second. Each has the latest values at or before it")
+        self.log.found(f"Resampled to {rate:g} Hz. Each step has the latest values at or before it")
         if summed := [path for path in resampling.SUMMED if path in piece.fields]:
             self.log.found(f"A resampled step has the sum of the {' and '.join(summed)} up to its next observation")
         assert piece.times is not None
-        for stream, age in result.ages:
+        for stream, age, slips in result.taken:
             name = "a row" if stream is None else listed(self._keys(stream), 3)
             self.log.note_age(name, age / SECOND)
+            if slips.are_many and (stream is not None or _has_full_column(piece, streams)):
+                advice = "Try a lower --rate. Without --rate, each row is a step, and transitions have their `dt`."
+                self.log.warn(uneven_times("the rows" if stream is None else name), advice, times=slips.count)
             is_checked = stream is not None and self.options.max_gap is None
             if stream and is_checked and age > gap_limit(np.diff(piece.times[stream.rows])) > 0:
                 text = f"{name} has gaps, in which its last value was repeated"
@@ -277,6 +295,12 @@ class Timing:
 def is_whole_source(rows: SourceRows) -> bool:
     """Whether these are all the source's rows, and not those of one of its files or episodes."""
     return not rows.metadata and (rows.ends is None or len(rows.ends) > 1)
+
+
+def _has_full_column(piece: Piece, streams: list[Stream]) -> bool:
+    """Whether some number that ticks take has a value in every row. If not, the rows only interleave `streams`."""
+    held = [array for path, array in piece.fields.items() if path not in resampling.SUMMED and lazy.is_numeric(array)]
+    return sum(math.prod(array.shape[1:]) for array in held) > sum(len(stream.features) for stream in streams)
 
 
 def _usual_rows(stream: Stream) -> float:

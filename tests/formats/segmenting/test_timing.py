@@ -330,9 +330,11 @@ def test_the_size_of_blocks_changes_nothing(convert, monkeypatch, options):
     source = log(times, reward=rng.integers(9, size=120), next_obs=np.arange(1.0, 121), terminated=times == times[-1])
     source |= {"truncated": np.zeros(120), "action": np.where(np.arange(120) % 30 == 29, NAN, times)}
     source["next_stamp"] = np.append(times[1:], times[-1] + 1)
-    whole = convert(source, **options)
+    warns = ["rows are uneven", "'action' are uneven"] if options.get("rate") == 0.7 else []
+    whole = convert(source, warns, **options)
     monkeypatch.setattr("replaystore.formats.containers.lazy.BLOCK_BYTES", 64)
-    in_blocks = convert(source, **options)
+    in_blocks = convert(source, warns, **options)
+    assert in_blocks.attrs["source"]["warnings"] == whole.attrs["source"]["warnings"]
     for path in whole.fields:
         assert values(in_blocks, path) == values(whole, path)
 
@@ -367,3 +369,46 @@ def test_costs_of_any_shape_are_summed(convert, shape):
     source = {"time": np.arange(9.0), "obs": np.arange(9.0), "action": np.zeros(8), "costs": np.ones(shape)}
     costs = convert(source, rate=0.5)[0]["costs"]
     assert (costs[:4] == 2).all() and costs.sum() == source["costs"].sum()
+
+
+JITTERING = np.arange(41.0) + np.resize([0, 0.01, -0.01, -0.01], 41)  # every fourth row misses its tick
+
+
+@pytest.mark.parametrize("block_bytes", [64, 1 << 20])
+def test_times_that_jitter_about_the_ticks(convert, monkeypatch, block_bytes):
+    monkeypatch.setattr("replaystore.formats.containers.lazy.BLOCK_BYTES", block_bytes)
+    data = convert(log(JITTERING), [r"times of the rows are uneven.*\(10 times\)"], rate=1)
+    assert np.bincount(np.diff(data[0]["observations"]).astype(int)).tolist() == [10, 20, 10]
+    for rate in (0.5, 2):  # values are only skipped, or only repeated
+        convert(log(JITTERING), rate=rate)
+    convert(log(np.arange(400) * 0.99), rate=1)  # clocks that drift
+
+
+@pytest.mark.parametrize(("times", "warns"), [(JITTERING, ["times of 'obs' are uneven"]), (np.arange(41.0), [])])
+def test_sensors_in_separate_tables(convert, times, warns):
+    sensor = pd.DataFrame({"stamp": times, "obs": np.arange(41.0)})
+    valve = pd.DataFrame({"stamp": np.arange(0, 41.0, 2), "action": np.arange(21.0)})
+    data = convert(pd.concat([sensor, valve]).sort_values("stamp"), warns, rate=1)
+    assert values(data, "observations") == [(np.searchsorted(times, np.arange(41), side="right") - 1).tolist()]
+    assert values(data, "actions") == [(np.arange(41) // 2).tolist()]
+
+
+def test_times_that_lost_their_seconds(convert):
+    source = log([f"13.04.2024 10:0{row // 6}" for row in range(18)])
+    convert(source, [r"same 'stamp', so their `dt` is 0 \(15 rows\)"], time="stamp")
+    convert(source, ["same 'stamp', so only the last"], rate=0.1)
+
+
+def test_seconds_with_a_decimal_comma(convert):
+    data = convert(log(["01.03.2024 12:00:00,5", "01.03.2024 12:00:01,25"]), time="stamp")
+    assert values(data, "time") == [[NOON + 0.5, NOON + 1.25]]
+
+
+def test_a_time_of_day_that_passes_midnight(convert):
+    with pytest.raises(ValueError, match=r"passes midnight.*--time DATE,TIME"):
+        convert(log(["23:59:58", "23:59:59", "00:00:00"]), time="stamp", rate=1)
+
+
+def test_one_log_cannot_fill_val(convert):
+    data = convert(log(np.arange(9.0)), ['left val empty.*along="time"'], time="stamp", val_fraction=0.2)
+    assert len(data.split("train")) == 1

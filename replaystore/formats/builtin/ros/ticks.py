@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from replaystore._arrays import Array, Ints
-from replaystore.alignment import Resampler
+from replaystore.alignment import Resampler, Slips, uneven_times
 from replaystore.errors import InvalidValueError
 from replaystore.formats.builtin.ros.images import PictureFile
 from replaystore.formats.builtin.ros.tracks import MAX_SERIES, NUMBER, Series, Track
@@ -134,10 +134,11 @@ class Ticks:
         for tick in resampler.ticks(self._merged([stream not in timed for stream in self.streams])):
             self._table.append((tick.time, *tick.values.values()))
         self._check_overlap(timed)
-        for stream, summary in zip(self.streams, resampler.streams.values(), strict=True):
+        for column, (stream, summary) in enumerate(zip(self.streams, resampler.streams.values(), strict=True), 1):
             if stream in timed:
                 self._log.note_age(f"{stream.track.topic!r:.80}", summary.oldest / SECOND)
                 self._check_gap(stream, summary.oldest, SECOND / rate)
+                self._check_slips(stream, column, resampler.pieces)
             elif stream.track.first and not isinstance(stream.track.first.data, str):
                 text = f"{stream.label} has only one message in a bag, and all the bag's rows have that value"
                 is_constant = stream.track.topic.endswith(_CONSTANT_TOPICS)
@@ -199,6 +200,17 @@ class Ticks:
                 f"usually has one every {as_duration(usual / SECOND)}",
                 "--max-gap SECONDS cuts the episode at longer gaps, and accepts shorter ones.",
             )
+
+    def _check_slips(self, stream: Stream, column: int, pieces: list[range]) -> None:
+        slips = Slips()
+        for piece in pieces:
+            before = np.empty(0, np.int64)
+            for _, places in lazy.blocks(self._column(column, piece)):
+                rows, other_series = np.divmod(np.diff(places, prepend=before), MAX_SERIES)
+                slips.add(np.where(other_series, 1, rows))
+                before = places[-1:]
+        if slips.are_many:
+            self._log.warn(uneven_times(stream.label), "Try a lower --rate.", times=slips.count)
 
     def _check_overlap(self, timed: list[Stream]) -> None:
         starts = [stream.span()[0] for stream in self.streams]

@@ -215,7 +215,8 @@ def _concatenate(paths: Sequence[Path], tables: list[Any]) -> tuple[Any, list[in
         if differing := set(table.column_names) ^ set(tables[0].column_names):
             raise InvalidValueError(
                 f"{path} and {paths[0].name} differ in their columns: only one has {listed(sorted(differing))}. "
-                "Files that make one dataset need the same; convert the others separately."
+                "Files that make one dataset need the same; convert the others separately. If they are sensors of one "
+                "run, stack them in one table, as pandas.concat does, sort it by time, and use --time and --rate."
             )
     if any(table.schema != tables[0].schema for table in tables):
         tables = _unify_encodings(tables)

@@ -269,3 +269,13 @@ def test_cutting_at_missing_values(tmp_path, convert, rate):
     assert [episode["observations"][:, 0].tolist() for episode in data] == [[0, 1, 2], [4, 5, 6]]
     assert data.attrs["source"]["rows"] == {"read": 7, "stored": 6, "left_out": 1}
     assert rs.Transitions(data, seed=0).sample(2)["dt"].tolist() == [1, 1]
+
+
+def test_stamps_that_jitter_about_the_ticks(tmp_path, convert):
+    times = np.arange(41) / 10 + np.resize([0, 0.001, -0.001, -0.001], 41)
+    path = makers.bag(tmp_path, "ros1", [joints(time, {"a": k}) for k, time in enumerate(times)])
+    columns = {"observations": "/joint_states.position"}
+    with pytest.warns(UserWarning, match=r"joint_states.position' are uneven.*\(10 times\)"):
+        data = convert(path, columns=columns, rate=10)
+    assert (np.diff(data[0]["observations"][:, 0]) == 0).sum() == 10
+    assert convert(path, columns=columns, rate=5).num_steps == 20
