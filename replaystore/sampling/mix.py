@@ -46,7 +46,7 @@ class Mix(BaseSampler, TransitionSettings):
         fitted = [sampler for sampler in self._samplers if sampler._uses_store_statistics]
         if len({view_of(sampler.data).store_id for sampler in fitted}) > 1:
             raise refusal("Mix", "normalize=True on different stores")
-        if len({frozenset(s.normalizer._affines if s.normalizer else ()) for s in self._samplers}) > 1:
+        if self._normalizes_different_fields():
             raise refusal("Mix", "samplers that normalise different fields")
         if not all(each.normalizer == fitted[0].normalizer or _stands_for(fitted[0], each) for each in fitted):
             raise refusal("Mix", "unlike scales of one store")
@@ -59,6 +59,7 @@ class Mix(BaseSampler, TransitionSettings):
             seed = rng.stream(*(sampler._seed for sampler in self._samplers)) % 2**53
         super().__init__(seed)
         self._warned_stale: set[int] = set()
+        self._had_one_scale = self._has_one_scale()
         self._end_construction()
 
     def _checked_weights(self, weights: Any) -> tuple[float, ...]:
@@ -110,6 +111,29 @@ class Mix(BaseSampler, TransitionSettings):
         with deferred():
             for sampler in self._samplers:
                 sampler.normalizer = normalizer
+            self._had_one_scale = self._has_one_scale()
+
+    def _normalizes_different_fields(self) -> bool:
+        return len({frozenset(s.normalizer._affines if s.normalizer else ()) for s in self._samplers}) > 1
+
+    def _has_one_scale(self) -> bool:
+        first, *others = (sampler.normalizer for sampler in self._samplers)
+        return first is not None and all(other is first or other == first for other in others)
+
+    def _warn_if_scales_parted(self) -> None:
+        """A sampler's normalizer can be set or refitted without the mix, which learns of it only at the next batch."""
+        has_one_scale = self._has_one_scale()
+        if self._normalizes_different_fields():
+            warn(
+                "The samplers of this Mix now normalise different fields, so raw and normalised rows share a batch. "
+                "Set mix.normalizer, and not that of one sampler."
+            )
+        elif self._had_one_scale and not has_one_scale and self._samplers[0].normalizer is not None:
+            warn(
+                "The samplers of this Mix no longer share one normalizer, so the rows of a batch have different "
+                "scales. To keep one, set mix.normalizer or call mix.refresh(renormalize=True)."
+            )
+        self._had_one_scale = has_one_scale
 
     def stats(self, *, quantiles: Iterable[float] = ()) -> Stats:
         """The train statistics of the samplers' stores, pooled. Quantiles carry over only from a single store."""
@@ -174,6 +198,7 @@ class Mix(BaseSampler, TransitionSettings):
             for sampler, old in zip(self._samplers, before, strict=True):
                 sampler._update_builder(partial(replace_normalizer, old))
                 sampler._uses_store_statistics = False
+            self._had_one_scale = self._has_one_scale()
 
     def _warn_if_stale(self, fixed: list[int]) -> None:
         """Warn once about each sampler that cannot be refreshed, if its store has grown or no sampler can be."""
@@ -203,6 +228,7 @@ class Mix(BaseSampler, TransitionSettings):
         return [self._loads, self._weights, *(sampler._revision() for sampler in self._samplers)]
 
     def _batch_source(self, stream_id: int, spec: IterationSpec, cursor: Cursor) -> BatchSource:
+        self._warn_if_scales_parted()
         weights = self._weights
         mixing = cursor.mixing or MixState(self._initial_weights, (0,) * len(weights))
         if mixing.weights != weights:
@@ -233,6 +259,7 @@ class Mix(BaseSampler, TransitionSettings):
             self._initial_weights, self._weights = initial_weights, weights
             for load_part in loaders:
                 load_part()
+            self._had_one_scale = self._has_one_scale()
 
         return load
 

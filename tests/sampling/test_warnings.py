@@ -89,6 +89,33 @@ def test_a_mix_that_cannot_follow_its_stores_warns_once(data):
     assert mix.stats()["actions"].count == 20  # of the newest snapshot of each store
 
 
+@pytest.mark.parametrize("iterated", [False, True])
+def test_a_mix_warns_when_one_sampler_changes_its_scale_alone(iterated):
+    episodes = [{"observations": np.arange(start, start + 6, dtype="f4")} for start in (10, 50)]
+    demos, replay = (rs.Transitions(dataset_of([episode])) for episode in episodes)
+    mix = rs.Mix([demos, replay], [1, 1])
+    draw = mix.batches(4).__next__ if iterated else lambda: mix.sample(4)
+    draw()
+    replay.normalizer = rs.Normalizer(replay.stats())
+    with pytest.warns(UserWarning, match="raw and normalised rows") as caught:
+        draw()
+    assert caught[0].filename == __file__
+    demos.normalizer = rs.Normalizer(demos.stats())  # a scale for each store is allowed
+    draw()
+    separate = mix.state_dict()
+
+    mix.normalizer = rs.Normalizer(mix.stats())
+    replay.refresh(renormalize=True)
+    with pytest.warns(UserWarning, match="no longer share one normalizer"):
+        draw()
+
+    mix.normalizer = rs.Normalizer(mix.stats())
+    mix.refresh(renormalize=True)
+    draw()
+    mix.load_state_dict(separate)
+    mix.sample(4)
+
+
 def test_the_advice_for_a_mix_of_dtypes_works():
     def build(**options):
         episodes = [{"observations": np.full(4, 3, dtype), "actions": np.ones(3, dtype)} for dtype in ("f4", "f8")]
