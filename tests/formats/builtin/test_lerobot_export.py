@@ -247,6 +247,28 @@ def test_annotations_follow_the_new_numbers_of_tasks(tmp_path):
     assert "'annotation/validity' no longer points" in done.changed[0]
 
 
+@pytest.mark.parametrize("cause", ["no task_index", "no task"])
+def test_annotations_that_cannot_follow_are_named(tmp_path, cause):
+    rest = {"metadata": {"task": "a"}} if cause == "no task_index" else {"task_index": [7, 7]}
+    with rs.create(None) as new:
+        new.add_episode(observations=[0, 1], actions=[0, 1], annotation={"task": [7, 7]}, **rest)
+        done = rs.export(new.dataset(), tmp_path / "a", format="lerobot-v2.1", fps=5)
+    assert rows_of(tmp_path / "a")[["task_index", "annotation.task"]].to_numpy().tolist() == [[0, 7], [0, 7]]
+    assert "'annotation/task' no longer points" in " ".join(done.changed)
+    assert "other numbers" not in " ".join(done.changed)
+
+
+def test_a_task_index_that_changes_is_reported(tmp_path):
+    with rs.create(None) as new:
+        for index, task in [(0, "a"), (5, "b")]:
+            new.add_episode(observations=[0, 1], actions=[0, 1], task_index=[index] * 2, metadata={"task": task})
+        data = new.dataset()
+        assert rs.export(data[:1], tmp_path / "same", format="lerobot", fps=5).changed == []
+        [said] = rs.export(data, tmp_path / "a", format="lerobot", fps=5).changed
+    assert rows_of(tmp_path / "a")["task_index"].tolist() == [0, 0, 1, 1]
+    assert said == "'task_index' has other numbers, which follow the export's list of tasks (1 episode)."
+
+
 def test_fps_is_never_guessed(tmp_path):
     data = stores.robot(store := tmp_path / "store.zarr", attrs={})
     for options, match in [({}, "Pass fps=30"), ({"fps": 0}, "fps"), ({"fps": 5, "format": "npz"}, "no place for fps")]:

@@ -162,14 +162,18 @@ def _task_indices(data: Dataset, log: ConversionLog) -> list[str]:
     They are `task_index`, and those of GR00T's `annotation` columns that equal it.
     """
     numbers = [path for path, field in data.fields.items() if _is_number(field, "iu")]
-    if "task_index" not in numbers or not all("task" in metadata for metadata in data.table()["metadata"]):
-        return []
     annotations = [path for path in numbers if is_under(path, "annotation")]
-    different: set[str] = set()
-    if annotations:
-        episodes = writing.export_episodes(data, ConversionLog(), ["task_index", *annotations])
-        for _, block in writing.in_blocks(episode.fields for episode in episodes):
-            different |= {path for path in annotations if not np.array_equal(block[path], block["task_index"])}
-    if different:
-        log.assumed(f"Tasks are numbered anew, so {listed(sorted(different))} no longer points into the list of tasks")
-    return ["task_index", *(path for path in annotations if path not in different)]
+    renumbered = []
+    if "task_index" in numbers and all("task" in metadata for metadata in data.table()["metadata"]):
+        different: set[str] = set()
+        if annotations:
+            episodes = writing.export_episodes(data, ConversionLog(), ["task_index", *annotations])
+            for _, block in writing.in_blocks(episode.fields for episode in episodes):
+                different |= {path for path in annotations if not np.array_equal(block[path], block["task_index"])}
+        renumbered = ["task_index", *(path for path in annotations if path not in different)]
+    if stale := sorted(set(annotations) - set(renumbered)):
+        log.assumed(
+            f"Tasks are numbered anew, so {listed(stale)} no longer points into the list of tasks",
+            "An annotation follows only if it equals a field 'task_index', and every episode has metadata['task'].",
+        )
+    return renumbered

@@ -118,11 +118,15 @@ class _Writer:
         # Without this, Hugging Face's library would not decode the pictures.
         images = {feature.key: {"_type": "Image"} for feature in columns if feature.dtype == "image"}
         metadata = {"huggingface": json.dumps({"info": {"features": images}})}
+        replaces_index = "task_index" in episode.fields and all(f.key != "infos.task_index" for f in columns)
+        is_renumbered = False
         for start in range(0, episode.steps, size):
             stop = min(start + size, episode.steps)
             texts = self._step_tasks(episode, start, stop)
             tasks |= dict.fromkeys(texts)
             task_index = np.array([self._tasks.setdefault(text, len(self._tasks)) for text in texts])
+            if replaces_index:
+                is_renumbered |= not np.array_equal(np.ravel(episode.fields["task_index"][start:stop]), task_index)
             made = self._made_columns(episode, np.arange(start, stop))
             table = {}
             for feature in columns:
@@ -138,6 +142,8 @@ class _Writer:
                 self._count(feature.key, rows)
                 table[feature.key] = _array_column(rows, feature)
             yield pa.table(table, metadata=metadata)
+        if is_renumbered:
+            self._log.assumed("'task_index' has other numbers, which follow the export's list of tasks", episodes=1)
 
     def _made_columns(self, episode: ExportEpisode, t: Ints) -> dict[str, Array]:
         done, truncated = END_FLAGS
