@@ -4,9 +4,10 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 
+from replaystore._messages import counted
 from replaystore._progress import printable
 from replaystore.schema import dtype_name
-from replaystore.views.overview import Overview, Spread, episode_shape, storage_label
+from replaystore.views.overview import METADATA_EPISODES, Overview, Spread, episode_shape, storage_label
 from replaystore.views.view import View
 
 # The Hub refuses a card whose licence is not on its list. Other licences are "other" in the header.
@@ -16,6 +17,7 @@ _LICENSES = (
     *("cc-by-nc-3.0", "cc-by-nc-4.0", "cc-by-nc-sa-4.0", "cc-by-nc-nd-4.0"),
     *("odbl", "odc-by", "pddl", "cdla-permissive-2.0", "cdla-sharing-1.0", "unlicense"),
 )
+_MAX_TASKS = 20
 
 
 def card(view: View, location: str, stored_bytes: int | None) -> str:
@@ -27,7 +29,7 @@ def card(view: View, location: str, stored_bytes: int | None) -> str:
         "Environment": (facts.environment or "").strip(),
         "Licence": licence,
         "Episodes": f"{facts.episodes:,}, of which {facts.terminated:,} terminated",
-        "Steps": f"{facts.steps:,}",
+        "Steps": f"{facts.steps:,}" + (f", at {facts.fps:g} a second" if facts.fps else ""),
         "Episode length": _format_spread(facts.lengths),
         "Return": _format_spread(facts.returns),
         "Size": _format_size(stored_bytes),
@@ -49,6 +51,9 @@ def card(view: View, location: str, stored_bytes: int | None) -> str:
         )
         for name, field in view.fields.items()
     ]
+    rows = "An episode of T steps has T actions and T+1 observations."
+    if facts.without_last_observation:
+        rows += f" The last observation is missing from {counted(facts.without_last_observation, 'episode')}."
     selection = '.split("train")' if facts.splits["train"].episodes else ""
     loading = (
         f"import replaystore as rs\n\ndata = rs.open({json.dumps(location, ensure_ascii=False)})\n"
@@ -61,13 +66,26 @@ def card(view: View, location: str, stored_bytes: int | None) -> str:
         _table(("", ""), [(label, value) for label, value in summary.items() if value]),
         "## Loading\n\nThis is a Zarr store of episodes, written by replaystore.",
         _code_block("python", loading),
-        "## Fields\n\nAn episode of T steps has T actions and T+1 observations.",
+        "## Fields\n\n" + rows,
         _table(("Field", "Shape", "Type", "Storage", "Stored", "Decoded"), fields),
         "## Splits",
         _table(("Split", "Episodes", "Steps", "Return"), splits),
+        _tasks(facts),
         citation and "## Citation\n\n" + _code_block("bibtex" if citation.startswith("@") else "text", citation),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _tasks(facts: Overview) -> str:
+    tasks = [(task, f"{count:,}") for task, count in facts.tasks.items()]
+    if not tasks:
+        return ""
+    parts = ["## Tasks", _table(("Task", "Episodes"), tasks[:_MAX_TASKS])]
+    if len(tasks) > _MAX_TASKS:
+        parts.append(f"These are the {_MAX_TASKS} most common of {len(tasks):,} tasks.")
+    if facts.episodes > METADATA_EPISODES:
+        parts.append(f"Only the first {METADATA_EPISODES:,} episodes are counted.")
+    return "\n\n".join(parts)
 
 
 def _header(licence: str) -> str:

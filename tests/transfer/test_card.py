@@ -64,3 +64,15 @@ def test_a_stores_text_stays_text():
 def test_what_is_not_given_is_left_out(attrs):
     text = card_of(attrs)
     assert "license" not in parts(text)[0] and "Citation" not in text and "| Return | 3 |" in text
+
+
+def test_a_robots_card_has_its_rate_and_tasks():
+    tasks = ["<b>wipe|dry", "<b>wipe|dry", *(f"task {k}" for k in range(20))]
+    with rs.create(None, attrs={"fps": 30}) as writer:
+        writer.add_episodes({"observations": [0, 1], "actions": [0, 1], "metadata": {"task": task}} for task in tasks)
+        text = card(view_of(writer.dataset()), "arm.zarr", None)
+    assert "| Steps | 44, at 30 a second |" in text
+    assert "missing from 22 episodes" in text
+    assert r"| \<b\>wipe\|dry | 2 |" in text
+    assert text.count("| task ") == 19 and "20 most common of 21 tasks" in text
+    assert "Tasks" not in card_of({}) and "missing" not in card_of({})
