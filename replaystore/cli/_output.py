@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -15,9 +16,19 @@ from rich.text import Text
 from replaystore._progress import printable
 
 
+class _Unpadded(Console):
+    """Rich pads each row of a table to the longest, so one long text would add hundreds of spaces to every line."""
+
+    def print(self, *objects: Any, **options: Any) -> None:
+        with self.capture() as captured:
+            super().print(*objects, **options)
+        self.file.write("\n".join(line.rstrip(" ") for line in captured.get().split("\n")))
+        self.file.flush()
+
+
 def console() -> Console:
     """Standard output. Into a pipe or a file, lines are not wrapped to fit a screen."""
-    screen = Console(markup=False, emoji=False, highlight=False)
+    screen = _Unpadded(markup=False, emoji=False, highlight=False)
     if not screen.is_terminal:
         screen.width = 10_000
     return screen

@@ -44,6 +44,7 @@ def test_info(store):
     assert has_line(output, "val", "1", "1", "7")
     assert has_line(output, "observations/arm", "angle, speed")
     assert re.search(r"observations/arm +\[T\+1, 2\] +float32 +raw .* 1 *\n", output)
+    assert " \n" not in output
     assert "--scan counts them" in run("info", store, "--no-scan")
 
 
