@@ -34,6 +34,7 @@ def command(store: Sequence[str], scan: bool | None, as_card: bool, check: bool,
     "keep" has the start and stop to trim each id to.
     """
     from replaystore.dataset import view_of
+    from replaystore.dataset.takes import warn_of_takes_left_out
     from replaystore.report import health
     from replaystore.transfer.card import card
     from replaystore.views.overview import Overview
@@ -46,6 +47,7 @@ def command(store: Sequence[str], scan: bool | None, as_card: bool, check: bool,
         raise click.UsageError("--card describes one store. Join these first, with `replaystore merge`.")
     data = open_stores(store)
     view = view_of(data)
+    warn_of_takes_left_out(view)
     facts = Overview(view, scan=scan)
     checked = health.check(data) if check else None
     if as_card:

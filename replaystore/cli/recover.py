@@ -20,9 +20,10 @@ def command(store: str, as_json: bool) -> None:
     from replaystore.dataset.takes import count_abandoned_takes
 
     with reopen(store) as writer:
-        found = count_abandoned_takes(core_of(writer).store)
+        opened = core_of(writer).store
+        found = count_abandoned_takes(opened.folder.location, opened.root)
         ids = writer.recover()
-        left = count_abandoned_takes(core_of(writer).store)
+        left = count_abandoned_takes(opened.folder.location, opened.root)
     if as_json:
         click.echo(json.dumps({"ids": ids, "left": left}))
     elif ids:

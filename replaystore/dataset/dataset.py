@@ -13,6 +13,7 @@ from replaystore._arrays import Ints
 from replaystore._caller import warn
 from replaystore._nesting import flatten
 from replaystore.dataset import validation
+from replaystore.dataset.takes import warn_of_takes_left_out
 from replaystore.errors import InvalidValueError, UnknownNameError
 from replaystore.schema import TEXT, Field, check_field, check_names, storable_dtype
 from replaystore.stats import Stats
@@ -320,6 +321,7 @@ class Dataset:
                 without loss, unless `compression` asks for it. Saved statistics and attrs that describe their old
                 size are left out, with a warning.
         """
+        warn_of_takes_left_out(self._view)
         saving.save(self._view, path_or_url, attrs, private, compression, resize)
 
     def __reduce__(self) -> tuple[Any, ...]:

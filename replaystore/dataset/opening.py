@@ -80,7 +80,7 @@ def append(path: Location, *, sync: bool = True, **create_options: Any) -> Write
     store.tidy()
     if attrs:
         writer.update_attrs(attrs)
-    warn_of_abandoned_takes(store)
+    warn_of_abandoned_takes(store.folder.location, store.root)
     return writer
 
 

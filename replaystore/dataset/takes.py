@@ -30,6 +30,7 @@ from replaystore.storage.spool.files import SpoolFile, list_takes, open_if_aband
 from replaystore.storage.spool.reading import SpooledArray, SpooledTake
 from replaystore.storage.store import Store, staged
 from replaystore.storage.system import disk
+from replaystore.views.view import View
 
 Dtypes = Iterable[tuple[str, np.dtype[Any]]]  # each with the name of a field
 
@@ -190,14 +191,19 @@ def _recover_one(core: Core, spool: SpoolFile) -> int | None:
     return episode_id
 
 
-def count_abandoned_takes(store: Store) -> int:
-    location = store.folder.location
-    return sum(_is_abandoned(location, name) for name in list_takes(location) if name not in store.root.takes)
+def count_abandoned_takes(location: str, root: Root) -> int:
+    return sum(_is_abandoned(location, name) for name in list_takes(location) if name not in root.takes)
 
 
-def warn_of_abandoned_takes(store: Store) -> None:
-    location = store.folder.location
-    if count := count_abandoned_takes(store):
+def warn_of_takes_left_out(view: View) -> None:
+    """For whoever inspects or publishes a dataset, and so would not learn that a recording is missing from it."""
+    for store in view.snapshot.stores:
+        if not store.source.remote:
+            warn_of_abandoned_takes(store.source.location, store.root)
+
+
+def warn_of_abandoned_takes(location: str, root: Root) -> None:
+    if count := count_abandoned_takes(location, root):
         warn(f"{location} has {counted(count, 'take')} that a recording left uncommitted. {how_to_recover(location)}")
 
 

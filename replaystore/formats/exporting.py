@@ -7,6 +7,7 @@ from pathlib import Path
 from replaystore._messages import counted
 from replaystore.dataset import Dataset, view_of
 from replaystore.dataset import open as open_store
+from replaystore.dataset.takes import warn_of_takes_left_out
 from replaystore.errors import InvalidValueError, ReplayStoreError, StorageError
 from replaystore.formats.builtin.shared.writing import ExportTarget
 from replaystore.formats.log import ConversionLog
@@ -74,6 +75,7 @@ def export(
     if not len(data):
         raise InvalidValueError("The dataset has no episodes to export.")
     refuse_repeated_ids(view_of(data).spans, "export")
+    warn_of_takes_left_out(view_of(data))
     log = ConversionLog()
     with staged(text) as scratch:
         try:

@@ -120,6 +120,23 @@ def test_concurrent_recoveries_store_each_take_once(writer):
     assert [check(episode) for episode in writer.dataset()] == [1, 2, 3]
 
 
+@pytest.mark.filterwarnings("always:.*uncommitted")
+@pytest.mark.parametrize("command", [["info"], ["copy", "{}.zip"], ["export", "{}.npz"]], ids=lambda words: words[0])
+def test_a_take_that_a_copy_would_lack_is_warned_of(writer, tmp_path, command):
+    def warnings_of(target):
+        arguments = [command[0], writer.path, *(word.format(tmp_path / target) for word in command[1:])]
+        result = CliRunner().invoke(cli.main, arguments)
+        assert result.exit_code == 0, result.output
+        return result.stderr
+
+    with rs.Recorder(writer, background=True) as recorder:
+        record(recorder, 1, truncated=True)
+    leave_unfinished(writer, 2)
+    assert f"1 take that a recording left uncommitted. Run: replaystore recover {writer.path}" in warnings_of("before")
+    writer.recover()
+    assert "uncommitted" not in warnings_of("after")
+
+
 def test_a_living_recorders_take_is_left_alone(writer, recwarn):
     with rs.Recorder(writer, background=True) as recorder:
         record(recorder, 2)
