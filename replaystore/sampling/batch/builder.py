@@ -107,14 +107,18 @@ class BatchBuilder:
             columns[path] = column.resized(config.sizes[path]) if path in config.sizes else column
         self._columns: Mapping[str, Column] = columns
         self.read_bytes = read_bytes
-        self._relabeller = config.hindsight and Relabeller(config.hindsight, self.reader, self._state_index)
+        hindsight = config.hindsight
+        self._relabeller = None if hindsight is None else Relabeller(hindsight, self.reader, self._state_index)
         if self._fused is not None:
             self._fused = self._fused.with_columns(columns)
 
     def _fuse(self) -> None:
         """Choose the way in which batches are made. Call it when the config or the normalizer has changed."""
-        shape = fusable_shape(self.config) if self._roles else None
-        self._fused = shape and FusedTransitions(self.config, shape, self._roles, self._columns, self._affines)
+        config = self.config
+        shape = fusable_shape(config) if self._columns and self._roles else None  # a live one may have no fields yet
+        self._fused = (
+            None if shape is None else FusedTransitions(config, shape, self._roles, self._columns, self._affines)
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self.config, self.data, self.normalizer)

@@ -76,7 +76,7 @@ class FusedTransitions:
         self._affines = affines
         self._transform = config.reward_transform
         self._runs_user_code = config.runs_user_code
-        self._desired = config.hindsight and config.hindsight._desired
+        self._desired = None if config.hindsight is None else config.hindsight._desired
         self._powers: Floats = np.cumprod([1.0, *[shape.gamma] * shape.n_step])
         self._narrow = [
             path
@@ -94,7 +94,7 @@ class FusedTransitions:
         self._layouts: dict[int, _Layout] = {}
 
     def with_columns(self, columns: Mapping[str, Column]) -> "FusedTransitions":
-        """For the same fields in another snapshot."""
+        """For the same fields, with the same dtypes, in another snapshot."""
         new = object.__new__(FusedTransitions)
         new.__dict__ = self.__dict__ | {"_columns": columns, "_joint": JointGather(columns, self._narrow)}
         if new._joint.names != self._joint.names:
@@ -112,7 +112,10 @@ class FusedTransitions:
             "summed": (steps + size, (1, size, n_step)),
         }
         block = _Record()
-        joint_reads, views, rewards, others = [], [], [], []
+        joint_reads: list[list[int]] = []
+        views: list[str] = []
+        rewards: list[str] = []
+        others: list[_Read] = []
         for path, role in self._roles.items():
             column, (first, shape) = self._columns[path], places[role]
             read = _Read(path, role, slice(first, first + math.prod(shape)), shape, path in self._joint.names)

@@ -46,7 +46,7 @@ class LiveBuilder(BatchBuilder):
         self._state_index = None
         self._metadata = LiveMetadata(config.metadata, live) if config.metadata else None
         self._layouts = -1
-        self._roles = {}
+        self._columns = {}
         self.uses_keys = True  # its goals are not known before its fields are
         self.goal_paths = {}
         self.read_bytes = 0
@@ -85,13 +85,12 @@ class LiveBuilder(BatchBuilder):
             if config.has_random_goals:
                 self._state_index = self._live_states = LiveIndex(self.live, lambda spans: spans.counts("state"))
             self.config = config
-            self._describe_reads(self.table.fields)
-            self._open_columns()
+        self._describe_reads(self.table.fields)  # each time, since the lanes may have taken on other dtypes
+        self._open_columns()
+        if self._configure is not None:
             self._check_normalizer()
-            self._fuse()
             self._configure = None
-        else:
-            self._open_columns()
+        self._fuse()
         self._layouts = self.table.lanes.layouts
 
     def with_normalizer(self, normalizer: Normalizer | None) -> BatchBuilder:

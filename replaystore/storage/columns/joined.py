@@ -73,4 +73,4 @@ class JoinedRawColumn(InPlaceColumn):
         if self._stored is None:
             return PageTable(self._bounds, _NO_PAGES, self)
         table = self._stored.page_table()
-        return table and PageTable(self._bounds, table.pages, (self, table))
+        return None if table is None else PageTable(self._bounds, table.pages, (self, table))

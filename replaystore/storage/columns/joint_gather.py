@@ -8,7 +8,7 @@ import numpy as np
 from replaystore._arrays import Bytes, Ints
 from replaystore.errors import OutOfRangeError
 from replaystore.storage.columns import kernels
-from replaystore.storage.columns.base import Column
+from replaystore.storage.columns.base import Column, PageTable
 
 _LENGTHS = struct.Struct("2q")
 
@@ -18,7 +18,7 @@ class JointGather:
 
     def __init__(self, columns: Mapping[str, Column], wanted: Iterable[str]) -> None:
         self.names: list[str] = []
-        self._tables = []  # these keep the addresses valid
+        self._tables: list[PageTable] = []  # these keep the addresses valid
         packed = bytearray()
         for name in wanted:
             if (table := columns[name].page_table()) is not None:
