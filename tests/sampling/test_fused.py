@@ -90,3 +90,14 @@ def test_a_terminated_fn_gets_one_batch_at_a_time_although_they_are_read_as_a_gr
     assert sum(len(batch["t"]) for batch in grouped.epoch(5)) == len(grouped) == 27
     assert max(sizes) == 5
     assert threads == {threading.get_ident()}
+
+
+def test_a_live_batch_follows_a_field_to_a_wider_dtype():
+    recorder = rs.Recorder(rs.create(None))
+    recorder.reset(0.0)
+    recorder.step(1, 0.0, 1.0)
+    sampler = rs.Transitions(recorder.live())
+    assert assert_fused_is_general(sampler, np.array([0, 0])) == 3
+    recorder.step(0.5, 0.0, 2.0)
+    assert assert_fused_is_general(sampler, np.array([0, 1])) == 3
+    assert sampler.take([0, 1])["actions"].tolist() == [1, 0.5]
