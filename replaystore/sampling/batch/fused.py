@@ -235,10 +235,10 @@ def _plan(indices: Ints, found: Ints, finished: int, skipped: int, history: int,
         t = numbers[i] + skipped * resumed[i]
         end = ends[i] if terminated[i] else min(ends[i], last[i])
         m = min(n, end - t)
-        at_end = (t + m == end) & (indices[i] < finished)
+        at_end = t + m == end
         is_terminal = at_end & (terminated[i] == 1)
         episode_id[i], times[i], steps[i], reach[i] = ids[i], first_t[i] + t, step[i] + t, m
-        terminations[i], truncations[i] = is_terminal, at_end & (terminated[i] == 0)
+        terminations[i], truncations[i] = is_terminal, at_end & (terminated[i] == 0) & (indices[i] < finished)
         discounts[i] = 0.0 if is_terminal else powers[np.uint64(m)]
     for j in range(n):  # the short loops are outside, since starting a loop costs more than one of its rounds
         for i in range(size):

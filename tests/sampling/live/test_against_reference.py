@@ -169,3 +169,24 @@ def test_batches_do_not_depend_on_when_commits_happen(options, monkeypatch):
         assert commits > fewest
         for found, batch in zip(batches, expected, strict=True):
             assert_same(found, batch)
+
+
+@pytest.mark.parametrize("n_step", [1, 3])
+def test_a_new_goal_terminates_an_item_of_an_open_episode(n_step, monkeypatch):
+    monkeypatch.setattr("replaystore.sampling.batch.gather.Gatherer.skips", lambda *_: True)  # the fused way
+
+    def reached(achieved, goal, info):
+        return achieved[:, 0] == goal[:, 0]
+
+    with rs.create(None) as writer, rs.Recorder(writer) as recorder:
+        live = recorder.live()
+        recorder.reset({"achieved_goal": [0.0], "desired_goal": [99.0]})
+        for t in range(1, 9):
+            recorder.step(0, 0.0, {"achieved_goal": [float(t)], "desired_goal": [99.0]})
+        hindsight = rs.Hindsight(reached, terminated_fn=reached, k=np.inf)
+        batch = rs.Transitions(live, n_step=n_step, gamma=0.5, hindsight=hindsight, seed=0).sample(64)
+    done = batch["observations"]["desired_goal"][:, 0] <= batch["t"] + n_step
+    assert 0 < done.sum() < 64
+    assert batch["terminations"].tolist() == done.tolist()
+    assert batch["discounts"].tolist() == np.where(done, 0, 0.5**n_step).tolist()
+    assert not batch["truncations"].any()
