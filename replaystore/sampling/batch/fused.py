@@ -77,7 +77,7 @@ class FusedTransitions:
         self._transform = config.reward_transform
         self._runs_user_code = config.runs_user_code
         self._desired = None if config.hindsight is None else config.hindsight._desired
-        self._powers: Floats = np.cumprod([1.0, *[shape.gamma] * shape.n_step])
+        self._powers: Floats = np.cumprod([1.0, *[shape.gamma] * shape.n_step], dtype=np.float64)
         self._narrow = [
             path
             for path, role in roles.items()

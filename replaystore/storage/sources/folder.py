@@ -31,7 +31,7 @@ def os_error(error: OSError, action: str) -> StorageError:
 def read_fully(descriptor: int, start: int, out: Bytes) -> bool:
     """Fill `out` from byte `start` of an open file. Return False if the file ends first."""
     while len(out):
-        count = os.preadv(descriptor, [out], start)
+        count = os.preadv(descriptor, [out.data], start)
         if count in (0, len(out)):
             return count > 0
         out = out[count:]

@@ -96,7 +96,7 @@ class Scatter:
         frames = scratch[start : stop + len(_LAST_FRAME)]
         frames[stop - start :] = _LAST_FRAME
         try:
-            count = decoder.context.stream_reader(frames, read_across_frames=True).readinto(scratch[:start])
+            count = decoder.context.stream_reader(frames.data, read_across_frames=True).readinto(scratch[:start])
         except zstandard.ZstdError:
             return False
         if count != decoded + 1:
