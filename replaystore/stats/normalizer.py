@@ -90,6 +90,10 @@ class Normalizer(Guarded):
         limits = {name: math.inf if limit is None else limit for name, limit in self._clips.items()}
         self._affines = {path: Affine(*_check_shift_and_scale(path, pair), **limits) for path, pair in values.items()}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of release 0.1, as in a model's checkpoint, lacks `_relative`."""
+        vars(self).update({"_relative": dict.fromkeys(state["_affines"], False)} | state)
+
     @classmethod
     def from_values(
         cls, values: Mapping[str, Any], *, clip: float | None = None, clip_raw: float | None = None

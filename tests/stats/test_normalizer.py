@@ -120,6 +120,12 @@ def test_from_values():
         normalizer._refit(stats_of(observations__arm=[[1.0, 2.0]]))
 
 
+def test_a_pickle_of_the_first_release_still_works(stats):
+    normalizer, older = Normalizer(stats), Normalizer.__new__(Normalizer)
+    vars(older).update({name: vars(normalizer)[name] for name in ("_options", "_clips", "_affines")})
+    assert pickle.loads(pickle.dumps(older)) == normalizer
+
+
 def test_json_and_pickle_keep_values_and_options(stats):
     options = {"fields": ("actions", "rewards"), "method": {"rewards": "quantile"}, "clip": 5, "min_std": 7}
     normalizer = Normalizer(stats, **options)
