@@ -17,6 +17,9 @@ from replaystore._arrays import Ints
 from replaystore.errors import InvalidValueError, UnknownNameError
 from replaystore.views.runs import Runs
 from replaystore.views.spans import Spans
+from replaystore.views.view import metadata_value
+
+_ABSENT = object()
 
 
 @cache
@@ -94,12 +97,14 @@ def pieces(spans: Spans, starts: Ints, stops: Ints) -> Spans:
 
 
 def group_labels(spans: Spans, metadata: Sequence[dict[str, Any]], key: str) -> list[str]:
+    """Equal values under `key`, which is a name for `metadata_value`, give equal labels. None is a value too."""
+    plain = []
     for episode_id, values in zip(spans.ids.tolist(), metadata, strict=True):
-        if not isinstance(key, str) or key not in values:
+        plain.append(metadata_value(values, key, _ABSENT) if isinstance(key, str) else _ABSENT)
+        if plain[-1] is _ABSENT:
             raise UnknownNameError(
                 f"Episode {episode_id} has no metadata {key!r} to partition by. It has: {list(values)}."
             )
-    plain = (values[key] for values in metadata)
     return [json.dumps(int(v) if isinstance(v, float) and v.is_integer() else v, sort_keys=True) for v in plain]
 
 

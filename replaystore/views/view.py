@@ -312,11 +312,11 @@ def parse_metadata(data: bytes) -> dict[str, Any]:
     return parse_object(data) or {}
 
 
-def metadata_value(metadata: dict[str, Any], name: str) -> Any:
-    """A name with slashes is a key as it stands, or else a path through nested dicts. None if it is not there."""
+def metadata_value(metadata: dict[str, Any], name: str, default: Any = None) -> Any:
+    """A name with slashes is a key as it stands, or else a path through nested dicts."""
     value: Any = metadata
     for part in [name] if name in metadata else name.split("/"):
-        value = value.get(part) if isinstance(value, dict) else None
+        value = value.get(part, default) if isinstance(value, dict) else default
     return value
 
 

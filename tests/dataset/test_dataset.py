@@ -63,6 +63,18 @@ def test_partition_by_metadata_keeps_groups_together(data):
     assert (len(train), len(val), train & val) == (3, 1, set())
 
 
+def test_groups_may_be_named_by_a_path_into_the_metadata():
+    names = ["ann", None, "ann", "bob", None, "bob"]
+    data = dataset_of([counting(2, metadata={"by": {"name": name}, "name": name}) for name in names])
+    for key in ("by/name", "name"):
+        parts = data.partition({"a": 1 / 3, "b": 1 / 3, "c": 1 / 3}, by=key).values()
+        for found in (parts, [val for _, val in data.folds(3, by=key)]):
+            assert sorted(part.ids.tolist() for part in found) == [[0, 2], [1, 4], [3, 5]]
+    for key in ("by/age", "name/first"):
+        with pytest.raises(KeyError, match=f"Episode 0 has no metadata '{key}'"):
+            data.partition({"a": 1}, by=key)
+
+
 def test_partition_along_time():
     early, late = dataset_of([counting(10, terminated=True)]).partition({"a": 0.8, "b": 0.2}, along="time").values()
     assert (early[0]["actions"].tolist(), early[0]["terminated"], early[0]["resumed"]) == (list(range(8)), False, False)
