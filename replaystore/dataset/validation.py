@@ -163,12 +163,19 @@ def may_round(name: str, options: StoreOptions) -> bool:
 def check_field_names(names: Set[str], fields: dict[str, Field]) -> None:
     if names != fields.keys():
         check_names(names)
-        faults = {"lacks": fields.keys() - names, "adds": names - fields.keys()}
         raise InvalidValueError(
             f"Every episode of this store has the fields {', '.join(fields)}, but this one "
-            + " and ".join(f"{verb} {', '.join(sorted(wrong))}" for verb, wrong in faults.items() if wrong)
-            + "."
+            f"{how_names_differ(names, fields.keys())}."
         )
+
+
+def how_names_differ(names: Set[str], expected: Set[str]) -> str:
+    """
+    >>> how_names_differ({"actions", "cost"}, {"actions", "price"})
+    'lacks price and adds cost'
+    """
+    faults = {"lacks": expected - names, "adds": names - expected}
+    return " and ".join(f"{verb} {', '.join(sorted(wrong))}" for verb, wrong in faults.items() if wrong)
 
 
 def check_row_shape(field: Field, shape: tuple[int, ...]) -> None:

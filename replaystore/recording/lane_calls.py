@@ -11,6 +11,7 @@ from replaystore._arrays import Array
 from replaystore._messages import counted
 from replaystore._nesting import flatten
 from replaystore.dataset import Writer, core_of
+from replaystore.dataset.validation import how_names_differ
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.recording.background import (
     NO_EPISODE,
@@ -133,8 +134,8 @@ class VectorCalls(LaneCalls):
                 names = recorder.lanes.states
                 if finals.keys() != names.keys():
                     raise InvalidValueError(
-                        f"An episode's last state has the fields {', '.join(names)}, but was given "
-                        f"{', '.join(finals)}. Give final_observations=, and final_NAME= for other state fields."
+                        f"An episode's last state {how_names_differ(finals.keys(), names.keys())}. "
+                        "Give final_observations=, and final_NAME= for other state fields."
                     )
                 last = {name: rows_of("final_" + name, value, ended, count) for name, value in finals.items()}
                 finals = recorder.schema.checked(last, (len(ended),))

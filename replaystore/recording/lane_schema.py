@@ -14,7 +14,7 @@ from replaystore.dataset.validation import EpisodeInput, cast, may_round
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.recording.lanes import Lanes
 from replaystore.recording.slots import TextSlot, numbers_or_text
-from replaystore.recording.step_schema import StepSchema
+from replaystore.recording.step_schema import StepSchema, wrong_start_fields, wrong_step_fields
 from replaystore.schema import TEXT, Field, check_names
 from replaystore.stats.features import as_numeric_array
 
@@ -75,12 +75,8 @@ class LaneSchema:
             self._set_fields(
                 {name: Field(name, "state", a.shape[len(batch) :], a.dtype, "") for name, a in arrays.items()}
             )
-        names = lanes.states.keys()
-        if values.keys() != names:
-            raise InvalidValueError(
-                f"reset() must be given just the fields that describe a state, here {', '.join(sorted(names))}, "
-                f"but was given {', '.join(sorted(values))}."
-            )
+        if values.keys() != lanes.states.keys():
+            raise wrong_start_fields(values.keys(), lanes.states.keys())
         return self.checked(values, batch)
 
     def step(self, values: Mapping[str, Any], batch: Batch) -> dict[str, Array]:
@@ -90,10 +86,7 @@ class LaneSchema:
             if not self.is_complete:
                 self._infer(values, batch)
         if values.keys() != self._lanes.fields.keys():
-            raise InvalidValueError(
-                f"Every step must have the fields {', '.join(sorted(self._lanes.fields))}, but this one has "
-                f"{', '.join(sorted(values)) or 'none'}."
-            )
+            raise wrong_step_fields(values.keys(), self._lanes.fields.keys())
         return self.checked(values, batch)
 
     def _infer(self, values: Mapping[str, Any], batch: Batch) -> None:

@@ -1,6 +1,6 @@
 """`StepSchema`: the fields that every step of a recording must have, and the checks on each step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from replaystore._extras import require
 from replaystore._nesting import flatten
 from replaystore.dataset import WriterCore
-from replaystore.dataset.validation import EpisodeInput, may_round
+from replaystore.dataset.validation import EpisodeInput, how_names_differ, may_round
 from replaystore.errors import InvalidValueError
 from replaystore.recording.slots import Slot, TextSlot, UntypedSlot, numbers_or_text
 from replaystore.schema import Field, check_names, is_encoded, is_text
@@ -68,10 +68,7 @@ class StepSchema:
     def check_start(self, values: State) -> State:
         """A checked copy of an episode's first state."""
         if values.keys() != self._states:
-            raise InvalidValueError(
-                f"reset() must be given just the fields that describe a state, here {', '.join(sorted(self._states))}, "
-                f"but was given {', '.join(sorted(values))}."
-            )
+            raise wrong_start_fields(values.keys(), self._states)
         return {name: self.slots[name].checked(value) for name, value in values.items()}
 
     def row(self, action: Any, reward: Any, observation: Any, fields: Mapping[str, Any]) -> Row:
@@ -82,10 +79,8 @@ class StepSchema:
         step = with_fields({"actions": action, "rewards": reward, "observations": observation}, fields)
         taken: State = {}
         if not self._fill(taken, step, "") or len(taken) != len(self.slots):
-            raise InvalidValueError(
-                f"Every step must have the fields {', '.join(sorted(self.slots))}, but this one has "
-                f"{', '.join(sorted(name for name, value in flatten(step).items() if value is not None)) or 'none'}."
-            )
+            given = {name for name, value in flatten(step).items() if value is not None}
+            raise wrong_step_fields(given, self.slots.keys())
         return tuple(map(taken.get, self.slots))
 
     def _fill(self, taken: State, values: Mapping[str, Any], prefix: str) -> bool:
@@ -109,6 +104,16 @@ class StepSchema:
             name: slot.stack((slot.take(start[name]), *taken) if name in start else taken)
             for (name, slot), taken in zip(self.slots.items(), zip(*rows, strict=True), strict=True)
         }
+
+
+def wrong_start_fields(names: Set[str], expected: Set[str]) -> InvalidValueError:
+    return InvalidValueError(
+        f"reset() must be given just the fields that describe a state, but it {how_names_differ(names, expected)}."
+    )
+
+
+def wrong_step_fields(names: Set[str], expected: Set[str]) -> InvalidValueError:
+    return InvalidValueError(f"Every step must have the same fields, but this one {how_names_differ(names, expected)}.")
 
 
 def import_encoders(options: StoreOptions) -> None:

@@ -91,9 +91,9 @@ def test_many_environments_with_strided_values_and_lanes_that_grow(monkeypatch):
         ({"observation": [1.0]}, r"shape \(2,\), one row for each of 2"),
         ({"action": [0.5, 0]}, "cannot hold the float64 value 0.5"),
         ({"terminated": [2, 0]}, "terminated must be a bool for each of 2"),
-        ({"cost": [0, 0]}, "Every step must have the fields"),
+        ({"cost": [0, 0]}, r"the same fields, but this one adds cost\."),
         ({"final_observations": [0.0]}, "final_observations must have one row for each of 2"),
-        ({"final_observations": {"arm": [0.0, 0.0]}}, "last state has the fields observations,"),
+        ({"final_observations": {"arm": [0.0, 0.0]}}, "last state lacks observations and adds observations/arm"),
     ],
 )
 def test_a_refused_step_changes_nothing(change, message):
@@ -112,6 +112,7 @@ def test_calls_that_have_no_meaning():
         (recorder.finish, "for one environment"),
         (recorder.discard, "for one environment"),
         (lambda: recorder.reset([0.0, 0.0], metadata=[{}]), "one for each of 2"),
+        (lambda: recorder.reset([0.0, 0.0], battery=[1, 1]), r"describe a state, but it adds battery\."),
         (lambda: rs.Recorder(writer, num_envs=2).step([0, 0], [0, 0], [0, 0]), r"\[0, 1\] have no episode"),
         (lambda: rs.Recorder(writer, num_envs=2, background=True), "Use only one"),
         (lambda: rs.Recorder(writer, background=True).live(), "Use only one"),

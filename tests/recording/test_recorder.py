@@ -298,8 +298,10 @@ def test_the_next_episode_has_the_fields_as_they_were_edited(background):
         writer.add_episode(observations=[0.0, 1.0], cost=[1.0])
         with rs.Recorder(writer, background=background) as recorder:
             writer.rename_field("cost", "price")
+            with pytest.raises(ValueError, match=r"describe a state, but it adds price\."):
+                recorder.reset(0.0, price=2.0)
             recorder.reset(0.0)
-            with pytest.raises(ValueError, match="must have the fields observations, price"):
+            with pytest.raises(ValueError, match=r"but this one lacks price and adds cost\."):
                 recorder.step(None, None, 1.0, cost=2.0)
             recorder.step(None, None, 1.0, price=2.0)
         assert [episode["price"].item() for episode in writer.dataset()] == [1, 2]
