@@ -146,7 +146,7 @@ def positions_of_ids(spans: Spans, ids: Any) -> Ints:
     found = (np.append(known[order], -1)[places] == wanted) & (wanted >= 0)
     if not found.all():
         held = f"The ids go from {known.min()} to {known.max()}." if len(known) else "There are no episodes."
-        what_to_do = advice(python="data.ids lists them.", command="Give one of those, or leave the option out.")
+        what_to_do = advice(python="data.ids lists them.", command="Give only ids that the store has.")
         raise UnknownNameError(
             f"There is no episode with id {wanted[~found][0]} here. It may be deleted, evicted or in another split. "
             f"{held} {what_to_do}"

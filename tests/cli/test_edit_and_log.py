@@ -84,6 +84,7 @@ def test_the_log_of_a_ring_starts_at_its_oldest_whole_version():
         ("a --ids 1 --trim 3", "START:STOP"),
         ("a --ids 1 --trim 3:9", "has 4 steps"),
         ("a --ids 11-12 --truncated", "no episode with id 12"),
+        ("a --ids 11-12 --delete", "The ids go from 0 to 11. Give only ids that the store has."),
         ("nowhere --ids 1 --delete", "nowhere"),
     ],
 )
