@@ -96,13 +96,19 @@ def normalizer_for(normalize: Any, builder: BatchBuilder) -> Normalizer | None:
 
 def live_normalizer_for(normalize: Any, builder: BatchBuilder) -> Normalizer | None:
     finished = builder.data
-    needs_statistics = isinstance(normalize, bool | np.bool_ | str | list | tuple | set) and normalize
-    if needs_statistics and not len(view_of(finished).whole_store().spans):
-        raise InvalidValueError(
-            "Statistics are of finished episodes, and there is none yet. Leave out normalize=, and after the first "
-            "episodes set sampler.normalizer = rs.Normalizer(sampler.stats())."
+    if isinstance(normalize, bool | np.bool_ | str | list | tuple | set) and normalize:
+        require_finished_episodes(
+            finished,
+            "Leave out normalize=, and after the first episodes set "
+            "sampler.normalizer = rs.Normalizer(sampler.stats()).",
         )
     return normalizer_for(normalize, builder)
+
+
+def require_finished_episodes(data: Dataset, advice: str) -> None:
+    """For a live sampler, whose store may still be empty."""
+    if not len(view_of(data).whole_store().spans):
+        raise InvalidValueError(f"Statistics are of finished episodes, and there is none yet. {advice}")
 
 
 def checked_paths(builder: BatchBuilder, normalizer: Normalizer | None) -> list[str] | None:

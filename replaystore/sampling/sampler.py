@@ -152,6 +152,8 @@ class Sampler(BaseSampler):
         With hindsight, achieved and desired goals share the statistics of the mixture of goals that batches hold.
         """
         builder = self._builder
+        if self._is_live:
+            normalizing.require_finished_episodes(builder.data, "Ask again once an episode has ended.")
         fields = normalizing.fields_of(builder)
         return normalizing.default_stats(builder, fields, numeric_paths(None, fields), quantiles)
 

@@ -170,6 +170,11 @@ def test_statistics_are_of_the_finished_episodes():
     recorder = rs.Recorder(rs.create(None, val_fraction=0))
     with pytest.raises(rs.ReplayStoreError, match="there is none yet"):
         rs.Transitions(recorder.live(), normalize=True)
+    play(recorder, 2, ends=False)
+    for quantiles in ([], [0.5]):
+        with pytest.raises(rs.ReplayStoreError, match="of finished episodes, and there is none yet"):
+            rs.Transitions(recorder.live()).stats(quantiles=quantiles)
+    recorder.discard()
     play(recorder, 2)
     sampler = rs.Transitions(recorder.live(), normalize=True)
     play(recorder, 2, 10)
