@@ -57,7 +57,7 @@ def card(view: View, location: str, stored_bytes: int | None) -> str:
     selection = '.split("train")' if facts.splits["train"].episodes else ""
     loading = (
         f"import replaystore as rs\n\ndata = rs.open({json.dumps(location, ensure_ascii=False)})\n"
-        f"batch = rs.Transitions(data{selection}, seed=0).sample(256)"
+        f"batch = rs.Transitions(data{selection}, seed=0).sample(8)"
     )
     parts = [
         _header(licence),

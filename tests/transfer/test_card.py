@@ -47,6 +47,7 @@ def test_copy_describes_and_info_shows(web, original, local):
         assert fact in text
     exec(text.split("```python\n")[1].split("```")[0], names := {})
     assert names["data"].fingerprint == local.fingerprint
+    assert len(names["batch"]["t"]) <= 8  # of a camera, each transition may take megabytes
 
 
 def test_a_stores_text_stays_text():
