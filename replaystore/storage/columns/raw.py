@@ -70,7 +70,7 @@ class RawColumn(StoredColumn, InPlaceColumn):
         bounds[1] = first
         bounds[2] = end
         kept = first // layout.shard_rows
-        if kept > self.first // layout.shard_rows:
+        if kept != self.first // layout.shard_rows:
             self._checked = {shard: count for shard, count in self._checked.copy().items() if shard >= kept}
         elif (end - 1) // layout.chunk_rows == (self.end - 1) // layout.chunk_rows:  # the pages have these rows already
             shard = (end - 1) // layout.shard_rows

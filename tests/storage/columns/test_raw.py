@@ -5,6 +5,7 @@ import pytest
 
 from replaystore.dataset import view_of
 from replaystore.storage.columns.base import Runs, run_rows
+from replaystore.storage.columns.raw import RawColumn
 from tests.helpers import dataset_of
 from tests.storage.durability.episodes import shrink_shards
 
@@ -38,3 +39,15 @@ def test_known_runs_that_are_empty_cross_pages_or_are_row_minus_one(shape, monke
             column.gather_runs(Runs(np.array([start]), np.array([8]), (1, 8)))
     monkeypatch.delattr(Runs, "rows")  # with all pages mapped, no row is listed
     np.testing.assert_array_equal(column.gather_runs(Runs(starts, counts, (3, 27))), expected)
+
+
+def test_a_later_root_that_keeps_earlier_shards_moves_the_page_table(monkeypatch):
+    """No writer makes such a root. But a root is untrusted, and the kernels index the table from the first page."""
+    shrink_shards(monkeypatch)
+    values = np.arange(100.0)
+    snapshot = view_of(dataset_of([{"observations": values}])).snapshot
+    source, root = snapshot.source, snapshot.root
+    older = RawColumn(source, root.with_counts(first=root.first._replace(steps=16)), "observations")
+    older.prepare()
+    column = older.at(source, root, "observations")
+    np.testing.assert_array_equal(column.take(np.arange(96)), values[:96])
