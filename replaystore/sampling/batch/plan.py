@@ -49,6 +49,11 @@ class TransitionShape(NamedTuple):
 
 
 class Items(ABC):
+    """A plan stays inside its span, unless the items have an `overhang`.
+
+    Hindsight works only if an item's rewards are those of steps t, t+1 and so on. Otherwise `conflicts` must refuse it.
+    """
+
     noun: ClassVar[str]  # what messages call an item
     horizon: int  # the most steps that an item reaches ahead
     lookback: int = 0  # the most steps that an item reaches back
@@ -60,7 +65,10 @@ class Items(ABC):
 
     @abstractmethod
     def counts(self, spans: Spans) -> Ints:
-        """How many items each span has. For a single span, `steps` and the flags may be scalars."""
+        """How many items each span has. It is never negative, and depends only on the span's `steps` and flags.
+
+        For a single span, those may be scalars. `spans.lacks_last` marks a last state that was never observed.
+        """
 
     @abstractmethod
     def set_times(self, locs: ItemLocations) -> None:
