@@ -160,7 +160,8 @@ class _EpochLoader(_Loader):
     def __len__(self) -> int:
         """The number of batches in a full epoch, for this rank."""
         _, world_size = _ranks()
-        return len(range(0, self._sampler._epoch_stop(self._batch_size, self._drop_last, world_size), self._batch_size))
+        stop = self._sampler._epoch_stop(len(self._sampler), self._batch_size, self._drop_last, world_size)
+        return len(range(0, stop, self._batch_size))
 
 
 class _BatchGroups:

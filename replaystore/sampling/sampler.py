@@ -106,12 +106,16 @@ class Sampler(BaseSampler):
             changes: dict[str, Any] = {"_builder": newer}
             if newer.reader is not older.reader:
                 changes["_prefetched"] = Prefetched()  # which releases the old snapshot
-                if "epoch" in self._passes:  # a state cannot resume an epoch of other episodes
-                    changes["_passes"] = {kind: started for kind, started in self._passes.items() if kind != "epoch"}
-                    changes["_resuming"] = self._resuming - {"epoch"}
+                if "epoch" in self._passes:
+                    changes |= self._without_epoch()
             if attributes["_builder"] is older:
                 attributes |= changes  # no call since the test above, so no thread or handler ran in between
                 return
+
+    def _without_epoch(self) -> dict[str, Any]:
+        """The attributes that forget the latest epoch, since a state cannot resume an epoch of other episodes."""
+        passes = {kind: started for kind, started in self._passes.items() if kind != "epoch"}
+        return {"_passes": passes, "_resuming": self._resuming - {"epoch"}}
 
     def _setting(self, name: str) -> Any:
         settings = self._builder.config.items.settings()
@@ -262,21 +266,23 @@ class Sampler(BaseSampler):
         spec = self._iteration_spec(shuffle, block_items, pool_blocks, rank, world_size, self._epochs)
         return self._epoch(batch_size, spec, drop_last, thread_runner(ahead_bytes))
 
-    def _epoch_stop(self, batch_size: int, drop_last: bool, world_size: int) -> int:
-        """The position at which an epoch ends, for each rank."""
-        share = len(self) // world_size
+    def _epoch_stop(self, items: int, batch_size: int, drop_last: bool, world_size: int) -> int:
+        """The position at which an epoch of so many items ends, for each rank."""
+        share = items // world_size
         return share - share % batch_size if check.flag("drop_last", drop_last) or world_size > 1 else share
 
     def _epoch(self, batch_size: int, spec: IterationSpec, drop_last: bool, run: Runner) -> EpochIterator:
         size = check.integer("batch_size", batch_size, 1, MAX_BATCH)
         builder = self._builder  # the epoch keeps these episodes, but follows new settings and normalizers
-        stop = self._epoch_stop(size, drop_last, spec.world_size)
+        stop = self._epoch_stop(len(builder), size, drop_last, spec.world_size)
         if not stop and spec.world_size > 1:
             raise InvalidValueError(
                 f"{len(builder)} items do not make a batch of {size} for each of {spec.world_size} ranks. "
                 "Lower batch_size."
             )
         spec, cursor = self._start_pass("epoch", spec)
+        if self._builder.reader is not builder.reader:  # another thread has refreshed meanwhile
+            vars(self).update(self._without_epoch())
         stream_id = self._stream_id(spec)
 
         def make_source() -> BatchSource:

@@ -62,3 +62,23 @@ def test_a_second_loop_over_one_epoch_is_not_silently_empty():
     assert len(list(epoch)) == 3
     with pytest.warns(UserWarning, match="epoch is over"):
         assert list(epoch) == []
+
+
+def test_an_epoch_that_starts_during_a_refresh_has_each_item_of_one_snapshot(monkeypatch):
+    writer = rs.create(None)
+    writer.add_episode(**counting(4))
+    sampler = rs.Transitions(writer.dataset())
+    writer.add_episode(**counting(4, 10))
+    epoch_stop = rs.Transitions._epoch_stop
+
+    def refresh_first(*arguments):
+        sampler.refresh()  # as another thread may
+        return epoch_stop(*arguments)
+
+    monkeypatch.setattr(rs.Transitions, "_epoch_stop", refresh_first)
+    epoch = sampler.epoch(2)
+    batches = [next(epoch)]
+    state = sampler.state_dict()
+    assert sorted(np.concatenate([batch["actions"] for batch in [*batches, *epoch]])) == [0, 1, 2, 3]
+    sampler.load_state_dict(state)  # it is of the new snapshot, so it must not resume the old one's epoch
+    assert len(sampler.epoch(2)) == 4
