@@ -172,6 +172,8 @@ class Mix(BaseSampler, TransitionSettings):
         """Refresh each sampler that allows it. `renormalize` refits one shared normalizer to the pooled statistics."""
         before = [sampler.normalizer for sampler in self._samplers]
         normalizer = before[0] if check.flag("renormalize", renormalize) else None
+        if renormalize and normalizer is None:
+            normalizing.warn_of_nothing_to_refit("this Mix")
         stores = {view_of(sampler.data).store_id for sampler in self._samplers}
         if normalizer is not None and normalizer._quantiles_needed and len(stores) > 1:
             raise InvalidValueError('Quantiles of several stores cannot be pooled. Use method="standard" or "minmax".')

@@ -151,6 +151,13 @@ def warn_if_unsuited(normalizer: Normalizer | None, builder: BatchBuilder, paths
             )
 
 
+def warn_of_nothing_to_refit(owner: str) -> None:
+    warn(
+        f"renormalize=True did nothing: {owner} has no normalizer to refit. "
+        "Set one with sampler.normalizer = rs.Normalizer(sampler.stats())."
+    )
+
+
 def refitted(normalizer: Normalizer, builder: BatchBuilder) -> Normalizer:
     fields = fields_of(builder)
     paths = [path for path in fields if path in normalizer._affines]

@@ -168,6 +168,8 @@ class Sampler(BaseSampler):
         A live sampler needs this only to refit, or to see at once what other writers have added.
         """
         renormalize = check.flag("renormalize", renormalize)
+        if renormalize and self.normalizer is None:
+            normalizing.warn_of_nothing_to_refit("this sampler")
         if isinstance(live := self._builder, LiveBuilder):
             with live.table.reading():
                 live.table.compact()

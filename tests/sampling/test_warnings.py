@@ -145,3 +145,17 @@ def test_windows_of_episodes_without_a_last_observation_are_counted_as_the_migra
     data = dataset_of([{"observations": np.zeros(20), "actions": np.zeros(20)}])
     assert len(rs.Windows(data, steps=16)) == (20 - 16 + 1) - 1
     assert len(rs.Windows(data, steps=16, pad=(1, 7))) == 20 - 16 + 1 + 1 + 7
+
+
+@pytest.mark.parametrize("wrap", [lambda one: one, rs.Prioritized, lambda one: rs.Mix([one], [1])])
+@pytest.mark.parametrize("is_live", [False, True])
+def test_renormalize_without_a_normalizer(wrap, is_live):
+    with rs.create(None, val_fraction=0) as writer, rs.Recorder(writer) as recorder:
+        writer.add_episode(**counting(3))
+        sampler = wrap(rs.Transitions(recorder.live() if is_live else writer.dataset()))
+        sampler.refresh()
+        with pytest.warns(UserWarning, match="no normalizer to refit") as caught:
+            sampler.refresh(renormalize=True)
+        assert [warning.filename for warning in caught] == [__file__]
+        sampler.normalizer = rs.Normalizer(sampler.stats())
+        sampler.refresh(renormalize=True)
