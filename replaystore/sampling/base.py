@@ -26,6 +26,7 @@ from replaystore.sampling.iteration.iterators import (
     Runner,
 )
 from replaystore.sampling.iteration.read_ahead import DEFAULT_BYTES, thread_runner
+from replaystore.sampling.live.saved_arguments import same_arguments
 from replaystore.storage.system.threads import after_fork
 
 Shuffle = bool | Literal["blocks"]
@@ -263,7 +264,8 @@ class BaseSampler(Guarded, ABC):
         If the state was saved in mid-epoch, the next call of `epoch` gives the rest of that epoch.
 
         With `strict=False` the episodes may differ, as when a store has moved on. The sampler then goes on as after a
-        `refresh`, and the next `epoch` is a whole new one.
+        `refresh`, and the next `epoch` is a whole new one. A live sampler has no fields until its store or recorder has
+        a step. If that is so now, or was when the state was saved, arguments that name fields are not compared.
         """
         with self._checked_lock():
             load = self._checked_state(state, strict)
@@ -319,6 +321,8 @@ class BaseSampler(Guarded, ABC):
             identity = self._identity(settings)
             labels = [label for label in identity if strict or label != "fingerprint"]
             different = [label for label in labels if state[label] != identity[label]]
+            if self._is_live and "arguments" in different and same_arguments(state["arguments"], identity["arguments"]):
+                different.remove("arguments")
             if not different:
                 return saved or (settings, settings)
         label = different[-1]
