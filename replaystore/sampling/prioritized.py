@@ -230,6 +230,8 @@ class Prioritized(TransitionSettings):
         with self._sampler._checked_lock():
             builder = self._sampler._builder
             load_inner = self._sampler._checked_state(inner, strict)  # first: it explains a wrong count better
+            _, settings = self._sampler._saved_settings(inner, strict)
+            builder = builder.with_items(builder.config.items.with_settings(settings))  # live items depend on n_step
             has_moved = not strict and not self._sampler._has_episodes_of(inner)
             count = len(values.weights) if has_moved else len(builder)
             for part, maximum in zip(values, largest, strict=True):

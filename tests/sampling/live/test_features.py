@@ -219,6 +219,21 @@ def test_a_run_resumes_with_its_priorities_although_the_ring_has_moved_on(tmp_pa
     assert resumed.state_dict()["raw_priorities"] == pytest.approx([11, 12, 13, 21, 22, 23, 23, 23])
 
 
+@pytest.mark.parametrize("has_moved", [False, True])
+@pytest.mark.parametrize(("first", "later"), [(1, 3), (3, 1)])
+def test_priorities_are_loaded_for_the_items_of_the_saved_n_step(first, later, has_moved):
+    recorder = rs.Recorder(rs.create(None))
+    play(recorder, 5, ends=False)
+    saved, resumed = (rs.Prioritized(rs.Transitions(recorder.live(), n_step=first)) for _ in range(2))
+    saved.n_step = later
+    saved.update(saved.take(range(len(saved))), np.linspace(0.1, 0.5, len(saved)))
+    state = saved.state_dict()
+    if has_moved:
+        recorder.step(5.0, 5, 6.0)
+    resumed.load_state_dict(state, strict=not has_moved)
+    assert resumed.state_dict()["raw_priorities"] == saved.state_dict()["raw_priorities"]
+
+
 def test_one_thread_records_while_another_samples():
     recorder = rs.Recorder(rs.create(None, keep_steps=30))
     sampler = rs.Prioritized(rs.Transitions(recorder.live(), n_step=2))
