@@ -108,7 +108,10 @@ def _blocks(data):
 
 
 def blocks():
-    """Megabytes of stored rows per second, over a whole epoch of transitions in batches of 256."""
+    """Megabytes of stored rows per second, over a whole epoch of transitions in batches of 256.
+
+    Narrow rows are bound by the cores, since each 100 stored bytes of HalfCheetah become a transition of 194.
+    """
     next(rs.Transitions(recordings.half_cheetah()).epoch(256, shuffle="blocks"))
     return {"states": _blocks(recordings.tiled()), "frames": _blocks(recordings.raw_frames())}
 

@@ -3,6 +3,8 @@
     python examples/ddpg_hindsight.py
     python examples/ddpg_hindsight.py --no-hindsight
 
+The task is easy enough to learn without hindsight too, in about three times the steps.
+
 Shows a ring buffer, `refresh`, and a running normaliser with clipping. Needs the extras robotics and torch.
 """
 

@@ -1,6 +1,7 @@
-"""The rules of docs/architecture.md that import-linter cannot check, and the built wheel."""
+"""The rules of docs/architecture.md that import-linter cannot check, the docs' links, and the built wheel."""
 
 import ast
+import re
 import subprocess
 import sys
 import zipfile
@@ -37,6 +38,30 @@ def test_only_the_system_package_asks_which_platform_this_is():
         if isinstance(node, ast.Attribute) and ast.unparse(node) in ("sys.platform", "os.name", "os.register_at_fork")
     }
     assert asking == {"storage/system"}
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.+)", prose(page), flags=re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_in_the_docs_leads_to_a_file_and_its_heading():
+    root = Path(__file__).parents[1]
+    pages = [root / "README.md", root / "datasets/README.md", *root.glob("docs/*.md")]
+    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page))]
+    broken = []
+    for page, link in links:
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{page.name}: {link}")
+    assert links
+    assert broken == []
 
 
 def test_the_wheel_holds_the_whole_package_and_nothing_else(tmp_path):

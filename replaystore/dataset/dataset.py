@@ -168,7 +168,7 @@ class Dataset:
         takes episodes that resume each other as one. Neighbouring pieces share the state between them.
 
         Samplers of any part use the statistics of the part "train", and those of a concat of parts pool them. A saved
-        part has the stored splits again, and a saved piece counts `t` from 0.
+        part has the stored splits again, and a saved piece counts `t` from 0. A later piece is saved as `resumed`.
         """
         spans = self._view.spans
         edges = splits.cumulative_shares(fractions)
@@ -314,6 +314,9 @@ class Dataset:
         is created atomically, and never replaces anything. An interrupted transfer resumes when it is run again.
         `attrs` are set in the copy, such as its "description", "license" and "citation". The copy of a ring buffer
         is an ordinary store. A new repository on the Hub is public unless `private=True`.
+
+        A zip is uncompressed, and zarr-python's `ZipStore` reads it too. A source at a URL is read through the cache,
+        so a copy can succeed although the server has lost a file; `verify` reads the server itself.
 
         Args:
             compression: as for `rs.create`. A field that it does not cover keeps its encoding, and its bytes are moved.

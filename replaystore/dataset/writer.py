@@ -74,7 +74,8 @@ class Writer(Editor):
         """Commit an episode of T steps, and return its id.
 
         Args:
-            observations: T+1 rows, or T if the last observation was never seen. An array, or a dict of them.
+            observations: T+1 rows, or T if the last observation was never seen. An array, or a dict of them. A last
+                observation that is missing is in no statistics and is never a goal, and `data[i]` gives T rows.
             actions, rewards: T rows.
             terminated: whether the task ended. If not, the episode was truncated.
             resumed: whether it starts in the middle of a longer run. If it starts from the observation that one of
@@ -94,7 +95,9 @@ class Writer(Editor):
     def add_episodes(self, episodes: Iterable[Mapping[str, Any]]) -> list[int]:
         """Add dicts of `add_episode`'s arguments, many to a commit, and return their ids.
 
-        If one is refused, or the iterable raises, the episodes before it are committed and the rest are not.
+        If one is refused, or the iterable raises, the episodes before it are committed and the rest are not. A note
+        on the exception says how many. Ctrl-C too commits those already taken, up to 32 MiB, unless you press it again.
+
         Given a dataset, this moves the bytes of its video and pictures, and does not decode them.
         """
         if isinstance(episodes, Mapping) or not isinstance(episodes, Iterable):
@@ -172,6 +175,10 @@ class Writer(Editor):
 
         A take that was finished gets its true ending and metadata. Any other is stored as truncated, with
         `"recovered": True` in its metadata. The takes of a recorder that is still running are left alone.
+
+        Of a damaged spool, as after a power cut, the steps before the damage are stored, and the file is kept as
+        `*.damaged`. A take that does not fit the store goes to one of its own, `STORE.refused-*`. A spool that cannot
+        be read stays where it is. Each of these gives a warning.
         """
         self._core.open_store()
         return takes.recover(self._core)

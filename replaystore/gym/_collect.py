@@ -46,6 +46,7 @@ def collect(
         steps: Or store exactly this many steps over all sub-environments, and truncate what is unfinished.
         seed: Fixes the resets and the random actions. Without one they differ from call to call. Each episode's reset
             has a seed of its own, in `metadata["seed"]`, unless a vector environment resets by itself.
+            A policy's own randomness is yours to seed.
         infos: As for `record`.
         flush_every: As for `record`.
     """

@@ -244,6 +244,7 @@ def record(
     come from `final_obs` and `final_info`. Under DISABLED, recording follows `reset(options={"reset_mask": ...})`.
 
     A reset or a close in mid-episode stores the steps so far as truncated. Exceptions are handled as in `Recorder`.
+    Closing the wrapper closes the environment, and leaves the writer open. The `info` of a reset is not stored.
     """
     env = _making.make(env) if isinstance(env, str) else env
     if not isinstance(env, gymnasium.Env | VectorEnv):

@@ -56,6 +56,7 @@ class Recorder:
             all commits. An episode that an exception or a kill cuts short is kept for `writer.recover`. If the threads
             are 0.6 s or 128 MiB behind, `step` warns and waits. A failure raises at the next call, and in the `Future`.
             Video is encoded with no look-ahead, so it is somewhat larger than that of `add_episode`.
+            It plays at the right speed only if the store has `attrs["fps"]`.
         num_envs: record this many environments at once, with a row for each in every value. `reset` then also takes
             a list of `metadata` and a `reset_mask`. Where `step` ends an episode, its `observation` starts the next,
             and `final_observations=` ends this one. Without that, the episode lacks its last observation.

@@ -191,7 +191,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return min(len(self._sampler(1)) // self.n_envs, self.buffer_size)
 
     def dataset(self) -> Dataset:
-        """The finished episodes."""
+        """The finished episodes. There are no arrays such as `buffer.observations`."""
         return self._opened().live.dataset()
 
     def reset(self) -> None:

@@ -72,6 +72,9 @@ def verify(path_or_url: Location) -> Verification:
 
     Damage is reported, not raised. Leftovers of an unfinished commit are not damage. Writers may keep writing, unless
     a ring buffer frees rows before they are checked. A URL is read from the server, never from the cache.
+
+    Bytes of no committed row, such as the padding of a last chunk, are not checked, and video and pictures are not
+    decoded. A damaged `zarr.json` of one array or of `_cache` costs no episode, and the next writer replaces it.
     """
     with open_uncached(path_or_url) as source:
         try:

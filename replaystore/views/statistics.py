@@ -29,7 +29,7 @@ from replaystore.views.view import View
 PIECE_BYTES = 2 << 20
 GROUP_PIECES = 16
 SAMPLE_FRAMES = 1000  # of a video or picture field, which is too slow to decode whole
-_DASK_FROM_GROUPS = 3
+_DASK_FROM_GROUPS = 3  # a smaller field, of up to 64 MiB, is read by the caller itself
 
 
 class Tally(NamedTuple):

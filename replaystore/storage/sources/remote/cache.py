@@ -3,6 +3,8 @@
 A *segment* is a sparse file that holds one range of a remote file, with a flag for each block that has arrived. A flag
 is set once its bytes are on the disk, and neither changes afterwards. A segment is only ever removed by unlinking it,
 so a memory map of it stays valid whatever other processes do. A *note* is a small named file beside the segments.
+
+On a file system without `flock`, processes may fetch the same bytes twice.
 """
 
 import glob
