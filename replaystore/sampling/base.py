@@ -76,6 +76,8 @@ class TransitionSettings(Guarded):
 
 
 class BaseSampler(Guarded, ABC):
+    """Threads may share a sampler. Changing a setting drops the batches made ahead, and restarts a loader's workers."""
+
     _is_live = False  # whether it reads a recorder's open episodes
 
     def __init__(self, seed: int | None) -> None:
@@ -182,7 +184,8 @@ class BaseSampler(Guarded, ABC):
 
         Args:
             shuffle: True draws as `sample` does. False cycles in stored order. "blocks" cycles through all items,
-                reading runs of `block_items` and shuffling `pool_blocks` of them together.
+                reading runs of `block_items` and shuffling `pool_blocks` of them together. A dataset that fits in one
+                pool is shuffled exactly.
             rank, world_size: which of several processes this is. All need the same seed, and none repeats another.
             ahead_bytes: the memory limit for batches that are made ahead. 0 uses no thread.
         """

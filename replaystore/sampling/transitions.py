@@ -59,7 +59,8 @@ class Transitions(Sampler, TransitionSettings):
         metadata: keys of the episodes' metadata, for `batch["metadata"][key]`. An episode that lacks one is refused,
             unless this is a dict from each key to the value for such episodes.
         derive: a function, or a list of them, from a batch that is not yet normalised to a dict of the keys to add or
-            replace, such as `rs.deltas("observations")`. `stats()` and `normalize` cover those keys.
+            replace, such as `rs.deltas("observations")`. `stats()` and `normalize` cover those keys. In `batches`,
+            `epoch` and loaders, it and the reward functions may run in several threads at once.
         time: the field of seconds from which batches get `dt`. By default it is the one that `convert(time=)` made,
             which `attrs["time_field"]` names, if `fields` has it or "dt". Otherwise batches have no `dt`.
         seed: the same seed gives the same batches of the same episodes, anywhere.

@@ -41,7 +41,7 @@ def fusable_shape(config: SamplerConfig) -> TransitionShape | None:
 class _Read(NamedTuple):
     path: str
     role: str
-    place: slice  # among the rows that `_plan` returns
+    place: slice  # among the rows of `_plan`
     shape: tuple[int, ...]  # of those rows: [groups, batch, ...]
     is_joint: bool
 
@@ -105,7 +105,7 @@ class FusedTransitions:
         n_step, _, history = self._shape
         stacked = (size, history) if history > 1 else (size,)
         steps = 2 * size * history
-        places = {  # among the rows that `_plan` returns
+        places = {  # among the rows of `_plan`
             "observed": (0, (2, *stacked)),
             "state": (0, (1, *stacked)),
             "step": (steps, (1, size)),
@@ -158,13 +158,13 @@ class FusedTransitions:
         With `relabelled`, `set_times` has been applied to `found`, and otherwise not.
         """
         size = len(indices)
-        label_record, block_record, joint_reads, views, rewards, others = self._layouts.get(size) or self._new_layout(
-            size
-        )
+        layout = self._layouts.get(size) or self._new_layout(size)
+        label_record, block_record, joint_reads, views, rewards, others = layout
         labels, block = np.empty((), label_record), np.empty((), block_record)
-        history = self._shape.history
+        n_step, _, history = self._shape
         skipped = history - 1 if relabelled is None else 0
-        rows = _plan(indices, found, finished, skipped, history, self._powers, labels[_BYTES])
+        rows = np.empty(size * (2 * history + 1 + n_step), np.int64)
+        _plan(indices, found, finished, skipped, history, self._powers, labels[_BYTES], rows)
         batch = self._empty_batch.copy()
         batch["index"] = indices
         for key in _LABELS:
@@ -216,8 +216,10 @@ class _Record:
 
 
 @kernel
-def _plan(indices: Ints, found: Ints, finished: int, skipped: int, history: int, powers: Floats, labels: Bytes) -> Ints:
-    """`set_times` and `plan` of transitions. Returns the rows of observations, next observations, steps and rewards.
+def _plan(
+    indices: Ints, found: Ints, finished: int, skipped: int, history: int, powers: Floats, labels: Bytes, rows: Ints
+) -> None:
+    """`set_times` and `plan` of transitions. `rows` gets those of observations, next ones, steps and rewards.
 
     `skipped` is added to the times of resumed episodes, and `powers` are gamma^0 to gamma^n_step.
     """
@@ -227,7 +229,6 @@ def _plan(indices: Ints, found: Ints, finished: int, skipped: int, history: int,
     episode_id, times = labels[: 8 * size].view(np.int64), labels[8 * size : 16 * size].view(np.int64)
     discounts = labels[16 * size : 20 * size].view(np.float32)
     terminations, truncations = labels[20 * size : 21 * size], labels[21 * size : 22 * size]
-    rows = np.empty(size * (2 * history + 1 + n), np.int64)
     states, next_states = rows[: size * history], rows[size * history : 2 * size * history]
     steps, terms = rows[2 * size * history :], rows[2 * size * history + size :]
     reach = np.empty(size, np.int64)
@@ -248,4 +249,3 @@ def _plan(indices: Ints, found: Ints, finished: int, skipped: int, history: int,
             time, at = steps[i] - step[i] - history + 1 + j, np.uint64(i * history + j)
             states[at] = state[i] + time if time >= 0 else -1
             next_states[at] = state[i] + time + reach[i] if time + reach[i] >= 0 else -1
-    return rows

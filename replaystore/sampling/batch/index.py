@@ -142,7 +142,9 @@ class ItemIndex:
         return new
 
     def find(self, indices: Ints) -> Ints:
-        return _locate(indices, *self._tables)
+        out = np.empty((9, len(indices)), np.int64)  # sooner made here than returned from a kernel
+        _locate(indices, *self._tables, out)
+        return out
 
     def locate(self, indices: Ints) -> ItemLocations:
         return ItemLocations(*self.find(indices))
@@ -232,11 +234,11 @@ def _locate(
     step_starts: Ints,
     step_stops: Ints,
     flags: NDArray[Any],
-) -> Ints:
-    """The arrays of `ItemLocations`, stacked. This repeats the arithmetic of `Spans` for the rows of one batch."""
+    out: Ints,
+) -> None:
+    """Fill in the arrays of `ItemLocations`. This repeats the arithmetic of `Spans` for the rows of one batch."""
     found = _find_spans(indices, totals, buckets, shift, first_span)
     span, number = found[0], found[1]
-    out = np.empty((9, len(span)), np.int64)
     state, step, t, end, last = out[0], out[1], out[2], out[3], out[4]
     terminated, resumed, episode_id, first_t = out[5], out[6], out[7], out[8]
     entry, step_stop, episode_flags = state, end, terminated  # scratch space, until the last loop overwrites it
@@ -257,4 +259,3 @@ def _locate(
         t[i], end[i], first_t[i] = number[i], steps, start
         last[i] = steps - (flag & NO_LAST_OBSERVATION != 0)
         terminated[i], resumed[i] = flag & TERMINATED, flag & RESUMED != 0
-    return out

@@ -134,7 +134,7 @@ class ItemBatchSource(BatchSource):
         return self._builder.make(*self._items(start, count), self._gatherer)
 
     def batches(self, start: int, stop: int, batch_size: int) -> Iterator[Batch]:
-        """Reward functions run when a batch is asked for, also if it is read alone, so never in two threads at once."""
+        """Without `derive`, reward functions run when a batch is asked for, so never in two threads at once."""
         if not (self.runs_user_code and self.batch_bytes) or self.one_batch_at_a_time or self._builder.config.derive:
             return super().batches(start, stop, batch_size)
         count, rest = divmod(stop - start, batch_size)
