@@ -30,7 +30,9 @@ def parse_ids(text: str) -> list[int]:
         ends = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", item)
         run = range(int(ends[1]), int(ends[2] or ends[1]) + 1) if ends else range(0)
         if not 0 < len(run) <= _MAX_IDS - len(ids):
-            raise ValueError(f"Expected ids written like 3,7,10-19, and at most {_MAX_IDS:,}, not {item!r:.80}.")
+            raise click.BadParameter(
+                f"Expected ids written like 3,7,10-19, and at most {_MAX_IDS:,}, not {item!r:.80}."
+            )
         ids += run
     return ids
 

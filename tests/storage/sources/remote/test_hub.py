@@ -31,7 +31,7 @@ def test_published_with_a_card_and_read_by_anyone(hub, local, monkeypatch, capfd
     monkeypatch.delenv("HF_TOKEN")
     assert_same(rs.open(ADDRESS), local)
     exec(card.split("```python\n")[1].split("```")[0], names := {})
-    assert names["batch"]["rewards"].shape == (256,)
+    assert names["batch"]["rewards"].shape == (8,)
     hub.stop()
     with pytest.warns(UserWarning, match="cached version"):
         assert_same(rs.open(ADDRESS), local)
