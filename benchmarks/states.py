@@ -73,6 +73,7 @@ def after_an_episode(data, flat, rounds=15, turn=8):
             contestants = {
                 "replaystore after refresh": (append_and_refresh, partial(sampler.sample, 256)),
                 "cpprb after add": (partial(buffer.add, **rows), partial(buffer.sample, 256)),
+                "cpprb after refresh": (append_and_refresh, partial(buffer.sample, 256)),  # with caches as cold
             }
             times = {name: [] for name in contestants}
             for _ in range(rounds):

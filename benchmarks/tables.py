@@ -49,6 +49,7 @@ def sampling(transitions, three_steps, hindsight, windows, priorities, steps, de
     yield at_least("`take` of 256", plain["cpprb"] / plain["replaystore take"], goal=2)
     after = plain["cpprb after add"] / plain["replaystore after refresh"]
     yield at_least("The first batch after a `refresh`", after, goal=2)
+    yield figure("With cpprb's caches as cold", plain["cpprb after refresh"] / plain["replaystore after refresh"])
     yield at_least("Prioritised, with update", priorities["cpprb"] / priorities[SAMPLE], goal=4)
     yield at_least(f"3 steps, speed over {SB3}", three_steps[SB3] / three_steps[SAMPLE], goal=5)
     yield at_least("Hindsight", hindsight[SB3] / hindsight[SAMPLE], goal=10)

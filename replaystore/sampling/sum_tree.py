@@ -7,6 +7,7 @@ from replaystore._jit import kernel, prefetch
 from replaystore.storage.system.memory import address_of
 
 _WIDTH = 8  # the children of a node fill one cache line
+_TILE = 256  # draws that descend together: their nodes fit the L1 cache
 
 
 class SumTree:
@@ -81,25 +82,34 @@ def _sum_above(nodes: Floats, starts: Ints, leaves: Ints) -> None:
 
 
 @kernel
-def _draw(nodes: Floats, starts: Ints, units: Floats, found: Ints, ratios: Floats) -> None:
-    """All draws descend a level together. Each prefetches its next node, which arrives while the others descend."""
+def _descend(nodes: Floats, starts: Ints, units: Floats, found: Ints) -> None:
+    """All draws descend a level together, so that their cache misses overlap and choosing a child vectorises."""
+    count = len(units)
     found[:] = 0
     rest = units * _sum_children(nodes, starts[-1])
-    before = np.zeros(_WIDTH)  # the weight to the left of each child
+    children = np.empty((_WIDTH, count))
     for level in range(len(starts) - 1, -1, -1):
-        start, below = starts[level], np.int64(nodes.ctypes.data) + starts[max(level - 1, 0)] * nodes.itemsize
-        for i in range(len(units)):
-            first, left = start + found[i] * _WIDTH, rest[i]
-            total, chosen = 0.0, 0
+        for i in range(count):
+            first = starts[level] + found[i] * _WIDTH
+            for child in range(_WIDTH):
+                children[child, i] = nodes[np.uint64(first + child)]
+        for i in range(count):
+            left, total, chosen, before = rest[i], 0.0, 0, 0.0
             for child in range(1, _WIDTH):
-                total += nodes[np.uint64(first + child - 1)]
-                before[child] = total
-                chosen += total <= left
-            while chosen and not nodes[np.uint64(first + chosen)] > 0:  # rounding overshot the last weight
-                chosen -= 1
-            found[i], rest[i] = first - start + chosen, left - before[np.uint64(chosen)]
-            if level:
+                total += children[child - 1, i]
+                is_reached = (total <= left) & (children[child, i] > 0)  # rounding can overshoot the last weight
+                chosen, before = (child, total) if is_reached else (chosen, before)
+            found[i], rest[i] = found[i] * _WIDTH + chosen, left - before
+        if level:
+            below = np.int64(nodes.ctypes.data) + starts[level - 1] * nodes.itemsize
+            for i in range(count):
                 prefetch(below + found[i] * _WIDTH * nodes.itemsize)
+
+
+@kernel
+def _draw(nodes: Floats, starts: Ints, units: Floats, found: Ints, ratios: Floats) -> None:
+    for start in range(0, len(units), _TILE):
+        _descend(nodes, starts, units[start : start + _TILE], found[start : start + _TILE])
     least = np.inf
     for i in range(len(units)):
         ratios[i] = nodes[np.uint64(found[i])]

@@ -22,10 +22,11 @@ from replaystore.sampling.batch.goals import Goals
 from replaystore.sampling.batch.hindsight import Hindsight
 from replaystore.sampling.batch.index import ItemLocations
 from replaystore.sampling.batch.metadata import Metadata
-from replaystore.sampling.batch.plan import Items, OpenRule, Plan, RewardTransform
+from replaystore.sampling.batch.plan import Items, OpenRule, Plan, RewardTransform, RunPlan
 from replaystore.sampling.conflicts import refusal
 from replaystore.sampling.sampler import Sampler
 from replaystore.schema import Field
+from replaystore.storage.columns.base import MIN_RUN, Runs
 from replaystore.views.selections import checked_positions
 from replaystore.views.spans import Spans
 
@@ -161,6 +162,17 @@ class WindowItems(Items):
         steps = steps if self.frameskip > 1 else steps[..., 0]
         return Plan(states[None], steps[None], terms, np.ones(self.frameskip), flags)
 
+    def plan_runs(self, locs: ItemLocations) -> RunPlan | None:
+        if self.steps < MIN_RUN or self.frameskip > 1 or any(self.pad) or self.positions:
+            return None
+        count, steps = len(locs.t), self.steps
+        runs = np.empty((4, count), np.int64)
+        marks, valid_states = np.zeros((3, count, steps), np.bool_), np.empty((count, steps + 1), np.bool_)
+        _plan_runs(locs.state, locs.step, locs.t, locs.end, locs.last, locs.terminated, runs, marks, valid_states)
+        flags = {"terminations": marks[0], "truncations": marks[1], "valid": marks[2], "valid_states": valid_states}
+        step_runs = Runs(runs[2], runs[3], (count, steps))
+        return RunPlan(Runs(runs[0], runs[1], (count, steps + 1)), step_runs, step_runs, flags)
+
     def select_positions(self, name: str, rows: Array) -> Array:
         return rows.take(self.positions[name], axis=2) if name in self.positions else rows
 
@@ -217,3 +229,27 @@ def _plan(
             truncations[i, final - 1] = valid[i, final - 1] & (terminated[i] == 0)
     shape = count, length, skip
     return states, steps.reshape(shape), terms.reshape(shape), (terminations, truncations, valid), valid_states
+
+
+@kernel
+def _plan_runs(
+    state: Ints,
+    step: Ints,
+    t: Ints,
+    end: Ints,
+    last: Ints,
+    terminated: Ints,
+    runs: Ints,
+    marks: NDArray[np.bool_],
+    valid_states: NDArray[np.bool_],
+) -> None:
+    """`_plan` without padding or frameskip. `runs` gets the starts and counts of states, and then those of steps."""
+    length = marks.shape[2]
+    terminations, truncations, valid = marks[0], marks[1], marks[2]
+    valid.reshape(-1)[:] = True
+    valid_states.reshape(-1)[:] = True
+    for i in range(len(t)):
+        runs[0, i], runs[1, i], runs[2, i], runs[3, i] = state[i] + t[i], length + 1, step[i] + t[i], length
+        if t[i] + length == end[i]:
+            terminations[i, -1], truncations[i, -1] = terminated[i] == 1, terminated[i] == 0
+            valid_states[i, -1] = end[i] <= last[i]

@@ -218,3 +218,30 @@ def test_the_quick_ways_give_the_plain_batches(seed, source_type, monkeypatch):
     if seed % 2:
         shrink_shards(monkeypatch)
     check(seed, source_type)
+
+
+@pytest.mark.parametrize("source_type", [Stores, Recording])
+@pytest.mark.parametrize("seed", range(12))
+def test_windows_read_as_runs_are_those_read_row_by_row(seed, source_type, monkeypatch):
+    monkeypatch.setattr("replaystore.sampling.windows.MIN_RUN", 1)
+    if seed % 2:
+        shrink_shards(monkeypatch)
+    rng = np.random.default_rng(seed)
+    source = source_type(rng)
+    source.transitions = rs.Transitions(source.data(), n_step=2)
+    scaled = {path: (rng.normal(), 2.0) for path in ("observations/joints", "actions")}
+    options = {"fields": pick(rng, *FIELDS), "normalize": pick(rng, None, rs.Normalizer.from_values(scaled))}
+    options |= pick(rng, {}, {"stride": 2}, {"per_episode": 3})
+    sampler = rs.Windows(source.data(), steps=pick(rng, 1, 2), **options)
+    for _ in range(3):
+        source.change(sampler)
+        while not len(sampler):
+            source.change(sampler)
+        indices = np.arange(len(sampler))
+        with patch("replaystore.sampling.windows.WindowItems.plan", side_effect=AssertionError):
+            batch = sampler.take(indices)
+        with patch("replaystore.sampling.windows.WindowItems.plan_runs", return_value=None):
+            expected = sampler.take(indices)
+        assert_same(batch, expected)
+        assert list(flatten(batch)) == list(flatten(expected))
+    source.close()

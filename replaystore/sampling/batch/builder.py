@@ -245,7 +245,7 @@ class BatchBuilder:
         items, hindsight = config.items, config.hindsight
         relabelled = None
         locs = self._locator.locate_parts(indices) if items.overhang else self.locate(indices)
-        is_plain = not (config.derive or config.runs_user_code or "rewards" in affines)
+        is_plain = not (config.derive or config.goals or config.runs_user_code or "rewards" in affines)
         if is_plain and (run_plan := items.plan_runs(locs)) is not None:
             labels = self._labels(run_plan, indices, locs) | self._metadata_of(run_plan, indices, locs)
             return self._read_runs(run_plan, gatherer) | labels, None

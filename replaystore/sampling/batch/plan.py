@@ -22,13 +22,13 @@ class Plan(NamedTuple):
 
 
 class RunPlan(NamedTuple):
-    """A `Plan` of sequences that does not list each row. A reward is that of one step."""
+    """A `Plan` that does not list each row. A reward is that of one step."""
 
     states: Runs
     steps: Runs
     rewards: Runs
     flags: dict[str, Array]
-    lengths: Ints
+    lengths: Ints | None = None
 
 
 class OpenRule(NamedTuple):

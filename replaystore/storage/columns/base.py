@@ -14,6 +14,7 @@ from replaystore.storage.media.resizing import resize
 from replaystore.storage.system.threads import core_count, on_all_cores
 
 BLOCK_BYTES = 8 << 20  # how much of a column is in memory at a time when it is streamed
+MIN_RUN = 8  # fewer consecutive rows are quicker to copy one by one than as a run
 
 
 class Affine(Protocol):

@@ -10,7 +10,7 @@ import numpy as np
 
 from replaystore._arrays import Array, Bytes, Ints
 from replaystore.storage.columns.appender import Appender
-from replaystore.storage.columns.base import Affine, Column, PageTable, Runs
+from replaystore.storage.columns.base import MIN_RUN, Affine, Column, PageTable, Runs
 from replaystore.storage.columns.encoding import Encoding
 from replaystore.storage.columns.stored import Page, StoredColumn, load_kernels
 from replaystore.storage.format.damage import DamagedFileError
@@ -51,7 +51,7 @@ class InPlaceColumn(Column):
             limits = affine.clip_raw, affine.clip
             arguments = (len(rows), _FUSED[self.dtype], shift_gain.reshape(2, -1), limits, out.ravel())
             self._run(load_kernels().gather_normalized, rows.ravel(), *arguments)
-        elif (length := rows.size // (len(rows) * rows.shape[1])) >= 8:  # windows, long enough to copy as runs
+        elif (length := rows.size // (len(rows) * rows.shape[1])) >= MIN_RUN:  # windows
             self._run(load_kernels().gather_runs, rows.ravel(), length, out.ravel().view(np.uint8))
         else:
             self._run(load_kernels().gather, rows.ravel(), len(rows), out.ravel().view(np.uint8))
