@@ -80,7 +80,8 @@ def command(
 ) -> None:
     """Relabel, trim or delete episodes, or drop or rename a field.
 
-    The edit is one commit, which rewrites no data. Earlier versions stay readable, and `replaystore log` lists them.
+    A command makes one edit, though --set, --split and the ending may be given together. The edit is one commit, which
+    rewrites no data. Earlier versions stay readable, and `replaystore log` lists them.
     """
     from replaystore.storage.sources.folder import Folder
     from replaystore.storage.sources.locations import read_root
@@ -108,4 +109,6 @@ def command(
         else:
             writer.update(ids or [], **labels)
         version = writer.dataset().version
+    for key in sorted({"split", "terminated", "truncated"}.intersection(labels["metadata"] or ())):
+        click.echo(f"--set {key}=... sets only a key of the metadata. You may mean --{key}.", err=True)
     click.echo(f"The store is now at version {version}." if version > before else "Nothing had to be changed.")

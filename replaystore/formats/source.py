@@ -30,6 +30,7 @@ class SourceRows:
     file_metadata: file name -> the metadata of its episodes.
     alignment:  see `convert`. None decides it from blank cells.
     step_fields: whether extra fields have a value per step, and so none in a row with only an observation.
+    step_texts: the keys of text that have none there, whatever `step_fields` says.
     terminals:  "terminated" or "truncated", for an end of unknown cause. None decides from the flags.
     sure:       True if the format's `terminated` flag never stands for a time limit.
     blanks:     key -> the rows in which it has no value, and holds 0 or NaN.
@@ -51,6 +52,7 @@ class SourceRows:
     file_metadata: dict[str, dict[str, Any]] = field(default_factory=dict)
     alignment: str | None = "steps"
     step_fields: bool = False
+    step_texts: set[str] = field(default_factory=set)
     terminals: str | None = None
     sure: bool = False
     blanks: dict[str, Any] = field(default_factory=dict)

@@ -7,7 +7,7 @@ from typing import Any
 from replaystore._caller import warn
 from replaystore._nesting import expand, is_under, stored_name
 from replaystore.dataset import Dataset
-from replaystore.errors import InvalidTypeError, InvalidValueError
+from replaystore.errors import InvalidTypeError, InvalidValueError, UnknownNameError
 from replaystore.recording.live import LiveEpisodes
 from replaystore.sampling.batch.builder import NO_EPISODES
 from replaystore.sampling.batch.config import SamplerConfig
@@ -48,6 +48,8 @@ def resolve_paths(names: Any, fields: Mapping[str, Field]) -> list[str]:
         return numeric_paths(None, fields)
     given = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     stored = [stored_name(name) for name in given if not (isinstance(name, str) and name in ITEM_KEYS)]
+    if "task" in map(str, stored) and not any(is_under(path, "task") for path in fields):
+        raise UnknownNameError("There is no field 'task'. If the episodes' metadata has it, pass metadata=['task'].")
     paths = [path for path in expand(stored, fields) if path in stored or not is_text(fields[path])]
     for name in stored:
         if not any(is_under(path, name) for path in paths):

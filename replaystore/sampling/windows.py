@@ -243,7 +243,10 @@ def _plan_runs(
     marks: NDArray[np.bool_],
     valid_states: NDArray[np.bool_],
 ) -> None:
-    """`_plan` without padding or frameskip. `runs` gets the starts and counts of states, and then those of steps."""
+    """`_plan` without padding or frameskip, so that no window reaches past its `end`.
+
+    `runs` gets the starts and counts of states, and then those of steps.
+    """
     length = marks.shape[2]
     terminations, truncations, valid = marks[0], marks[1], marks[2]
     valid.reshape(-1)[:] = True

@@ -105,7 +105,7 @@ def trim(commit: Commit, snapshot: Snapshot, rows: Ints, start: int, stop: int |
             raise InvalidValueError(
                 f"Episode {draft.records[wrong[0], records.ID]} has {counted(int(steps[wrong[0]]), 'step')}, so "
                 f"it cannot be trimmed to those from {start} up to {'its end' if stop is None else stop}. "
-                "Keep at least one, and none that it does not have."
+                "Keep at least one step, and stay within the episode."
             )
         cut = np.flatnonzero(highs - lows < steps)
         kept = np.stack([lows, highs], axis=1)[cut]

@@ -140,3 +140,8 @@ def test_the_advice_of_a_check_can_be_pasted(plant, ending):
     assert "replaystore edit" not in run("info --check copy.zip").output
     assert run(command.removeprefix("replaystore ")).exit_code == 0
     assert run("info --check 'my $store; x'").exit_code == 0
+
+
+def test_metadata_that_is_named_like_an_option_gets_a_hint():
+    assert "You may mean --split." in run("edit a --ids 0 --set split=val").stderr
+    assert run("edit a --ids 0 --set task=wipe").stderr == ""

@@ -62,6 +62,17 @@ def test_text_comes_back(tmp_path, convert, robot, name):
     assert back[0]["observations"]["sign"].tolist() == robot[0]["observations"]["sign"].tolist()
 
 
+@pytest.mark.parametrize("name", ["a.parquet", "a.csv"])
+def test_text_of_steps_and_of_states_stays_so_in_a_table(tmp_path, convert, name):
+    with rs.create(None, state_fields=["seen"]) as writer:
+        for last in "", "z":
+            writer.add_episode(observations=[0, 1, 2], actions=[0, 1], hint=["a", last], seen=["b", "c", last])
+        rs.export(writer.dataset(), tmp_path / name)
+    back = convert(tmp_path / name)
+    assert [episode["hint"].tolist() for episode in back] == [["a", ""], ["a", "z"]]
+    assert [episode["seen"].tolist() for episode in back] == [["b", "c", ""], ["b", "c", "z"]]
+
+
 def test_minari_keeps_jpeg_files(tmp_path, robot):
     rs.export(robot, tmp_path / "a-v0", format="minari")
     dataset = minari.MinariDataset(tmp_path / "a-v0/data")

@@ -13,7 +13,7 @@ import pytest
 
 import replaystore as rs
 from replaystore._nesting import flatten
-from tests.helpers import assert_same, random_episode
+from tests.helpers import assert_same, counting, dataset_of, random_episode
 from tests.sampling.live.runs import Run
 from tests.storage.durability.episodes import shrink_shards
 
@@ -245,3 +245,22 @@ def test_windows_read_as_runs_are_those_read_row_by_row(seed, source_type, monke
         assert_same(batch, expected)
         assert list(flatten(batch)) == list(flatten(expected))
     source.close()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"goals": {"goal": rs.Goals(strategy="final")}},
+        {"normalize": ["rewards"]},
+        {"reward_transform": np.tanh},
+        {"derive": rs.deltas("observations")},
+        {"metadata": {"task": ""}},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_runs_skip_no_option_of_windows(options):
+    data = dataset_of([counting(12), counting(20, start=100)])
+    sampler = rs.Windows(data, steps=8, **options)
+    batch = sampler.take(range(len(sampler)))
+    with patch("replaystore.sampling.windows.WindowItems.plan_runs", return_value=None):
+        assert_same(batch, sampler.take(range(len(sampler))))

@@ -131,3 +131,10 @@ def test_states_hold_the_keys_and_their_defaults():
     for metadata in (None, ["x"], {"x": 0.0}):
         with pytest.raises(errors.InvalidValueError, match="saved with arguments"):
             rs.Transitions(data, metadata=metadata).load_state_dict(state)
+
+
+def test_a_task_that_is_asked_for_as_a_field_points_to_metadata():
+    with rs.create(None) as writer:
+        writer.add_episode(observations=[0, 1], actions=[0], metadata={"task": "wipe"})
+        with pytest.raises(KeyError, match=r"pass metadata=\['task'\]"):
+            rs.Transitions(writer.dataset(), fields=["actions", "task"])

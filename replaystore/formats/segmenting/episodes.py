@@ -252,7 +252,8 @@ class _Segmenter:
         self.log.ledger.keys_of_fields.setdefault(path, set()).update(filter(None, (key, successor_key)))
         self.log.found(f"The text in {key!r:.80} is the field {path!r:.80}")
         is_longer = self.columns.texts[name].shape[0] > self.columns.count
-        has_extra = is_longer or not self.has_steps or (self.extra_rows.all() and not self.rows.step_fields)
+        is_per_step = self.rows.step_fields or key in self.rows.step_texts
+        has_extra = is_longer or not self.has_steps or (self.extra_rows.all() and not is_per_step)
         is_state = is_under(path, "observations") or (has_extra and not is_step_field(path))
         first = int(not is_state and len(cells) > steps and self.alignment.skips_first(path))
         count = states if is_state else steps

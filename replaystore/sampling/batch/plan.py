@@ -79,7 +79,10 @@ class Items(ABC):
         """With an `overhang`, `locs` has an entry for each span that an item reaches into, without `set_times`."""
 
     def plan_runs(self, locs: ItemLocations) -> RunPlan | None:
-        """The same rows as `plan`, if the items can give them as runs, which are quicker to plan and to read."""
+        """The same rows as `plan`, if the items can give them as runs, which are quicker to plan and to read.
+
+        Items with `has_next`, `summed` fields or a `time` must give None.
+        """
         return None
 
     @abstractmethod

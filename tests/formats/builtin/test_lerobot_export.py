@@ -247,6 +247,42 @@ def test_annotations_follow_the_new_numbers_of_tasks(tmp_path):
     assert "'annotation/validity' no longer points" in done.changed[0]
 
 
+def texts_of(folder, column):
+    lines = map(json.loads, (folder / "meta/tasks.jsonl").read_text().splitlines())
+    tasks = {line["task_index"]: line["task"] for line in lines}
+    return [tasks[number] for number in rows_of(folder)[column]]
+
+
+def test_annotations_keep_their_texts_through_a_conversion_and_an_export(tmp_path, convert):
+    with rs.create(None) as new:
+        for task, notes in ("a", {"1": "valid", "2": "blurred"}), ("b", {"1": "blurred", "2": "valid"}):
+            metadata = {"task": task, "annotations": notes}
+            rows = {"task_index": [7, 7], "annotation": {"validity": [1, 2]}}
+            new.add_episode(observations=[0, 1], actions=[0, 1], **rows, metadata=metadata)
+        done = rs.export(new.dataset(), tmp_path / "a", format="lerobot-v2.1", fps=5)
+    assert "annotation" not in " ".join(done.changed + done.left_out)
+    assert texts_of(tmp_path / "a", "annotation.validity") == ["valid", "blurred", "blurred", "valid"]
+    rs.export(convert(tmp_path / "a")[1:], tmp_path / "b", format="lerobot-v2.1")
+    assert texts_of(tmp_path / "b", "annotation.validity") == ["blurred", "valid"]
+    assert texts_of(tmp_path / "b", "task_index") == ["b", "b"]
+
+
+def test_the_annotations_of_a_public_dataset_keep_their_texts(tmp_path, convert, sample_files):
+    data = convert(sample_files / "lerobot/v20-groot", videos=False)
+    assert "modality.json" in str(data.attrs["source"])
+    rs.export(data[2:], tmp_path / "a", format="lerobot-v2.1")
+    assert set(texts_of(tmp_path / "a", "annotation.human.validity")) == {"valid"}
+
+
+@pytest.mark.parametrize(("start", "said"), [(0, False), (3, True)])
+def test_trimmed_frames_that_stay_in_a_video_are_counted(tmp_path, start, said):
+    with rs.create(None, compression={"observations": rs.Video(keyframe_every=10)}) as new:
+        new.add_episode(observations=frames(8, 32, 32), actions=np.zeros(8))
+        new.trim(0, start, 7)
+        done = rs.export(new.dataset(), tmp_path / "a", format="lerobot", fps=5)
+    assert ("which decoding needs (3 frames)" in " ".join(done.changed)) == said
+
+
 @pytest.mark.parametrize("cause", ["no task_index", "no task"])
 def test_annotations_that_cannot_follow_are_named(tmp_path, cause):
     rest = {"metadata": {"task": "a"}} if cause == "no task_index" else {"task_index": [7, 7]}

@@ -34,7 +34,7 @@ class Feature:
     field: Field | None = None
     names: list[Any] | None = None
     info: dict[str, Any] | None = None
-    is_task_index: bool = False
+    is_task_index: bool = False  # of the step's task, or with a `field`, of that annotation's text
 
     @property
     def is_camera(self) -> bool:
@@ -54,15 +54,16 @@ def plan_features(data: Dataset, fps: float, has_depth_images: bool, log: Conver
         del fields["timestamp"]
     if too_deep := [path for path, field in fields.items() if len(field.shape) > _MAX_AXES]:
         log.left_out(f"{listed(too_deep)}, since a feature has at most {_MAX_AXES} axes")
-    renumbered = _task_indices(data, log)
+    renumbered, annotations = _task_indices(data, log)
     names = writing.feature_names(data)
     features = [
         _feature(field, names.get(path), has_depth_images, log)
         for path, field in fields.items()
-        if path not in (*too_deep, *renumbered)
+        if path not in (*too_deep, *renumbered, *annotations)
     ]
     _note_missing_state(features, log)
     features += [Feature(_key(path, False), "int64", is_task_index=True) for path in renumbered if path != "task_index"]
+    features += [Feature(_key(path, False), "int64", field=fields[path], is_task_index=True) for path in annotations]
     if "rewards" in fields or data.table()["terminated"].any():
         features += [Feature(key, "bool") for key in END_FLAGS]
     features.append(Feature("timestamp", "float32"))
@@ -77,9 +78,12 @@ def _note_missing_state(features: list[Feature], log: ConversionLog) -> None:
         f.key for f in features if f.key.startswith("observation.") and len(f.shape) == 1 and f.dtype != "string"
     ]
     if vectors and "observation.state" not in vectors:
+        how = "join them as 'observations/state' with rs.transform"
+        if len(vectors) == 1:
+            how = "rename it 'observations/state' with `replaystore edit --rename-field`"
         log.assumed(
             f"There is no 'observation.state', which LeRobot's policies read, only {listed(vectors)}",
-            "To have one, first join them as 'observations/state' with rs.transform.",
+            f"To have one, first {how}.",
         )
 
 
@@ -156,24 +160,32 @@ def _counts_frames(data: Dataset, field: Field, fps: float) -> bool:
     )
 
 
-def _task_indices(data: Dataset, log: ConversionLog) -> list[str]:
-    """The fields that number a step's task as an earlier LeRobot dataset did. The export numbers its tasks anew.
+def _task_indices(data: Dataset, log: ConversionLog) -> tuple[list[str], list[str]]:
+    """The fields that point into an earlier LeRobot dataset's list of tasks. The export numbers its tasks anew.
 
-    They are `task_index`, and those of GR00T's `annotation` columns that equal it.
+    First come `task_index`, and those of GR00T's `annotation` columns that equal it. Second come the other
+    annotations, if the episodes' metadata has the text of each of their numbers.
     """
     numbers = [path for path, field in data.fields.items() if _is_number(field, "iu")]
     annotations = [path for path in numbers if is_under(path, "annotation")]
-    renumbered = []
+    renumbered, described = [], []
     if "task_index" in numbers and all("task" in metadata for metadata in data.table()["metadata"]):
         different: set[str] = set()
-        if annotations:
-            episodes = writing.export_episodes(data, ConversionLog(), ["task_index", *annotations])
-            for _, block in writing.in_blocks(episode.fields for episode in episodes):
-                different |= {path for path in annotations if not np.array_equal(block[path], block["task_index"])}
+        unknown: set[str] = set()
+        episodes = writing.export_episodes(data, ConversionLog(), ["task_index", *annotations]) if annotations else ()
+        for episode in episodes:
+            texts = episode.metadata.get("annotations")
+            for path in annotations:
+                values = np.ravel(episode.fields[path][: episode.steps])
+                if not np.array_equal(values, np.ravel(episode.fields["task_index"][: episode.steps])):
+                    different.add(path)
+                if not (isinstance(texts, dict) and all(str(number) in texts for number in np.unique(values))):
+                    unknown.add(path)
         renumbered = ["task_index", *(path for path in annotations if path not in different)]
-    if stale := sorted(set(annotations) - set(renumbered)):
+        described = sorted(different - unknown)
+    if stale := sorted(set(annotations) - {*renumbered, *described}):
         log.assumed(
             f"Tasks are numbered anew, so {listed(stale)} no longer points into the list of tasks",
-            "An annotation follows only if it equals a field 'task_index', and every episode has metadata['task'].",
+            "Annotations need the field 'task_index', and the 'task' and 'annotations' that convert puts in metadata.",
         )
-    return renumbered
+    return renumbered, described

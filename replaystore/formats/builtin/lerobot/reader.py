@@ -60,6 +60,8 @@ def read(folder: Path, options: ReadOptions, log: ConversionLog) -> SourceDatase
         raise InvalidValueError(f"{folder} has LeRobot's layout {version!r:.20}, and only v2 and v3 are read.")
     features = info["features"]
     log.read(keys=features)
+    if (folder / "meta/modality.json").is_file():
+        log.left_out("GR00T's meta/modality.json", "Copy it into an export that keeps these columns.", quiet=True)
     unwanted = _unwanted_cameras(features, options, log)
     cameras = [key for key, feature in features.items() if feature["dtype"] == "video" and key not in unwanted]
     episodes, tasks = read_index(folder, info, cameras, log)
@@ -239,6 +241,8 @@ def _source_rows(
         arrays[key] = Pictures.of(name, arrays.pop(f"{key}/bytes"), grey_shape(wanted[key]))
     arrays |= frames
     metadata = _metadata(arrays.get("task_index"), episode, layout, log)
+    if annotations := _annotation_texts(arrays, layout):
+        metadata["annotations"] = annotations
     if "task_index" in arrays and "task" not in arrays and ("tasks" in metadata or "task" in options.changing_texts):
         arrays["task"] = np.array(
             [layout.tasks.get(index, "") for index in np.ravel(arrays["task_index"][:]).tolist()], object
@@ -269,6 +273,13 @@ def _metadata(task_index: ArrayLike | None, episode: IndexEntry, layout: _Layout
         metadata["task"] = layout.tasks[known[0]] if known else episode.tasks[0]
         log.found("The task's text is in each episode's metadata")
     return metadata
+
+
+def _annotation_texts(arrays: dict[str, ArrayLike], layout: _Layout) -> dict[str, str]:
+    """The text of each number in GR00T's `annotation` columns, which point into the list of tasks."""
+    columns = [array for key, array in arrays.items() if key.startswith("annotation.") and array.dtype.kind in "iu"]
+    numbers = {number for array in columns for number in np.unique(array[:]).tolist()}
+    return {str(number): layout.tasks[number] for number in sorted(numbers) if number in layout.tasks}
 
 
 def _field_name(key: str, is_camera: bool) -> str:

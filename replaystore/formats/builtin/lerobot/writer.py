@@ -1,7 +1,7 @@
 """Writes LeRobot datasets. Video and pictures keep their stored bytes, and nothing is coded with loss."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from typing import Any
 
@@ -60,7 +60,9 @@ class _Writer:
 
     def run(self) -> None:
         data = self._data
-        writing.log_lost_labels(data, self._log, ("task",), ("fps", "robot_type", "column_names"))
+        has_annotations = any(feature.key.startswith("annotation.") for feature in self._features)
+        kept_metadata = ("task", "annotations") if has_annotations else ("task",)
+        writing.log_lost_labels(data, self._log, kept_metadata, ("fps", "robot_type", "column_names"))
         writing.log_lost_last_observations(data, self._log)
         try:
             for episode in writing.export_episodes(data, self._log):
@@ -124,7 +126,7 @@ class _Writer:
             stop = min(start + size, episode.steps)
             texts = self._step_tasks(episode, start, stop)
             tasks |= dict.fromkeys(texts)
-            task_index = np.array([self._tasks.setdefault(text, len(self._tasks)) for text in texts])
+            task_index = self._task_numbers(texts)
             if replaces_index:
                 is_renumbered |= not np.array_equal(np.ravel(episode.fields["task_index"][start:stop]), task_index)
             made = self._made_columns(episode, np.arange(start, stop))
@@ -137,6 +139,8 @@ class _Writer:
                     continue
                 if feature.field:
                     rows = episode.fields[feature.field.name][start:stop]
+                    if feature.is_task_index:
+                        rows = self._task_numbers(str(episode.metadata["annotations"][str(n)]) for n in np.ravel(rows))
                 else:
                     rows = task_index if feature.is_task_index else made[feature.key]
                 self._count(feature.key, rows)
@@ -144,6 +148,10 @@ class _Writer:
             yield pa.table(table, metadata=metadata)
         if is_renumbered:
             self._log.assumed("'task_index' has other numbers, which follow the export's list of tasks", episodes=1)
+
+    def _task_numbers(self, texts: Iterable[str]) -> Ints:
+        """Their places in the list of tasks, to which new ones are added."""
+        return np.array([self._tasks.setdefault(text, len(self._tasks)) for text in texts])
 
     def _made_columns(self, episode: ExportEpisode, t: Ints) -> dict[str, Array]:
         done, truncated = END_FLAGS

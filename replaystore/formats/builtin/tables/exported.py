@@ -11,6 +11,8 @@ from replaystore._nesting import is_under
 from replaystore.errors import InvalidValueError
 from replaystore.formats.containers import lazy
 from replaystore.formats.log import ConversionLog
+from replaystore.formats.segmenting.columns import NO_ROWS
+from replaystore.formats.segmenting.texts import blank_cells
 from replaystore.formats.source import SourceRows
 
 # The columns of our own exports, before and after the fields' columns.
@@ -35,6 +37,7 @@ def restore_fields(rows: SourceRows, whole_fields: bool, log: ConversionLog) -> 
     rows.is_export = True
     rows.stored_as = {alias: name for name, alias in ALIASES.items()}
     _keep_nan_as_values(rows, fields, log)
+    _find_step_texts(rows, fields, whole_fields)
     rows.successors = dict.fromkeys(fields, "")  # a field named "next_x" is not "x" a step later
     log.left_out("'t', which only counts rows", keys=["t"], quiet=True)
     del rows.arrays["t"]
@@ -42,7 +45,7 @@ def restore_fields(rows: SourceRows, whole_fields: bool, log: ConversionLog) -> 
 
 def _keep_nan_as_values(rows: SourceRows, fields: list[str], log: ConversionLog) -> None:
     """A closing row has no end flags. NaN in any other row is a value, and says nothing about the alignment."""
-    closing = rows.blanks.get("terminated", np.empty(0, np.int64))
+    closing = rows.blanks.get("terminated", NO_ROWS)
     for key in fields:
         if key in rows.blanks and rows.arrays[key].dtype.kind == "f":
             if len(values := np.setdiff1d(rows.blanks[key], closing)):
@@ -50,6 +53,16 @@ def _keep_nan_as_values(rows: SourceRows, fields: list[str], log: ConversionLog)
             rows.blanks[key] = np.intersect1d(rows.blanks[key], closing)
         elif is_under(key, "actions") and lazy.is_text(rows.arrays[key]):  # in CSV, "" looks like no text at all
             rows.blanks[key] = closing
+
+
+def _find_step_texts(rows: SourceRows, fields: list[str], has_nulls: bool) -> None:
+    """The text of a step is null in every closing row. In CSV it is empty there, which that of a state can be too."""
+    closing = rows.blanks.get("terminated", NO_ROWS)
+    for key in fields:
+        if lazy.is_text(array := rows.arrays[key]):
+            blank = rows.blanks.get(key, NO_ROWS) if has_nulls else blank_cells(array)
+            if np.isin(closing, blank).all():
+                rows.step_texts.add(key)
 
 
 def keep_integers_exact(rows: SourceRows, keys: list[str]) -> None:
@@ -81,7 +94,7 @@ def _join_columns(rows: SourceRows, keys: list[str], log: ConversionLog) -> list
             else:
                 rows.names[path] = [unquote(label) for label in labels]
         log.used(members)
-        blanks = [rows.blanks.pop(key, np.empty(0, np.int64)) for key in members]
+        blanks = [rows.blanks.pop(key, NO_ROWS) for key in members]
         blank_rows = reduce(np.intersect1d, blanks)
         for key, part, part_blanks in zip(members, parts, blanks, strict=True):
             if part.dtype.kind != "f" and len(stray := np.setdiff1d(part_blanks, blank_rows)):
