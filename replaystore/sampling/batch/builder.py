@@ -221,7 +221,7 @@ class BatchBuilder:
         With `derive`, the batch is raw and lacks all sums, and the `PendingBatch` finishes it.
         """
         fused, size = self._fused, len(indices)
-        gatherer.begin_batch(self._columns, self._locator.size)
+        gatherer.begin_batch()
         if fused is None or size > MAX_ITEMS or not gatherer.skips(size * len(self._roles)):
             return self.read_in_steps(indices, keys, gatherer)
         found = self._locator.find(indices)

@@ -8,11 +8,9 @@ import numpy as np
 from replaystore._arrays import Array, Ints
 from replaystore.schema import Field
 from replaystore.storage.columns.base import Affine, Column, Runs
-from replaystore.storage.system.huge_pages import request_huge_pages
 from replaystore.storage.system.memory import major_page_faults
 
 _ROWS_PER_MISS = 200  # one wait for the disk costs about as much as prefetching this many cached rows
-_MIN_WARM_ROWS = 1 << 19
 
 
 class FieldReader(Protocol):
@@ -38,24 +36,14 @@ class Gatherer:
     def __init__(self, prefetch: bool = True) -> None:
         self._may_prefetch = self._cold = prefetch
         self._misses, self._rows = 0, 0
-        self._warm_rows = 0  # read since the last cold batch
-        self._huge_pages_at = _MIN_WARM_ROWS
 
-    def begin_batch(self, columns: Mapping[str, Column], items: int) -> None:
-        """Start a batch. The data counts as cold if the previous batch needed enough disk reads.
-
-        Once as many rows were read warm as there are `items`, moving the `columns` to huge pages is worth its cost.
-        It is repeated ever more seldom, for data that has grown.
-        """
+    def begin_batch(self) -> None:
+        """Start a batch. The data counts as cold if the previous batch needed enough disk reads."""
         if self._may_prefetch:
             misses = major_page_faults()
             if self._rows:
                 self._cold = (misses - self._misses) * _ROWS_PER_MISS > self._rows
-            self._warm_rows = 0 if self._cold else self._warm_rows + self._rows
             self._misses, self._rows = misses, 0
-            if self._warm_rows > self._huge_pages_at and self._warm_rows > items:
-                self._huge_pages_at = 2 * self._warm_rows
-                request_huge_pages([view for column in columns.values() for view in column.settled_views()])
 
     def skips(self, rows: int) -> bool:
         """Whether the data is warm, so that the caller may read this many rows by itself."""

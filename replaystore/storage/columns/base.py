@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from replaystore._arrays import Array, Bytes, Ints
+from replaystore._arrays import Array, Ints
 from replaystore.schema import has_channels_last
 from replaystore.storage.media.resizing import resize
 from replaystore.storage.system.threads import core_count, on_all_cores
@@ -98,10 +98,6 @@ class Column(ABC):
     def parts(self) -> Sequence["Column"]:
         """The column of each store, of which only a concat has several."""
         return (self,)
-
-    def settled_views(self) -> list[Bytes]:
-        """The mapped bytes that will never be written again, if rows are narrow enough to gain from huge pages."""
-        return [view for part in self.parts if part is not self for view in part.settled_views()]
 
     def by_part(self, rows: Ints) -> Iterator[ColumnPart]:
         """Divide a flat list of rows among `parts`. Row -1 may be left out."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from replaystore._arrays import Array, Bytes, Ints
+from replaystore._arrays import Array, Ints
 from replaystore.errors import OutOfRangeError
 from replaystore.schema import TEXT
 from replaystore.storage.columns.base import Column, MemoryColumn, PageTable
@@ -68,9 +68,6 @@ class JoinedRawColumn(InPlaceColumn):
     def prefetch(self, rows: Ints) -> None:
         if self._stored is not None:
             self._stored.prefetch(rows[rows < IN_MEMORY])
-
-    def settled_views(self) -> list[Bytes]:
-        return [] if self._stored is None else self._stored.settled_views()
 
     def page_table(self) -> PageTable | None:
         if self._stored is None:

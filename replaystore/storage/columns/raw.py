@@ -24,7 +24,6 @@ _FUSED = {np.dtype(dtype): np.empty(0, dtype) for dtype in (np.float32, np.float
 _JOIN_BELOW_BYTES = 256 << 10  # smaller pieces, on average, are quicker to copy than to write one by one
 _WRITEBACK_BYTES = 4 << 20
 _MAX_FILLED_BYTES = 64 << 10
-_MAX_NARROW_BYTES = 1024  # of a row
 _FEW_ENTRIES = 32  # of an index, which Python makes sooner than NumPy does
 
 
@@ -144,12 +143,6 @@ class RawColumn(StoredColumn, InPlaceColumn):
         if self.source.remote or not 0 < len(self.all_pages) == len(mapped.pages) <= self._max_pages:
             return None
         return PageTable(self._bounds, mapped.addresses, mapped)
-
-    def settled_views(self) -> list[Bytes]:
-        if self.source.remote or self._root.options.is_ring or self.row_bytes > _MAX_NARROW_BYTES:
-            return []
-        pages = self._resident.pages
-        return [page.view[: (self.end - n * self.page_rows) * self.row_bytes] for n, page in pages.items()]
 
     def gather_runs(self, runs: Runs, affine: Affine | None = None) -> Array:
         mapped = self._resident

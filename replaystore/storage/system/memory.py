@@ -15,22 +15,21 @@ PAGE = mmap.PAGESIZE
 WILL_NEED = mmap.MADV_WILLNEED
 MAX_REQUEST_BYTES = 128 << 10  # Linux reads at most its read-ahead size for one request, and this is the default
 _MAP_FIXED = 0x10  # on Linux and macOS alike
-libc = ctypes.CDLL(None, use_errno=True)
-libc.mmap.restype = ctypes.c_void_p
-libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
-libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
-libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-libc.mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p)
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 class _Map:
     def __init__(self, descriptor: int, start: int, size: int) -> None:
         skip = start % PAGE
-        address = libc.mmap(None, skip + size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, start - skip)
+        address = _libc.mmap(None, skip + size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, start - skip)
         if address == ctypes.c_void_p(-1).value:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        weakref.finalize(self, libc.munmap, address, skip + size).atexit = False  # threads may still be reading
-        libc.madvise(address, skip + size, mmap.MADV_RANDOM)  # otherwise each page fault reads far ahead
+        weakref.finalize(self, _libc.munmap, address, skip + size).atexit = False  # threads may still be reading
+        _libc.madvise(address, skip + size, mmap.MADV_RANDOM)  # otherwise each page fault reads far ahead
         self.__array_interface__ = {"data": (address + skip, True), "shape": (size,), "typestr": "|u1", "version": 3}
 
 
@@ -49,9 +48,9 @@ def map_over(part: Bytes, descriptor: int, start: int) -> None:
     """Map an open file over a slice of a `reserve` result. Adjacent slices must meet at a page boundary."""
     skip = start % PAGE
     address, size = address_of(part) - skip, skip + len(part)
-    if libc.mmap(address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, descriptor, start - skip) != address:
+    if _libc.mmap(address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, descriptor, start - skip) != address:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    libc.madvise(address, size, mmap.MADV_RANDOM)
+    _libc.madvise(address, size, mmap.MADV_RANDOM)
 
 
 def address_of(array: np.ndarray[Any, Any]) -> int:
@@ -61,7 +60,7 @@ def address_of(array: np.ndarray[Any, Any]) -> int:
 def will_need(address: int, size: int) -> None:
     """Start reading mapped bytes from disk, without waiting for them."""
     for start in range(address - address % PAGE, address + size, MAX_REQUEST_BYTES):
-        libc.madvise(start, min(MAX_REQUEST_BYTES, address + size - start), WILL_NEED)
+        _libc.madvise(start, min(MAX_REQUEST_BYTES, address + size - start), WILL_NEED)
 
 
 def major_page_faults() -> int:
