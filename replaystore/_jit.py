@@ -1,13 +1,15 @@
 """The decorator that compiles kernels with Numba, and the prefetch instruction for them."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
 import numba
 from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+from replaystore._interrupts import deferred
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -24,6 +26,7 @@ def kernel(function: F) -> F:
         compiled = numba.njit(nogil=True, error_model="numpy")(function)
     if compiled is function:  # NUMBA_DISABLE_JIT is set
         return function
+    compiled.compile = partial(_uninterrupted, compiled.compile)
 
     @wraps(function)
     def call(*args: Any) -> Any:
@@ -34,6 +37,12 @@ def kernel(function: F) -> F:
 
     vars(call)["_numba_type_"] = compiled._numba_type_  # so that other kernels call the compiled code directly
     return cast(F, call)
+
+
+def _uninterrupted(compile_or_load: Callable[[Any], Any], signature: Any) -> Any:
+    """A Ctrl-C inside llvmlite can leave its lock held, and the next kernel in another thread would wait forever."""
+    with deferred():
+        return compile_or_load(signature)
 
 
 def _root_cause(error: BaseException) -> BaseException:
