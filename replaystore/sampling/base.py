@@ -26,7 +26,7 @@ from replaystore.sampling.iteration.iterators import (
     Runner,
 )
 from replaystore.sampling.iteration.read_ahead import DEFAULT_BYTES, thread_runner
-from replaystore.sampling.live.saved_arguments import same_arguments
+from replaystore.sampling.saved_arguments import same_arguments
 from replaystore.storage.system.threads import after_fork
 
 Shuffle = bool | Literal["blocks"]

@@ -1,6 +1,7 @@
 """Ctrl-C at any point of a writer's work, and signal handlers that call the writer."""
 
 import contextlib
+import gc
 import os
 import signal
 import subprocess
@@ -58,6 +59,7 @@ def interrupted(action, tried):
                 tried.add(place)
                 raise KeyboardInterrupt
 
+    gc.disable()  # closing an earlier test's generator looks like a call, and Python ignores an exception there
     try:
         sys.setprofile(interrupt)
         action()
@@ -65,6 +67,7 @@ def interrupted(action, tried):
         return error
     finally:
         sys.setprofile(None)
+        gc.enable()
     return None
 
 
