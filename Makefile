@@ -63,6 +63,7 @@ $(LEROBOT21)/bin/lerobot-train: | $(LEROBOT)/bin/lerobot-train
 	$(LEROBOT21)/bin/pip install -q --no-deps lerobot==0.3.3
 
 # The bounds are overrides, so that no test tool can raise one. torch has no bound, and is left to pip.
+# Minari writes test files, and from 0.6 on it needs a newer pyarrow than we do.
 $(LOWEST)/.has-test: pyproject.toml
 	$(PYTHON) -m venv $(LOWEST)
 	$(LOWEST)/bin/pip install -q uv
@@ -70,6 +71,6 @@ $(LOWEST)/.has-test: pyproject.toml
 	$(LOWEST)/bin/uv pip compile -q --system-certs --python $(LOWEST) --excludes $(LOWEST)/excluded.txt \
 		--resolution lowest-direct --no-deps --extra all pyproject.toml > $(LOWEST)/bounds.txt
 	$(LOWEST)/bin/uv pip install -q --system-certs --python $(LOWEST) --excludes $(LOWEST)/excluded.txt \
-		--overrides $(LOWEST)/bounds.txt -e ".[test]"
+		--overrides $(LOWEST)/bounds.txt -e ".[test]" 'minari<0.6'
 	$(LOWEST)/bin/pip install -q $$(grep -o 'torch==[0-9.]*' pyproject.toml)
 	touch $@

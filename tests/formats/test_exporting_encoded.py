@@ -85,6 +85,15 @@ def test_minari_keeps_jpeg_files(tmp_path, robot):
         assert file[f"episode_0/{CAMERAS[1]}"][0].tobytes() == stored
 
 
+@pytest.mark.parametrize("channels", [(), (1,), (3,), (4,)])
+def test_minari_decodes_pictures_of_any_channels(tmp_path, channels):
+    pictures = np.random.default_rng(0).integers(256, size=(3, 32, 32, *channels), dtype=np.uint8)
+    with rs.create(None, compression={"observations": "png"}) as writer:
+        writer.add_episode(observations=pictures, actions=[1, 2])
+        rs.export(writer.dataset(), tmp_path / "a-v0", format="minari")
+    np.testing.assert_array_equal(minari.MinariDataset(tmp_path / "a-v0/data")[0].observations, pictures, strict=True)
+
+
 @pytest.mark.parametrize("compression", ["jpeg", "video"])
 def test_minari_without_last_observations(tmp_path, compression):
     with rs.create(None, compression={"observations": compression}) as writer:

@@ -16,6 +16,8 @@ def from_minari(form: dict[str, Any]) -> dict[str, Any] | None:
 
     >>> from_minari({"type": "Box", "dtype": "float32", "shape": [2], "low": [0, 0], "high": [1, float("inf")]})
     {'type': 'Box', 'shape': [2], 'dtype': 'float32', 'low': 0.0, 'high': [1.0, 'inf']}
+    >>> from_minari({"type": "Discrete", "dtype": "int32", "start": 0, "n": 4})["dtype"]
+    'int32'
     """
     match kind := form["type"]:
         case "Dict":
@@ -28,7 +30,8 @@ def from_minari(form: dict[str, Any]) -> dict[str, Any] | None:
                 return {"type": kind, "spaces": items[: len(parts)]} if parts else None
             return {"type": "Dict", "spaces": parts}
         case "Discrete":
-            return {"type": kind, "dtype": "int64", "n": int(form["n"]), "start": int(form.get("start", 0))}
+            dtype = np.dtype(form.get("dtype", "int64"))
+            return {"type": kind, "dtype": dtype.name, "n": int(form["n"]), "start": int(form.get("start", 0))}
         case "MultiBinary":
             return {"type": kind, "shape": np.atleast_1d(form["n"]).astype(int).tolist()}
         case "Box" | "MultiDiscrete":

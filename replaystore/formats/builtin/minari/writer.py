@@ -117,15 +117,16 @@ def _kept_as_files(data: Dataset, spaces: dict[str, Any]) -> list[str]:
     """The fields to write as picture files: all that Minari takes for pictures, or none, since it has one switch.
 
     They are files if some already are. Minari decodes PNG as well as JPEG, so the others lose nothing.
+    Its versions agree only on pictures of shape (H, W) or (H, W, 3), so with any other shape all are arrays.
     """
     fields = [field for path, field in data.fields.items() if _is_image_space(path, spaces)]
     has_files = any(field.compression in ("jpeg", "png") for field in fields)
-    all_fit = all(can_encode("png", field.shape, field.dtype) and field.shape[2:] != (1,) for field in fields)
+    all_fit = all(can_encode("png", field.shape, field.dtype) and field.shape[2:] in ((), (3,)) for field in fields)
     return [field.name for field in fields] if has_files and all_fit else []
 
 
 def _is_image_space(path: str, spaces: dict[str, Any]) -> bool:
-    """Minari's own test."""
+    """Minari's own test, as up to 0.5. Later versions take fewer shapes."""
     top, *names = path.split("/")
     if top not in spaces:
         return False
