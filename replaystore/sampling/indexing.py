@@ -7,16 +7,18 @@ from typing import Any
 import numpy as np
 
 from replaystore._arrays import Array, Ints
+from replaystore._jit import kernel
 from replaystore.errors import InvalidTypeError, InvalidValueError
 from replaystore.views.selections import checked_positions
+
+_INT = np.dtype(np.int64)
 
 
 def checked_indices(given: Any, count: int, *, negative: bool) -> Ints:
     """`given` as numbers of items below `count`, in its own shape."""
-    if type(given) is np.ndarray and given.dtype == np.int64 and given.size:  # the usual case, in few calls
+    if type(given) is np.ndarray and given.dtype is _INT and given.size:  # the usual case, in few calls
         copied = given.copy()
-        unsigned = copied.view(np.uint64)  # in which a negative number is too large
-        if unsigned.item(unsigned.argmax()) < count:
+        if _are_below(copied.ravel(), count):
             return copied
     try:
         indices = np.asarray(list(given) if isinstance(given, Set | Iterator | ValuesView) else given)
@@ -27,6 +29,14 @@ def checked_indices(given: Any, count: int, *, negative: bool) -> Ints:
     if indices.dtype.kind not in "iu":
         raise InvalidTypeError(f"Indices must be whole numbers, not {given!r:.80}.")
     return checked_positions("item", indices.ravel(), count, negative=negative).reshape(indices.shape)
+
+
+@kernel
+def _are_below(indices: Ints, count: int) -> bool:
+    is_outside = False
+    for i in range(len(indices)):
+        is_outside |= (indices[i] < 0) | (indices[i] >= count)
+    return not is_outside
 
 
 def reshaped(batch: dict[str, Array], shape: tuple[int, ...]) -> dict[str, Array]:

@@ -25,7 +25,7 @@ _LABELS = {"episode_id": "i8", "t": "i8", "discounts": "f4", "terminations": "?"
 _KNOWN_OPTIONS = {"items", "initial_items", "paths", "reward_transform", "hindsight"}
 _KNOWN_OF_ITEMS = {"horizon", "gamma", "lookback", "summed", "open_rule"}
 _PREFIXES = "", "next_"  # of the key of each group of rows
-_BYTES = "/"  # no field has this name
+_BYTE, _INT, _FLOAT = np.dtype(np.uint8), np.dtype(np.int64), np.dtype(np.float32)  # quicker to pass than types
 
 
 def fusable_shape(config: SamplerConfig) -> TransitionShape | None:
@@ -160,20 +160,21 @@ class FusedTransitions:
         size = len(indices)
         layout = self._layouts.get(size) or self._new_layout(size)
         label_record, block_record, joint_reads, views, rewards, others = layout
-        labels, block = np.empty((), label_record), np.empty((), block_record)
+        label_bytes, block_bytes = np.empty(label_record.itemsize, _BYTE), np.empty(block_record.itemsize, _BYTE)
+        labels, block = np.ndarray((), label_record, label_bytes), np.ndarray((), block_record, block_bytes)
         n_step, _, history = self._shape
         skipped = history - 1 if relabelled is None else 0
-        rows = np.empty(size * (2 * history + 1 + n_step), np.int64)
-        _plan(indices, found, finished, skipped, history, self._powers, labels[_BYTES], rows)
+        rows = np.empty(size * (2 * history + 1 + n_step), _INT)
+        _plan(indices, found, finished, skipped, history, self._powers, label_bytes, rows)
         batch = self._empty_batch.copy()
         batch["index"] = indices
         for key in _LABELS:
             batch[key] = labels[key]
         for key in views:
             batch[key] = block[key]
-        self._joint.gather(rows, joint_reads, block[_BYTES])
+        self._joint.gather(rows, joint_reads, block_bytes)
         for key in rewards:
-            batch[key] = block[key].astype(np.float32)
+            batch[key] = block[key].astype(_FLOAT)
         if relabelled is not None:
             batch["relabeled"] = relabelled.mask
         pending = None
@@ -194,7 +195,7 @@ class FusedTransitions:
 
 
 class _Record:
-    """Lays out arrays one after another, as the fields of a record. One more field covers all of its bytes."""
+    """Lays out arrays one after another, as the fields of a record."""
 
     def __init__(self) -> None:
         self._fields: dict[str, tuple[np.dtype[Any], int]] = {}
@@ -210,9 +211,9 @@ class _Record:
         self._size += math.prod(shape) * dtype.itemsize
 
     def dtype(self) -> np.dtype[Any]:
-        fields = self._fields | {_BYTES: (np.dtype((np.uint8, (self._size,))), 0)}
-        formats, offsets = zip(*fields.values(), strict=True)
-        return np.dtype({"names": list(fields), "formats": formats, "offsets": offsets})
+        formats = [dtype for dtype, _ in self._fields.values()]
+        offsets = [offset for _, offset in self._fields.values()]
+        return np.dtype({"names": list(self._fields), "formats": formats, "offsets": offsets, "itemsize": self._size})
 
 
 @kernel

@@ -1,6 +1,7 @@
 """Gathering the planned rows into arrays, with prefetching while the data is not in the page cache."""
 
 from collections.abc import Collection, Mapping, Sequence
+from time import monotonic
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -11,6 +12,7 @@ from replaystore.storage.columns.base import Affine, Column, Runs
 from replaystore.storage.system.memory import major_page_faults
 
 _ROWS_PER_MISS = 200  # one wait for the disk costs about as much as prefetching this many cached rows
+_SECONDS_PER_CHECK = 1e-3  # counting page faults is a system call, which would add a tenth to a small warm batch
 
 
 class FieldReader(Protocol):
@@ -30,20 +32,21 @@ class ColumnRead(NamedTuple):
 class Gatherer:
     """While the process is reading from the disk, all rows of a batch are requested before the first is copied.
 
-    The disk then works on hundreds of reads at once. When the data is in memory, this costs one system call a batch.
+    The disk then works on hundreds of reads at once.
     """
 
     def __init__(self, prefetch: bool = True) -> None:
         self._may_prefetch = self._cold = prefetch
         self._misses, self._rows = 0, 0
+        self._checked_at = 0.0  # in a pickled copy, by the clock of another machine, which may be ahead
 
     def begin_batch(self) -> None:
-        """Start a batch. The data counts as cold if the previous batch needed enough disk reads."""
-        if self._may_prefetch:
+        """Start a batch. The data counts as cold if the rows since the last check needed enough disk reads."""
+        if self._may_prefetch and (self._cold or abs(monotonic() - self._checked_at) >= _SECONDS_PER_CHECK):
             misses = major_page_faults()
             if self._rows:
                 self._cold = (misses - self._misses) * _ROWS_PER_MISS > self._rows
-            self._misses, self._rows = misses, 0
+            self._misses, self._rows, self._checked_at = misses, 0, monotonic()
 
     def skips(self, rows: int) -> bool:
         """Whether the data is warm, so that the caller may read this many rows by itself."""

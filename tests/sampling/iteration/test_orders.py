@@ -148,13 +148,14 @@ def test_rows_are_requested_ahead_only_while_the_disk_is_being_read(data, monkey
     requests, usage = [], type("Usage", (), {"ru_majflt": 0, "ru_inblock": 0})
     monkeypatch.setattr("resource.getrusage", lambda who: usage)
     monkeypatch.setattr(RawColumn, "prefetch", lambda self, rows: requests.append(rows))
+    monkeypatch.setattr("replaystore.sampling.batch.gather.monotonic", lambda: usage.now)
     sampler, cold = rs.Transitions(data, fields=["actions"]), []
-    for faults in (0, 0, 50, 100, 100):
-        usage.ru_majflt = faults
+    for faults, now in [(0, 0), (0, 0), (25, 0.0005), (50, 0.002), (100, 0.002), (100, 0.002), (150, -9)]:
+        usage.ru_majflt, usage.now = faults, now
         requests.clear()
         sampler.take(range(50))
         cold.append(bool(requests))
-    assert cold == [True, False, True, True, False]
+    assert cold == [True, False, False, True, True, False, True]  # while warm, it looks once a millisecond
 
 
 PASSES = {
