@@ -73,6 +73,16 @@ def test_text_of_steps_and_of_states_stays_so_in_a_table(tmp_path, convert, name
     assert [episode["seen"].tolist() for episode in back] == [["b", "c", ""], ["b", "c", "z"]]
 
 
+@pytest.mark.parametrize("last", ["", "z"])
+def test_csv_says_when_the_text_of_states_will_read_back_as_that_of_steps(tmp_path, convert, last):
+    with rs.create(None, state_fields=["seen"]) as writer:
+        writer.add_episode(observations={"x": [0, 1], "sign": ["a", ""]}, actions=[0], seen=["b", last])
+        done = rs.export(writer.dataset(), tmp_path / "a.csv")
+    fields = convert(tmp_path / "a.csv").fields
+    assert (fields["observations/sign"].kind, fields["seen"].kind) == ("state", "state" if last else "step")
+    assert ("'seen' has no text in any last state" in " ".join(done.changed)) == (not last)
+
+
 def test_minari_keeps_jpeg_files(tmp_path, robot):
     rs.export(robot, tmp_path / "a-v0", format="minari")
     dataset = minari.MinariDataset(tmp_path / "a-v0/data")

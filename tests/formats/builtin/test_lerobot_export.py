@@ -260,11 +260,24 @@ def test_annotations_keep_their_texts_through_a_conversion_and_an_export(tmp_pat
             rows = {"task_index": [7, 7], "annotation": {"validity": [1, 2]}}
             new.add_episode(observations=[0, 1], actions=[0, 1], **rows, metadata=metadata)
         done = rs.export(new.dataset(), tmp_path / "a", format="lerobot-v2.1", fps=5)
-    assert "annotation" not in " ".join(done.changed + done.left_out)
+    assert "annotation" not in " ".join(done.left_out)
+    assert "'annotation/validity' has other numbers" in " ".join(done.changed)
     assert texts_of(tmp_path / "a", "annotation.validity") == ["valid", "blurred", "blurred", "valid"]
+    plain = rs.export(convert(tmp_path / "a")[1:], tmp_path / "plain", format="lerobot-v2.1")
+    assert rows_of(tmp_path / "plain")["annotation.validity"].tolist() == [2, 1]  # only GR00T's are numbers of tasks
+    assert "'annotation/validity' no longer points" in " ".join(plain.changed)
+    (tmp_path / "a/meta/modality.json").write_text("{}")
     rs.export(convert(tmp_path / "a")[1:], tmp_path / "b", format="lerobot-v2.1")
     assert texts_of(tmp_path / "b", "annotation.validity") == ["blurred", "valid"]
     assert texts_of(tmp_path / "b", "task_index") == ["b", "b"]
+
+
+def test_metadata_that_only_shares_the_name_annotations_is_reported_as_lost(tmp_path):
+    with rs.create(None) as new:
+        metadata = {"task": "a", "annotations": ["dropped cup"]}
+        new.add_episode(observations=[0, 1], actions=[0, 1], annotation={"score": [0.5, 0.7]}, metadata=metadata)
+        done = rs.export(new.dataset(), tmp_path / "a", format="lerobot", fps=5)
+    assert "'annotations'" in " ".join(done.left_out)
 
 
 def test_the_annotations_of_a_public_dataset_keep_their_texts(tmp_path, convert, sample_files):
@@ -279,8 +292,11 @@ def test_trimmed_frames_that_stay_in_a_video_are_counted(tmp_path, start, said):
     with rs.create(None, compression={"observations": rs.Video(keyframe_every=10)}) as new:
         new.add_episode(observations=frames(8, 32, 32), actions=np.zeros(8))
         new.trim(0, start, 7)
-        done = rs.export(new.dataset(), tmp_path / "a", format="lerobot", fps=5)
+        done = rs.export(data := new.dataset(), tmp_path / "a", format="lerobot", fps=5)
     assert ("which decoding needs (3 frames)" in " ".join(done.changed)) == said
+    data.save(tmp_path / "copy", compression={"observations": rs.Video(keyframe_every=10, crf=20)})
+    done = rs.export(rs.open(tmp_path / "copy"), tmp_path / "b", format="lerobot", fps=5)
+    assert "which decoding needs" not in " ".join(done.changed)
 
 
 @pytest.mark.parametrize("cause", ["no task_index", "no task"])

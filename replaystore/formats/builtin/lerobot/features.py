@@ -186,6 +186,6 @@ def _task_indices(data: Dataset, log: ConversionLog) -> tuple[list[str], list[st
     if stale := sorted(set(annotations) - {*renumbered, *described}):
         log.assumed(
             f"Tasks are numbered anew, so {listed(stale)} no longer points into the list of tasks",
-            "Annotations need the field 'task_index', and the 'task' and 'annotations' that convert puts in metadata.",
+            "Those of a GR00T dataset follow, with its field 'task_index' and its metadata 'task' and 'annotations'.",
         )
     return renumbered, described

@@ -51,6 +51,7 @@ class _Layout:
     fps: float
     tasks: dict[int, str]
     unwanted: list[str]  # cameras that are left out
+    is_groot: bool
 
 
 def read(folder: Path, options: ReadOptions, log: ConversionLog) -> SourceDataset:
@@ -60,7 +61,7 @@ def read(folder: Path, options: ReadOptions, log: ConversionLog) -> SourceDatase
         raise InvalidValueError(f"{folder} has LeRobot's layout {version!r:.20}, and only v2 and v3 are read.")
     features = info["features"]
     log.read(keys=features)
-    if (folder / "meta/modality.json").is_file():
+    if is_groot := (folder / "meta/modality.json").is_file():
         log.left_out("GR00T's meta/modality.json", "Copy it into an export that keeps these columns.", quiet=True)
     unwanted = _unwanted_cameras(features, options, log)
     cameras = [key for key, feature in features.items() if feature["dtype"] == "video" and key not in unwanted]
@@ -80,7 +81,7 @@ def read(folder: Path, options: ReadOptions, log: ConversionLog) -> SourceDatase
     kept = [options.keeps_files and seems_keepable(features[key]) for key in cameras if key not in unwanted]
     if kept and all(kept):
         size = 0  # one part: the work is mostly copying, which joining parts would do again
-    layout = _Layout(folder, features, float(info["fps"]), tasks, unwanted)
+    layout = _Layout(folder, features, float(info["fps"]), tasks, unwanted, is_groot)
     details = {key: info[key] for key in ("codebase_version", "robot_type") if key in info}
     parts = split_into_parts(partial(_read_episodes, layout), complete, size)
     return SourceDataset(parts, plain({"fps": info["fps"]}), plain(details))
@@ -241,7 +242,7 @@ def _source_rows(
         arrays[key] = Pictures.of(name, arrays.pop(f"{key}/bytes"), grey_shape(wanted[key]))
     arrays |= frames
     metadata = _metadata(arrays.get("task_index"), episode, layout, log)
-    if annotations := _annotation_texts(arrays, layout):
+    if layout.is_groot and (annotations := _annotation_texts(arrays, layout)):
         metadata["annotations"] = annotations
     if "task_index" in arrays and "task" not in arrays and ("tasks" in metadata or "task" in options.changing_texts):
         arrays["task"] = np.array(

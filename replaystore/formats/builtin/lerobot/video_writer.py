@@ -89,7 +89,7 @@ def episode_video(field: Field, rows: EncodedRows, fps: Fraction, may_lead: bool
                 log.assumed(text, "Load it with video_backend='pyav'.")
             if pieces[0].lead or pieces[-1].tail:
                 text = f"{field.name!r} keeps frames from outside episodes, such as trimmed ones, which decoding needs"
-                advice = "To remove them, first save a copy with the compression 'video'."
+                advice = "To remove them, first save a copy with another compression, or other video settings."
                 log.assumed(text, advice, frames=pieces[0].lead + pieces[-1].tail)
             return EpisodeVideo(pieces[0], iter(pieces), delay)
     return lossless_video(field, rows.decoded_blocks(), fps, reason, log)

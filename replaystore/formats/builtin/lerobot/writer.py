@@ -60,7 +60,7 @@ class _Writer:
 
     def run(self) -> None:
         data = self._data
-        has_annotations = any(feature.key.startswith("annotation.") for feature in self._features)
+        has_annotations = any(feature.is_task_index and feature.field for feature in self._features)
         kept_metadata = ("task", "annotations") if has_annotations else ("task",)
         writing.log_lost_labels(data, self._log, kept_metadata, ("fps", "robot_type", "column_names"))
         writing.log_lost_last_observations(data, self._log)
@@ -121,14 +121,14 @@ class _Writer:
         images = {feature.key: {"_type": "Image"} for feature in columns if feature.dtype == "image"}
         metadata = {"huggingface": json.dumps({"info": {"features": images}})}
         replaces_index = "task_index" in episode.fields and all(f.key != "infos.task_index" for f in columns)
-        is_renumbered = False
+        renumbered = set()
         for start in range(0, episode.steps, size):
             stop = min(start + size, episode.steps)
             texts = self._step_tasks(episode, start, stop)
             tasks |= dict.fromkeys(texts)
             task_index = self._task_numbers(texts)
-            if replaces_index:
-                is_renumbered |= not np.array_equal(np.ravel(episode.fields["task_index"][start:stop]), task_index)
+            if replaces_index and not np.array_equal(np.ravel(episode.fields["task_index"][start:stop]), task_index):
+                renumbered.add("task_index")
             made = self._made_columns(episode, np.arange(start, stop))
             table = {}
             for feature in columns:
@@ -140,14 +140,17 @@ class _Writer:
                 if feature.field:
                     rows = episode.fields[feature.field.name][start:stop]
                     if feature.is_task_index:
-                        rows = self._task_numbers(str(episode.metadata["annotations"][str(n)]) for n in np.ravel(rows))
+                        stored = np.ravel(rows)
+                        rows = self._task_numbers(str(episode.metadata["annotations"][str(n)]) for n in stored)
+                        if not np.array_equal(stored, rows):
+                            renumbered.add(feature.field.name)
                 else:
                     rows = task_index if feature.is_task_index else made[feature.key]
                 self._count(feature.key, rows)
                 table[feature.key] = _array_column(rows, feature)
             yield pa.table(table, metadata=metadata)
-        if is_renumbered:
-            self._log.assumed("'task_index' has other numbers, which follow the export's list of tasks", episodes=1)
+        for path in sorted(renumbered):
+            self._log.assumed(f"{path!r} has other numbers, which follow the export's list of tasks", episodes=1)
 
     def _task_numbers(self, texts: Iterable[str]) -> Ints:
         """Their places in the list of tasks, to which new ones are added."""

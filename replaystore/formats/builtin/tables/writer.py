@@ -32,7 +32,7 @@ from replaystore.formats.containers.arrow import pa, pq
 from replaystore.formats.containers.cells import escape_formula
 from replaystore.formats.containers.lazy import BLOCK_BYTES
 from replaystore.formats.log import ConversionLog, listed
-from replaystore.schema import row_bytes
+from replaystore.schema import is_text, row_bytes
 
 _MAX_COLUMNS = 1023  # of one field in CSV: a picture has more
 _BATCH_CELLS = 1 << 18
@@ -75,13 +75,18 @@ def write_csv(data: Dataset, target: ExportTarget, log: ConversionLog) -> None:
     log.assumed("CSV has no types: numbers are written in full, and read back as 64 bits")
     blank = _blank_when_closing(data)
     header = [*LEADING, *(name for path in _in_column_order(paths) for name in _headings(data, path)), *TRAILING]
+    texts = [path for path in paths if is_text(data.fields[path]) and not is_under(path, "observations")]
+    like_steps = [path for path in texts if data.fields[path].kind == "state"]  # until a closing row has some text
     with target.path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(map(escape_formula, header))
         for block in _blocks(data, paths, max(1, _BATCH_CELLS // len(header)), log):
             closing = block.pop(_CLOSING)
+            like_steps = [path for path in like_steps if not any(block[_column_name(path)][closing])]
             cells = [_csv_cells(rows, closing & (key in blank)) for key, rows in block.items()]
             writer.writerows(np.hstack(cells).tolist())
+    if like_steps:
+        log.assumed(f"{listed(like_steps)} has no text in any last state, so it reads back as a step field")
 
 
 def _column_name(path: str) -> str:
