@@ -158,7 +158,11 @@ def cut(file: BinaryIO, track: Track, stream: StreamFormat, first: int, last: in
         edges = itertools.pairwise(offsets.tolist())
         entries["checksum"] = [packet_table.packet_checksum(view[low:high]) for low, high in edges]
     table = packet_table.encode(stream, int(offsets[0]), entries)
-    data += _movie(track.description, stream, int(offsets[0]), sizes, frames, is_key, fps) + table
+    tail = _movie(track.description, stream, int(offsets[0]), sizes, frames, is_key, fps) + table
+    try:
+        data += tail  # in place, which saves a copy of the packets
+    except BufferError:  # a profiler, as in each Dask worker, has kept a frame with a view of them
+        data = data + tail
     return Clip(data, len(table), np.sort(pts))
 
 

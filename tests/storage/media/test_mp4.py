@@ -1,6 +1,7 @@
 """Clips that are cut by a file's sample tables, against those that PyAV cuts."""
 
 import io
+import sys
 from fractions import Fraction
 
 import av
@@ -30,6 +31,21 @@ def with_sound(data, options):
             frame.sample_rate, frame.pts = 8000, 400 * number
             target.mux(sound.encode(frame))
     return file.getvalue()
+
+
+def test_a_profiler_that_keeps_frames_does_not_disturb_a_cut(tmp_path):
+    """Each Dask worker runs one. The frames keep views of the clip alive."""
+    (tmp_path / "a.mp4").write_bytes(videos.foreign_video("h264 with B-frames", videos.frames(8)))
+    kept = []
+    with (tmp_path / "a.mp4").open("rb") as file, av.open(tmp_path / "a.mp4") as container:
+        track = mp4.read_track(file)
+        arguments = file, track, clips.format_of(container.streams.video[0]), *track.times[[0, -1]].tolist(), FPS
+        sys.setprofile(lambda frame, *_: kept.append(frame))
+        try:
+            profiled = mp4.cut(*arguments)
+        finally:
+            sys.setprofile(None)
+        assert profiled.data == mp4.cut(*arguments).data
 
 
 @pytest.mark.parametrize("kind", [*videos.FOREIGN, "with sound"])
